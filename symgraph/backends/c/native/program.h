@@ -1,0 +1,66 @@
+/* What a generated program and the runtime know of each other. No system headers: they would slow every compile. */
+#ifndef SG_PROGRAM_H
+#define SG_PROGRAM_H
+
+typedef __INT8_TYPE__ i8;
+typedef __INT16_TYPE__ i16;
+typedef __INT32_TYPE__ i32;
+typedef __INT64_TYPE__ i64;
+typedef __UINT8_TYPE__ u8;
+typedef __UINT16_TYPE__ u16;
+typedef __UINT32_TYPE__ u32;
+typedef __UINT64_TYPE__ u64;
+typedef float f32;
+typedef double f64;
+
+#define SG_MAX_LOOP_DEPTH 16
+
+typedef struct sg_call sg_call;
+
+/* One piece of a kernel. `scratch` is 64-byte aligned memory that only the running thread uses. */
+typedef void (*sg_task)(const sg_call *call, i64 task, char *scratch);
+
+/* c[m, n] = a[m, k] b[k, n]. Strides count elements and may be zero or negative; the columns of c are adjacent. */
+typedef struct {
+    i64 m, n, k;
+    const void *a;
+    i64 a_row, a_column;
+    const void *b;
+    i64 b_row, b_column;
+    void *c;
+    i64 c_row;
+} sg_product;
+
+typedef struct {
+    /* Runs tasks 0 to count - 1, on several threads if `threaded`, and returns when all are done. */
+    void (*run_tasks)(const sg_call *call, sg_task task, i64 count, int threaded);
+    /* Not threaded when called from inside a task. The bits of the result do not depend on `threaded`. */
+    void (*product_f32)(const sg_call *call, const sg_product *product, int threaded);
+    void (*product_f64)(const sg_call *call, const sg_product *product, int threaded);
+    /* Reductions of n adjacent values, in an order that depends on n alone. Extremes propagate NaN. */
+    f64 (*sum_f32)(const f32 *values, i64 n);
+    f64 (*sum_f64)(const f64 *values, i64 n);
+    f32 (*max_f32)(const f32 *values, i64 n);
+    f64 (*max_f64)(const f64 *values, i64 n);
+    f32 (*min_f32)(const f32 *values, i64 n);
+    f64 (*min_f64)(const f64 *values, i64 n);
+    /* Cheap enough to ask at every step of a loop. If true, the program must return at once. */
+    int (*interrupted)(const sg_call *call);
+    /* A monotonic clock, for the profiler. */
+    u64 (*nanoseconds)(void);
+} sg_runtime;
+
+struct sg_call {
+    const sg_runtime *runtime;
+    char *const *arrays; /* the inputs, then the results; all C-contiguous */
+    const i64 *sizes;    /* run-time sizes and offsets */
+    char *arena;         /* this call's intermediates, 64-byte aligned */
+    u64 *status;         /* zero at entry; slot 0 is set on an error, and the rest belong to the guard and profiler */
+    void *owner;         /* the runtime's own state for this call */
+    i64 steps[SG_MAX_LOOP_DEPTH]; /* the step that each enclosing scan is at */
+};
+
+/* Each generated library exports one of these as `sg_program`. */
+typedef void (*sg_program_function)(sg_call *call);
+
+#endif
