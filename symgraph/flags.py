@@ -324,10 +324,17 @@ class Config(_Section):
         Write a dotted name as `nanguard__action="warn"`, or pass `{"nanguard.action": "warn"}`.
         """
         changes = {_require_flag(name, "change_flags"): value for name, value in {**(flags or {}), **more}.items()}
-        before = {name: (self.get(name), self.source(name)) for name in changes}
-        try:
+        with self.preserved(changes):
             for name, value in changes.items():
                 self.set(name, value, "change_flags")
+            yield
+
+    @contextlib.contextmanager
+    def preserved(self, names: Iterable[str] | None = None) -> Iterator[None]:
+        """On leaving the block, put these flags (by default all) back as they are now."""
+        names = FLAGS if names is None else [_require_flag(name, "config.preserved") for name in names]
+        before = {name: (self.get(name), self.source(name)) for name in names}
+        try:
             yield
         finally:
             for name, (value, source) in before.items():
@@ -414,8 +421,8 @@ _QUOTED = r""""[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’"""
 _NEXT_NAME = r"""["']?[A-Za-z][\w.]*["']?\s*="""
 # A value ends at a comma or a line's end, or where the next `name=` follows a space or a semicolon.
 _VALUE_END = rf"[ \t;]*(?:[,\r\n]|\Z)|[ \t;]+(?={_NEXT_NAME})"
-_FLAG_PATTERN = rf"([^=,\r\n]*)(?:=[ \t]*({_QUOTED}|[^,\r\n]*?))?(?:{_VALUE_END})"
-_RC_LINE_PATTERN = rf"([^=:]+)[=:]\s*?({_QUOTED}|.*?)[\s,;]*?(?:\s[#;].*)?"
+_FLAG_PATTERN = rf"([^=,\r\n]*)(?:=([ \t]*(?:{_QUOTED})|[^,\r\n]*?))?(?:{_VALUE_END})"
+_RC_LINE_PATTERN = rf"([^=:]+)[=:](\s*(?:{_QUOTED})|.*?)[,;]?(?:\s+[#;].*)?"
 
 
 def _unquote(text: str) -> str:
@@ -430,7 +437,7 @@ def _not_a_setting(text: str, source: str) -> FlagError:
         hint = f" {name} takes: {FLAGS[name].kind.description.replace('`', '')}."
     else:
         hint = " Join the items of a list with ':', and quote a value that holds a comma."
-    return FlagError(f"Expected name=value but found {text!r} (in {source}).{hint}")
+    return FlagError(f"Cannot read {text!r} (in {source}): a setting is name=value.{hint}")
 
 
 def parse_flags(text: str, source: str) -> list[Setting]:
@@ -438,6 +445,9 @@ def parse_flags(text: str, source: str) -> list[Setting]:
     text = _unquote(text.lstrip("\ufeff"))  # cmd.exe keeps the quotes of `set X="..."`
     settings = []
     for match in re.finditer(_FLAG_PATTERN, text):
+        if "=" in match[0] and re.fullmatch(_QUOTED, whole := match[0].strip(", \t\r\n")):
+            settings += parse_flags(whole, source)
+            continue
         name, value = _unquote(match[1]), match[2]
         if name and value is not None:
             settings.append(Setting(name, _unquote(value), source))
@@ -452,7 +462,7 @@ def parse_rc(path: str | os.PathLike[str]) -> list[Setting]:
     Keys under `[global]`, or above the first header, get no prefix. `configparser` would lose the line
     numbers, and refuses files with no header, repeated keys or uneven indentation.
     """
-    settings = []
+    settings: list[Setting] = []
     prefix = ""
     for number, raw_line in enumerate(_read_text(path).splitlines(), start=1):
         line = raw_line.strip().strip("\ufeff\u200b\x1a")
@@ -462,6 +472,11 @@ def parse_rc(path: str | os.PathLike[str]) -> list[Setting]:
         if header := re.fullmatch(r"\[([^\]]*)\]\s*(?:[#;].*)?", line):
             section = header[1].strip()
             prefix = "" if section.lower() in ("global", "default", "symgraph") else f"{section}."
+        elif settings and raw_line[0].isspace() and line.startswith("-"):  # compiler options, continued
+            settings[-1] = settings[-1]._replace(value=f"{settings[-1].value} {line}")
+        elif re.match(rf"[\w.]+\s*=\s*[\w.:]*\s*,\s*{_NEXT_NAME}", line):  # pasted from SYMGRAPH_FLAGS
+            pasted = parse_flags(re.sub(r"\s[#;].*", "", line), source)
+            settings += [setting._replace(name=prefix + setting.name) for setting in pasted]
         elif match := re.fullmatch(_RC_LINE_PATTERN, line):
             settings.append(Setting(prefix + _unquote(match[1]), _unquote(match[2]), source))
         else:
@@ -475,6 +490,8 @@ def _read_text(path: str | os.PathLike[str]) -> str:
             data = file.read()
     except OSError as error:
         raise FlagError(f"Cannot read the rc file {os.fspath(path)}: {error.strerror}.") from None
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32", errors="replace")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     if b"\0" in data[:2]:
