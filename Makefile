@@ -1,0 +1,35 @@
+# Each target makes the virtual environment that it needs. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+ACTIVATE = . $(VENV)/bin/activate
+PYTEST = python -m pytest -q -n $(WORKERS) $(PYTEST_ARGS)
+
+.PHONY: demo test test-cpu test-cuda lint dev
+.NOTPARALLEL:  # the targets share one environment
+
+demo: $(VENV)/installed-demo
+	$(ACTIVATE) && python examples/digits.py
+
+test: test-cpu test-cuda
+
+test-cpu: dev
+	$(ACTIVATE) && $(PYTEST) -m "not cuda"
+
+# Where the simulator cannot run, each test skips with the reason, or fails if SYMGRAPH_REQUIRE_GPU is set.
+test-cuda: dev
+	$(ACTIVATE) && if tests/cudasim/run --check; then tests/cudasim/run $(PYTEST) -m cuda; else $(PYTEST) -m cuda; fi
+
+lint: dev
+	$(ACTIVATE) && ruff check . && ruff format --check . && mypy && lint-imports
+
+dev: $(VENV)/installed-dev
+
+$(VENV)/bin/activate:
+	$(PYTHON) -m venv $(VENV)
+
+# The package with one of its extras. It is installed again when its C extension changes.
+$(VENV)/installed-%: pyproject.toml $(wildcard setup.py symgraph/backends/c/native/*.[ch]) | $(VENV)/bin/activate
+	$(ACTIVATE) && python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@

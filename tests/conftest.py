@@ -1,0 +1,72 @@
+"""What every test gets: a compile cache of its own, none of the user's rc file, and flags put back afterwards."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+BUILD = Path(__file__).resolve().parent.parent / "build"
+BACKEND_FLAGS = {"numpy": {"device": "cpu", "cc": ""}, "c": {"device": "cpu"}, "cuda": {"device": "cuda"}}
+
+
+def use_rc_file_for_tests():
+    """An rc file reaches subprocesses too, even those that set their own SYMGRAPH_FLAGS."""
+    BUILD.mkdir(exist_ok=True)
+    draft = BUILD / f"tests.symgraphrc.{os.getpid()}"
+    draft.write_text(f'base_compiledir = "{BUILD / "test-cache"}"\n', encoding="utf-8")
+    os.environ["SYMGRAPHRC"] = str(draft.replace(BUILD / "tests.symgraphrc"))
+
+
+use_rc_file_for_tests()  # before anything imports symgraph
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow, hypothesis.HealthCheck.function_scoped_fixture],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+@functools.cache
+def why_no_gpu():
+    """None if a GPU is usable. Asked in a subprocess, since CUDA once initialised does not survive a fork."""
+    if shutil.which("nvcc") is None:
+        return "nvcc is not on PATH"
+    probe = "import pycuda.driver as cuda; cuda.init(); cuda.Device(0)"
+    done = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
+    if done.returncode == 0:
+        return None
+    error = done.stderr.strip().rpartition("\n")[2]
+    return f"{error}; run under tests/cudasim/run for a simulated one"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and why_no_gpu():
+        if os.environ.get("SYMGRAPH_REQUIRE_GPU"):
+            pytest.fail(f"SYMGRAPH_REQUIRE_GPU is set, but there is no GPU: {why_no_gpu()}", pytrace=False)
+        pytest.skip(f"no GPU: {why_no_gpu()}")
+
+
+@pytest.fixture(autouse=True)
+def restore_flags():
+    from symgraph.flags import config
+
+    with config.preserved():
+        yield
+
+
+@pytest.fixture(params=["numpy", "c", pytest.param("cuda", marks=pytest.mark.cuda)])
+def backend(request):
+    """Runs the test once on each back end, and gives that back end's name."""
+    from symgraph.flags import config
+
+    with config.change_flags(BACKEND_FLAGS[request.param]):
+        yield request.param

@@ -1,0 +1,49 @@
+"""The manual's Python blocks run: each page as one script, in an empty folder."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def script_of(markdown):
+    """The page with everything but its Python blanked, so that a traceback gives the page's line numbers."""
+    lines = []
+    opening = None
+    for line in markdown.splitlines():
+        fence = re.fullmatch(r"(?P<indent> *)(?P<ticks>`{3,})\s*(?P<language>[\w-]*)[^`]*", line)
+        code = ""
+        if opening is None:
+            opening = fence
+        elif fence and not fence["language"] and len(fence["ticks"]) >= len(opening["ticks"]):
+            opening = None
+        elif opening["language"] in ("python", "py"):
+            code = line.removeprefix(opening["indent"])
+        lines.append(code)
+    assert opening is None, "a code block is never closed"
+    return "\n".join(lines) + "\n"
+
+
+def pages_with_python():
+    pages = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+    return [page for page in pages if re.search(r"```\s*py", page.read_text(encoding="utf-8"))]
+
+
+@pytest.mark.parametrize("page", pages_with_python(), ids=lambda page: page.relative_to(ROOT).as_posix())
+def test_page_runs(page, tmp_path):
+    script = tmp_path / f"{page.stem}_page.py"
+    script.write_text(script_of(page.read_text(encoding="utf-8")), encoding="utf-8")
+    done = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_script_keeps_line_numbers_and_only_python():
+    page = "Title\n```python\nif x:\n    y\n```\n```sh\nls\n```\n- item\n  ```python\n  z\n  ```\n"
+    numbered = {number: line for number, line in enumerate(script_of(page).splitlines(), start=1) if line}
+    assert numbered == {3: "if x:", 4: "    y", 11: "z"}
