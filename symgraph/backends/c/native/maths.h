@@ -1,0 +1,181 @@
+/* Scalar maths without branches or tables, so that a plain loop over it vectorises. Within 4 ulp everywhere.
+ * Include program.h first. The polynomials are weighted minimax fits, derived by tests/runtime/fit_maths.py. */
+#ifndef SG_MATHS_H
+#define SG_MATHS_H
+
+#define SG_INLINE static inline __attribute__((always_inline, unused))
+
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
+#define SG_FMAF __builtin_fmaf
+#define SG_FMA __builtin_fma
+#else
+#define SG_FMAF(a, b, c) ((a) * (b) + (c))
+#define SG_FMA(a, b, c) ((a) * (b) + (c))
+#endif
+
+SG_INLINE u32 sg_to_bitsf(f32 x) { return (union { f32 value; u32 bits; }){x}.bits; }
+SG_INLINE u64 sg_to_bits(f64 x) { return (union { f64 value; u64 bits; }){x}.bits; }
+SG_INLINE f32 sg_from_bitsf(u32 x) { return (union { u32 bits; f32 value; }){x}.value; }
+SG_INLINE f64 sg_from_bits(u64 x) { return (union { u64 bits; f64 value; }){x}.value; }
+
+/* Returns r, where x = n log(2) + r and |r| <= log(2) / 2. The low bits of *power become n + bias. */
+SG_INLINE f32 sg_reducef(f32 x, int bias, u32 *power) {
+    f32 rounder = 0x1.8p23f + bias, rounded = SG_FMAF(x, 1.442695f, rounder), n = rounded - rounder;
+    *power = sg_to_bitsf(rounded);
+    return SG_FMAF(n, -1.4286068e-6f, SG_FMAF(n, -0x1.62e4p-1f, x));
+}
+
+SG_INLINE f64 sg_reduce(f64 x, int bias, u64 *power) {
+    f64 rounder = 0x1.8p52 + bias, rounded = SG_FMA(x, 1.4426950408889634, rounder), n = rounded - rounder;
+    *power = sg_to_bits(rounded);
+    return SG_FMA(n, -1.9082149292705877e-10, SG_FMA(n, -0x1.62e42feep-1, x));
+}
+
+/* 2^n is applied in two halves, to overflow and underflow correctly. At the lower clamp both are exactly zero. */
+SG_INLINE f32 sg_expf(f32 x) {
+    u32 power;
+    x = x < -176.0f ? -176.0f : x;
+    f32 r = sg_reducef(x > 89.0f ? 89.0f : x, 254, &power);
+    f32 p = SG_FMAF(SG_FMAF(SG_FMAF(0.008289625f, r, 0.04189816f), r, 0.16667649f), r, 0.49999148f);
+    p = SG_FMAF(SG_FMAF(p, r, 0.9999997f), r, 1.0f);
+    u32 half = power >> 1;
+    return p * sg_from_bitsf(half << 23) * sg_from_bitsf((power - half) << 23);
+}
+
+SG_INLINE f64 sg_exp(f64 x) {
+    u64 power;
+    x = x < -1418.0 ? -1418.0 : x;
+    f64 r = sg_reduce(x > 710.0 ? 710.0 : x, 2046, &power);
+    f64 p = SG_FMA(SG_FMA(2.5006538825925355e-08, r, 2.7630251951264264e-07), r, 2.755756133982784e-06);
+    p = SG_FMA(SG_FMA(SG_FMA(p, r, 2.480149302907812e-05), r, 0.00019841269542032739), r, 0.001388888894381294);
+    p = SG_FMA(SG_FMA(SG_FMA(p, r, 0.008333333333472791), r, 0.04166666666652852), r, 0.1666666666666646);
+    p = SG_FMA(SG_FMA(SG_FMA(p, r, 0.5000000000000011), r, 1.0), r, 1.0);
+    u64 half = power >> 1;
+    return p * sg_from_bits(half << 52) * sg_from_bits((power - half) << 52);
+}
+
+/* expm1 of a reduced argument. */
+SG_INLINE f32 sg_expm1_nearf(f32 r) {
+    f32 p = SG_FMAF(SG_FMAF(SG_FMAF(0.0013870653f, r, 0.00836626f), r, 0.041667435f), r, 0.16666546f);
+    return r * SG_FMAF(SG_FMAF(p, r, 0.49999997f), r, 1.0f);
+}
+
+SG_INLINE f64 sg_expm1_near(f64 r) {
+    f64 p = SG_FMA(SG_FMA(2.506327163597464e-08, r, 2.762592681726931e-07), r, 2.7557372169436058e-06);
+    p = SG_FMA(SG_FMA(SG_FMA(p, r, 2.4801505518886685e-05), r, 0.00019841269766903533), r, 0.0013888888931458678);
+    p = SG_FMA(SG_FMA(SG_FMA(p, r, 0.00833333333336185), r, 0.04166666666657611), r, 0.16666666666666646);
+    return r * SG_FMA(SG_FMA(p, r, 0.5000000000000006), r, 1.0);
+}
+
+/* Computed halved, since 2^n can overflow before the result does. */
+SG_INLINE f32 sg_expm1f(f32 x) {
+    u32 power;
+    x = x < -18.0f ? -18.0f : x;
+    f32 near = sg_expm1_nearf(sg_reducef(x > 89.0f ? 89.0f : x, 126, &power)), scale = sg_from_bitsf(power << 23);
+    f32 far = 2.0f * SG_FMAF(scale, near, scale - 0.5f);
+    return scale == 0.5f ? near : far;
+}
+
+SG_INLINE f64 sg_expm1(f64 x) {
+    u64 power;
+    x = x < -38.0 ? -38.0 : x;
+    f64 near = sg_expm1_near(sg_reduce(x > 710.0 ? 710.0 : x, 1022, &power)), scale = sg_from_bits(power << 52);
+    f64 far = 2.0 * SG_FMA(scale, near, scale - 0.5);
+    return scale == 0.5 ? near : far;
+}
+
+/* tanh|x| = -e / (e + 2), where e = expm1(-2|x|). */
+SG_INLINE f32 sg_tanhf(f32 x) {
+    u32 power;
+    f32 y = -2.0f * __builtin_fabsf(x);
+    f32 near = sg_expm1_nearf(sg_reducef(y < -20.0f ? -20.0f : y, 127, &power)), scale = sg_from_bitsf(power << 23);
+    f32 e = SG_FMAF(scale, near, scale - 1.0f);
+    return __builtin_copysignf(e / (e + 2.0f), x);
+}
+
+SG_INLINE f64 sg_tanh(f64 x) {
+    u64 power;
+    f64 y = -2.0 * __builtin_fabs(x);
+    f64 near = sg_expm1_near(sg_reduce(y < -40.0 ? -40.0 : y, 1023, &power)), scale = sg_from_bits(power << 52);
+    f64 e = SG_FMA(scale, near, scale - 1.0);
+    return __builtin_copysign(e / (e + 2.0), x);
+}
+
+/* k, in the place of the exponent bits, such that x / 2^k lies between sqrt(1/2) and sqrt(2). */
+SG_INLINE u32 sg_exponentf(f32 x) { return (sg_to_bitsf(x) - 0x3f3504f3u) & 0xff800000u; }
+SG_INLINE u64 sg_exponent(f64 x) { return (sg_to_bits(x) - 0x3fe6a09e667f3bcdull) & 0xfff0000000000000ull; }
+
+/* log(2^(k + offset) (1 + f)). */
+SG_INLINE f32 sg_log_partsf(u32 k, f32 offset, f32 f) {
+    f32 p = SG_FMAF(SG_FMAF(SG_FMAF(0.087408565f, f, -0.14310674f), f, 0.1491702f), f, -0.16569978f);
+    p = SG_FMAF(SG_FMAF(SG_FMAF(p, f, 0.19962138f), f, -0.25001785f), f, 0.33333948f);
+    p = SG_FMAF(SG_FMAF(p, f, -0.4999999f), f, 1.0f);
+    return SG_FMAF(p, f, SG_FMAF((f32)(i32)k, 0x1p-23f, offset) * 0.6931472f);
+}
+
+/* log(1 + f) = 2 atanh(s). AVX2 cannot convert an int64, so k is placed in the low bits of a double. */
+SG_INLINE f64 sg_log_parts(u64 k, f64 offset, f64 f) {
+    f64 s = f / (2.0 + f), z = s * s, n = sg_from_bits((k >> 52) ^ 0x4330000000000800ull) - (0x1p52 + 2048 - offset);
+    f64 p = SG_FMA(SG_FMA(0.14795733556408855, z, 0.1531407598875911), z, 0.1818356314740951);
+    p = SG_FMA(SG_FMA(SG_FMA(p, z, 0.22222198600432094), z, 0.2857142874206116), z, 0.3999999999941656);
+    p = SG_FMA(SG_FMA(p, z, 0.6666666666666734), z, -f);
+    return SG_FMA(n, 0.6931471805599453, SG_FMA(s, p, f));
+}
+
+SG_INLINE f32 sg_logf(f32 x) {
+    f32 normal = x * (x < 0x1p-126f ? 0x1p23f : 1.0f);
+    u32 k = sg_exponentf(normal);
+    f32 y = sg_log_partsf(k, x < 0x1p-126f ? -23.0f : 0.0f, sg_from_bitsf(sg_to_bitsf(normal) - k) - 1.0f);
+    y = x > 0.0f ? y : x == 0.0f ? -__builtin_inff() : __builtin_nanf("");
+    return x == __builtin_inff() ? x : y;
+}
+
+SG_INLINE f64 sg_log(f64 x) {
+    f64 normal = x * (x < 0x1p-1022 ? 0x1p52 : 1.0);
+    u64 k = sg_exponent(normal);
+    f64 y = sg_log_parts(k, x < 0x1p-1022 ? -52.0 : 0.0, sg_from_bits(sg_to_bits(normal) - k) - 1.0);
+    y = x > 0.0 ? y : x == 0.0 ? -__builtin_inf() : __builtin_nan("");
+    return x == __builtin_inf() ? x : y;
+}
+
+/* f = x / 2^k + (1 / 2^k - 1) keeps the bits that 1 + x loses. Zeros and infinity are their own results. */
+SG_INLINE f32 sg_log1pf(f32 x) {
+    u32 k = sg_exponentf(1.0f + x);
+    f32 shift = SG_FMAF(sg_from_bitsf(sg_to_bitsf(4.0f) - k), 0.25f, -1.0f);
+    f32 y = sg_log_partsf(k, -0.0f, sg_from_bitsf(sg_to_bitsf(x) - k) + shift);
+    y = x + x == x ? x : y;
+    return x > -1.0f ? y : x == -1.0f ? -__builtin_inff() : __builtin_nanf("");
+}
+
+SG_INLINE f64 sg_log1p(f64 x) {
+    u64 k = sg_exponent(1.0 + x);
+    f64 shift = SG_FMA(sg_from_bits(sg_to_bits(4.0) - k), 0.25, -1.0);
+    f64 y = sg_log_parts(k, 0.0, sg_from_bits(sg_to_bits(x) - k) + shift);
+    y = x + x == x ? x : y;
+    return x > -1.0 ? y : x == -1.0 ? -__builtin_inf() : __builtin_nan("");
+}
+
+/* An odd polynomial below 1; above, 1 - exp(q), where q fits log(erfc). */
+SG_INLINE f32 sg_erff(f32 x) {
+    f32 size = __builtin_fabsf(x), a = size > 4.0f ? 4.0f : size, z = a * a, t = a - 1.0f;
+    f32 p = SG_FMAF(SG_FMAF(SG_FMAF(-0.0005508065f, z, 0.004888668f), z, -0.026687842f), z, 0.112794094f);
+    f32 q = SG_FMAF(SG_FMAF(SG_FMAF(8.992566e-05f, t, -0.001480681f), t, 0.009452441f), t, -0.041262165f);
+    u32 power;
+    q = sg_reducef(SG_FMAF(SG_FMAF(SG_FMAF(q, t, -0.8431724f), t, -2.6389627f), t, -1.8496056f), 127, &power);
+    f32 near = a * SG_FMAF(SG_FMAF(p, z, -0.3761224f), z, 1.1283791f), scale = sg_from_bitsf(power << 23);
+    f32 far = 1.0f - SG_FMAF(scale, sg_expm1_nearf(q), scale);
+    return __builtin_copysignf(a >= 1.0f ? far : near, x);
+}
+
+SG_INLINE f32 sg_powf(f32 x, f32 y) {
+    f32 size = __builtin_fabsf(x), magnitude = (f32)sg_exp(y * sg_log(size));
+    magnitude = (y == 0.0f) | (x == 1.0f) | ((size == 1.0f) & (y == y)) ? 1.0f : magnitude;
+    f32 of_integer = __builtin_truncf(0.5f * y) == 0.5f * y ? magnitude : __builtin_copysignf(magnitude, x);
+    f32 of_fraction = (x < 0.0f) & (x > -__builtin_inff()) ? __builtin_nanf("") : magnitude;
+    return __builtin_truncf(y) == y ? of_integer : of_fraction;
+}
+
+SG_INLINE f64 sg_erf(f64 x) { return __builtin_erf(x); }
+SG_INLINE f64 sg_pow(f64 x, f64 y) { return __builtin_pow(x, y); }
+
+#endif
