@@ -1,0 +1,1 @@
+"""symgraph: a symbolic graph compiler that explains NaNs."""

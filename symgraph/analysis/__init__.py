@@ -1,0 +1,1 @@
+"""Static analyses: shapes and value ranges."""

@@ -1,0 +1,58 @@
+"""Wording that errors share: which variable, and which line of the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from symgraph.graph.origin import Origin
+from symgraph.graph.variable import Constant, Variable
+
+if TYPE_CHECKING:
+    from symgraph.graph.op import Apply
+
+
+class MissingInputError(Exception):
+    """A graph needs a variable that was not given as an input."""
+
+
+def describe(variable: Variable) -> str:
+    """A few words that let the user recognise a variable."""
+    # An unnamed view of a named variable is, to the user, that variable.
+    source = variable
+    while source.name is None and source.owner is not None and getattr(source.owner.op, "is_relabelling", False):
+        source = source.owner.inputs[0]
+    if source.name is not None:
+        return repr(source.name)
+    if isinstance(source, Constant):
+        return f"the constant {source!r}"
+    if source.owner is None:
+        return f"an unnamed {source.type}"
+    origin = source.owner.origin
+    return f"the result of {origin.call or source.owner.op}" + (f" at {origin.location}" if origin.frames else "")
+
+
+def locate(origin: Origin) -> str:
+    """Lines to append to a message, which show the user's source."""
+    lines = []
+    for depth, location in enumerate(origin.stack[:3]):
+        lead = "called from" if depth else "in the gradient of" if origin.gradient else "at"
+        lines.append(f"\n  {lead} {location.filename}:{location.lineno}")
+        if location.text:
+            lines.append(f"\n    {location.text.strip()}")
+    return "".join(lines)
+
+
+def blame(error: Exception, node: Apply, shapes: Sequence[Any]) -> None:
+    """Add to `error` the user's line for `node` and its inputs' shapes. The innermost node wins."""
+    if hasattr(error, "symgraph_origin"):
+        return
+    error.symgraph_origin = node.origin  # type: ignore[attr-defined]
+    context = locate(node.origin)
+    for variable, shape in list(zip(node.inputs, shapes, strict=True))[:6]:
+        if not (isinstance(variable, Constant) and variable.ndim == 0):
+            context += f"\n  {node.op} was given {describe(variable)}: {variable.dtype} of shape {shape}"
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (error.args[0] + context,)
+    else:
+        error.add_note(context.lstrip("\n"))

@@ -1,0 +1,67 @@
+"""Evaluating nodes and graphs with NumPy: the meaning that every back end must match."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.errors import MissingInputError, blame, describe
+from symgraph.graph.op import Apply, Primitive
+from symgraph.graph.traversal import Graph
+from symgraph.graph.variable import Constant, Variable
+
+NodeEvaluator = Callable[[Apply, Sequence[np.ndarray]], Sequence[np.ndarray]]
+
+
+def evaluate_node(node: Apply, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The node's results, which may be views of `values`. The caller chooses NumPy's error state."""
+    op = node.op
+    try:
+        if not isinstance(op, Primitive):
+            return _perform(node, values)
+        op.output_shapes(node, [value.shape for value in values], [int(values[i]) for i in op.size_inputs(node)])
+        results = op.evaluate(node, *values)
+        if not isinstance(results, list):
+            results = [results]
+        return [np.asarray(result, output.dtype) for result, output in zip(results, node.outputs, strict=True)]
+    except Exception as error:
+        blame(error, node, [value.shape for value in values])
+        raise
+
+
+def _perform(node: Apply, values: Sequence[np.ndarray]) -> list[np.ndarray]:
+    storage: list[list[Any]] = [[None] for _ in node.outputs]
+    # Copies, because users' ops may write to their inputs or keep what they return.
+    node.op.perform(node, [value.copy() for value in values], storage)
+    results = []
+    for (result,), output in zip(storage, node.outputs, strict=True):
+        try:
+            results.append(output.type.filter(result, allow_downcast=True).copy())
+        except TypeError as error:
+            raise TypeError(f"Output {output.index} of {node.op}.perform is wrong: {error}") from None
+    return results
+
+
+def evaluate_graph(
+    graph: Graph, arguments: Sequence[np.ndarray], evaluate: NodeEvaluator = evaluate_node
+) -> list[np.ndarray]:
+    """The graph's outputs, which may be views of `arguments`. A value is dropped after its last use."""
+    values = dict(zip(graph.inputs, arguments, strict=True))
+    kept = set(graph.outputs)
+
+    def value_of(variable: Variable) -> np.ndarray:
+        if variable in values:
+            return values[variable]
+        if isinstance(variable, Constant):
+            return variable.data
+        raise MissingInputError(f"The graph needs {describe(variable)}, which is not one of its inputs.")
+
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            values.update(zip(node.outputs, evaluate(node, [value_of(v) for v in node.inputs]), strict=True))
+            for variable in node.inputs:
+                if graph.readers[variable][-1] is node and variable not in kept:
+                    values.pop(variable, None)
+    return [value_of(variable) for variable in graph.outputs]

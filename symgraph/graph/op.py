@@ -1,0 +1,193 @@
+"""Operations, and the nodes that apply them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from symgraph.flags import config
+from symgraph.graph.errors import describe, locate
+from symgraph.graph.origin import Origin, current_origin, is_inheriting
+from symgraph.graph.types import TensorType
+from symgraph.graph.variable import Constant, TensorVariable, Variable
+
+if TYPE_CHECKING:
+    from symgraph.graph.traversal import Graph
+
+# A length is an int, or a symbolic size that computes and compares like one (see `analysis.sizes`).
+Length = Any
+Shape = tuple[Length, ...]
+
+
+class Apply:
+    """One application of an op. Nodes are never changed: passes build new ones."""
+
+    def __init__(
+        self, op: Op, inputs: Sequence[Variable], outputs: Sequence[Variable], origin: Origin | None = None
+    ) -> None:
+        self.op = op
+        self.inputs = list(inputs)
+        self.outputs = list(outputs)
+        self.origin = current_origin() if origin is None else origin
+        for variable in self.inputs:
+            if not isinstance(variable, Variable):
+                raise TypeError(f"The inputs of {op} must be variables, not {variable!r}. Use T.as_tensor_variable.")
+        for index, variable in enumerate(self.outputs):
+            if variable.owner is not None:
+                raise ValueError(f"The outputs of {op} must be new variables, such as x.type().")
+            variable.owner, variable.index = self, index
+
+    @property
+    def out(self) -> Variable:
+        return self.outputs[0]
+
+    def rebuilt(self, inputs: Sequence[Variable], op: Op | None = None) -> Apply:
+        """This node on other inputs of the same types, with its origin and its outputs' types and names."""
+        outputs = [TensorVariable(output.type, name=output.name) for output in self.outputs]
+        return Apply(op or self.op, inputs, outputs, self.origin)
+
+    def __repr__(self) -> str:
+        return f"{self.op}({', '.join(map(repr, self.inputs))})"
+
+
+class Op:
+    """An operation. To write one, define `make_node` (or `itypes` and `otypes`), `perform`, and `grad`.
+
+    Instances are equal when their class names `__props__` and those attributes are equal.
+    """
+
+    itypes: Sequence[TensorType] | None = None
+    otypes: Sequence[TensorType] | None = None
+    default_output: int | None = None
+
+    def make_node(self, *inputs: Any) -> Apply:
+        if self.itypes is None or self.otypes is None:
+            raise NotImplementedError(f"{type(self).__name__} must define make_node, or itypes and otypes.")
+        given = [getattr(variable, "type", type(variable)) for variable in inputs]
+        if given != list(self.itypes):
+            raise TypeError(f"{self} expects inputs of types {list(self.itypes)}, but got {given}.")
+        return Apply(self, inputs, [output_type() for output_type in self.otypes])
+
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], output_storage: list[list[Any]]) -> None:
+        """Compute the outputs from NumPy arrays, and write output i to `output_storage[i][0]`."""
+        raise NotImplementedError(f"{type(self).__name__} has no perform method. symgraph does not run an Op's c_code.")
+
+    def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> Sequence[Any]:
+        """The gradient for each input, given those for the outputs. None stands for zero."""
+        return self.grad(inputs, grads)  # type: ignore[attr-defined]
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        """For each input, whether its elements affect the elements of each output."""
+        return [[True] * len(node.outputs) for _ in node.inputs]
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return_list = options.pop("return_list", False)
+        node = self.make_node(*inputs, **options)
+        if config.compute_test_value != "off" and not is_inheriting():
+            _compute_test_values(node)
+        if return_list:
+            return list(node.outputs)
+        if self.default_output is not None:
+            return node.outputs[self.default_output]
+        return node.outputs[0] if len(node.outputs) == 1 else list(node.outputs)
+
+    def _identity(self) -> Hashable:
+        if not hasattr(self, "__props__"):
+            return id(self)
+        return tuple(getattr(self, name) for name in self.__props__)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (type(other) is type(self) and self._identity() == other._identity())
+
+    def __hash__(self) -> int:
+        return hash((type(self), self._identity()))
+
+    def __str__(self) -> str:
+        props = ", ".join(f"{name}={getattr(self, name)!r}" for name in getattr(self, "__props__", ()))
+        return type(self).__name__ + (f"{{{props}}}" if props else "")
+
+
+class Primitive(Op):
+    """An op of our own. Subclasses are frozen dataclasses, and are pure unless `has_effects` says otherwise."""
+
+    # The output's elements are copies of those of the connected inputs, as in a transpose or an index.
+    moves_data = False
+    # The op must run exactly once per call, in graph order: it is never merged, folded or replayed.
+    has_effects = False
+
+    @property
+    def key(self) -> Hashable:
+        """What rewrite rules are indexed by."""
+        return type(self)
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
+        """The reference result: an array, or a list for several outputs. It may be a view; inputs stay unwritten."""
+        raise NotImplementedError
+
+    def size_inputs(self, node: Apply) -> Sequence[int]:
+        """The positions of the integer scalars whose values decide the outputs' shapes."""
+        return ()
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape] | None:
+        """Check the inputs' shapes and give the outputs', or None if only running the op can tell.
+
+        `sizes` holds the values of the `size_inputs`.
+        """
+        return None
+
+    def expand(self, node: Apply) -> Sequence[Variable] | None:
+        """The outputs in terms of simpler primitives, for an op that the native back ends do not know."""
+        return None
+
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], output_storage: list[list[Any]]) -> None:
+        results = self.evaluate(node, *inputs)
+        for cell, result in zip(output_storage, results if isinstance(results, list) else [results], strict=True):
+            cell[0] = result
+
+    def _node(self, inputs: Sequence[Variable], dtype: str, broadcastable: Sequence[bool]) -> Apply:
+        return Apply(self, inputs, [TensorVariable(TensorType(dtype, broadcastable))])
+
+
+class Nested(Primitive):
+    """An op that holds closed graphs of its own. Passes that transform a graph also transform these."""
+
+    @property
+    def graphs(self) -> Sequence[Graph]:
+        raise NotImplementedError
+
+    def with_graphs(self, graphs: Sequence[Graph]) -> Nested:
+        """The same op around equivalent graphs, whose inputs and outputs have the same types."""
+        raise NotImplementedError
+
+
+def test_value(variable: Variable) -> np.ndarray | None:
+    """The value that `compute_test_value` uses for a variable, if it has one."""
+    if isinstance(variable, Constant):
+        return variable.data
+    if hasattr(variable, "get_value"):
+        return np.asarray(variable.get_value(borrow=True))
+    if hasattr(variable.tag, "test_value"):
+        return variable.type.filter(variable.tag.test_value)
+    return None
+
+
+def _compute_test_values(node: Apply) -> None:
+    from symgraph.graph.evaluation import evaluate_node
+
+    values = []
+    for variable in node.inputs:
+        value = test_value(variable)
+        if value is None:
+            message = f"{describe(variable)} has no test value. Set its tag.test_value.{locate(node.origin)}"
+            if config.compute_test_value == "raise":
+                raise ValueError(message)
+            if config.compute_test_value == "warn":
+                warnings.warn(message, stacklevel=4)
+            return
+        values.append(value)
+    with np.errstate(all="ignore"):
+        for output, result in zip(node.outputs, evaluate_node(node, values), strict=True):
+            output.tag.test_value = result

@@ -1,0 +1,118 @@
+"""Tensor types: a dtype and a static broadcast pattern."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from symgraph.flags import config
+
+if TYPE_CHECKING:
+    from symgraph.graph.variable import Variable
+
+FLOAT_DTYPES = ("float32", "float64")
+SIGNED_DTYPES = ("int8", "int16", "int32", "int64")
+UNSIGNED_DTYPES = ("uint8", "uint16", "uint32", "uint64")
+INTEGER_DTYPES = SIGNED_DTYPES + UNSIGNED_DTYPES
+DTYPES = ("bool", *INTEGER_DTYPES, *FLOAT_DTYPES)
+MAX_RANK = 32
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of anything that NumPy takes for a dtype, or of "floatX"."""
+    if isinstance(dtype, str):
+        if dtype in DTYPES:
+            return dtype
+        if dtype == "floatX":
+            return str(config.floatX)
+    name = np.dtype(dtype).name
+    if name not in DTYPES:
+        raise TypeError(f"symgraph has no tensors of dtype {name}. Use one of: {', '.join(DTYPES)}.")
+    return name
+
+
+def upcast(*dtypes: str) -> str:
+    """The narrowest dtype that holds all of `dtypes`. Scalars promote as arrays do."""
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
+    return np.result_type(*dtypes).name
+
+
+def is_float(dtype: str) -> bool:
+    return dtype in FLOAT_DTYPES
+
+
+class TensorType:
+    """The type of a variable. An axis marked broadcastable always has length 1, and only such axes broadcast."""
+
+    def __init__(self, dtype: Any, broadcastable: Iterable[Any], name: str | None = None) -> None:
+        self.dtype = dtype_name(dtype)
+        self.broadcastable = tuple(map(bool, broadcastable))
+        self.ndim = len(self.broadcastable)
+        self.name = name
+        if self.ndim > MAX_RANK:
+            raise ValueError(f"A tensor can have at most {MAX_RANK} axes, not {self.ndim}.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorType) and (self.dtype, self.broadcastable) == (other.dtype, other.broadcastable)
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.broadcastable))
+
+    def __repr__(self) -> str:
+        names = {(): "scalar", (False,): "vector", (False, False): "matrix", (True, False): "row", (False, True): "col"}
+        plain = f"{self.ndim}D" if not any(self.broadcastable) else str(self.broadcastable)
+        return f"TensorType({self.dtype}, {names.get(self.broadcastable, plain)})"
+
+    def __call__(self, name: str | None = None) -> Variable:
+        """A new variable of this type."""
+        from symgraph.graph.variable import TensorVariable
+
+        return TensorVariable(self, name=name)
+
+    make_variable = __call__
+
+    def clone(self, dtype: Any = None, broadcastable: Iterable[Any] | None = None) -> TensorType:
+        return TensorType(dtype or self.dtype, self.broadcastable if broadcastable is None else broadcastable)
+
+    def filter(self, value: Any, strict: bool = False, allow_downcast: bool | None = None) -> np.ndarray:
+        """Return `value` as an array of this type, or raise TypeError. It is copied only if it has to be."""
+        if hasattr(value, "owner") and hasattr(value, "type"):
+            raise TypeError("expected an array or a number, but got a symbolic variable. Pass its value.")
+        if strict and not (isinstance(value, np.ndarray) and value.dtype == self.dtype):
+            raise TypeError(f"expected exactly a NumPy array of {self.dtype}, as strict=True was given.")
+        array = self._convert(value, allow_downcast)
+        if array.ndim != self.ndim:
+            raise TypeError(f"expected {self.ndim} dimensions, but got {array.ndim} with shape {array.shape}.")
+        for axis, broadcastable in enumerate(self.broadcastable):
+            if broadcastable and array.shape[axis] != 1:
+                raise TypeError(f"expected length 1 on broadcastable axis {axis}, but got shape {array.shape}.")
+        return array
+
+    def _convert(self, value: Any, allow_downcast: bool | None) -> np.ndarray:
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError("got a masked array, whose mask would be ignored. Pass value.filled(...) instead.")
+        try:
+            given = np.asarray(value)
+        except ValueError as error:
+            raise TypeError(f"expected a rectangular array of {self.dtype}: {error}") from None
+        if given.dtype == self.dtype:
+            return given
+        if given.dtype.kind not in "biuf":
+            raise TypeError(f"expected numbers of dtype {self.dtype}, but got {type(value).__name__} of {given.dtype}.")
+        with np.errstate(all="ignore"):
+            converted = given.astype(self.dtype)
+        if allow_downcast or np.can_cast(given.dtype, self.dtype):
+            return converted
+        if not isinstance(value, np.ndarray):
+            if allow_downcast is None and type(value) is float and self.dtype == config.floatX:
+                return converted
+            if np.array_equal(given, converted, equal_nan=True):
+                return converted
+        raise TypeError(
+            f"expected {self.dtype}, but got {given.dtype}, which could lose precision. "
+            f"Convert it with np.asarray(value, '{self.dtype}'), or allow the downcast "
+            "(allow_input_downcast=True for a function)."
+        )

@@ -1,0 +1,3 @@
+"""The primitives. Everything in `symgraph.tensor` is composed from these."""
+
+from symgraph.ops import operators, scalar

@@ -1,0 +1,34 @@
+"""The lazy conditional op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from symgraph.graph import Apply, Graph, Nested, Variable, evaluate_graph
+
+
+@dataclass(frozen=True)
+class Branch(Nested):
+    """Runs only one of two graphs. Inputs: a scalar condition, then the arguments, which both graphs take."""
+
+    if_true: Graph
+    if_false: Graph
+
+    @property
+    def graphs(self) -> Sequence[Graph]:
+        return (self.if_true, self.if_false)
+
+    def with_graphs(self, graphs: Sequence[Graph]) -> Branch:
+        return Branch(*graphs)
+
+    def make_node(self, condition: Variable, *arguments: Variable) -> Apply:
+        return Apply(self, [condition, *arguments], [output.type() for output in self.if_true.outputs])
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
+        return evaluate_graph(self.if_true if values[0] else self.if_false, values[1:])
+
+    def __str__(self) -> str:
+        return "branch"

@@ -1,0 +1,87 @@
+"""Turning Python and NumPy values into variables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from symgraph.flags import config
+from symgraph.graph import Apply, Constant, TensorType, Variable, describe, dtype_name
+from symgraph.graph.types import INTEGER_DTYPES
+
+
+def _literal_dtype(value: bool | int | float) -> str:
+    """The narrowest dtype for a Python number, so that `x * 2` and `x * 0.1` keep the dtype of x."""
+    if isinstance(value, float):
+        with np.errstate(over="ignore"):
+            exact = float(np.float32(value)) == value or value != value
+        return "float32" if exact or config.floatX == "float32" else "float64"
+    for dtype, bits in (("int8", 7), ("int16", 15), ("int32", 31), ("int64", 63)):
+        if -(2**bits) <= value < 2**bits:
+            return dtype
+    if 0 <= value < 2**64:
+        return "uint64"
+    raise OverflowError(f"{value} fits no integer dtype. Write it as a float.")
+
+
+def constant(value: Any, name: str | None = None, ndim: int | None = None, dtype: Any = None) -> Constant:
+    """A constant. Its axes of length 1 are broadcastable."""
+    if isinstance(value, Constant):
+        value = value.data
+    if dtype is None and type(value) in (bool, int, float):
+        dtype = _literal_dtype(value)
+    with np.errstate(over="ignore"):
+        data = np.asarray(value)
+        if data.dtype.kind not in "biuf":
+            raise TypeError(f"Cannot make a tensor of {value!r:.80}: expected numbers, an array or a variable.")
+        data = data.astype(dtype_name(data.dtype if dtype is None else dtype), copy=False)
+    if ndim is not None:
+        if any(length != 1 for length in data.shape[: max(data.ndim - ndim, 0)]):
+            raise ValueError(f"A constant of shape {data.shape} cannot have {ndim} dimensions.")
+        data = data.reshape(((1,) * ndim + data.shape)[data.ndim :])
+    pattern = [length == 1 for length in data.shape]
+    return Constant(TensorType(data.dtype, pattern), data, name, value if type(value) is float else None)
+
+
+def like(value: float, variable: Variable) -> Constant:
+    """A scalar constant with the dtype of `variable`, whatever floatX is."""
+    return constant(value, dtype=variable.dtype)
+
+
+def _holds_variable(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype == object and any(isinstance(item, Variable) for item in value.flat)
+    if isinstance(value, list | tuple):
+        return any(isinstance(item, Variable) or _holds_variable(item) for item in value)
+    return False
+
+
+def as_variable(value: Any) -> Variable:
+    """`value` as a variable. A list that holds variables is stacked."""
+    if isinstance(value, Variable):
+        return value
+    if isinstance(value, Apply) and len(value.outputs) == 1:
+        return value.out
+    if _holds_variable(value):
+        from symgraph.ops.assembly import stack
+
+        return stack(list(value)) if np.iterable(value) else value.item()
+    return constant(value)
+
+
+def as_size(value: Any, role: str = "A length") -> Variable:
+    """`value` as an integer scalar."""
+    if isinstance(value, int | np.integer):
+        return constant(int(value), dtype="int64")
+    variable = as_variable(value)
+    if variable.ndim != 0 or variable.dtype not in INTEGER_DTYPES:
+        raise TypeError(f"{role} must be an integer scalar, but {describe(variable)} is a {variable.type}.")
+    return variable
+
+
+def scalar_value(variable: Variable) -> Any:
+    """The Python number in a constant of one element, or None for any other variable."""
+    if isinstance(variable, Constant) and variable.data.size == 1:
+        return variable.data.item()
+    return None

@@ -1,0 +1,139 @@
+"""Advanced indexing: arrays of integers on the leading axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe
+from symgraph.graph.types import INTEGER_DTYPES
+from symgraph.ops.constants import like
+from symgraph.ops.reduction import sum_to
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.slicing import check_fits
+from symgraph.ops.views import Movement, aligned, pad_left, zeros_like
+
+
+def _index_inputs(x: Variable, indices: Sequence[Variable]) -> list[Variable]:
+    if len(indices) > x.ndim:
+        raise IndexError(f"Too many indices for {describe(x)}, which has {x.ndim} dimensions.")
+    for index in indices:
+        if index.dtype not in INTEGER_DTYPES:
+            raise TypeError(f"An index must hold integers, but {describe(index)} is {index.dtype}. Cast it.")
+    ndim = max(index.ndim for index in indices)
+    return [pad_left(index, ndim) for index in indices]
+
+
+def selection_shape(shape: Shape, index_shapes: Sequence[Shape]) -> Shape:
+    """The shape of `x[indices]`. Index arrays broadcast with each other by their lengths, as in NumPy."""
+    joint = list(index_shapes[0])
+    for index_shape in index_shapes[1:]:
+        for axis, length in enumerate(index_shape):
+            if length == joint[axis] or length == 1:
+                continue
+            if joint[axis] != 1:
+                raise IndexError(f"Index arrays of shapes {list(index_shapes)} do not broadcast together.")
+            joint[axis] = length
+    if any(length == 0 for length in shape[: len(index_shapes)]) and math.prod(joint) > 0:
+        raise IndexError(f"Every index is out of bounds for an empty axis of shape {shape}.")
+    return (*joint, *shape[len(index_shapes) :])
+
+
+def _checked(indices: Sequence[np.ndarray], node: Apply, shape: Shape) -> tuple[np.ndarray, ...]:
+    for axis, (index, variable) in enumerate(zip(indices, node.inputs[-len(indices) :], strict=True)):
+        outside = index[(index < -shape[axis]) | (index >= shape[axis])]
+        if outside.size:
+            raise IndexError(
+                f"Index {outside.flat[0]} in {describe(variable)} is out of bounds for axis {axis} of "
+                f"{describe(node.inputs[0])}, which has length {shape[axis]}."
+            )
+    return tuple(indices)
+
+
+@dataclass(frozen=True)
+class Take(Movement):
+    """`x[i, j, ...]`. Inputs: the tensor, then an index array for each leading axis, all of one rank."""
+
+    def make_node(self, x: Variable, *indices: Variable) -> Apply:
+        inputs = _index_inputs(x, indices)
+        pattern = [all(flags) for flags in zip(*(index.broadcastable for index in inputs), strict=True)]
+        return self._node([x, *inputs], x.dtype, [*pattern, *x.broadcastable[len(inputs) :]])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        return [selection_shape(shapes[0], shapes[1:])]
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
+        return values[0][_checked(values[1:], node, values[0].shape)]
+
+    def move_back(self, gradient: Variable, x: Variable, *others: Variable) -> Variable:
+        return Put("inc")(zeros_like(x, gradient.dtype), gradient, *others)
+
+    def __str__(self) -> str:
+        return "take"
+
+
+@dataclass(frozen=True)
+class Put(Primitive):
+    """A copy of a tensor with `x[i, j, ...]` "set" or "inc"remented. A repeated index keeps the last, or adds up.
+
+    Inputs: the tensor, the value (of its dtype, and of rank 0 or the selection's rank), then the index arrays.
+    """
+
+    mode: str
+
+    @property
+    def moves_data(self) -> bool:  # type: ignore[override]
+        return self.mode == "set"
+
+    def make_node(self, x: Variable, value: Variable, *indices: Variable) -> Apply:
+        inputs = _index_inputs(x, indices)
+        value = aligned(cast(value, x.dtype), inputs[0].ndim + x.ndim - len(inputs))
+        return self._node([x, value, *inputs], x.dtype, x.broadcastable)
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        check_fits(shapes[1], selection_shape(shapes[0], shapes[2:]))
+        return [shapes[0]]
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
+        result = values[0].copy()
+        key = _checked(values[2:], node, result.shape)
+        if self.mode == "set":
+            result[key] = values[1]
+        else:
+            # add.at is given a value of full shape: some NumPy releases broadcast it wrongly.
+            shape = selection_shape(result.shape, [index.shape for index in key])
+            np.add.at(result, key, np.broadcast_to(values[1], shape))
+        return result
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[position < 2] for position in range(len(node.inputs))]
+
+    def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
+        (gradient,), (_, value, *indices) = grads, inputs
+        inside, outside = Take()(gradient, *indices), gradient
+        if self.mode == "set":
+            inside, outside = _surviving(inside, gradient, indices), self(gradient, like(0, gradient), *indices)
+        return [outside, sum_to(inside, value), *[None] * len(indices)]
+
+    def __str__(self) -> str:
+        return f"{self.mode}_take"
+
+
+def _surviving(selected: Variable, x: Variable, indices: Sequence[Variable]) -> Variable:
+    """`selected`, which is `x[indices]`, with zeros for the writes that a repeated index overwrites."""
+    from symgraph.ops.scalar.arithmetic import mul
+    from symgraph.ops.scalar.logic import eq, only_where
+    from symgraph.ops.views import alloc, dimshuffle, iota, lengths_of, reshape
+
+    rank = indices[0].ndim
+    if rank == 0:
+        return selected
+    lengths = lengths_of(selected)[:rank]
+    turns = reshape(iota(mul(*lengths)), lengths)
+    last_turns = Put("set")(alloc(like(0, turns), lengths_of(x)[: len(indices)]), turns, *indices)
+    survives = eq(Take()(last_turns, *indices), turns)
+    return only_where(dimshuffle(survives, [*range(rank), *["x"] * (selected.ndim - rank)]), selected)

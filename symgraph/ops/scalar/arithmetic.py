@@ -1,0 +1,273 @@
+"""Arithmetic and rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.flags import config
+from symgraph.graph import Constant, Variable, is_float, upcast
+from symgraph.ops.constants import constant, like
+from symgraph.ops.elemwise import Elemwise, define, to_float
+from symgraph.ops.scalar.logic import eq, switch
+
+NON_NEGATIVE = (0.0, math.inf)
+
+
+def _not_bool(*dtypes: str) -> str:
+    if upcast(*dtypes) == "bool":
+        raise TypeError("Booleans cannot be subtracted or negated. Use ^ or ~, or cast them to an integer dtype.")
+    return upcast(*dtypes)
+
+
+def _at_least_int8(*dtypes: str) -> str:
+    return "int8" if upcast(*dtypes) == "bool" else upcast(*dtypes)
+
+
+def _quotient_dtype(*dtypes: str) -> str:
+    return upcast(*dtypes) if any(map(is_float, dtypes)) else str(config.floatX)
+
+
+identity = define(
+    "identity", 1, lambda x: x, "$0", derivative=lambda g, z, x: [g], monotone="increasing", sympy=lambda sp, x: x
+)
+add = define(
+    "add",
+    2,
+    np.add,
+    {"b": "$0 | $1", "i": "$0 + $1", "f": "$0 + $1"},
+    derivative=lambda g, z, x, y: [g, g],
+    symbol="+",
+    associative=True,
+    sympy=lambda sp, x, y: x + y,
+)
+sub = define(
+    "sub",
+    2,
+    np.subtract,
+    "$0 - $1",
+    derivative=lambda g, z, x, y: [g, -g],
+    result=_not_bool,
+    symbol="-",
+    sympy=lambda sp, x, y: x - y,
+)
+mul = define(
+    "mul",
+    2,
+    np.multiply,
+    "$0 * $1",
+    derivative=lambda g, z, x, y: [g * y, g * x],
+    symbol="*",
+    associative=True,
+    sympy=lambda sp, x, y: x * y,
+)
+true_div = define(
+    "true_div",
+    2,
+    np.true_divide,
+    "$0 / $1",
+    # Not -g * x / y**2, whose square overflows first.
+    derivative=lambda g, z, x, y: [g / y, -(g / y * z)],
+    result=_quotient_dtype,
+    symbol="/",
+    cost=6,
+    absorbs=(1,),
+    sympy=lambda sp, x, y: x / y,
+)
+neg = define(
+    "neg",
+    1,
+    np.negative,
+    "-$0",
+    derivative=lambda g, z, x: [-g],
+    result=_not_bool,
+    symbol="-",
+    monotone="decreasing",
+    sympy=lambda sp, x: -x,
+)
+inv = define(
+    "inv",
+    1,
+    np.reciprocal,
+    "1 / $0",
+    derivative=lambda g, z, x: [-(g * z * z)],
+    result=to_float,
+    cost=6,
+    absorbs=(0,),
+    poles=(0.0,),
+    sympy=lambda sp, x: 1 / x,
+)
+sqr = define(
+    "sqr",
+    1,
+    lambda x: x * x,
+    "$0 * $0",
+    derivative=lambda g, z, x: [g * 2 * x],
+    monotone="even",
+    image=NON_NEGATIVE,
+    sympy=lambda sp, x: x**2,
+)
+sqrt = define(
+    "sqrt",
+    1,
+    np.sqrt,
+    "${m}sqrt$f($0)",
+    derivative=lambda g, z, x: [g / (2 * z)],
+    result=to_float,
+    cost=6,
+    monotone="increasing",
+    domain=NON_NEGATIVE,
+    image=NON_NEGATIVE,
+    steep=(0.0,),
+    sympy=lambda sp, x: sp.sqrt(x),
+)
+sgn = define(
+    "sgn",
+    1,
+    lambda x: x if x.dtype == bool else np.sign(x),
+    {"f": "$0 > 0 ? 1 : $0 < 0 ? -1 : $0 == 0 ? 0 : $0", "i": "($0 > 0) - ($0 < 0)", "u": "$0 != 0", "b": "$0"},
+    cost=2,
+    monotone="increasing",
+    image=(-1.0, 1.0),
+    sympy=lambda sp, x: sp.sign(x),
+)
+abs_ = define(
+    "abs",
+    1,
+    np.abs,
+    {"f": "${m}fabs$f($0)", "i": "$0 < 0 ? -$0 : $0", "u": "$0", "b": "$0"},
+    derivative=lambda g, z, x: [g * sgn(x)],
+    monotone="even",
+    image=NON_NEGATIVE,
+    sympy=lambda sp, x: sp.Abs(x),
+)
+
+
+def _power(x: np.ndarray, y: np.ndarray) -> Any:
+    if x.dtype.kind == "f":
+        # Full arrays, because NumPy takes shortcuts for a scalar exponent that differ at -inf and -0.
+        return np.power(*(np.array(operand, ndmin=1) for operand in np.broadcast_arrays(x, y))).reshape(
+            np.broadcast_shapes(x.shape, y.shape)
+        )
+    # A negative integer power truncates to 0, except for the bases 1 and -1.
+    return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+
+
+def _power_derivative(g: Variable, z: Variable, x: Variable, y: Variable) -> Sequence[Variable]:
+    from symgraph.ops.scalar.transcendental import log
+
+    # x**0 is flat even at x = 0, and 0**y is flat in y.
+    if isinstance(y, Constant):
+        lowered: Variable = constant(np.where(y.data == 0, y.data, y.data - 1))
+    else:
+        lowered = switch(eq(y, 0) & eq(x, 0), like(0, y), y - 1)
+    return [g * y * pow_(x, lowered), g * z * log(switch(eq(x, 0), like(1, x), x))]
+
+
+pow_: Elemwise = define(
+    "pow",
+    2,
+    _power,
+    {"f": "sg_pow$f($0, $1)", "i": "sg_power_$t($0, $1)"},
+    support={
+        "i": """
+SG_INLINE $t sg_power_$t($t x, $t y) {
+    if (y < 1 && y != 0) return x == 1 ? 1 : x + 1 == 0 ? ((y & 1) ? x : 1) : 0;
+    u64 result = 1, base = (u64)x;
+    for (u64 bits = (u64)y; bits; bits >>= 1, base *= base)
+        if (bits & 1) result *= base;
+    return ($t)result;
+}"""
+    },
+    derivative=_power_derivative,
+    result=_at_least_int8,
+    symbol="**",
+    cost=60,
+    decides=(1,),
+    absorbs=(0,),
+    sympy=lambda sp, x, y: x**y,
+)
+
+# Python's signs. The divisors 0 and -1 are kept from the processor, which would trap.
+_FLOOR_DIVISION = {
+    "i": """
+SG_INLINE $t sg_mod_$t($t x, $t y) {
+    if (y == 0 || y == -1) return 0;
+    $t rest = x % y;
+    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+}
+SG_INLINE $t sg_floor_div_$t($t x, $t y) {
+    if (y == 0 || y == -1) return ($t)((u64)x * (u64)y);
+    return x / y - (x % y != 0 && (x < 0) != (y < 0));
+}""",
+    "u": """
+SG_INLINE $t sg_mod_$t($t x, $t y) { return y ? x % y : 0; }
+SG_INLINE $t sg_floor_div_$t($t x, $t y) { return y ? x / y : 0; }""",
+    "f": """
+SG_INLINE $t sg_mod_$t($t x, $t y) {
+    $t rest = ${m}fmod$f(x, y);
+    if (rest == 0) return ${m}copysign$f(rest, y);
+    return (rest < 0) != (y < 0) ? rest + y : rest;
+}
+SG_INLINE $t sg_floor_div_$t($t x, $t y) {
+    if (y == 0) return x / y;
+    $t rest = ${m}fmod$f(x, y);
+    $t whole = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0));
+    if (whole == 0) return ${m}copysign$f(whole, x / y);
+    $t below = ${m}floor$f(whole);
+    return below + (whole - below > 0.5f);
+}""",
+}
+int_div = define(
+    "int_div",
+    2,
+    np.floor_divide,
+    "sg_floor_div_$t($0, $1)",
+    support=_FLOOR_DIVISION,
+    result=_at_least_int8,
+    symbol="//",
+    cost=30,
+    absorbs=(1,),
+    integer_divisor=1,
+    sympy=lambda sp, x, y: sp.floor(x / y),
+)
+mod = define(
+    "mod",
+    2,
+    np.mod,
+    "sg_mod_$t($0, $1)",
+    support=_FLOOR_DIVISION,
+    derivative=lambda g, z, x, y: [g, -(g * int_div(x, y))],
+    result=_at_least_int8,
+    symbol="%",
+    cost=30,
+    absorbs=(1,),
+    integer_divisor=1,
+    sympy=lambda sp, x, y: sp.Mod(x, y),
+)
+
+
+def _rounding(name: str, numpy: Callable[..., Any], libm: str, sympy: Callable[..., Any] | None = None) -> Elemwise:
+    return define(
+        name,
+        1,
+        lambda x: numpy(x) if x.dtype.kind == "f" else x,
+        {"f": f"${{m}}{libm}$f($0)", "i": "$0"},
+        monotone="increasing",
+        sympy=sympy,
+    )
+
+
+def _round_half_away(x: np.ndarray) -> Any:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+floor = _rounding("floor", np.floor, "floor", lambda sp, x: sp.floor(x))
+ceil = _rounding("ceil", np.ceil, "ceil", lambda sp, x: sp.ceiling(x))
+trunc = _rounding("trunc", np.trunc, "trunc", lambda sp, x: sp.sign(x) * sp.floor(sp.Abs(x)))
+round_half_to_even = _rounding("round_half_to_even", np.rint, "rint")
+round_half_away_from_zero = _rounding("round_half_away_from_zero", _round_half_away, "round")

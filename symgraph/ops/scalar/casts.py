@@ -1,0 +1,58 @@
+"""Conversions between dtypes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Variable, dtype_name, is_float
+from symgraph.graph.types import DTYPES
+from symgraph.ops.constants import as_variable
+from symgraph.ops.elemwise import Elemwise, define
+
+# C leaves a float outside the integer's range undefined. Every back end gives what x86 gives: the minimum of int32
+# or int64, which then wraps to the dtype.
+_TRUNCATE = """
+SG_INLINE i32 sg_truncate32_$t($t x) { return (i32)(${m}fabs$f(x) < 2147483648.0f ? x : -2147483648.0f); }
+SG_INLINE i64 sg_truncate64_$t($t x) {
+    return (i64)(${m}fabs$f(x) < 9223372036854775808.0f ? x : -9223372036854775808.0f);
+}"""
+_WIDE = ("int64", "uint32", "uint64")
+
+
+def _convert(x: np.ndarray, dtype: str) -> np.ndarray:
+    if x.dtype.kind != "f" or is_float(dtype) or dtype == "bool":
+        return x.astype(dtype)
+    through, limit = ("int64", 2.0**63) if dtype in _WIDE else ("int32", 2.0**31)
+    return np.where(np.abs(x) < limit, x, -limit).astype(through).astype(dtype)
+
+
+def _define_cast(dtype: str) -> Elemwise:
+    code: Any = "$0"
+    facts: dict[str, Any] = {}
+    if dtype == "bool":
+        code, facts = "$0 != 0", {"decides": (0,)}
+    elif is_float(dtype):
+        facts = {"derivative": lambda g, z, x: [cast(g, x.dtype)], "monotone": "increasing", "sympy": lambda sp, x: x}
+    else:
+        code = {"f": f"sg_truncate{64 if dtype in _WIDE else 32}_$t($0)", "i": "$0"}
+        facts = {"support": {"f": _TRUNCATE}, "absorbs": (0,)}
+    return define(
+        f"cast_{dtype}",
+        1,
+        lambda x: _convert(x, dtype),
+        code,
+        result=lambda given: dtype,
+        operands=lambda given, result: given,
+        **facts,
+    )
+
+
+CASTS = {dtype: _define_cast(dtype) for dtype in DTYPES}
+
+
+def cast(x: Any, dtype: Any) -> Variable:
+    """`x` converted to `dtype`, or `x` itself if it has that dtype. Floats truncate towards zero."""
+    variable, name = as_variable(x), dtype_name(dtype)
+    return variable if variable.dtype == name else CASTS[name](variable)

@@ -1,0 +1,207 @@
+"""Basic indexing: an integer or a slice on each axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable
+from symgraph.ops.constants import as_size, as_variable, like, scalar_value
+from symgraph.ops.reduction import sum_to
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.views import Movement, aligned, fits_into, with_pattern, zeros_like
+
+# One entry per axis: INDEX, or which of a slice's start, stop and step are given. The numbers are inputs of the node.
+Entry = tuple[bool, bool, bool] | None
+INDEX = None
+WHOLE = (False, False, False)
+
+
+class Span(NamedTuple):
+    """A slice resolved against an axis."""
+
+    start: Length
+    length: Length
+    step: Length
+
+
+def resolve_slice(part: slice, n: Length) -> Span:
+    """What `part.indices(n)` computes, in arithmetic that also works on symbolic sizes."""
+    step = 1 if part.step is None else part.step
+    if step == 0:
+        raise ValueError("A slice's step cannot be zero.")
+    lowest, highest = (0, n) if step > 0 else (-1, n - 1)
+
+    def clamp(bound: Length, default: Length) -> Length:
+        if bound is None:
+            return default
+        return max(bound + n, lowest) if bound < 0 else min(bound, highest)
+
+    if step > 0:
+        start, stop = clamp(part.start, lowest), clamp(part.stop, highest)
+        return Span(start, max((stop - start + step - 1) // step, 0), step)
+    start, stop = clamp(part.start, highest), clamp(part.stop, lowest)
+    return Span(start, max((start - stop - step - 1) // -step, 0), step)
+
+
+@dataclass(frozen=True)
+class _Region(Primitive):
+    entries: tuple[Entry, ...]
+
+    def key_from(self, numbers: Sequence[Any]) -> tuple[Any, ...]:
+        """The Python index that the entries stand for, given the node's trailing inputs or their values."""
+        remaining = iter(numbers)
+        return tuple(
+            next(remaining) if entry is INDEX else slice(*(next(remaining) if given else None for given in entry))
+            for entry in self.entries
+        )
+
+    def size_inputs(self, node: Apply) -> Sequence[int]:
+        count = sum(1 if entry is INDEX else sum(entry) for entry in self.entries)
+        key = self.key_from(range(len(node.inputs) - count, len(node.inputs)))
+        bounds = [bound for part in key if isinstance(part, slice) for bound in (part.start, part.stop, part.step)]
+        return [position for position in bounds if position is not None]
+
+    def spans(self, shape: Shape, sizes: Sequence[Length]) -> list[Span | None]:
+        """Each axis's slice, or None where it has an integer index. `sizes` are the values of the size inputs."""
+        remaining = iter(sizes)
+        return [
+            None
+            if entry is INDEX
+            else resolve_slice(slice(*(next(remaining) if given else None for given in entry)), n)
+            for entry, n in zip(self.entries, shape, strict=True)
+        ]
+
+    def region_shape(self, shape: Shape, sizes: Sequence[Length]) -> Shape:
+        return tuple(span.length for span in self.spans(shape, sizes) if span is not None)
+
+    def _numpy_key(self, numbers: Sequence[np.ndarray]) -> tuple[Any, ...]:
+        return (*self.key_from([int(number) for number in numbers]), ...)
+
+    def _spelling(self) -> str:
+        def spell(entry: Entry) -> str:
+            if entry is INDEX:
+                return "i"
+            start, stop, step = entry
+            return f"{'i' * start}:{'j' * stop}{':k' * step}"
+
+        return ", ".join(map(spell, self.entries))
+
+
+@dataclass(frozen=True)
+class Slice(_Region, Movement):
+    """Inputs: a tensor, then the integers that the entries call for."""
+
+    def make_node(self, x: Variable, *numbers: Variable) -> Apply:
+        pattern = [
+            unit
+            and scalar_value_or(part.start, 0) in (0, -1)
+            and scalar_value_or(part.stop, 1) >= 1
+            and (part.step is None or (part.start is None and part.stop is None))
+            for unit, part in zip(x.broadcastable, self.key_from(numbers), strict=True)
+            if isinstance(part, slice)
+        ]
+        return self._node([x, *numbers], x.dtype, pattern)
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        return [self.region_shape(shapes[0], sizes)]
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
+        return values[0][self._numpy_key(values[1:])]
+
+    def move_back(self, gradient: Variable, x: Variable, *others: Variable) -> Variable:
+        return SetSlice(self.entries, "inc")(zeros_like(x, gradient.dtype), gradient, *others)
+
+    def __str__(self) -> str:
+        return f"slice[{self._spelling()}]"
+
+
+def scalar_value_or(bound: Variable | None, default: int) -> float:
+    """A slice bound's constant value, `default` if it is absent, and NaN if it is not known."""
+    if bound is None:
+        return default
+    value = scalar_value(bound)
+    return np.nan if value is None else value
+
+
+@dataclass(frozen=True)
+class SetSlice(_Region):
+    """A copy of a tensor with a region "set" or "inc"remented.
+
+    Inputs: the tensor, the value (of its dtype, and of rank 0 or the region's rank), then the integers.
+    """
+
+    mode: str
+
+    @property
+    def moves_data(self) -> bool:  # type: ignore[override]
+        return self.mode == "set"
+
+    def make_node(self, x: Variable, value: Variable, *numbers: Variable) -> Apply:
+        value = aligned(cast(value, x.dtype), sum(entry is not INDEX for entry in self.entries))
+        return self._node([x, value, *numbers], x.dtype, x.broadcastable)
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        check_fits(shapes[1], self.region_shape(shapes[0], sizes))
+        return [shapes[0]]
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
+        result, key = values[0].copy(), self._numpy_key(values[2:])
+        if self.mode == "set":
+            result[key] = values[1]
+        else:
+            result[key] += values[1]
+        return result
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[position < 2] for position in range(len(node.inputs))]
+
+    def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
+        (gradient,), (_, value, *numbers) = grads, inputs
+        outside = self(gradient, like(0, gradient), *numbers) if self.mode == "set" else gradient
+        return [outside, sum_to(Slice(self.entries)(gradient, *numbers), value), *[None] * len(numbers)]
+
+    def __str__(self) -> str:
+        return f"{self.mode}_slice[{self._spelling()}]"
+
+
+def check_fits(value: Shape, region: Shape) -> None:
+    if not fits_into(value, region):
+        raise ValueError(f"Cannot put a value of shape {value} into a region of shape {region}.")
+
+
+def _encode(key: Sequence[Any], ndim: int) -> tuple[tuple[Entry, ...], list[Variable]]:
+    entries: list[Entry] = []
+    numbers = []
+    for part in key:
+        if isinstance(part, slice):
+            entries.append((part.start is not None, part.stop is not None, part.step is not None))
+            bounds = [bound for bound in (part.start, part.stop, part.step) if bound is not None]
+            numbers += [as_size(bound, "A slice bound") for bound in bounds]
+        else:
+            entries.append(INDEX)
+            numbers.append(as_size(part, "An index"))
+    return (*entries, *[WHOLE] * (ndim - len(entries))), numbers
+
+
+def take_slice(x: Variable, key: Sequence[Any]) -> Variable:
+    """`x[key]`, for integers and slices on the leading axes."""
+    entries, numbers = _encode(key, x.ndim)
+    return Slice(entries)(x, *numbers)
+
+
+def set_slice(x: Variable, key: Sequence[Any], value: Any, mode: str = "set") -> Variable:
+    entries, numbers = _encode(key, x.ndim)
+    return SetSlice(entries, mode)(x, as_variable(value), *numbers)
+
+
+def along(axis: int, part: Any) -> list[Any]:
+    """The key that applies `part` to one axis."""
+    return [slice(None)] * axis + [part]
+
+
+def flip(x: Variable, axis: int) -> Variable:
+    return with_pattern(take_slice(x, along(axis, slice(None, None, -1))), x.broadcastable)

@@ -1,0 +1,1 @@
+"""Graph rewrites: one engine, and rules by subject."""

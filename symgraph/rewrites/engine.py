@@ -1,0 +1,165 @@
+"""The rewrite engine: rebuilds a graph from its inputs up, merging equal nodes and applying rules."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from symgraph.graph import Apply, Constant, Graph, Nested, Origin, Primitive, Variable, inheriting
+from symgraph.ops.views import conform
+
+# A rule is not applied to what this many rules in a row have produced, and a pass has a budget of firings per node.
+# Either stops rules that undo each other.
+_MAX_GENERATION = 24
+_FIRINGS_PER_NODE = 32
+_LARGEST_MERGED_CONSTANT = 4096
+
+Replacement = Variable | Sequence[Variable] | None
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`apply(node, context)` returns variables with the values and shapes of the node's outputs, or None.
+
+    The node's inputs are already rewritten, and what the rule builds is rewritten in turn. The engine sees to dtype,
+    broadcast pattern, names and provenance.
+    """
+
+    name: str
+    tags: tuple[str, ...]
+    targets: tuple[Hashable, ...]  # Elemwise ops and Op classes; none means every node
+    apply: Callable[[Apply, Context], Replacement]
+
+
+def rule(*targets: Hashable, tags: Iterable[str]) -> Callable[[Callable[[Apply, Context], Replacement]], Rule]:
+    """Decorator: make a rule that is named after the function."""
+    return lambda function: Rule(function.__name__, tuple(tags), targets, function)
+
+
+class Firing(NamedTuple):
+    rule: str
+    origin: Origin
+
+
+@dataclass
+class Context:
+    """What a rule may know beyond its node, for one pass over one graph."""
+
+    graph: Graph
+    # How many nodes and outputs read each variable. An estimate: fit for judging cost, never for correctness.
+    uses: Counter[Variable] = field(default_factory=Counter)
+    # For analyses to keep their results in, each under a key of its own.
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule], log: list[Firing] | None = None) -> Graph:
+    """An equivalent graph on the same inputs, which no rule looks behind. Nested graphs are rewritten too."""
+    return _Pass(graph, rules, [] if log is None else log).run()
+
+
+class _Pass:
+    def __init__(self, graph: Graph, rules: Sequence[Rule], log: list[Firing]) -> None:
+        self.graph, self.rules, self.log = graph, rules, log
+        self.context = Context(graph)
+        self.original_uses = Counter([*graph.outputs, *(v for node in graph.nodes for v in node.inputs)])
+        self.budget = _FIRINGS_PER_NODE * (len(graph.nodes) + 8)
+        self.final: dict[Variable, Variable] = {variable: variable for variable in graph.inputs}
+        self.context.uses.update({variable: self.original_uses[variable] for variable in graph.inputs})
+        self.merged: dict[Hashable, Sequence[Variable]] = {}
+        self.rules_by_key: dict[Hashable, list[Rule]] = {}
+        self.rewritten_ops: dict[Nested, Nested] = {}
+        self.finished_ops: set[Nested] = set()
+
+    def run(self) -> Graph:
+        stack = [(variable, 0) for variable in reversed(self.graph.outputs)]
+        # Nodes whose replacement is itself being rewritten.
+        waiting: dict[Apply, tuple[Hashable, Sequence[Variable]]] = {}
+        while stack:
+            variable, generation = stack[-1]
+            node = variable.owner
+            if variable in self.final:
+                stack.pop()
+            elif node is None:
+                self._settle([variable], [self._merge_leaf(variable)])
+            elif node in waiting:
+                signature, replacement = waiting.pop(node)
+                self.merged[signature] = [self.final[new] for new in replacement]
+                self._settle(node.outputs, self.merged[signature])
+            elif pending := [v for v in node.inputs if v not in self.final]:
+                stack += [(v, generation) for v in reversed(pending)]
+            elif (started := self._visit(node, generation)) is not None:
+                waiting[node] = started
+                stack += [(new, generation + 1) for new in started[1]]
+        return Graph(self.graph.inputs, [self.final[variable] for variable in self.graph.outputs])
+
+    def _visit(self, node: Apply, generation: int) -> tuple[Hashable, Sequence[Variable]] | None:
+        """Settle the node, or return the replacement that has to be rewritten first."""
+        op = self._rewrite_nested(node.op) if isinstance(node.op, Nested) else node.op
+        inputs = [self.final[variable] for variable in node.inputs]
+        signature = node if getattr(op, "has_effects", False) else _signature(node, op, inputs)
+        if signature in self.merged:
+            self._settle(node.outputs, self.merged[signature])
+            return None
+        unchanged = op is node.op and all(new is old for new, old in zip(inputs, node.inputs, strict=True))
+        current = node if unchanged else node.rebuilt(inputs, op)
+        self.merged[signature] = current.outputs
+        replacement = self._apply_rules(current) if generation < _MAX_GENERATION and self.budget > 0 else None
+        if replacement is None:
+            self._settle(node.outputs, current.outputs)
+            return None
+        return signature, replacement
+
+    def _apply_rules(self, node: Apply) -> Sequence[Variable] | None:
+        key = node.op.key if isinstance(node.op, Primitive) else type(node.op)
+        if key not in self.rules_by_key:
+            kinds = {key, type(node.op)}
+            self.rules_by_key[key] = [r for r in self.rules if not r.targets or kinds.intersection(r.targets)]
+        for candidate in self.rules_by_key[key]:
+            with inheriting(node.origin.rewritten(candidate.name)):
+                result = candidate.apply(node, self.context)
+                if result is None:
+                    continue
+                results = [result] if isinstance(result, Variable) else result
+                replacement = [conform(new, old.type) for new, old in zip(results, node.outputs, strict=True)]
+            for new, old in zip(replacement, node.outputs, strict=True):
+                is_new = new.owner is not None and candidate.name in new.owner.origin.rules and new not in self.final
+                if is_new and new.name is None:
+                    new.name = old.name
+            self.budget -= 1
+            self.log.append(Firing(candidate.name, node.origin))
+            return replacement
+        return None
+
+    def _settle(self, variables: Sequence[Variable], finals: Sequence[Variable]) -> None:
+        for variable, final in zip(variables, finals, strict=True):
+            self.final.setdefault(variable, final)
+            self.final.setdefault(final, final)
+            self.context.uses[final] += self.original_uses[variable]
+
+    def _merge_leaf(self, leaf: Variable) -> Variable:
+        if not isinstance(leaf, Constant) or leaf.data.size > _LARGEST_MERGED_CONSTANT:
+            return leaf
+        # Two numbers that round to the same constant stay apart, so that a report can quote each.
+        rounded = leaf.written is not None and leaf.written == leaf.written and leaf.written != leaf.data.item()
+        signature = (leaf.type, leaf.data.shape, leaf.data.tobytes(), leaf.written if rounded else None)
+        return self.merged.setdefault(signature, [leaf])[0]
+
+    def _rewrite_nested(self, op: Nested) -> Nested:
+        if op in self.finished_ops:
+            return op
+        if op not in self.rewritten_ops:
+            self.rewritten_ops[op] = op.with_graphs([rewrite(graph, self.rules, self.log) for graph in op.graphs])
+            self.finished_ops.add(self.rewritten_ops[op])
+        return self.rewritten_ops[op]
+
+
+def _signature(node: Apply, op: Any, inputs: Sequence[Variable]) -> Hashable:
+    # The outputs' types are part of it, since floatX may have changed between two equal expressions.
+    signature = (op, tuple(inputs), tuple(output.type for output in node.outputs))
+    try:
+        hash(signature)
+    except TypeError:  # a user's op that defines __eq__ alone
+        return node
+    return signature
