@@ -1,0 +1,32 @@
+/* The numeric routines for x86-64 with AVX2 and FMA. */
+#include "runtime.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+#define VARIANT sg_avx2
+#define VARIANT_NAME "avx2"
+#define VECTOR_BYTES 32
+#define REGISTERS 16
+#define INTRINSIC(name) BY_TYPE(_mm256_##name##_ps, _mm256_##name##_pd)
+#define FIRST_LANES(count) \
+    _mm256_cmpgt_epi32(_mm256_set1_epi32((int)(count) * BY_TYPE(1, 2)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+#define MULTIPLY_ADD INTRINSIC(fmadd)
+#define LARGER INTRINSIC(max)
+#define SMALLER INTRINSIC(min)
+#define LOAD_PART(from, count) INTRINSIC(maskload)(from, FIRST_LANES(count))
+#define STORE_PART(to, value, count) INTRINSIC(maskstore)(to, FIRST_LANES(count), value)
+#define WIDEN(from) _mm256_cvtps_pd(_mm_loadu_ps(from))
+
+#include "variant.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif

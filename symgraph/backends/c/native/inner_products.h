@@ -1,0 +1,74 @@
+/* A block of c from inner products of rows of a with columns of b, both adjacent along k. For one type. */
+
+#define INNER_ROWS (REGISTERS == 32 ? 4 : 3)
+#define INNER_COLUMNS 4
+#define INNER_DEPTH 2048
+
+INLINE void TYPED(inner_step)(const int rows, const int columns, const sg_product *tile, i64 k, i64 count,
+                              VECTOR *sums) {
+#define FETCH(from) (count == LANES ? AT(from) : LOAD_PART(from, count))
+    VECTOR a[INNER_ROWS];
+    UNROLLED for (int i = 0; i < rows; i++) a[i] = FETCH((const T *)tile->a + i * tile->a_row + k);
+    UNROLLED for (int j = 0; j < columns; j++) {
+        VECTOR b = FETCH((const T *)tile->b + j * tile->b_column + k);
+        UNROLLED for (int i = 0; i < rows; i++)
+            sums[i * INNER_COLUMNS + j] = MULTIPLY_ADD(a[i], b, sums[i * INNER_COLUMNS + j]);
+    }
+#undef FETCH
+}
+
+INLINE void TYPED(inner_tile)(const int rows, const int columns, const sg_product *tile, int add) {
+    VECTOR sums[16];
+    UNROLLED for (int v = 0; v < 16; v++) sums[v] = (VECTOR){0};
+    i64 k = 0;
+    for (; k + LANES <= tile->k; k += LANES) TYPED(inner_step)(rows, columns, tile, k, LANES, sums);
+    if (k < tile->k) TYPED(inner_step)(rows, columns, tile, k, tile->k & (LANES - 1), sums);
+
+    /* Folds each group of LANES vectors into its first, where lane v is then the total of vector v. */
+#define STEP(d) \
+    UNROLLED for (int v = 0; v < 16 - d; v++) \
+        if (v % LANES < d) sums[v] = EVENS(sums[v], sums[v + d], d) + ODDS(sums[v], sums[v + d], d);
+    EACH_DISTANCE(STEP)
+#undef STEP
+    _Alignas(64) T totals[16];
+    UNROLLED for (int v = 0; v < 16; v += LANES) AT(totals + v) = sums[v];
+    UNROLLED for (int i = 0; i < rows; i++) {
+        T *c = (T *)tile->c + i * tile->c_row, *total = totals + i * INNER_COLUMNS;
+        if (add) UNROLLED for (int j = 0; j < columns; j++) total[j] += c[j];
+        __builtin_memcpy(c, total, columns * sizeof(T));
+    }
+}
+
+static __attribute__((noinline)) void TYPED(any_inner_tile)(const sg_product *tile, int add) {
+#define CASE(rows, columns) \
+    case (rows - 1) * INNER_COLUMNS + columns: \
+        if (rows <= INNER_ROWS) TYPED(inner_tile)(rows, columns, tile, add); \
+        break;
+#define CASES(rows) CASE(rows, 1) CASE(rows, 2) CASE(rows, 3) CASE(rows, 4)
+    switch ((tile->m - 1) * INNER_COLUMNS + tile->n) { CASES(1) CASES(2) CASES(3) CASES(4) }
+#undef CASES
+#undef CASE
+}
+
+INLINE void TYPED(inner_tile_at)(const sg_product *p, i64 i, i64 j, i64 k) {
+    sg_product tile = {
+        .m = SG_MIN(p->m - i, INNER_ROWS), .n = SG_MIN(p->n - j, INNER_COLUMNS), .k = SG_MIN(p->k - k, INNER_DEPTH),
+        .a = (const T *)p->a + i * p->a_row + k, .a_row = p->a_row,
+        .b = (const T *)p->b + j * p->b_column + k, .b_column = p->b_column,
+        .c = (T *)p->c + i * p->c_row + j, .c_row = p->c_row,
+    };
+    TYPED(any_inner_tile)(&tile, k > 0);
+}
+
+/* The bigger operand goes by once, while the smaller stays in the cache. */
+static void TYPED(by_inner_products)(const sg_product *p) {
+    for (i64 k = 0; k < p->k; k += INNER_DEPTH) {
+        if (p->m < p->n) {
+            for (i64 j = 0; j < p->n; j += INNER_COLUMNS)
+                for (i64 i = 0; i < p->m; i += INNER_ROWS) TYPED(inner_tile_at)(p, i, j, k);
+        } else {
+            for (i64 i = 0; i < p->m; i += INNER_ROWS)
+                for (i64 j = 0; j < p->n; j += INNER_COLUMNS) TYPED(inner_tile_at)(p, i, j, k);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+/* Plans a matrix product: which kernels, and which blocks of c for which threads. The order of each element's sum
+ * follows from the shapes and strides alone. */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime.h"
+
+#define WORK_PER_THREAD 131072  /* multiply-adds that repay handing a block to another thread */
+#define FEW_ROWS 6              /* up to here, each element of b is loaded once, and loading it is the cost */
+#define STREAMED_BYTES 524288   /* a bigger b comes from beyond the level 2 cache ... */
+#define STREAMED_DEPTH 16       /* ... fastest as a few long rows at a time */
+#define FETCH_COST 10           /* of bringing in an element of a or b, in multiply-adds */
+
+typedef struct {
+    const sg_product_kernels *kernels;
+    sg_product product;
+    int inner;
+    i64 depth;
+    i64 row_unit, row_units, row_blocks;
+    i64 column_unit, column_units, column_blocks;
+    atomic_int *failed;
+} plan;
+
+static pthread_key_t buffer_key;
+
+__attribute__((constructor)) static void create_buffer_key(void) { pthread_key_create(&buffer_key, free); }
+
+/* Where this thread packs operands. */
+static char *thread_buffer(void) {
+    void *buffer = pthread_getspecific(buffer_key);
+    if (buffer) return buffer;
+    if (posix_memalign(&buffer, 64, SG_PACKED_B_BYTES + SG_PACKED_A_BYTES)) return NULL;
+    pthread_setspecific(buffer_key, buffer);
+    return buffer;
+}
+
+/* Gives axes of length one the strides that suit the kernels, and turns matrix times vector into vector times
+ * matrix, whose result fills the lanes. */
+static sg_product normalised(sg_product p) {
+    if (p.n == 1 && p.m > 1 && p.c_row == 1 && p.a_row == 1)
+        p = (sg_product){1, p.m, p.k, p.b, 0, p.b_row, p.a, p.a_column, 1, p.c, p.m};
+    if (p.n == 1) p.b_column = 1;
+    return p;
+}
+
+/* Inner products need no transposed copy of b and waste no lanes on a narrow c, but each ends in a sum across
+ * lanes, and they load more. Costs are in vector instructions per element of c. */
+static int prefers_inner_products(const sg_product *p, int lanes) {
+    if (p->a_column != 1 || p->b_row != 1) return 0;
+    f64 inner = 1.15 * (f64)(sg_divide_up(p->k, lanes) + 3);
+    f64 outer = (f64)p->k * (f64)sg_divide_up(p->n, lanes) / (f64)p->n * (1 + 5.0 / (f64)p->m);
+    return inner < outer;
+}
+
+static i64 choose_depth(const sg_product *p, int item_bytes) {
+    if (p->m <= FEW_ROWS && p->b_column == 1 && p->n * item_bytes >= 1024 && p->k * p->n * item_bytes > STREAMED_BYTES)
+        return STREAMED_DEPTH;
+    return p->k <= SG_MAX_DEPTH ? p->k : sg_divide_up(p->k, sg_divide_up(p->k, SG_MAX_DEPTH));
+}
+
+/* Blocks side by side each fetch the same rows of a; blocks one above another each pack the same columns of b.
+ * Picks the grid with which the busiest thread finishes first. */
+static void share_out(plan *work, int threads) {
+    i64 fewest_columns = work->column_blocks;
+    f64 least = __builtin_inf();
+    for (int down = 1; down <= threads; down++) {
+        if (threads % down) continue;
+        i64 row_blocks = SG_MIN(down, work->row_units);
+        i64 column_blocks = SG_MIN(sg_round_up(fewest_columns, threads / down), work->column_units);
+        f64 rows = (f64)(sg_divide_up(work->row_units, row_blocks) * work->row_unit);
+        f64 columns = (f64)(sg_divide_up(work->column_units, SG_MIN(threads / down, column_blocks)) * work->column_unit);
+        f64 blocks = (f64)sg_divide_up(row_blocks * column_blocks, threads);
+        f64 cost = rows * columns + FETCH_COST * (columns + rows * blocks);
+        if (cost < least) {
+            least = cost;
+            work->row_blocks = row_blocks;
+            work->column_blocks = column_blocks;
+        }
+    }
+}
+
+static void compute(const plan *work, const sg_product *block) {
+    char *buffer;
+    if (work->inner)
+        work->kernels->by_inner_products(block);
+    else if ((buffer = thread_buffer()))
+        work->kernels->by_outer_products(block, work->depth, buffer);
+    else
+        atomic_store(work->failed, 1);
+}
+
+static void compute_block(const void *context, i64 task, int thread) {
+    (void)thread;
+    const plan *work = context;
+    sg_product block = work->product;
+    i64 down = task / work->column_blocks, across = task % work->column_blocks, item = work->kernels->item_bytes;
+    i64 top = work->row_units * down / work->row_blocks * work->row_unit;
+    i64 bottom = work->row_units * (down + 1) / work->row_blocks * work->row_unit;
+    i64 left = work->column_units * across / work->column_blocks * work->column_unit;
+    i64 right = work->column_units * (across + 1) / work->column_blocks * work->column_unit;
+    block.m = SG_MIN(bottom, block.m) - top;
+    block.n = SG_MIN(right, block.n) - left;
+    block.a = (const char *)block.a + top * block.a_row * item;
+    block.b = (const char *)block.b + left * block.b_column * item;
+    block.c = (char *)block.c + (top * block.c_row + left) * item;
+    compute(work, &block);
+}
+
+int sg_multiply(const sg_product_kernels *kernels, const sg_product *product, int threads) {
+    i64 item = kernels->item_bytes;
+    if (product->m <= 0 || product->n <= 0) return 1;
+    if (product->k <= 0) {
+        for (i64 row = 0; row < product->m; row++)
+            memset((char *)product->c + row * product->c_row * item, 0, product->n * item);
+        return 1;
+    }
+    atomic_int failed = 0;
+    plan work;
+    const sg_product *p = &work.product;
+    work.kernels = kernels;
+    work.product = normalised(*product);
+    work.failed = &failed;
+    work.inner = prefers_inner_products(p, kernels->lanes);
+    work.depth = choose_depth(p, item);
+
+    f64 shares = (f64)SG_MAX(p->m, FEW_ROWS / 2) * (f64)p->n * (f64)p->k / WORK_PER_THREAD;
+    if (shares < threads) threads = SG_MAX((int)shares, 1);
+    /* With one band of rows, a packed panel is not needed again, so there is no limit on a block's width. */
+    int keeps_panels = !work.inner && p->m > SG_BAND_ROWS;
+    if (threads == 1 && (!keeps_panels || (p->n + kernels->panel_columns) * work.depth * item <= SG_PACKED_B_BYTES)) {
+        compute(&work, p);
+        return !failed;
+    }
+    work.row_unit = work.inner ? 4 : 2;
+    work.column_unit = work.inner ? 4 : kernels->panel_columns;
+    work.row_units = sg_divide_up(p->m, work.row_unit);
+    work.column_units = sg_divide_up(p->n, work.column_unit);
+    work.row_blocks = work.column_blocks = 1;
+    if (keeps_panels)
+        work.column_blocks = sg_divide_up(work.column_units, SG_PACKED_B_BYTES / (work.column_unit * work.depth * item));
+    if (threads > 1) share_out(&work, threads);
+    sg_parallel(compute_block, &work, work.row_blocks * work.column_blocks, threads);
+    return !failed;
+}

@@ -1,0 +1,64 @@
+/* What the parts of the runtime know of each other. Generated programs see only program.h. */
+#ifndef SG_RUNTIME_H
+#define SG_RUNTIME_H
+
+#include <stddef.h>
+
+#include "program.h"
+
+#define SG_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define SG_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+static inline i64 sg_divide_up(i64 value, i64 unit) { return (value + unit - 1) / unit; }
+static inline i64 sg_round_up(i64 value, i64 unit) { return sg_divide_up(value, unit) * unit; }
+
+/* pool.c: the one thread pool. */
+
+#define SG_MAX_THREADS 256
+
+typedef void (*sg_job)(const void *context, i64 task, int thread);
+
+/* Runs tasks 0 to count - 1 on threads numbered below `threads`. The caller is thread 0. */
+void sg_parallel(sg_job job, const void *context, i64 count, int threads);
+u64 sg_nanoseconds(void);
+
+/* memory.c: recycled, 64-byte aligned blocks. The GIL must be held. */
+
+void *sg_take(size_t bytes);
+void sg_give_back(void *data);
+size_t sg_capacity(const void *data);
+size_t sg_idle_bytes(void);
+
+/* Matrix products. product.c cuts one into blocks, and a variant computes each. */
+
+#define SG_MAX_DEPTH 384          /* of one pass along k */
+#define SG_BAND_ROWS 24           /* of a, that meet each panel of b in turn; a multiple of every tile's height */
+#define SG_PACKED_B_BYTES 262144  /* stays in the level 2 cache while all of a goes by */
+#define SG_PACKED_A_BYTES (SG_MAX_DEPTH * SG_BAND_ROWS * sizeof(f64))
+
+typedef struct {
+    int item_bytes, lanes, panel_columns;
+    /* Each element is summed in passes of `depth` terms, so its bits do not depend on how c was cut up. */
+    void (*by_outer_products)(const sg_product *block, i64 depth, char *buffer);
+    /* For operands that are both adjacent along k. */
+    void (*by_inner_products)(const sg_product *block);
+} sg_product_kernels;
+
+/* Returns 0 if memory ran out. */
+int sg_multiply(const sg_product_kernels *kernels, const sg_product *product, int threads);
+
+/* The numeric routines for one instruction set. */
+typedef struct {
+    const char *name;
+    sg_product_kernels product_f32, product_f64;
+    f64 (*sum_f32)(const f32 *values, i64 n);
+    f64 (*sum_f64)(const f64 *values, i64 n);
+    f32 (*max_f32)(const f32 *values, i64 n);
+    f64 (*max_f64)(const f64 *values, i64 n);
+    f32 (*min_f32)(const f32 *values, i64 n);
+    f64 (*min_f64)(const f64 *values, i64 n);
+} sg_variant;
+
+extern const sg_variant sg_avx512, sg_avx2, sg_generic;
+
+#endif

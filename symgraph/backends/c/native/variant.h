@@ -1,0 +1,83 @@
+/* Instantiates the numeric routines for one instruction set. The including file defines:
+ *
+ *   VARIANT, VARIANT_NAME       the sg_variant to define
+ *   VECTOR_BYTES, REGISTERS
+ *   MULTIPLY_ADD(a, b, c)
+ *   LARGER(a, b), SMALLER(a, b) free to ignore NaN and the sign of zero
+ *   LOAD_PART(from, count)      the first lanes, and zeros; touches no other memory
+ *   STORE_PART(to, value, count)
+ *   WIDEN(from)                 a vector of f64 from as many f32
+ *
+ * in terms of T, VECTOR, MASK, LANES and BY_TYPE(for f32, for f64), which are set here. */
+
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+/* Each may lie at any address that suits its elements. */
+typedef f32 vector_f32 __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
+typedef f64 vector_f64 __attribute__((vector_size(VECTOR_BYTES), aligned(8), may_alias));
+typedef i32 mask_f32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
+
+#define T BY_TYPE(f32, f64)
+#define TYPED(name) BY_TYPE(name##_f32, name##_f64)
+#define VECTOR TYPED(vector)
+#define MASK TYPED(mask)
+#define LANES (VECTOR_BYTES / BY_TYPE(4, 8))
+#define AT(address) (*(VECTOR *)(address))
+#define BROADCAST(value) ((value) - (VECTOR){0})
+
+#define LANES_2(f, d, first) f(d, first), f(d, first + 1)
+#define LANES_4(f, d, first) LANES_2(f, d, first), LANES_2(f, d, first + 2)
+#define LANES_8(f, d, first) LANES_4(f, d, first), LANES_4(f, d, first + 4)
+#define LANES_16(f, d, first) LANES_8(f, d, first), LANES_8(f, d, first + 8)
+#if VECTOR_BYTES == 64
+#define EACH_LANE(f, d) BY_TYPE(LANES_16, LANES_8)(f, d, 0)
+#elif VECTOR_BYTES == 32
+#define EACH_LANE(f, d) BY_TYPE(LANES_8, LANES_4)(f, d, 0)
+#else
+#define EACH_LANE(f, d) BY_TYPE(LANES_4, LANES_2)(f, d, 0)
+#endif
+#ifdef __clang__
+#define SHUFFLE(a, b, f, d) __builtin_shufflevector(a, b, EACH_LANE(f, (d) % LANES))
+#else
+#define SHUFFLE(a, b, f, d) __builtin_shuffle(a, b, (MASK){EACH_LANE(f, (d) % LANES)})
+#endif
+
+/* Seen as runs of d lanes, EVENS is a0 b0 a2 b2 ... and ODDS is a1 b1 a3 b3 ... Transposes and sums across lanes
+ * are one such exchange for each power of two below LANES. */
+#define EVEN_LANE(d, lane) ((lane) & (d) ? LANES + (lane) - (d) : (lane))
+#define ODD_LANE(d, lane) ((lane) & (d) ? LANES + (lane) : (lane) + (d))
+#define EVENS(a, b, d) SHUFFLE(a, b, EVEN_LANE, d)
+#define ODDS(a, b, d) SHUFFLE(a, b, ODD_LANE, d)
+#define EACH_DISTANCE(step) \
+    if (LANES > 8) { step(8) } \
+    if (LANES > 4) { step(4) } \
+    if (LANES > 2) { step(2) } \
+    step(1)
+
+#define BY_TYPE(single, double) single
+#include "extremes.h"
+#include "inner_products.h"
+#include "outer_products.h"
+#undef BY_TYPE
+
+#define BY_TYPE(single, double) double
+#include "extremes.h"
+#include "inner_products.h"
+#include "outer_products.h"
+#undef BY_TYPE
+
+#include "sums.h"
+
+#define PRODUCT_KERNELS(type) \
+    {sizeof(type), VECTOR_BYTES / sizeof(type), PANEL_VECTORS * VECTOR_BYTES / sizeof(type), \
+     by_outer_products_##type, by_inner_products_##type}
+
+const sg_variant VARIANT = {
+    VARIANT_NAME, PRODUCT_KERNELS(f32), PRODUCT_KERNELS(f64), sum_f32, sum_f64, max_f32, max_f64, min_f32, min_f64,
+};
