@@ -1,0 +1,87 @@
+// A stand-in libcublas.so.13: column-major matrix products on simulated device memory.
+#include <algorithm>
+#include <vector>
+
+#include "driver.h"
+
+using namespace sim;
+
+namespace {
+
+enum Status { SUCCESS = 0, NOT_INITIALIZED = 1, INVALID_VALUE = 7, EXECUTION_FAILED = 13 };
+
+// An operand as the product sees it, `rows` by `columns`, and how it lies in device memory.
+template <class T> struct Matrix {
+    T *data;
+    int rows, columns, leading;
+    long long batch_stride;
+    bool is_transposed;
+
+    int stored_rows() const { return is_transposed ? columns : rows; }
+    int stored_columns() const { return is_transposed ? rows : columns; }
+    bool is_valid() const { return rows >= 0 && columns >= 0 && leading >= std::max(1, stored_rows()); }
+    size_t offset(size_t row, size_t column) const {
+        return is_transposed ? column + row * leading : row + column * leading;
+    }
+    bool fetch(int batch, std::vector<T> &host) const {
+        host.resize(rows && columns ? size_t(stored_columns() - 1) * leading + stored_rows() : 0);
+        return copy(host.data(), HOST, data + batch * batch_stride, DEVICE, host.size() * sizeof(T)) == CUDA_SUCCESS;
+    }
+};
+
+template <class T> Status gemm(T alpha, Matrix<T> a, Matrix<T> b, T beta, Matrix<T> c, int batches) {
+    if (!a.is_valid() || !b.is_valid() || !c.is_valid() || batches < 0) return INVALID_VALUE;
+    if (!c.rows || !c.columns || !batches) return SUCCESS;
+    append_to_log("SIM_LAUNCH_LOG", "cublas_gemm m=" + std::to_string(c.rows) + " n=" + std::to_string(c.columns) +
+                                        " k=" + std::to_string(a.columns) + " batches=" + std::to_string(batches));
+    std::vector<T> left, right, result;
+    for (int batch = 0; batch < batches; batch++) {
+        if (!a.fetch(batch, left) || !b.fetch(batch, right) || !c.fetch(batch, result)) return EXECUTION_FAILED;
+        for (int j = 0; j < c.columns; j++) {
+            for (int i = 0; i < c.rows; i++) {
+                T sum = 0, &out = result[c.offset(i, j)];
+                for (int k = 0; k < a.columns; k++) sum += left[a.offset(i, k)] * right[b.offset(k, j)];
+                out = beta == 0 ? alpha * sum : alpha * sum + beta * out;  // with beta 0, C may hold anything
+            }
+            // Column by column, so that the padding between them stays unwritten.
+            size_t start = c.offset(0, j);
+            copy(c.data + batch * c.batch_stride + start, DEVICE, &result[start], HOST, c.rows * sizeof(T));
+        }
+    }
+    return SUCCESS;
+}
+
+}  // namespace
+
+#define DEFINE_GEMM(letter, T) \
+    int cublas##letter##gemmStridedBatched(void *handle, int transpose_a, int transpose_b, int m, int n, int k, \
+                                           const T *alpha, T *a, int lda, long long stride_a, T *b, int ldb, \
+                                           long long stride_b, const T *beta, T *c, int ldc, long long stride_c, \
+                                           int batches) { \
+        if (!handle) return NOT_INITIALIZED; \
+        return gemm<T>(*alpha, {a, m, k, lda, stride_a, transpose_a != 0}, {b, k, n, ldb, stride_b, transpose_b != 0}, \
+                       *beta, {c, m, n, ldc, stride_c, false}, batches); \
+    } \
+    int cublas##letter##gemm_v2(void *handle, int transpose_a, int transpose_b, int m, int n, int k, const T *alpha, \
+                                T *a, int lda, T *b, int ldb, const T *beta, T *c, int ldc) { \
+        return cublas##letter##gemmStridedBatched(handle, transpose_a, transpose_b, m, n, k, alpha, a, lda, 0, b, ldb, \
+                                                  0, beta, c, ldc, 0, 1); \
+    }
+
+extern "C" {
+DEFINE_GEMM(S, float)
+DEFINE_GEMM(D, double)
+
+int cublasCreate_v2(void **handle) {
+    *handle = new char;
+    return SUCCESS;
+}
+
+int cublasDestroy_v2(void *handle) {
+    delete static_cast<char *>(handle);
+    return SUCCESS;
+}
+
+int cublasSetStream_v2(void *, void *) { return SUCCESS; }
+int cublasSetMathMode(void *, int) { return SUCCESS; }
+}

@@ -1,0 +1,203 @@
+// Device memory. The host cannot touch it, it starts as 0xFF bytes, and addresses are never reused.
+#include <sys/mman.h>
+
+#include <cstring>
+#include <map>
+#include <vector>
+
+#include "driver.h"
+
+using namespace sim;
+
+namespace {
+
+constexpr size_t ARENA_BYTES = 1ull << 40, GAP = 1 << 16;
+
+struct Allocation {
+    char *base;
+    size_t size;
+    std::vector<char> written;  // for each byte
+    bool is_open;
+
+    bool holds(const char *start, size_t bytes) const {
+        return start >= base && bytes <= size && size_t(start - base) <= size - bytes;
+    }
+    char *written_at(const void *pointer) { return &written[static_cast<const char *>(pointer) - base]; }
+};
+
+std::map<const char *, Allocation> allocations;
+std::vector<Allocation *> opened;
+Allocation *last_used[2];  // by the running kernel's reads, and by its writes
+char *arena, *arena_next;
+size_t bytes_in_use;
+
+size_t free_device_memory() { return total_device_memory() - std::min(bytes_in_use, total_device_memory()); }
+
+// The allocation that holds all these bytes, made accessible until close_device_memory; or null.
+Allocation *open_range(const void *pointer, size_t bytes) {
+    auto start = static_cast<const char *>(pointer);
+    auto after = allocations.upper_bound(start);
+    if (after == allocations.begin()) return nullptr;
+    Allocation &allocation = std::prev(after)->second;
+    if (!allocation.holds(start, bytes)) return nullptr;
+    if (!allocation.is_open) {
+        mprotect(allocation.base, allocation.size, PROT_READ | PROT_WRITE);
+        allocation.is_open = true;
+        opened.push_back(&allocation);
+    }
+    return &allocation;
+}
+
+CUresult logged_copy(void *to, Side to_side, const void *from, Side from_side, size_t bytes) {
+    if (to_side != from_side)
+        append_to_log("SIM_TRANSFER_LOG", (to_side == HOST ? "to_host " : "to_device ") + std::to_string(bytes));
+    return copy(to, to_side, from, from_side, bytes);
+}
+
+template <class T> CUresult fill(CUdeviceptr pointer, T value, size_t count) {
+    if (pointer % sizeof(T)) return fail(CUDA_ERROR_INVALID_VALUE, "invalid argument: misaligned fill");
+    std::vector<T> values(count, value);
+    return copy((void *)pointer, DEVICE, values.data(), HOST, count * sizeof(T));
+}
+
+}  // namespace
+
+bool sim::reserve_device_memory() {
+    arena = (char *)mmap(nullptr, ARENA_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    arena_next = arena + GAP;
+    return arena != MAP_FAILED;
+}
+
+size_t sim::total_device_memory() { return setting("SIM_MEMORY_BYTES", 4l << 30); }
+
+void sim::close_device_memory() {
+    for (Allocation *allocation : opened) {
+        mprotect(allocation->base, allocation->size, PROT_NONE);
+        allocation->is_open = false;
+    }
+    opened.clear();
+    last_used[0] = last_used[1] = nullptr;
+}
+
+CUresult sim::copy(void *to, Side to_side, const void *from, Side from_side, size_t bytes) {
+    NEED_CONTEXT();
+    if (!bytes) return CUDA_SUCCESS;
+    Allocation *target = to_side == DEVICE ? open_range(to, bytes) : nullptr;
+    Allocation *source = from_side == DEVICE ? open_range(from, bytes) : nullptr;
+    bool in_bounds = (to_side == HOST || target) && (from_side == HOST || source);
+    if (in_bounds) {
+        memmove(to, from, bytes);
+        if (target && source) memmove(target->written_at(to), source->written_at(from), bytes);
+        else if (target) memset(target->written_at(to), true, bytes);
+    }
+    close_device_memory();
+    return in_bounds ? CUDA_SUCCESS : fail(CUDA_ERROR_INVALID_VALUE, "copy outside any allocation");
+}
+
+// A kernel calls this before each load, store and atomic.
+void sim_access(const void *pointer, unsigned bytes, int kind) {
+    auto start = static_cast<const char *>(pointer);
+    if (size_t(start) & (bytes - 1)) sim_fault(CUDA_ERROR_MISALIGNED_ADDRESS, "misaligned address");
+    if (size_t(start - sim_shared) < shared::WINDOW - bytes) return shared::access(start - sim_shared, bytes, kind);
+
+    bool is_write = kind & SIM_WRITE;
+    Allocation *&allocation = last_used[is_write];
+    if (!allocation || !allocation->holds(start, bytes)) {
+        bool in_module = start >= launch.function->image_begin && start < launch.function->image_end;
+        if (in_module || size_t(start - launch.params) < MAX_PARAMS || is_on_a_fiber_stack(start)) return;
+        allocation = open_range(start, bytes);
+        if (!allocation)
+            sim_fault(CUDA_ERROR_ILLEGAL_ADDRESS, "out-of-bounds %s of %u bytes", is_write ? "write" : "read", bytes);
+    }
+    char *written = allocation->written_at(start);
+    for (unsigned i = 0; i < bytes; i++) {
+        if (is_write && !(kind & SIM_ATOMIC)) written[i] = true;
+        else if (launch.strict && !written[i])
+            sim_fault(CUDA_ERROR_LAUNCH_FAILED, "uninitialised read at byte %zu of %zu", start - allocation->base + i,
+                      allocation->size);
+    }
+}
+
+// ---- Allocation
+
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    NEED_CONTEXT();
+    *free = free_device_memory();
+    *total = total_device_memory();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t bytes) {
+    NEED_CONTEXT();
+    if (!bytes) return fail(CUDA_ERROR_INVALID_VALUE, "invalid argument: zero bytes");
+    if (bytes > free_device_memory() || bytes + 2 * GAP > size_t(arena + ARENA_BYTES - arena_next))
+        return fail(CUDA_ERROR_OUT_OF_MEMORY, "out of memory");
+    char *base = arena_next;
+    arena_next += (bytes + 2 * GAP - 1) / GAP * GAP;
+    bytes_in_use += bytes;
+    allocations[base] = {base, bytes, std::vector<char>(bytes), false};
+    memset(open_range(base, bytes)->base, 0xFF, bytes);  // NaN as a float, -1 as an integer
+    close_device_memory();
+    *pointer = CUdeviceptr(base);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr pointer) {
+    NEED_CONTEXT();
+    auto found = allocations.find((char *)pointer);
+    if (found == allocations.end()) return fail(CUDA_ERROR_INVALID_VALUE, "not an allocation");
+    madvise(found->second.base, found->second.size, MADV_DONTNEED);
+    bytes_in_use -= found->second.size;
+    allocations.erase(found);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void **pointer, size_t bytes, unsigned) {
+    NEED_CONTEXT();
+    *pointer = malloc(bytes);
+    return *pointer ? CUDA_SUCCESS : fail(CUDA_ERROR_OUT_OF_MEMORY, "out of memory");
+}
+
+CUresult cuMemFreeHost(void *pointer) {
+    free(pointer);
+    return CUDA_SUCCESS;
+}
+
+// ---- Copies and fills
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t bytes) {
+    return logged_copy((void *)to, DEVICE, from, HOST, bytes);
+}
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t bytes) {
+    return logged_copy(to, HOST, (void *)from, DEVICE, bytes);
+}
+CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t bytes) {
+    return copy((void *)to, DEVICE, (void *)from, DEVICE, bytes);
+}
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream) {
+    return cuMemcpyHtoD(to, from, bytes);
+}
+CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream) { return cuMemcpyDtoH(to, from, bytes); }
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream) {
+    return cuMemcpyDtoD(to, from, bytes);
+}
+
+CUresult cuMemcpy2D(const CUDA_MEMCPY2D *plan) {
+    Side to_side = plan->dstMemoryType == CU_MEMORYTYPE_DEVICE ? DEVICE : HOST;
+    Side from_side = plan->srcMemoryType == CU_MEMORYTYPE_DEVICE ? DEVICE : HOST;
+    char *to = (to_side == DEVICE ? (char *)plan->dstDevice : (char *)plan->dstHost) + plan->dstXInBytes;
+    char *from = (from_side == DEVICE ? (char *)plan->srcDevice : (char *)plan->srcHost) + plan->srcXInBytes;
+    for (size_t row = 0; row < plan->Height; row++) {
+        char *to_row = to + (plan->dstY + row) * plan->dstPitch;
+        char *from_row = from + (plan->srcY + row) * plan->srcPitch;
+        if (CUresult error = logged_copy(to_row, to_side, from_row, from_side, plan->WidthInBytes)) return error;
+    }
+    return CUDA_SUCCESS;
+}
+CUresult cuMemcpy2DUnaligned(const CUDA_MEMCPY2D *plan) { return cuMemcpy2D(plan); }
+
+CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t count) { return fill(to, value, count); }
+CUresult cuMemsetD16(CUdeviceptr to, unsigned short value, size_t count) { return fill(to, value, count); }
+CUresult cuMemsetD32(CUdeviceptr to, unsigned value, size_t count) { return fill(to, value, count); }
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream) { return fill(to, value, count); }
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream) { return fill(to, value, count); }
