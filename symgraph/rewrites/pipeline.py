@@ -1,0 +1,95 @@
+"""The passes between a graph as the user built it and the graph that a back end runs."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from symgraph.graph import Apply, Graph, Primitive, Variable
+from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule
+from symgraph.rewrites.selection import Settings
+
+__all__ = ["Prepared", "Settings", "audit", "prepare"]
+
+
+def _part(module: str, name: str, default: Any) -> Any:
+    try:
+        return getattr(importlib.import_module(f"symgraph.{module}"), name, default)
+    except ModuleNotFoundError:
+        return default
+
+
+expand_gradients = _part("gradient", "expand_gradients", lambda graph, stabilize: graph)
+make_lazy = _part("control", "make_lazy", lambda graph: graph)
+LOOP_RULES = _part("rewrites.loops", "LOOP_RULES", [])
+STABILITY_RULES = _part("rewrites.stability", "STABILITY_RULES", [])
+AFTER_GRADIENT_RULES = _part("rewrites.stability", "AFTER_GRADIENT_RULES", [])
+CANONICAL_RULES = _part("rewrites.simplify", "CANONICAL_RULES", [])
+SPECIAL_RULES = _part("rewrites.simplify", "SPECIAL_RULES", [])
+
+
+@rule(tags=())
+def expand(node: Apply, context: Context) -> Sequence[Variable] | None:
+    """Spell a composite primitive in those that the back ends know."""
+    return node.op.expand(node) if isinstance(node.op, Primitive) else None
+
+
+def all_rules() -> list[Rule]:
+    """Every rule that can be named in `optimizer_including` and `optimizer_excluding`."""
+    return list(dict.fromkeys([*STABILITY_RULES, *AFTER_GRADIENT_RULES, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]))
+
+
+class Prepared:
+    """A graph at each stage, all on the same inputs. A stage is worked out when it is first asked for."""
+
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        if settings.including or settings.excluding:
+            settings.check_names(all_rules())
+        self.graph, self.settings = graph, settings
+        self._log: list[Firing] = []
+        self._insertions: list[Any] = []
+
+    @cached_property
+    def written(self) -> Graph:
+        """Gradients expanded, and no rule applied."""
+        return make_lazy(expand_gradients(self.graph, None))
+
+    @cached_property
+    def stabilized(self) -> Graph:
+        """Stabilised, differentiated, and with any epsilons. Composite primitives are kept. The guard replays this."""
+        before = self.settings.select(STABILITY_RULES, "stabilize")
+        after = self.settings.select(dict.fromkeys([*STABILITY_RULES, *AFTER_GRADIENT_RULES]), "stabilize")
+        graph = expand_gradients(self.graph, (lambda forward: rewrite(forward, before, self._log)) if before else None)
+        if after:
+            graph = rewrite(graph, after, self._log)
+        return make_lazy(graph)
+
+    @cached_property
+    def final(self) -> Graph:
+        """Simplified, and in the primitives that the back ends know."""
+        select = self.settings.select
+        rules = [*select(CANONICAL_RULES, "canonicalize"), *select(SPECIAL_RULES, "specialize")]
+        return rewrite(self.stabilized, [*rules, *select(LOOP_RULES, "scan"), expand], self._log)
+
+    @cached_property
+    def firings(self) -> list[Firing]:
+        """Which rules fired, each once for an expression of the user's."""
+        _ = self.final
+        firings = {(firing.rule, firing.origin.frames, firing.origin.gradient): firing for firing in self._log}
+        return [firing for firing in firings.values() if firing.rule != expand.name]
+
+    @property
+    def insertions(self) -> list[Any]:
+        """The epsilons that were put in."""
+        _ = self.stabilized
+        return self._insertions
+
+
+def prepare(graph: Graph, settings: Settings) -> Prepared:
+    return Prepared(graph, settings)
+
+
+def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] | None = None) -> list[Any]:
+    raise NotImplementedError
