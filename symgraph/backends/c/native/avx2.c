@@ -20,7 +20,7 @@
 #define MULTIPLY_ADD INTRINSIC(fmadd)
 #define LARGER INTRINSIC(max)
 #define SMALLER INTRINSIC(min)
-#define LOAD_PART(from, count) INTRINSIC(maskload)(from, FIRST_LANES(count))
+#define LOAD_PART(from, count) ((VECTOR)INTRINSIC(maskload)(from, FIRST_LANES(count)))
 #define STORE_PART(to, value, count) INTRINSIC(maskstore)(to, FIRST_LANES(count), value)
 #define WIDEN(from) _mm256_cvtps_pd(_mm_loadu_ps(from))
 

@@ -19,7 +19,7 @@
 #define MULTIPLY_ADD INTRINSIC(fmadd)
 #define LARGER INTRINSIC(max)
 #define SMALLER INTRINSIC(min)
-#define LOAD_PART(from, count) INTRINSIC(maskz_loadu)(FIRST_LANES(count), from)
+#define LOAD_PART(from, count) ((VECTOR)INTRINSIC(maskz_loadu)(FIRST_LANES(count), from))
 #define STORE_PART(to, value, count) INTRINSIC(mask_storeu)(to, FIRST_LANES(count), value)
 #define WIDEN(from) _mm512_cvtps_pd(_mm256_loadu_ps(from))
 
