@@ -5,6 +5,6 @@ from symgraph.graph.evaluation import evaluate_graph, evaluate_node
 from symgraph.graph.op import Apply, Length, Nested, Op, Primitive, Shape
 from symgraph.graph.origin import Location, Origin, current_origin, inheriting
 from symgraph.graph.shared import SharedVariable
-from symgraph.graph.traversal import Graph, leaves, substitute, toposort
+from symgraph.graph.traversal import Graph, all_nodes, leaves, substitute, toposort
 from symgraph.graph.types import TensorType, dtype_name, is_float, upcast
 from symgraph.graph.variable import Constant, TensorVariable, Variable, extends_variable

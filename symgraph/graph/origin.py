@@ -109,3 +109,11 @@ def current_origin() -> Origin:
             call = code.co_name
         frame = frame.f_back
     return Origin(tuple(frames), "" if call.startswith("_") else call)
+
+
+def user_stacklevel() -> int:
+    """The `stacklevel` with which the caller's warning points at the user's line."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_USER_CODE):
+        level, frame = level + 1, frame.f_back
+    return level

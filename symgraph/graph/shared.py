@@ -2,31 +2,76 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import current_origin
-from symgraph.graph.types import TensorType
+from symgraph.graph.state import Container
+from symgraph.graph.types import TensorType, is_on_device
 from symgraph.graph.variable import Variable
 
 
 class SharedVariable(Variable):
-    """A variable with a value that functions read and update."""
+    """A variable with a value that functions read and update. Its clones have the same storage."""
 
-    def __init__(self, type: TensorType, value: Any, name: str | None = None) -> None:
+    # Applied by every function that reads this variable and gives it no update of its own.
+    default_update: Variable | None = None
+
+    def __init__(
+        self,
+        type: TensorType,
+        value: Any,
+        name: str | None = None,
+        strict: bool = False,
+        allow_downcast: bool | None = None,
+        borrow: bool = False,
+    ) -> None:
         super().__init__(type, name=name)
         self.origin = current_origin()
-        self.default_update: Variable | None = None
-        self.container = [np.array(type.filter(value), order="C")]
+        self.container = Container(type, strict, allow_downcast)
+        self.set_value(value, borrow)
 
     def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Any:
-        return self.container[0] if borrow else self.container[0].copy()
+        """A copy of the value. With `borrow`, the array itself; one on the GPU also needs `return_internal_type`."""
+        return self.container.get(borrow, return_internal_type)
 
     def set_value(self, new_value: Any, borrow: bool = False) -> None:
-        self.container[0] = np.array(self.type.filter(new_value), order="C")
+        """Store a copy of `new_value`, or with `borrow` the array itself. Its shape may differ from the old one's."""
+        try:
+            self.container.set(new_value, borrow)
+        except TypeError as error:
+            raise TypeError(
+                f"Bad value for the shared variable {describe(self)}: {error}{locate(self.origin)}"
+            ) from None
+
+    def zero(self, borrow: bool = False) -> None:
+        """Set every element to 0."""
+        value = self.get_value(borrow)
+        value[...] = 0
+        self.set_value(value, borrow=True)
 
 
-def shared(value: Any, name: str | None = None, broadcastable: Any = None) -> SharedVariable:
-    array = np.asarray(value)
-    return SharedVariable(TensorType(array.dtype, broadcastable or (False,) * array.ndim), array, name)
+def shared(
+    value: Any,
+    name: str | None = None,
+    strict: bool = False,
+    allow_downcast: bool | None = None,
+    *,
+    borrow: bool = False,
+    broadcastable: Iterable[Any] | None = None,
+    target: str | None = None,
+) -> SharedVariable:
+    """A shared variable with the dtype and rank of `value`. No axis is broadcastable unless `broadcastable` says so.
+
+    `target` is accepted as in Theano and has no effect: the value moves to wherever a function needs it.
+    """
+    if isinstance(value, Variable):
+        raise TypeError(f"shared needs an array or a number, but {describe(value)} is symbolic. Pass its value.")
+    array = value if isinstance(value, np.ndarray) or is_on_device(value) else np.asarray(value)
+    if np.dtype(array.dtype).kind not in "biuf":
+        raise TypeError(f"shared needs an array or a number, but got {type(value).__name__} of {array.dtype}.")
+    pattern = (False,) * len(array.shape) if broadcastable is None else broadcastable
+    return SharedVariable(TensorType(array.dtype, pattern), array, name, strict, allow_downcast, borrow)

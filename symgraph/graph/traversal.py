@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
-from symgraph.graph.op import Apply
+from symgraph.graph.op import Apply, Nested
 from symgraph.graph.variable import Variable
 
 
@@ -69,3 +69,14 @@ class Graph:
     def applied_to(self, arguments: Sequence[Variable]) -> list[Variable]:
         """The outputs, rebuilt on `arguments` in place of the inputs."""
         return substitute(self.outputs, dict(zip(self.inputs, arguments, strict=True)))
+
+
+def all_nodes(graph: Graph) -> Iterator[Apply]:
+    """The nodes of a graph and of the graphs nested in it."""
+    pending, seen = [graph], {graph}
+    while pending:
+        for node in pending.pop().nodes:
+            yield node
+            if isinstance(node.op, Nested):
+                pending += [inner for inner in node.op.graphs if inner not in seen]
+                seen.update(node.op.graphs)

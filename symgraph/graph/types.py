@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from symgraph.flags import config
+from symgraph.graph.origin import current_origin
 
 if TYPE_CHECKING:
     from symgraph.graph.variable import Variable
@@ -44,6 +45,10 @@ def is_float(dtype: str) -> bool:
     return dtype in FLOAT_DTYPES
 
 
+def is_on_device(value: Any) -> bool:
+    return not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__")
+
+
 class TensorType:
     """The type of a variable. An axis marked broadcastable always has length 1, and only such axes broadcast."""
 
@@ -70,26 +75,36 @@ class TensorType:
         """A new variable of this type."""
         from symgraph.graph.variable import TensorVariable
 
-        return TensorVariable(self, name=name)
+        variable = TensorVariable(self, name=name)
+        variable.origin = current_origin()
+        return variable
 
     make_variable = __call__
 
     def clone(self, dtype: Any = None, broadcastable: Iterable[Any] | None = None) -> TensorType:
         return TensorType(dtype or self.dtype, self.broadcastable if broadcastable is None else broadcastable)
 
-    def filter(self, value: Any, strict: bool = False, allow_downcast: bool | None = None) -> np.ndarray:
+    def filter(
+        self, value: Any, strict: bool = False, allow_downcast: bool | None = None, keep_on_device: bool = False
+    ) -> np.ndarray:
         """Return `value` as an array of this type, or raise TypeError. It is copied only if it has to be."""
+        if keep_on_device and is_on_device(value) and value.dtype == self.dtype:
+            self._check_shape(tuple(value.shape))
+            return value
         if hasattr(value, "owner") and hasattr(value, "type"):
             raise TypeError("expected an array or a number, but got a symbolic variable. Pass its value.")
         if strict and not (isinstance(value, np.ndarray) and value.dtype == self.dtype):
             raise TypeError(f"expected exactly a NumPy array of {self.dtype}, as strict=True was given.")
         array = self._convert(value, allow_downcast)
-        if array.ndim != self.ndim:
-            raise TypeError(f"expected {self.ndim} dimensions, but got {array.ndim} with shape {array.shape}.")
-        for axis, broadcastable in enumerate(self.broadcastable):
-            if broadcastable and array.shape[axis] != 1:
-                raise TypeError(f"expected length 1 on broadcastable axis {axis}, but got shape {array.shape}.")
+        self._check_shape(array.shape)
         return array
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if len(shape) != self.ndim:
+            raise TypeError(f"expected {self.ndim} dimensions, but got {len(shape)} with shape {shape}.")
+        for axis, broadcastable in enumerate(self.broadcastable):
+            if broadcastable and shape[axis] != 1:
+                raise TypeError(f"expected length 1 on broadcastable axis {axis}, but got shape {shape}.")
 
     def _convert(self, value: Any, allow_downcast: bool | None) -> np.ndarray:
         if isinstance(value, np.ma.MaskedArray):

@@ -23,6 +23,8 @@ class Variable:
 
     # Makes `ndarray * variable` defer to the variable.
     __array_priority__ = 1000
+    # Where an input, a constant or a shared variable was made. For a result, see its owner's.
+    origin = Origin()
 
     def __init__(self, type: TensorType, owner: Apply | None = None, index: int = 0, name: str | None = None) -> None:
         if name is not None and not isinstance(name, str):
@@ -98,7 +100,7 @@ class Constant(Variable):
         self.data = np.array(data, type.dtype, order="C")
         self.data.flags.writeable = False
         self.written = written
-        self.origin: Origin = current_origin()
+        self.origin = current_origin()
 
     @property
     def value(self) -> np.ndarray:

@@ -1,0 +1,23 @@
+"""Compiled functions, and what decides how they are compiled."""
+
+from symgraph.compile import evaluating as _evaluating  # noqa: F401  (attaches Variable.eval)
+from symgraph.compile.compiled import Function, function
+from symgraph.compile.definition import UnusedInputError
+from symgraph.compile.io import In, Out
+from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_default_mode, get_mode
+from symgraph.graph.shared import SharedVariable, shared
+
+__all__ = [
+    "CompareMode",
+    "Function",
+    "In",
+    "Mode",
+    "NanGuardMode",
+    "Out",
+    "SharedVariable",
+    "UnusedInputError",
+    "function",
+    "get_default_mode",
+    "get_mode",
+    "shared",
+]

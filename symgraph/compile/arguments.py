@@ -1,0 +1,117 @@
+"""Turning what a caller passes into one array for each input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.backends.interface import Array
+from symgraph.compile.io import In
+from symgraph.flags import config
+from symgraph.graph import describe, is_float, locate
+
+# Takes a function's arguments, and gives its outputs, or None if it cannot take these.
+Shortcut = Callable[..., list[Array] | None]
+
+_MISSING = object()
+
+
+class Binder:
+    """Matches arguments to inputs, fills in defaults, and checks and converts each. `title` names the function."""
+
+    def __init__(self, inputs: Sequence[In], title: str) -> None:
+        self.inputs, self.title = inputs, title
+
+    def bind(self, positional: Sequence[Any], keywords: Mapping[str, Any], trusted: bool) -> list[Array]:
+        if keywords or len(positional) != len(self.inputs):
+            positional = self._arrange(positional, keywords)
+        arrays = []
+        for position, (entry, value) in enumerate(zip(self.inputs, positional, strict=True)):
+            # Generated code relies on dtype and rank, so even trusted arguments are checked for those.
+            strict, downcast = (False, True) if trusted else (entry.strict, entry.allow_downcast)
+            try:
+                arrays.append(entry.variable.type.filter(value, strict, downcast, keep_on_device=True))
+            except TypeError as error:
+                where = locate(entry.variable.origin)
+                message = f"Bad argument {position}, {self._label(position)}, of {self.title}: {error}"
+                raise TypeError(message + (f"\nThe input was declared{where}" if where else "")) from None
+        return arrays
+
+    def position_of(self, key: Any) -> int:
+        """The position of the input with this name, variable or position."""
+        found = [
+            position
+            for position, entry in enumerate(self.inputs)
+            if entry.variable is key or (isinstance(key, str | int) and key in (entry.name, position))
+        ]
+        if len(found) > 1:
+            raise TypeError(f"Several inputs of {self.title} are named {key!r}. Pass them by position.")
+        if not found:
+            raise TypeError(f"There is no input {key!r} in {self.title}. Its inputs are: {self._labels()}.")
+        return found[0]
+
+    def _arrange(self, positional: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        if len(positional) > len(self.inputs):
+            raise TypeError(
+                f"Too many arguments for {self.title}: got {len(positional)}, and its inputs are: {self._labels()}."
+            )
+        values = [*positional, *[_MISSING] * (len(self.inputs) - len(positional))]
+        for name, value in keywords.items():
+            position = self.position_of(name)
+            if values[position] is not _MISSING:
+                raise TypeError(f"Multiple values for the input {name!r} of {self.title}.")
+            values[position] = value
+        for position, entry in enumerate(self.inputs):
+            if values[position] is _MISSING:
+                if entry.value is None:
+                    raise TypeError(f"Missing argument {position}, {self._label(position)}, of {self.title}.")
+                values[position] = entry.value.get_value(borrow=True)
+        return values
+
+    def _label(self, position: int) -> str:
+        entry = self.inputs[position]
+        return describe(entry.variable) if entry.name is None else repr(entry.name)
+
+    def _labels(self) -> str:
+        return ", ".join(map(self._label, range(len(self.inputs)))) or "none"
+
+    def accepting_numbers(self, shortcut: Shortcut) -> Shortcut:
+        """`shortcut`, which takes only arrays, extended to the plain numbers that `bind` would surely accept."""
+        scalars = [
+            (position, np.dtype(entry.variable.dtype), _safe_ranges(entry))
+            for position, entry in enumerate(self.inputs)
+            if entry.variable.ndim == 0 and not entry.strict
+        ]
+        if not scalars:
+            return shortcut
+        count, array = len(self.inputs), np.array
+
+        def convert_and_call(*arguments: Any) -> list[Array] | None:
+            if len(arguments) != count:
+                return None
+            values = [*arguments]
+            for position, dtype, ranges in scalars:
+                value = values[position]
+                limits = ranges.get(type(value))
+                if limits is not None and limits[0] <= value <= limits[1]:
+                    values[position] = array(value, dtype)
+            return shortcut(*values)
+
+        return convert_and_call
+
+
+def _safe_ranges(entry: In) -> dict[type, tuple[Any, Any]]:
+    """For each type of number, the values that convert to the input's dtype without complaint."""
+    dtype = entry.variable.dtype
+    ranges: dict[type, tuple[Any, Any]] = {np.dtype(dtype).type: (-math.inf, math.inf)}
+    if is_float(dtype):
+        info = np.finfo(dtype)
+        ranges[int] = (-(2**info.nmant), 2**info.nmant)
+        if dtype == "float64" or entry.allow_downcast or (entry.allow_downcast is None and dtype == config.floatX):
+            ranges[float] = (float(info.min), float(info.max))
+    elif dtype != "bool":
+        ranges[int] = (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    return ranges

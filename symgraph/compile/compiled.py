@@ -1,0 +1,234 @@
+"""Compiled functions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.backends import make_executable
+from symgraph.backends.interface import Array, KernelInfo, Options
+from symgraph.compile.arguments import Binder, Shortcut
+from symgraph.compile.definition import Definition, define
+from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_mode
+from symgraph.compile.profiling import Profile
+from symgraph.compile.running import ComparingRunner, GuardedRunner, Runner
+from symgraph.flags import config
+from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe
+from symgraph.guard import Comparer, Guard, Subject
+from symgraph.rewrites.engine import Firing
+from symgraph.rewrites.pipeline import Settings, prepare
+
+_PICKLE_VERSION = 1
+
+
+def function(
+    inputs: Any,
+    outputs: Any = None,
+    mode: Mode | str | None = None,
+    updates: Any = None,
+    givens: Any = None,
+    no_default_updates: bool | Sequence[SharedVariable] = False,
+    accept_inplace: bool = False,
+    name: str | None = None,
+    rebuild_strict: bool = True,
+    allow_input_downcast: bool | None = None,
+    profile: Any = None,
+    on_unused_input: str | None = None,
+) -> Function:
+    """Compile a function from `inputs` (variables or `In`s) to `outputs` (a variable, a list, a dict, or None).
+
+    `updates` pairs shared variables with their next values. All are read before any is written, and a call that fails
+    writes none. `givens` pairs variables with expressions that stand in for them. `accept_inplace` has no effect.
+    """
+    mode = get_mode(mode)
+    definition = define(
+        inputs, outputs, updates, givens, no_default_updates, rebuild_strict, allow_input_downcast, on_unused_input
+    )
+    return Function(definition, mode, mode.settings(), name, profile)
+
+
+def _no_shortcut(*arguments: Any) -> None:
+    return None
+
+
+class Function:
+    """What `function` returns. Several threads may call it at once."""
+
+    # As in Theano, the caller vouches for the arguments. They are then converted without complaint, if at all.
+    trust_input = False
+
+    def __init__(
+        self, definition: Definition, mode: Mode, settings: Settings, name: str | None, profile: Any = None
+    ) -> None:
+        self.name = name
+        self.mode = mode
+        self.target = mode.target()
+        self.guard: Guard | None = None
+        self._definition = definition
+        self._settings = settings
+        self._graph = definition.graph()
+        self._prepared = prepare(self._graph, settings)
+        self._binder = Binder(definition.inputs, _title(name))
+        self._gives_one_array = definition.packing == "one" and not self.target.startswith("cuda")
+        profiled = config.profile if profile is None else bool(profile)
+        self._runner = self._make_runner(profiled)
+        self.profile = Profile(self._binder.title, self._runner.executable) if profiled else None
+        self._native_shortcut: Shortcut | None = None
+        self._shortcut: Shortcut = _no_shortcut
+
+    def _make_runner(self, profiled: bool) -> Runner:
+        definition, mode, final = self._definition, self.mode, self._prepared.final
+        positions = {variable: position for position, variable in enumerate(self._graph.inputs)}
+        updates = {output: positions[v] for output, v in enumerate(definition.updates, len(definition.outputs))}
+        if isinstance(mode, CompareMode):
+            # The watch is only there to record host steps, which must not run twice.
+            executable = make_executable(final, Options({}, "guard", poison=True, profile=profiled), self.target)
+            return ComparingRunner(final, executable, updates, Comparer(self._subject(updates)))
+        if isinstance(mode, NanGuardMode):
+            options = mode.options()
+            self.guard = Guard(self._subject(updates), options)
+            executable = make_executable(final, Options(updates, options.watch, profile=profiled), self.target)
+            return GuardedRunner(final, executable, updates, self.guard)
+        return Runner(final, make_executable(final, Options(updates, profile=profiled), self.target), updates)
+
+    def _subject(self, updates: Mapping[int, int]) -> Subject:
+        definition = self._definition
+        keys = definition.packing if isinstance(definition.packing, tuple) else [None] * len(definition.outputs)
+        names = [
+            output.variable.name if key is None else key for key, output in zip(keys, definition.outputs, strict=True)
+        ]
+        labels = [f"output {index}" + ("" if name is None else f" {name!r}") for index, name in enumerate(names)]
+        labels += [f"the update of {describe(variable)}" for variable in definition.updates]
+        variables = list(self._graph.inputs)
+        for position, entry in enumerate(definition.inputs):
+            if entry.name not in (None, entry.variable.name):
+                variables[position] = entry.variable.clone()
+                variables[position].name = entry.name
+        return Subject(self.name, self._graph, self._prepared, self._settings, self.target, variables, labels, updates)
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        # Small functions spend their time here, so the usual case takes as few steps as it can.
+        if keywords:
+            return self._call_with_keywords(arguments, keywords)
+        results = self._shortcut(*arguments)
+        if results is None:
+            results = self._bind_and_run(arguments, keywords)
+        return results[0] if self._gives_one_array else self._pack(results)
+
+    def _call_with_keywords(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        subset = keywords.pop("output_subset", None)
+        results = self._pack(self._bind_and_run(arguments, keywords))
+        if subset is None or self._definition.packing == "one":
+            return results
+        return {key: results[key] for key in subset} if isinstance(results, dict) else [results[i] for i in subset]
+
+    def _bind_and_run(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Array]:
+        try:
+            arrays = self._binder.bind(arguments, keywords, self.trust_input)
+        except TypeError as error:
+            self._runner.failed(error)
+            raise
+        if self.profile is not None:
+            with self.profile.timing_call():
+                return self._runner(arrays)
+        results = self._shortcut(*arrays)
+        if results is None:
+            results = self._runner(arrays)
+            self._renew_shortcut()
+        return results
+
+    def _renew_shortcut(self) -> None:
+        native = self._runner.executable.shortcut() if self._runner.repeatable else None
+        if native is not None and native is not self._native_shortcut:
+            self._native_shortcut = native
+            self._shortcut = self._binder.accepting_numbers(self._runner.shortcut(native))
+
+    def _pack(self, results: list[Array]) -> Any:
+        definition = self._definition
+        if self.target.startswith("cuda"):
+            pairs = zip(definition.outputs, results, strict=True)
+            results = [result if output.on_device else np.asarray(result) for output, result in pairs]
+        if definition.packing == "list":
+            return results
+        return results[0] if definition.packing == "one" else dict(zip(definition.packing, results, strict=True))
+
+    # What was compiled.
+
+    def rewrites(self) -> list[Firing]:
+        """The rules that fired, each with the origin of the expression that it rewrote."""
+        return list(self._prepared.firings)
+
+    def epsilons(self) -> list[Any]:
+        """The epsilons that were inserted, each with `filename`, `lineno` and `message`."""
+        return list(self._prepared.insertions)
+
+    def kernels(self) -> list[KernelInfo]:
+        """The fused kernels and host steps, as planned for the latest shapes."""
+        return self._runner.executable.kernels()
+
+    def source(self) -> str:
+        """The generated C or CUDA, which is empty on NumPy."""
+        return self._runner.executable.source()
+
+    @property
+    def graph(self) -> Graph:
+        """The graph after rewriting. Inputs: arguments, then shared variables. Outputs: results, then updates."""
+        return self._prepared.final
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the guard dropped the updates of the latest call."""
+        return self.guard is not None and self.guard.skipped
+
+    def get_shared(self) -> list[SharedVariable]:
+        """The shared variables that the function reads or updates."""
+        return [variable for variable in self._graph.inputs if isinstance(variable, SharedVariable)]
+
+    # Defaults.
+
+    def __getitem__(self, key: str | int | Variable) -> Any:
+        """The default value of an input, given its name, position or variable."""
+        default = self._definition.inputs[self._binder.position_of(key)].value
+        return None if default is None else default.get_value()
+
+    def __setitem__(self, key: str | int | Variable, value: Any) -> None:
+        entry = self._definition.inputs[self._binder.position_of(key)]
+        if entry.value is None:
+            entry.value = SharedVariable(entry.variable.type, value, entry.name, entry.strict, entry.allow_downcast)
+        else:
+            entry.value.set_value(value)
+
+    __iter__ = None  # without this, __getitem__ would make functions look iterable
+
+    # Copies.
+
+    def copy(
+        self,
+        share_memory: bool = False,
+        swap: Mapping[SharedVariable, SharedVariable] | None = None,
+        delete_updates: bool = False,
+        name: str | None = None,
+        profile: Any = None,
+    ) -> Function:
+        """The same function, on the same shared variables but for those in `swap`. `share_memory` has no effect."""
+        definition = self._definition.swapped(swap or {})
+        if delete_updates:
+            definition = Definition(definition.inputs, definition.outputs, {}, definition.packing)
+        if name is None and self.name is not None:
+            name = f"{self.name} copy"
+        twin = Function(definition, self.mode, self._settings, name, profile)
+        twin.trust_input = self.trust_input
+        return twin
+
+    def __copy__(self) -> Function:
+        return self.copy(name=self.name)
+
+    def __repr__(self) -> str:
+        return f"<symgraph {self._binder.title} on {self.target}>"
+
+
+def _title(name: str | None) -> str:
+    location = current_origin().location
+    return "function" + ("" if name is None else f" {name!r}") + ("" if location is None else f" ({location})")

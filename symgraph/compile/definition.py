@@ -1,0 +1,287 @@
+"""From the arguments of `function` to a closed graph: inputs, givens and updates are checked and resolved here."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from symgraph.compile.io import In, Out
+from symgraph.compile.precision import explain_float64
+from symgraph.flags import config
+from symgraph.graph import (
+    Constant,
+    Graph,
+    MissingInputError,
+    SharedVariable,
+    Variable,
+    describe,
+    leaves,
+    locate,
+    substitute,
+)
+from symgraph.graph.origin import user_stacklevel
+from symgraph.ops.constants import as_variable
+
+Updates = dict[SharedVariable, Variable]
+Givens = list[tuple[Variable, Any]]
+
+
+class UnusedInputError(Exception):
+    """An input of a function affects none of its outputs and updates."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """What a function computes. An input's default, if it has one, is a shared variable of its own."""
+
+    inputs: list[In]
+    outputs: list[Out]
+    updates: Updates
+    # How results are returned: "one" array, a "list", or a dict with these keys.
+    packing: str | tuple[Any, ...]
+
+    def graph(self) -> Graph:
+        """Inputs: the arguments, then the shared variables. Outputs: the results, then the updates."""
+        outputs = [*(output.variable for output in self.outputs), *self.updates.values()]
+        state = [variable for variable in leaves(outputs) if isinstance(variable, SharedVariable)]
+        return Graph([*(entry.variable for entry in self.inputs), *dict.fromkeys([*state, *self.updates])], outputs)
+
+    def with_shared(self, swap: Mapping[SharedVariable, SharedVariable]) -> Definition:
+        """The same computation on other shared variables of the same types."""
+        count = len(self.outputs)
+        results = substitute(self.graph().outputs, swap)
+        inputs = [replace(entry, value=swap.get(entry.value, entry.value)) for entry in self.inputs]
+        outputs = [replace(old, variable=new) for old, new in zip(self.outputs, results[:count], strict=True)]
+        updates = {swap.get(target, target): new for target, new in zip(self.updates, results[count:], strict=True)}
+        return Definition(inputs, outputs, updates, self.packing)
+
+    def swapped(self, swap: Mapping[SharedVariable, SharedVariable]) -> Definition:
+        """`with_shared`, for a user's `swap`. The defaults of inputs are copied."""
+        ours = {v.container: v for v in self.graph().inputs if isinstance(v, SharedVariable)}
+        for old, new in swap.items():
+            if not isinstance(old, SharedVariable) or old.container not in ours:
+                raise ValueError(f"Cannot swap {old!r:.80}: it is not a shared variable of this function.")
+            if not isinstance(new, SharedVariable) or new.type != old.type:
+                raise TypeError(f"{describe(old)} can only be swapped for a shared {old.type}, not for {new!r:.80}.")
+        defaults = {entry.value: _copy_of(entry.value) for entry in self.inputs if entry.value is not None}
+        replacements = defaults | {ours[old.container]: new for old, new in swap.items()}
+        _read_updates([(replacements.get(target, target), value) for target, value in self.updates.items()])
+        return self.with_shared(replacements).with_storage_merged()
+
+    def with_storage_merged(self) -> Definition:
+        """With one variable for each storage, so that a shared variable and its clone never alias in a call."""
+        first: dict[Any, SharedVariable] = {}
+        state = [variable for variable in self.graph().inputs if isinstance(variable, SharedVariable)]
+        clones = {v: first[v.container] for v in state if first.setdefault(v.container, v) is not v}
+        return self.with_shared(clones) if clones else self
+
+
+def _copy_of(variable: SharedVariable) -> SharedVariable:
+    container = variable.container
+    return SharedVariable(
+        variable.type, variable.get_value(), variable.name, container.strict, container.allow_downcast
+    )
+
+
+def define(
+    inputs: Any,
+    outputs: Any,
+    updates: Any,
+    givens: Any,
+    no_default_updates: Any,
+    rebuild_strict: bool,
+    allow_input_downcast: bool | None,
+    on_unused_input: str | None,
+) -> Definition:
+    entries = _read_inputs(inputs, allow_input_downcast)
+    results, packing = _read_outputs(outputs)
+    own_updates = [(entry.value, entry.update) for entry in entries if entry.update is not None]
+    explicit = _read_updates([*_pairs(updates, "updates"), *own_updates])
+    replacements = _read_givens(givens, entries)
+    # An intermediate result among the inputs cuts the graph there.
+    cuts = {e.variable: e.variable.type(e.variable.name) for e in entries if e.variable.owner is not None}
+    entries = [replace(entry, variable=cuts.get(entry.variable, entry.variable), update=None) for entry in entries]
+
+    variables, all_updates = _gather(
+        [result.variable for result in results],
+        explicit,
+        [*cuts.items(), *replacements],
+        _read_no_default_updates(no_default_updates),
+        rebuild_strict,
+    )
+    results = [replace(result, variable=variable) for result, variable in zip(results, variables, strict=True)]
+    definition = Definition(entries, results, all_updates, packing).with_storage_merged()
+    graph = definition.graph()
+    _check_nothing_missing(graph)
+    _check_all_used(graph, entries, config.on_unused_input if on_unused_input is None else on_unused_input)
+    return definition
+
+
+def _read_inputs(inputs: Any, allow_downcast: bool | None) -> list[In]:
+    if isinstance(inputs, Variable | In | str) or not isinstance(inputs, Iterable):
+        raise TypeError(f"The inputs of a function must be a list, even for a single one: [{inputs!r}].")
+    entries = [replace(item) if isinstance(item, In) else In(item, allow_downcast=allow_downcast) for item in inputs]
+    for position, entry in enumerate(entries):
+        variable = entry.variable
+        if not isinstance(variable, Variable) or isinstance(variable, Constant):
+            raise TypeError(f"Input {position} must be a symbolic variable, such as T.matrix(), not {variable!r:.80}.")
+        if isinstance(variable, SharedVariable):
+            raise TypeError(
+                f"Input {position} is the shared variable {describe(variable)}. A function reads those by itself. "
+                "To pass another value for it, use givens={shared_variable: an_input}."
+            )
+        if entry.allow_downcast is None:
+            entry.allow_downcast = allow_downcast
+        if entry.value is not None and not isinstance(entry.value, SharedVariable):
+            entry.value = SharedVariable(variable.type, entry.value, entry.name, entry.strict, entry.allow_downcast)
+        if entry.update is not None and entry.value is None:
+            raise TypeError(f"The input {describe(variable)} has an update, so it needs a first value: In(value=...).")
+    for variable, count in Counter(entry.variable for entry in entries).items():
+        if count > 1:
+            raise UnusedInputError(f"{describe(variable)} is listed {count} times among the inputs. List it once.")
+    return entries
+
+
+def _read_outputs(outputs: Any) -> tuple[list[Out], str | tuple[Any, ...]]:
+    packing: str | tuple[Any, ...] = "list"
+    if outputs is None:
+        items = []
+    elif isinstance(outputs, Mapping):
+        items, packing = list(outputs.values()), tuple(outputs)
+    elif isinstance(outputs, Variable | Out):
+        items, packing = [outputs], "one"
+    else:
+        items = list(outputs) if isinstance(outputs, Iterable) and not hasattr(outputs, "shape") else [outputs]
+    results = [item if isinstance(item, Out) else Out(item) for item in items]
+    for position, result in enumerate(results):
+        if not isinstance(result.variable, Variable):
+            raise TypeError(f"Output {position} must be a symbolic variable, not {result.variable!r:.80}.")
+    return results, packing
+
+
+def _pairs(items: Any, role: str) -> list[tuple[Any, Any]]:
+    if items is None:
+        return []
+    if isinstance(items, Mapping):
+        return list(items.items())
+    pairs = list(items) if isinstance(items, Iterable) and not isinstance(items, Variable) else [items]
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ValueError(f"{role} must be a dict or a list of (variable, expression) pairs, but has {pair!r:.80}.")
+    return [(first, second) for first, second in pairs]
+
+
+def _read_updates(pairs: Sequence[tuple[Any, Any]]) -> Updates:
+    updates: Updates = {}
+    containers = set()
+    for target, value in pairs:
+        if not isinstance(target, SharedVariable):
+            raise TypeError(f"Only shared variables can be updated, and {target!r:.80} is not one.")
+        if target.container in containers:
+            raise ValueError(f"{describe(target)} has two updates. Combine them into one.{locate(target.origin)}")
+        containers.add(target.container)
+        updates[target] = _as_update(target, value)
+    return updates
+
+
+def _as_update(target: SharedVariable, value: Any) -> Variable:
+    if not isinstance(value, Variable):
+        try:
+            return Constant(target.type, target.type.filter(value))
+        except TypeError as error:
+            if not isinstance(value, list | tuple):
+                raise TypeError(f"Bad update for {describe(target)}: {error}{locate(target.origin)}") from None
+        value = as_variable(value)
+    if value.type == target.type:
+        return value
+    message = (
+        f"An update must have the same type as its shared variable, but {describe(target)} is a {target.type} "
+        f"and its update is a {value.type}."
+    )
+    if value.dtype == "float64" and target.dtype == "float32":
+        raise TypeError(message + explain_float64(value))
+    if target.dtype == "float64" and value.dtype == "float32":
+        raise TypeError(message + explain_float64(target))
+    if value.dtype != target.dtype:
+        message += f" Convert it with .astype('{target.dtype}')."
+    elif value.ndim == target.ndim:
+        message += " Use T.patternbroadcast on the update, or give shared() the argument broadcastable."
+    raise TypeError(message + locate(value.owner.origin if value.owner else target.origin))
+
+
+def _read_givens(givens: Any, entries: Sequence[In]) -> Givens:
+    pairs = _pairs(givens, "givens")
+    declared = {entry.variable for entry in entries}
+    for variable, _ in pairs:
+        if not isinstance(variable, Variable):
+            raise TypeError(f"The keys of givens must be variables, not {variable!r:.80}.")
+        if variable in declared:
+            raise RuntimeError(f"{describe(variable)} is an input, so givens cannot replace it. Drop one of the two.")
+    return pairs
+
+
+def _read_no_default_updates(value: Any) -> bool | set[Variable]:
+    if isinstance(value, list | tuple | set):
+        return set(value)
+    if not isinstance(value, bool):
+        raise TypeError(f"no_default_updates must be True, False or a list of shared variables, not {value!r:.80}.")
+    return value
+
+
+def _gather(
+    outputs: list[Variable], explicit: Updates, givens: Givens, no_defaults: bool | set[Variable], strict: bool
+) -> tuple[list[Variable], Updates]:
+    """The outputs and all updates, with givens applied. A default update may bring in further shared variables."""
+    updates = dict(explicit)
+    while True:
+        results = [*outputs, *updates.values()]
+        if givens:
+            from symgraph.gradient import clone
+
+            results = clone(results, replace=givens, strict=strict)
+        defaults = {} if no_defaults is True else _default_updates(results, updates, no_defaults or set())
+        if not defaults:
+            new_values = zip(updates, results[len(outputs) :], strict=True)
+            return results[: len(outputs)], {target: _as_update(target, value) for target, value in new_values}
+        updates |= defaults
+
+
+def _default_updates(results: Sequence[Variable], updates: Updates, excluded: set[Variable]) -> Updates:
+    updated = {target.container for target in updates}
+    defaults: Updates = {}
+    for variable in leaves(results):
+        if isinstance(variable, SharedVariable) and variable.default_update is not None:
+            if variable not in excluded and variable.container not in updated:
+                updated.add(variable.container)
+                defaults[variable] = _as_update(variable, variable.default_update)
+    return defaults
+
+
+def _check_nothing_missing(graph: Graph) -> None:
+    inputs = set(graph.inputs)
+    for variable in leaves(graph.outputs):
+        if variable not in inputs and not isinstance(variable, Constant):
+            message = f"The function needs {describe(variable)}, which is neither an input nor replaced by givens."
+            if variable.origin.frames:
+                message += f"\nIt was declared{locate(variable.origin)}"
+            if variable in graph.readers:
+                message += f"\nIt is used{locate(graph.readers[variable][0].origin)}"
+            raise MissingInputError(message)
+
+
+def _check_all_used(graph: Graph, entries: Sequence[In], action: str) -> None:
+    if action not in ("raise", "warn", "ignore"):
+        raise ValueError(f"on_unused_input must be 'raise', 'warn' or 'ignore', not {action!r}.")
+    outputs = set(graph.outputs)
+    for position, entry in enumerate(entries):
+        if action != "ignore" and entry.variable not in graph.readers and entry.variable not in outputs:
+            message = (
+                f"Input {position}, {describe(entry.variable)}, affects no output or update. "
+                f"Remove it, or pass on_unused_input='ignore'.{locate(entry.variable.origin)}"
+            )
+            if action == "raise":
+                raise UnusedInputError(message)
+            warnings.warn(message, stacklevel=user_stacklevel())

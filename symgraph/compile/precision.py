@@ -1,0 +1,49 @@
+"""Finding the lines where float64 came into an expression."""
+
+from __future__ import annotations
+
+from symgraph.graph import Constant, SharedVariable, Variable, describe, locate
+
+_MOST_SOURCES = 3
+
+
+def explain_float64(variable: Variable) -> str:
+    """Lines to append to a message, one for each place where `variable` got its float64."""
+    explanations = list(dict.fromkeys(map(_explain, _sources(variable))))
+    more = len(explanations) - _MOST_SOURCES
+    return "".join(explanations[:_MOST_SOURCES]) + (f"\nIt comes in at {more} more places." if more > 0 else "")
+
+
+def _sources(variable: Variable) -> list[Variable]:
+    """The float64 variables upstream, along float64 paths, that were not made from float64."""
+    sources, seen, stack = [], {variable}, [variable]
+    while stack:
+        current = stack.pop()
+        wide = [v for v in current.owner.inputs if v.dtype == "float64"] if current.owner else []
+        if not wide:
+            sources.append(current)
+        stack += [v for v in reversed(wide) if v not in seen]
+        seen.update(wide)
+    return sources
+
+
+def _explain(source: Variable) -> str:
+    if source.owner is not None:
+        node = source.owner
+        dtypes = " and ".join(dict.fromkeys(v.dtype for v in node.inputs))
+        what = f"where {node.origin.call or node.op} makes it from {dtypes}"
+        advice = "Cast the integer operand or the result, with .astype('float32')."
+        return f"\nfloat64 comes in {what}:{locate(node.origin)}\n  {advice}"
+    if isinstance(source, SharedVariable):
+        what = f"the shared variable {describe(source)}"
+        advice = (
+            "Give it a float32 array. Since NumPy 2, a float32 array combined with a NumPy float64 scalar,"
+            "\n  as in w / np.sqrt(n), is float64: put .astype('float32') last."
+        )
+    elif isinstance(source, Constant):
+        what = describe(source)
+        advice = "Write it as np.float32(...). With floatX=float32, a plain Python number does too."
+    else:
+        what = f"the input {describe(source)}"
+        advice = "Declare it with dtype='float32', or set floatX=float32."
+    return f"\nfloat64 comes in with {what}:{locate(source.origin)}\n  {advice}"

@@ -1,0 +1,205 @@
+"""One call of an executable: reading state, running, checking, and changing state all at once or not at all."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import numpy as np
+
+from symgraph.backends.interface import Array, Executable
+from symgraph.compile.arguments import Shortcut
+from symgraph.graph import Graph, Primitive, SharedVariable, all_nodes
+from symgraph.graph.state import Write, state_lock, state_token, write_at_once
+from symgraph.guard import Comparer, Guard, Report
+
+Result = TypeVar("Result")
+
+_stored = operator.itemgetter(0)
+
+
+@runtime_checkable
+class Participant(Protocol):
+    """An op that ties a call to calls in other processes. The first such op in a function speaks for all."""
+
+    def share_verdict(self, report: Report | None) -> Report | None:
+        """Under the guard, before it acts and before any update is committed: the report to act on, if any."""
+
+    def call_failed(self, error: BaseException) -> None:
+        """The call ends with an error that the other processes know nothing of. It is raised when this returns."""
+
+
+class Runner:
+    """Runs `graph`, whose inputs end with shared variables and whose outputs end with their updates."""
+
+    def __init__(self, graph: Graph, executable: Executable, updates: Mapping[int, int]) -> None:
+        self.executable = executable
+        self.updates = updates
+        self.containers = {i: v.container for i, v in enumerate(graph.inputs) if isinstance(v, SharedVariable)}
+        self.storages = [container.storage for container in self.containers.values()]
+        self.result_count = len(graph.outputs) - len(updates)
+        ops = [node.op for node in all_nodes(graph) if not isinstance(node.op, Primitive) or node.op.has_effects]
+        self.participant = next((op for op in ops if isinstance(op, Participant)), None)
+        self.repeatable = not ops
+
+    def __call__(self, arguments: Sequence[Array]) -> list[Array]:
+        if self.updates or (self.storages and not self.repeatable):
+            return _exclusively(self.run, arguments)
+        if not self.storages:
+            return self.run(arguments)
+        token = state_token[0]
+        if token is not None:
+            try:
+                results = self.run(arguments)
+                if state_token[0] is token:
+                    return results
+            except Exception:
+                if state_token[0] is token:
+                    raise
+        with state_lock:
+            return self.run(arguments)
+
+    def run(self, arguments: Sequence[Array]) -> list[Array]:
+        try:
+            inputs = self.with_state(arguments)
+            outputs, _ = self.executable.run(inputs)
+        except BaseException as error:
+            self.failed(error)
+            raise
+        write_at_once(self.writes(outputs))
+        return outputs[: self.result_count]
+
+    def failed(self, error: BaseException) -> None:
+        if self.participant is not None:
+            self.participant.call_failed(error)
+
+    def with_state(self, arguments: Sequence[Array]) -> list[Array]:
+        """The executable's inputs. Any that it may update in place is safe to write."""
+        # A back end with memory of its own keeps the state there, or it would upload it for each call.
+        if (resident := getattr(self.executable, "resident", None)) is not None:
+            for container in self.containers.values():
+                container.move(resident)
+        borrowed = [position for position in self.updates.values() if self.containers[position].is_borrowed()]
+        inputs = [*arguments, *map(_stored, self.storages)]
+        if not all(_can_update_in_place(inputs, position) for position in borrowed):
+            for position in self.updates.values():  # all of them, so that one commit writes all
+                inputs[position] = np.array(inputs[position], order="C")
+        return inputs
+
+    def writes(self, outputs: Sequence[Array]) -> list[Write]:
+        """What is left to do for the updates that were not made in place."""
+        pairs = [(self.containers[position], outputs[output]) for output, position in self.updates.items()]
+        return [container.write_for(new) for container, new in pairs if new is not container.storage[0]]
+
+    def shortcut(self, native: Shortcut) -> Shortcut:
+        """The executable's shortcut `native`, given the state. It checks for overlapping memory itself."""
+        storages = self.storages
+        if not storages:
+            return native
+
+        def read(*arguments: Any) -> list[Array] | None:
+            token = state_token[0]
+            if token is None:
+                return None
+            results = native(*arguments, *map(_stored, storages))
+            return results if state_token[0] is token else None
+
+        def update(*arguments: Any) -> list[Array] | None:
+            with state_lock:  # `_exclusively`, without the cost of a call
+                state_token[0] = None
+                try:
+                    return native(*arguments, *map(_stored, storages))
+                finally:
+                    state_token[0] = object()
+
+        return update if self.updates else read
+
+
+class GuardedRunner(Runner):
+    """Commits only what the guard lets through."""
+
+    def __init__(self, graph: Graph, executable: Executable, updates: Mapping[int, int], guard: Guard) -> None:
+        super().__init__(graph, executable, updates)
+        self.guard = guard
+        self.calls = 0
+        self.repeatable = False
+
+    def __call__(self, arguments: Sequence[Array]) -> list[Array]:
+        return _exclusively(self.run, arguments)
+
+    def run(self, arguments: Sequence[Array]) -> list[Array]:
+        self.calls += 1
+        watched, report = None, None
+        # The guard takes back in-place updates when it replays, and then `outputs` no longer holds their arrays.
+        committed = [False]
+        try:
+            try:
+                inputs = self.with_state(arguments)
+                outputs, watched = self.executable.run(inputs)
+                assert watched is not None
+                if watched.undo is not None:
+                    watched = watched._replace(undo=_once(watched.undo))
+                report = self.guard.judge(inputs, outputs, watched, self.calls)
+            except BaseException as error:
+                self.failed(error)
+                raise
+            if self.participant is not None:
+                report = self.participant.share_verdict(report)
+                if report is not None and watched.undo is not None:  # another process's, perhaps
+                    outputs = [new.copy() if any(new is old for old in inputs) else new for new in outputs]
+                    watched.undo()
+            if report is None or self.guard.act(report):
+                write_at_once([*self.writes(outputs), (committed, 0, True)])
+        finally:
+            if not committed[0] and watched is not None and watched.undo is not None:
+                watched.undo()
+        return outputs[: self.result_count]
+
+
+class ComparingRunner(Runner):
+    """Commits only what agrees with the reference. Its executable updates nothing in place."""
+
+    def __init__(self, graph: Graph, executable: Executable, updates: Mapping[int, int], comparer: Comparer) -> None:
+        super().__init__(graph, executable, updates)
+        self.comparer = comparer
+        self.repeatable = False
+
+    def run(self, arguments: Sequence[Array]) -> list[Array]:
+        try:
+            inputs = self.with_state(arguments)
+            outputs, watched = self.executable.run(inputs)
+            assert watched is not None
+            self.comparer.check(inputs, outputs, watched.host_results)
+        except BaseException as error:
+            self.failed(error)
+            raise
+        write_at_once(self.writes(outputs))
+        return outputs[: self.result_count]
+
+
+def _exclusively(run: Callable[[Sequence[Array]], Result], arguments: Sequence[Array]) -> Result:
+    with state_lock:
+        state_token[0] = None
+        try:
+            return run(arguments)
+        finally:
+            state_token[0] = object()
+
+
+def _can_update_in_place(inputs: Sequence[Array], position: int) -> bool:
+    array = inputs[position]
+    others = [other for index, other in enumerate(inputs) if index != position and isinstance(other, np.ndarray)]
+    return array.flags.carray and not any(np.may_share_memory(array, other) for other in others)
+
+
+def _once(action: Callable[[], None]) -> Callable[[], None]:
+    """`action`, done only until it has finished one time."""
+    pending = [action]
+
+    def act() -> None:
+        if pending:
+            action()
+            pending.clear()
+
+    return act

@@ -1,0 +1,99 @@
+"""The storage behind shared variables, and the rules for changing it from several threads or under Ctrl-C."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.types import TensorType, is_on_device
+
+# Held by whatever changes state. Reentrant, since a user's op may call another function.
+state_lock = threading.RLock()
+# None while a function may be writing state, and then a new token. A call that only reads takes no lock: it checks
+# that the token has stayed the same, and otherwise repeats itself under the lock.
+state_token: list[object] = [object()]
+
+if hasattr(os, "register_at_fork"):  # a child must inherit neither a held lock nor half an update
+    os.register_at_fork(
+        before=state_lock.acquire, after_in_parent=state_lock.release, after_in_child=state_lock.release
+    )
+
+Write = tuple[Any, Any, Any]  # target[key] = value
+
+
+def write_at_once(writes: Sequence[Write]) -> None:
+    """Do all the writes in one call into C, where no signal handler can come between them."""
+    if writes:
+        deque(map(operator.setitem, *zip(*writes, strict=True)), maxlen=0)
+
+
+def _references(storage: list[Any]) -> int:
+    return sys.getrefcount(storage[0])
+
+
+_SOLE_REFERENCE = _references([object()])
+
+
+class Container:
+    """Holds one array of a given type in `storage[0]`: a NumPy array, or one on the device."""
+
+    def __init__(self, type: TensorType, strict: bool = False, allow_downcast: bool | None = None) -> None:
+        self.type = type
+        self.strict = strict
+        self.allow_downcast = allow_downcast
+        self.storage: list[Any] = [None]
+        self._borrowed = False
+
+    def get(self, borrow: bool = False, internal: bool = False) -> Any:
+        with state_lock:
+            array = self.storage[0]
+            if is_on_device(array) and not (borrow and internal):
+                return np.asarray(array)  # a download, and so a copy
+            self._borrowed |= borrow
+            return array if borrow else array.copy()
+
+    def set(self, value: Any, borrow: bool = False) -> None:
+        array = self.type.filter(value, self.strict, self.allow_downcast, keep_on_device=borrow)
+        if not borrow:
+            array = np.array(array, order="C")
+        with state_lock:
+            self._borrowed = borrow
+            self.storage[0] = array
+
+    value = data = property(lambda self: self.get(borrow=True), lambda self, value: self.set(value, borrow=True))
+
+    def is_borrowed(self) -> bool:
+        """Whether the user can see the host memory, so that it must be copied into and may overlap other arrays."""
+        if self._borrowed:
+            # Programs often borrow only to read the shape. An array that nobody else holds is ours again.
+            self._borrowed = isinstance(self.storage[0], np.ndarray) and not (
+                self.storage[0].flags.owndata
+                and self.storage[0].flags.carray
+                and _references(self.storage) == _SOLE_REFERENCE
+            )
+        return self._borrowed
+
+    def move(self, place: Callable[[np.ndarray], Any]) -> None:
+        """If the value is on the host, keep `place(value)` instead. That ends any borrowing, as in Theano."""
+        if isinstance(self.storage[0], np.ndarray):
+            with state_lock:
+                if isinstance(self.storage[0], np.ndarray):
+                    self.storage[0] = place(self.storage[0])
+
+    def write_for(self, new: Any) -> Write:
+        """The write that makes `new` the value."""
+        old = self.storage[0]
+        if self._borrowed and isinstance(new, np.ndarray) and isinstance(old, np.ndarray):
+            if old.shape == new.shape and old.flags.writeable:
+                return old, ..., new
+        return self.storage, 0, new
+
+    def __repr__(self) -> str:
+        return f"<{self.storage[0]!r}>"
