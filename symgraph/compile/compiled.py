@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,16 @@ from symgraph.backends import make_executable
 from symgraph.backends.interface import Array, KernelInfo, Options
 from symgraph.compile.arguments import Binder, Shortcut
 from symgraph.compile.definition import Definition, define
+from symgraph.compile.io import In, Out
 from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_mode
 from symgraph.compile.profiling import Profile
 from symgraph.compile.running import ComparingRunner, GuardedRunner, Runner
+from symgraph.compile.theano_view import FunctionGraph, Maker
 from symgraph.flags import config
-from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe
+from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, serial
 from symgraph.guard import Comparer, Guard, Subject
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Settings, prepare
-
-_PICKLE_VERSION = 1
 
 
 def function(
@@ -224,6 +226,44 @@ class Function:
 
     def __copy__(self) -> Function:
         return self.copy(name=self.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The definition and the choice of rewrites. It is compiled again on loading, for the device then in use."""
+        return {
+            "version": serial.VERSION,
+            "definition": self._definition.to_state(),
+            "mode": self.mode,
+            "settings": asdict(self._settings),
+            "name": self.name,
+            "trust_input": self.trust_input,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        serial.check_version(state["version"], "function")
+        definition = Definition.from_state(state["definition"])
+        Function.__init__(self, definition, state["mode"], Settings(**state["settings"]), state["name"])
+        self.trust_input = state["trust_input"]
+
+    # Theano's attributes.
+
+    @cached_property
+    def maker(self) -> Maker:
+        definition = self._definition
+        implicit = [
+            In(v, value=v.container, update=definition.updates.get(v), implicit=True) for v in self.get_shared()
+        ]
+        fgraph = FunctionGraph(self.graph.inputs, self.graph.outputs)
+        return Maker([*definition.inputs, *implicit], definition.outputs, self.mode, fgraph)
+
+    @property
+    def outputs(self) -> list[Out]:
+        return list(self._definition.outputs)
+
+    def free(self) -> None:
+        """Does nothing: no intermediate value outlives a call."""
+
+    def sync_shared(self) -> None:
+        """Does nothing: reading a shared variable waits for the GPU."""
 
     def __repr__(self) -> str:
         return f"<symgraph {self._binder.title} on {self.target}>"

@@ -49,6 +49,22 @@ class Definition:
         state = [variable for variable in leaves(outputs) if isinstance(variable, SharedVariable)]
         return Graph([*(entry.variable for entry in self.inputs), *dict.fromkeys([*state, *self.updates])], outputs)
 
+    def to_state(self) -> dict[str, Any]:
+        """For a pickle. The expressions go into one graph, so that their nodes are listed once."""
+        return {
+            "graph": Graph(self.updates, [*(output.variable for output in self.outputs), *self.updates.values()]),
+            "inputs": [vars(entry) for entry in self.inputs],
+            "on_device": [output.on_device for output in self.outputs],
+            "packing": self.packing,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Definition:
+        graph, count = state["graph"], len(state["on_device"])
+        outputs = [Out(v, on_device=flag) for v, flag in zip(graph.outputs[:count], state["on_device"], strict=True)]
+        updates = dict(zip(graph.inputs, graph.outputs[count:], strict=True))
+        return cls([In(**fields) for fields in state["inputs"]], outputs, updates, state["packing"])
+
     def with_shared(self, swap: Mapping[SharedVariable, SharedVariable]) -> Definition:
         """The same computation on other shared variables of the same types."""
         count = len(self.outputs)

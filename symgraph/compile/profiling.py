@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 class Profile:
-    """A function's `profile`. Its summary is printed when the program ends, unless it was printed after the last call."""
+    """A function's `profile`. Its summary is printed at exit, unless it was printed after the last call."""
 
     def __init__(self, title: str, executable: Executable) -> None:
         self.title = title

@@ -1,5 +1,6 @@
 """The graph: typed variables, the nodes that join them, and where each came from."""
 
+from symgraph.graph import pickling as _pickling  # noqa: F401  (registers how graphs are pickled)
 from symgraph.graph.errors import MissingInputError, blame, describe, locate
 from symgraph.graph.evaluation import evaluate_graph, evaluate_node
 from symgraph.graph.op import Apply, Length, Nested, Op, Primitive, Shape
@@ -8,3 +9,36 @@ from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import Graph, all_nodes, leaves, substitute, toposort
 from symgraph.graph.types import TensorType, dtype_name, is_float, upcast
 from symgraph.graph.variable import Constant, TensorVariable, Variable, extends_variable
+
+__all__ = [
+    "Apply",
+    "Constant",
+    "Graph",
+    "Length",
+    "Location",
+    "MissingInputError",
+    "Nested",
+    "Op",
+    "Origin",
+    "Primitive",
+    "Shape",
+    "SharedVariable",
+    "TensorType",
+    "TensorVariable",
+    "Variable",
+    "all_nodes",
+    "blame",
+    "current_origin",
+    "describe",
+    "dtype_name",
+    "evaluate_graph",
+    "evaluate_node",
+    "extends_variable",
+    "inheriting",
+    "is_float",
+    "leaves",
+    "locate",
+    "substitute",
+    "toposort",
+    "upcast",
+]

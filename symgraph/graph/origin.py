@@ -17,6 +17,7 @@ import numpy as np
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _NOT_USER_CODE = (_OUR_FOLDER, os.path.dirname(np.__file__) + os.sep, "<frozen ")
 _MAX_FRAMES = 16
+_MAX_RESOLVED = 8192
 
 
 class Location(NamedTuple):
@@ -38,9 +39,23 @@ class _RawFrame(NamedTuple):
     instruction: int
 
 
+# Keyed by identity, since equal code objects can come from different files. Each entry keeps its code alive.
+_resolved: dict[tuple[int, int], tuple[CodeType, Location]] = {}
+
+
 def _resolve(frame: _RawFrame | Location) -> Location:
     if isinstance(frame, Location):
         return frame
+    key = id(frame.code), frame.instruction
+    entry = _resolved.get(key)
+    if entry is None:
+        if len(_resolved) >= _MAX_RESOLVED:
+            _resolved.clear()
+        entry = _resolved[key] = frame.code, _read_location(frame)
+    return entry[1]
+
+
+def _read_location(frame: _RawFrame) -> Location:
     code = frame.code
     line, end_line, start, end = next(itertools.islice(code.co_positions(), max(frame.instruction, 0) // 2, None))
     line = line or code.co_firstlineno

@@ -1,0 +1,136 @@
+"""Pickles and deep copies of variables, nodes and graphs.
+
+Each node is pickled as an object of its own, so whatever is pickled together stays linked. A variable lists all the
+nodes that it needs, inputs first, so that the pickler has met a node's inputs already and never recurses deeply.
+Pickles name the `load_` functions, so those keep their names and go on reading every version.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.op import Apply, Op, Primitive
+from symgraph.graph.origin import Origin
+from symgraph.graph.serial import VERSION, check_version, find_primitive, is_stored_by_fields, op_fields
+from symgraph.graph.state import Container, state_lock
+from symgraph.graph.traversal import Graph, toposort
+from symgraph.graph.types import TensorType
+from symgraph.graph.variable import Constant, TensorVariable, Variable, extends_variable
+
+# A variable without an owner, or a node and the index of one of its outputs.
+Reference = Variable | tuple[Apply, int]
+
+# A leaf has these as soon as it is made, since its other attributes may lead back to graphs that read it.
+_ESSENTIAL = ("type", "name", "origin", "container", "data", "written")
+_NOT_PICKLED = ("owner", "index", "_eval_cache")
+
+
+def _refer(variable: Variable) -> Reference:
+    return variable if variable.owner is None else (variable.owner, variable.index)
+
+
+def _follow(reference: Reference) -> Variable:
+    return reference if isinstance(reference, Variable) else reference[0].outputs[reference[1]]
+
+
+def _ancestry(variables: Sequence[Variable]) -> list[Variable | Apply]:
+    nodes = toposort(variables)
+    return [*dict.fromkeys(v for node in nodes for v in node.inputs if v.owner is None), *nodes]
+
+
+@extends_variable
+class _Pickling:
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+        essential = {name: state.pop(name) for name in _ESSENTIAL if name in state}
+        if self.owner is None:
+            return load_leaf, (VERSION, type(self), essential), state
+        return load_result, (VERSION, _ancestry([self]), _refer(self)), state
+
+    def __copy__(self: Any) -> Variable:
+        twin = self.clone()
+        twin.owner, twin.index = self.owner, self.index
+        return twin
+
+
+def load_leaf(version: int, kind: type[Variable], essential: dict[str, Any]) -> Variable:
+    check_version(version, "variable")
+    variable = object.__new__(kind)
+    Variable.__init__(variable, essential["type"])
+    vars(variable).update(essential)
+    if isinstance(variable, Constant):
+        variable.data.flags.writeable = False
+    return variable
+
+
+def load_result(version: int, ancestry: Any, reference: Reference) -> Variable:
+    check_version(version, "variable")
+    return _follow(reference)
+
+
+def _reduce_node(node: Apply) -> tuple[Any, ...]:
+    outputs = [(output.type, output.name) for output in node.outputs]
+    return load_node, (VERSION, node.op, [_refer(variable) for variable in node.inputs], outputs, node.origin)
+
+
+def load_node(
+    version: int, op: Op, inputs: Sequence[Reference], outputs: Sequence[tuple[TensorType, str | None]], origin: Origin
+) -> Apply:
+    check_version(version, "graph")
+    results = [TensorVariable(kind, name=name) for kind, name in outputs]
+    return Apply(op, [_follow(reference) for reference in inputs], results, origin)
+
+
+def _reduce_graph(graph: Graph) -> tuple[Any, ...]:
+    inputs, outputs = [_refer(v) for v in graph.inputs], [_refer(v) for v in graph.outputs]
+    return load_graph, (VERSION, _ancestry([*graph.inputs, *graph.outputs]), inputs, outputs)
+
+
+def load_graph(version: int, ancestry: Any, inputs: Sequence[Reference], outputs: Sequence[Reference]) -> Graph:
+    check_version(version, "graph")
+    return Graph(map(_follow, inputs), map(_follow, outputs))
+
+
+def _reduce_primitive(op: Primitive, protocol: Any) -> Any:
+    if not is_stored_by_fields(op) or not type(op).__module__.startswith("symgraph."):
+        return object.__reduce_ex__(op, protocol)
+    return load_primitive, (VERSION, type(op).__name__, type(op).__module__, op_fields(op))
+
+
+def load_primitive(version: int, name: str, module: str, fields: dict[str, Any]) -> Primitive:
+    check_version(version, "op")
+    with contextlib.suppress(ModuleNotFoundError):  # the class may have moved
+        importlib.import_module(module)
+    return find_primitive(name, module)(**fields)
+
+
+def _reduce_container(container: Container) -> tuple[Any, ...]:
+    with state_lock:
+        value = np.asarray(container.storage[0])  # from the GPU to the host
+    return load_container, (VERSION, container.type, container.strict, container.allow_downcast, value)
+
+
+def load_container(
+    version: int, kind: TensorType, strict: bool, allow_downcast: bool | None, value: np.ndarray
+) -> Container:
+    check_version(version, "shared variable")
+    container = Container(kind, strict, allow_downcast)
+    container.set(value.astype(kind.dtype, copy=False), borrow=value.flags.carray and value.flags.owndata)
+    return container
+
+
+def _reduce_type(kind: TensorType) -> tuple[Any, ...]:
+    return TensorType, (kind.dtype, kind.broadcastable, kind.name)
+
+
+copyreg.pickle(Apply, _reduce_node)
+copyreg.pickle(Graph, _reduce_graph)
+copyreg.pickle(Container, _reduce_container)
+copyreg.pickle(TensorType, _reduce_type)
+Primitive.__reduce_ex__ = _reduce_primitive  # type: ignore[method-assign, assignment]

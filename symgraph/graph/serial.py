@@ -1,0 +1,264 @@
+"""Graphs as plain data: JSON's types and a list of arrays. Loading runs no code that the data names."""
+
+from __future__ import annotations
+
+import dataclasses
+import graphlib
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.errors import MissingInputError, describe
+from symgraph.graph.op import Apply, Op, Primitive
+from symgraph.graph.origin import Location, Origin
+from symgraph.graph.traversal import Graph, leaves
+from symgraph.graph.types import TensorType
+from symgraph.graph.variable import Constant, TensorVariable, Variable
+
+VERSION = 1
+
+# Records that an op's fields may hold, such as scalar functions, which are stored by name: their class -> the table.
+NAMED_RECORDS: dict[type, Mapping[str, Any]] = {}
+
+
+class GraphFormatError(ValueError):
+    """Stored data is damaged, or comes from a newer symgraph."""
+
+
+def check_version(version: Any, what: str) -> None:
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise GraphFormatError(
+            f"This {what} is stored in format {version!r:.20}, and this symgraph reads up to format {VERSION}. "
+            "Load it with the symgraph that wrote it, or a newer one."
+        )
+
+
+def is_stored_by_fields(op: Op) -> bool:
+    return isinstance(op, Primitive) and dataclasses.is_dataclass(op)
+
+
+def op_fields(op: Any) -> dict[str, Any]:
+    return {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.init}
+
+
+def find_primitive(name: str, module: str) -> type[Primitive]:
+    """An imported Primitive, by name. `module` only settles a tie, so that a class may move."""
+    kinds = [Primitive]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    named = [kind for kind in dict.fromkeys(kinds) if kind.__name__ == name]
+    matches = [kind for kind in named if kind.__module__ == module] or named
+    if not matches:
+        raise GraphFormatError(f"The graph uses the op {name!r:.80}, from {module!r:.80}, which is not known here.")
+    return matches[-1]
+
+
+def to_data(graph: Graph) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """The graph as data. Shared variables among its inputs are stored as plain inputs, without their values.
+
+    An op of the user's is a TypeError: put a Primitive in its place first.
+    """
+    writer = _Writer()
+    return writer.write(graph), writer.arrays
+
+
+def from_data(data: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> Graph:
+    """The inverse of `to_data`. Raises GraphFormatError for anything that it did not write."""
+    try:
+        check_version(data["version"], "graph")
+        return _Reader(data, arrays).read()
+    except GraphFormatError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        raise GraphFormatError(f"The stored graph is damaged ({type(error).__name__}: {error}).") from error
+
+
+class _Table:
+    """Rows that others refer to by position, each stored once."""
+
+    def __init__(self) -> None:
+        self.rows: list[Any] = []
+        self._positions: dict[Hashable, int] = {}
+
+    def position(self, key: Hashable, row: Any) -> int:
+        if key not in self._positions:
+            self._positions[key] = len(self.rows)
+            self.rows.append(row)
+        return self._positions[key]
+
+
+class _Writer:
+    """Within a graph, variables are numbered in order: inputs, constants, then the outputs of each node."""
+
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+        self.types, self.locations, self.origins, self.graphs = _Table(), _Table(), _Table(), _Table()
+        self.nested: set[int] = set()
+
+    def write(self, graph: Graph) -> dict[str, Any]:
+        self.graphs.position(graph, graph)
+        graphs = [self.graph(pending) for pending in self.graphs.rows]  # the rows grow as nested graphs are met
+        tables = {"types": self.types.rows, "locations": self.locations.rows, "origins": self.origins.rows}
+        return {"version": VERSION, **tables, "graphs": graphs}
+
+    def graph(self, graph: Graph) -> dict[str, Any]:
+        self.nested = set()
+        inputs = set(graph.inputs)
+        constants = [variable for variable in leaves(graph.outputs, inputs) if variable not in inputs]
+        ordered = [*graph.inputs, *constants, *(output for node in graph.nodes for output in node.outputs)]
+        numbers = {variable: number for number, variable in reversed(list(enumerate(ordered)))}
+        ops = _Table()
+        nodes = [
+            [
+                ops.position(id(node.op), node.op),
+                [numbers[variable] for variable in node.inputs],
+                [[self.type(output.type), output.name] for output in node.outputs],
+                self.origin(node.origin),
+            ]
+            for node in graph.nodes
+        ]
+        return {
+            "inputs": [self.leaf(variable) for variable in graph.inputs],
+            "constants": [self.constant(variable) for variable in constants],
+            "ops": [self.op(op) for op in ops.rows],
+            "nodes": nodes,
+            "outputs": [numbers[variable] for variable in graph.outputs],
+            "nested": sorted(self.nested),
+        }
+
+    def leaf(self, variable: Variable) -> list[Any]:
+        return [self.type(variable.type), variable.name, self.origin(variable.origin)]
+
+    def constant(self, variable: Variable) -> list[Any]:
+        if not isinstance(variable, Constant):
+            raise MissingInputError(f"The graph needs {describe(variable)}, which is not one of its inputs.")
+        return [*self.leaf(variable), self.value(variable.data), self.value(variable.written)]
+
+    def type(self, kind: TensorType) -> int:
+        return self.types.position(kind, [kind.dtype, list(kind.broadcastable)])
+
+    def origin(self, origin: Origin) -> int:
+        stack = tuple(self.locations.position(place, list(place)) for place in origin.stack)
+        key = (stack, *origin[1:])
+        return self.origins.position(key, [list(stack), origin.call, origin.gradient, list(origin.rules)])
+
+    def op(self, op: Op) -> dict[str, Any]:
+        if not is_stored_by_fields(op):
+            raise TypeError(f"The op {op} is Python code of the user's, which cannot be stored as data.")
+        fields = {name: self.value(value) for name, value in op_fields(op).items()}
+        return {"name": type(op).__name__, "module": type(op).__module__, "fields": fields}
+
+    def value(self, value: Any) -> Any:
+        """A field of an op. A tuple becomes a list, and whatever JSON lacks a dict whose one key says what it is."""
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"float": repr(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if type(value) is tuple:
+            return [self.value(item) for item in value]
+        if isinstance(value, frozenset):
+            return {"set": [self.value(item) for item in sorted(value)]}
+        if isinstance(value, np.ndarray):
+            self.arrays.append(value)
+            return {"array": len(self.arrays) - 1}
+        if isinstance(value, TensorType):
+            return {"type": self.type(value)}
+        if isinstance(value, Origin):
+            return {"origin": self.origin(value)}
+        if isinstance(value, Op):
+            return {"op": self.op(value)}
+        if isinstance(value, Graph):
+            position = self.graphs.position(value, value)
+            self.nested.add(position)
+            return {"graph": position}
+        if type(value) in NAMED_RECORDS and NAMED_RECORDS[type(value)].get(value.name) is value:
+            return {"named": [type(value).__name__, value.name]}
+        raise TypeError(f"An op holds {value!r:.80}, which cannot be stored as data.")
+
+
+class _Reader:
+    def __init__(self, data: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> None:
+        self.data, self.arrays = data, arrays
+        self.types = [TensorType(dtype, pattern) for dtype, pattern in data["types"]]
+        locations = [_location(*row) for row in data["locations"]]
+        self.origins = [
+            Origin(tuple(_at(locations, i) for i in stack), str(call), bool(gradient), tuple(map(str, rules)))
+            for stack, call, gradient, rules in data["origins"]
+        ]
+        self.graphs: dict[int, Graph] = {}
+        self.kinds: dict[tuple[str, str], type[Primitive]] = {}
+
+    def read(self) -> Graph:
+        entries = self.data["graphs"]
+        nesting = {position: entry["nested"] for position, entry in enumerate(entries)}
+        for position in graphlib.TopologicalSorter(nesting).static_order():
+            self.graphs[position] = self.graph(_at(entries, position))
+        return self.graphs[0]
+
+    def graph(self, entry: Mapping[str, Any]) -> Graph:
+        inputs = [self.input(*row) for row in entry["inputs"]]
+        variables = [*inputs, *(self.constant(*row) for row in entry["constants"])]
+        ops = [self.op(row) for row in entry["ops"]]
+        for op, operands, results, origin in entry["nodes"]:
+            outputs = [TensorVariable(_at(self.types, kind), name=name) for kind, name in results]
+            Apply(_at(ops, op), [_at(variables, i) for i in operands], outputs, _at(self.origins, origin))
+            variables += outputs
+        return Graph(inputs, [_at(variables, number) for number in entry["outputs"]])
+
+    def input(self, kind: int, name: str | None, origin: int) -> Variable:
+        variable = TensorVariable(_at(self.types, kind), name=name)
+        variable.origin = _at(self.origins, origin)
+        return variable
+
+    def constant(self, kind: int, name: str | None, origin: int, data: Any, written: Any) -> Variable:
+        tensor_type = _at(self.types, kind)
+        variable = Constant(tensor_type, tensor_type.filter(self.value(data), strict=True), name, self.value(written))
+        variable.origin = _at(self.origins, origin)
+        return variable
+
+    def op(self, row: Mapping[str, Any]) -> Op:
+        key = row["name"], row["module"]
+        if key not in self.kinds:
+            self.kinds[key] = find_primitive(*key)
+        return self.kinds[key](**{name: self.value(value) for name, value in row["fields"].items()})
+
+    def value(self, stored: Any) -> Any:
+        if isinstance(stored, list):
+            return tuple(self.value(item) for item in stored)
+        if not isinstance(stored, dict):
+            return stored
+        ((kind, content),) = stored.items()
+        readers: dict[str, Callable[[Any], Any]] = {
+            "float": float,
+            "set": lambda items: frozenset(self.value(items)),
+            "array": lambda position: _at(self.arrays, position),
+            "type": lambda position: _at(self.types, position),
+            "origin": lambda position: _at(self.origins, position),
+            "op": self.op,
+            "graph": self.graphs.__getitem__,
+            "named": _named_record,
+        }
+        return readers[kind](content)
+
+
+def _at(rows: Sequence[Any], position: int) -> Any:
+    if position < 0:
+        raise IndexError(f"position {position} is negative")
+    return rows[position]
+
+
+def _location(filename: str, lineno: int, function: str, text: str, *columns: int | None) -> Location:
+    start, end = (None if column is None else int(column) for column in columns)
+    return Location(str(filename), int(lineno), str(function), str(text), start, end)
+
+
+def _named_record(content: Sequence[str]) -> Any:
+    kind, name = content
+    for record_class, table in NAMED_RECORDS.items():
+        if record_class.__name__ == kind and name in table:
+            return table[name]
+    raise GraphFormatError(f"The graph uses the function {name!r:.80}, which is not known here.")
