@@ -1,0 +1,104 @@
+"""Typed inputs (`matrix`, `fvector`, `iscalars`, ...), constants, and conversion to variables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Constant, TensorType, TensorVariable, Variable, describe
+from symgraph.graph.types import DTYPES, FLOAT_DTYPES, INTEGER_DTYPES, SIGNED_DTYPES, UNSIGNED_DTYPES
+from symgraph.ops.constants import as_variable, constant
+from symgraph.ops.views import dimshuffle, pad_left
+
+__all__ = [
+    "Constant",
+    "TensorConstant",
+    "TensorType",
+    "TensorVariable",
+    "Variable",
+    "all_dtypes",
+    "as_tensor",
+    "as_tensor_variable",
+    "complex_dtypes",
+    "constant",
+    "continuous_dtypes",
+    "discrete_dtypes",
+    "float_dtypes",
+    "int_dtypes",
+    "integer_dtypes",
+    "tensor",
+    "uint_dtypes",
+]
+
+TensorConstant = Constant
+
+all_dtypes = list(DTYPES)
+int_dtypes = list(SIGNED_DTYPES)
+uint_dtypes = list(UNSIGNED_DTYPES)
+integer_dtypes = list(INTEGER_DTYPES)
+discrete_dtypes = ["bool", *INTEGER_DTYPES]
+float_dtypes = list(FLOAT_DTYPES)
+continuous_dtypes = list(FLOAT_DTYPES)
+complex_dtypes: list[str] = []
+
+
+def as_tensor_variable(x: Any, name: str | None = None, ndim: int | None = None) -> Variable:
+    """`x` as a variable. With `ndim`, broadcastable axes are added or dropped in front to reach that rank."""
+    variable = as_variable(x)
+    if variable is not x and name is not None and variable.name is None:
+        variable.name = name
+    if ndim is None or ndim >= variable.ndim:
+        return pad_left(variable, ndim or 0)
+    extra = variable.ndim - ndim
+    if not all(variable.broadcastable[:extra]):
+        raise ValueError(f"{describe(variable)} has {variable.ndim} dimensions, and cannot be given {ndim}.")
+    return dimshuffle(variable, range(extra, variable.ndim))
+
+
+as_tensor = as_tensor_variable
+
+
+def tensor(dtype: Any = None, broadcastable: Sequence[bool] = (), name: str | None = None) -> Variable:
+    """A new input of any type."""
+    return TensorType("floatX" if dtype is None else dtype, broadcastable)(name)
+
+
+def _one(kind: str, pattern: Sequence[bool]) -> Callable[..., Variable]:
+    def make(name: str | None = None, dtype: Any = None) -> Variable:
+        return tensor(dtype, pattern, name)
+
+    make.__name__ = make.__qualname__ = kind
+    make.__doc__ = f"A new {kind} input, of dtype floatX unless another is given."
+    return make
+
+
+def _several(make_one: Callable[..., Variable]) -> Callable[..., Any]:
+    def make(*names: Any) -> Any:
+        """Several inputs, given their names, one string of one-letter names, or a count."""
+        wanted: Sequence[str | None] = names
+        if len(names) == 1:
+            wanted = [None] * names[0] if isinstance(names[0], int | np.integer) else list(names[0])
+        variables = [make_one(name) for name in wanted]
+        return variables[0] if len(variables) == 1 else variables
+
+    return make
+
+
+def _typed_constructors() -> dict[str, Any]:
+    patterns = {"scalar": (), "vector": (False,), "matrix": (False, False), "row": (True, False), "col": (False, True)}
+    patterns |= {f"tensor{ndim}": (False,) * ndim for ndim in range(3, 8)}
+    prefixes = {"b": "int8", "w": "int16", "i": "int32", "l": "int64", "f": "float32", "d": "float64"}
+    made: dict[str, Any] = {}
+    for kind, pattern in patterns.items():
+        made[kind] = _one(kind, pattern)
+        made |= {prefix + kind: TensorType(dtype, pattern) for prefix, dtype in prefixes.items()}
+    for name, make_one in list(made.items()):
+        made[name.replace("matrix", "matrice") + "s"] = _several(make_one)
+    return made
+
+
+_CONSTRUCTORS = _typed_constructors()
+globals().update(_CONSTRUCTORS)
+__all__ += list(_CONSTRUCTORS)

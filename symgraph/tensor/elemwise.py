@@ -1,0 +1,155 @@
+"""Elementwise functions under their Theano names."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from symgraph.graph import Variable, is_float
+from symgraph.ops.constants import as_variable, like
+from symgraph.ops.elemwise import Elemwise, to_float
+from symgraph.ops.scalar.arithmetic import (
+    abs_,
+    add,
+    ceil,
+    floor,
+    identity,
+    int_div,
+    inv,
+    mod,
+    mul,
+    neg,
+    round_half_away_from_zero,
+    round_half_to_even,
+    sgn,
+    sqr,
+    sqrt,
+    sub,
+    true_div,
+    trunc,
+)
+from symgraph.ops.scalar.arithmetic import pow_ as pow
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.logic import (
+    and_,
+    clip,
+    eq,
+    ge,
+    gt,
+    invert,
+    isinf,
+    isnan,
+    le,
+    lt,
+    maximum,
+    minimum,
+    neq,
+    or_,
+    switch,
+    xor,
+)
+from symgraph.ops.scalar.special import erf, erfc, erfcx
+from symgraph.ops.scalar.transcendental import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    cos,
+    cosh,
+    exp,
+    exp2,
+    expm1,
+    hypot,
+    log,
+    log1p,
+    log2,
+    log10,
+    sin,
+    sinh,
+    tan,
+    tanh,
+)
+from symgraph.ops.views import DimShuffle, zeros_like
+
+__all__ = [
+    "DimShuffle", "Elemwise", "cast", "tensor_copy",
+    "add", "sub", "mul", "true_div", "int_div", "floor_div", "ceil_intdiv", "mod", "divmod", "pow", "power",
+    "neg", "inv", "reciprocal", "abs", "abs_", "sgn", "sign", "sqr", "square", "sqrt", "hypot",
+    "floor", "ceil", "trunc", "round", "iround", "round_half_away_from_zero", "round_half_to_even",
+    "lt", "le", "gt", "ge", "eq", "neq", "isnan", "isinf", "isfinite", "isclose",
+    "and_", "or_", "xor", "invert", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
+    "switch", "where", "clip", "maximum", "minimum", "largest", "smallest",
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfcx",
+    "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "deg2rad", "rad2deg",
+    "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "real", "imag", "conj",
+]  # fmt: skip
+
+abs, sign, square, power, reciprocal, floor_div = abs_, sgn, sqr, pow, inv, int_div
+bitwise_and, bitwise_or, bitwise_xor, bitwise_not = and_, or_, xor, invert
+where, largest, smallest, tensor_copy = switch, maximum, minimum, identity
+
+_ROUNDINGS = {"half_to_even": round_half_to_even, "half_away_from_zero": round_half_away_from_zero}
+
+
+def as_float(x: Any) -> Variable:
+    """`x` in the dtype that a function such as `exp` would give it."""
+    variable = as_variable(x)
+    return cast(variable, to_float(variable.dtype))
+
+
+def round(a: Any, mode: str | None = None) -> Variable:
+    """The nearest whole number. `mode` settles ties: "half_to_even" (the default) or "half_away_from_zero"."""
+    if mode is not None and mode not in _ROUNDINGS:
+        raise ValueError(f"The rounding mode must be one of {list(_ROUNDINGS)}, not {mode!r}.")
+    return _ROUNDINGS[mode or "half_to_even"](a)
+
+
+def iround(a: Any, mode: str | None = None) -> Variable:
+    """`round`, as int64."""
+    return cast(round(a, mode), "int64")
+
+
+def divmod(x: Any, y: Any) -> tuple[Variable, Variable]:
+    return int_div(x, y), mod(x, y)
+
+
+def ceil_intdiv(a: Any, b: Any) -> Variable:
+    """The quotient of integers, rounded up."""
+    return int_div(a, b) + neq(mod(a, b), 0)
+
+
+def deg2rad(a: Any) -> Variable:
+    x = as_float(a)
+    return x * like(math.pi / 180, x)
+
+
+def rad2deg(a: Any) -> Variable:
+    x = as_float(a)
+    return x * like(180 / math.pi, x)
+
+
+def isfinite(a: Any) -> Variable:
+    return ~(isnan(a) | isinf(a))
+
+
+def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Variable:
+    """Whether |a - b| <= atol + rtol |b|. An infinity is close only to itself."""
+    a, b = (x if is_float(x.dtype) else cast(x, "float64") for x in map(as_variable, (a, b)))
+    close = switch(isfinite(a) & isfinite(b), le(abs_(a - b), atol + rtol * abs_(b)), eq(a, b))
+    return close | (isnan(a) & isnan(b)) if equal_nan else close
+
+
+def real(z: Any) -> Variable:
+    """The tensor itself, as every dtype is real."""
+    return as_variable(z)
+
+
+conj = real
+
+
+def imag(z: Any) -> Variable:
+    """Zeros, as every dtype is real."""
+    return zeros_like(as_variable(z))

@@ -1,0 +1,119 @@
+"""The methods and properties of variables. Importing this module attaches them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Variable, describe, extends_variable
+from symgraph.ops import views
+from symgraph.ops.constants import as_variable
+from symgraph.tensor import creation, elemwise, products, reductions, shapes, subtensor
+from symgraph.tensor.lengths import elements_of, product_of
+
+__all__: list[str] = []
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+    # The leading underscore keeps this frame from being taken for the public call.
+    def _call(self: Variable, *arguments: Any, out: None = None, **options: Any) -> Any:
+        # np.sum(x) and its kind call the method, with out=None.
+        if out is not None:
+            raise TypeError("A symbolic result cannot be written to `out`.")
+        return function(self, *arguments, **options)
+
+    _call.__doc__ = function.__doc__
+    return _call
+
+
+def _axes(arguments: tuple[Any, ...]) -> Any:
+    """Axes given one by one or as one sequence."""
+    is_sequence = len(arguments) == 1 and not isinstance(arguments[0], str | Variable) and np.iterable(arguments[0])
+    return arguments[0] if is_sequence else arguments
+
+
+@extends_variable
+class _TensorMethods:
+    @property
+    def shape(self: Any) -> Variable:
+        return shapes.shape(self)
+
+    @property
+    def size(self: Any) -> Variable:
+        return product_of(views.Dim(axis)(self) for axis in range(self.ndim))
+
+    @property
+    def T(self: Any) -> Variable:
+        return shapes.transpose(self)
+
+    @property
+    def real(self: Any) -> Variable:
+        return self
+
+    @property
+    def imag(self: Any) -> Variable:
+        return elemwise.imag(self)
+
+    def dimshuffle(self: Any, *pattern: Any) -> Variable:
+        """Reorders axes. "x" inserts a broadcastable axis, and a broadcastable axis that is left out is dropped."""
+        return views.dimshuffle(self, _axes(pattern))
+
+    def transpose(self: Any, *axes: Any) -> Variable:
+        return shapes.transpose(self, None if not axes or axes[0] is None else _axes(axes))
+
+    def reshape(self: Any, shape: Any, ndim: int | None = None, order: str = "C") -> Variable:
+        if order != "C" or isinstance(ndim, Variable):
+            raise TypeError("Write the new shape as one tuple, such as x.reshape((2, 3)). The order is always 'C'.")
+        return shapes.reshape(self, shape, ndim)
+
+    def ravel(self: Any) -> Variable:
+        return shapes.flatten(self)
+
+    def copy(self: Any, name: str | None = None) -> Variable:
+        """The same value as a variable of its own, which can have another name."""
+        twin = elemwise.tensor_copy(self)
+        twin.name = name
+        return twin
+
+    def __getitem__(self: Any, key: Any) -> Variable:
+        return subtensor.index(self, key)
+
+    def __setitem__(self: Any, key: Any, value: Any) -> None:
+        raise TypeError(f"{describe(self)} cannot be changed in place. Write x = T.set_subtensor(x[key], value).")
+
+    def __iter__(self: Any) -> Iterator[Variable]:
+        if self.ndim != 1:
+            raise TypeError(f"Python cannot loop over {describe(self)}, which is symbolic. Index it, or use scan.")
+        return iter(elements_of(self))
+
+    def __matmul__(self: Any, other: Any) -> Variable:
+        return products.matmul(self, other)
+
+    def __rmatmul__(self: Any, other: Any) -> Variable:
+        return products.matmul(as_variable(other), self)
+
+    def __round__(self: Any) -> Variable:
+        return elemwise.round(self)
+
+    __floor__, __ceil__, __trunc__ = map(_method, (elemwise.floor, elemwise.ceil, elemwise.trunc))
+    astype = _method(elemwise.cast)
+    conjugate = _method(elemwise.conj)
+    rint = _method(elemwise.round_half_to_even)
+
+
+_SAME_AS_FUNCTIONS = {
+    elemwise: (
+        "arccos arccosh arcsin arcsinh arctan arctan2 arctanh ceil clip conj cos cosh deg2rad exp exp2 expm1 floor "
+        "log log10 log1p log2 rad2deg round sin sinh sqrt tan tanh trunc"
+    ),
+    reductions: "all any argmax argmin cumprod cumsum max mean min norm prod ptp std sum var",
+    shapes: "flatten squeeze swapaxes",
+    creation: "fill ones_like zeros_like",
+    products: "dot",
+    subtensor: "nonzero nonzero_values take",
+}
+for _module, _names in _SAME_AS_FUNCTIONS.items():
+    for _name in _names.split():
+        setattr(Variable, _name, _method(getattr(_module, _name)))

@@ -1,0 +1,176 @@
+"""Sums, extremes and statistics over axes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from symgraph.graph import Variable, dtype_name, is_float, upcast
+from symgraph.ops import normalizers
+from symgraph.ops.constants import as_variable, like
+from symgraph.ops.reduction import ArgReduce, Cumulative, normalize_axes, reduce, restore_axes
+from symgraph.ops.scalar.arithmetic import abs_, sqr, sqrt
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.logic import eq, gt, neq
+from symgraph.ops.views import dimshuffle, length_of, normalize_axis
+from symgraph.tensor.elemwise import as_float, isclose
+from symgraph.tensor.lengths import product_of
+from symgraph.tensor.shapes import flatten
+
+__all__ = [
+    "sum", "prod", "mean", "var", "std", "norm", "logsumexp", "cumsum", "cumprod",
+    "max", "min", "ptp", "argmax", "argmin", "max_and_argmax", "all", "any", "allclose",
+]  # fmt: skip
+
+
+def _accumulate(kind: str, x: Variable, axis: Any, dtype: Any, keepdims: bool) -> Variable:
+    if dtype is None:
+        return reduce(kind, x, axis, keepdims)
+    if is_float(dtype_name(dtype)):
+        x = cast(x, upcast(x.dtype, dtype_name(dtype)))
+    return cast(reduce(kind, x, axis, keepdims), dtype)
+
+
+def sum(input: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, acc_dtype: Any = None) -> Variable:
+    """The sum. It is accumulated in 64 bits whatever `acc_dtype` says."""
+    return _accumulate("sum", as_variable(input), axis, dtype, keepdims)
+
+
+def prod(
+    input: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    acc_dtype: Any = None,
+    no_zeros_in_input: bool = False,
+) -> Variable:
+    """The product. Its gradient is right at zeros, so `no_zeros_in_input` changes nothing."""
+    return _accumulate("prod", as_variable(input), axis, dtype, keepdims)
+
+
+def _count(x: Variable, axis: Any) -> Variable:
+    return product_of(length_of(x, chosen) for chosen in normalize_axes(axis, x.ndim))
+
+
+def _averaged(x: Any) -> Variable:
+    x = as_variable(x)
+    return x if is_float(x.dtype) else cast(x, "float64")
+
+
+def mean(
+    input: Any, axis: Any = None, dtype: Any = None, op: bool = False, keepdims: bool = False, acc_dtype: Any = None
+) -> Variable:
+    """The sum divided by the count: NaN for no elements, and float64 for integers."""
+    x = _averaged(input)
+    if dtype is not None:
+        x = cast(x, upcast(x.dtype, dtype_name(dtype)))
+    if normalize_axes(axis, x.ndim):
+        x = reduce("sum", x, axis, keepdims) / cast(_count(x, axis), x.dtype)
+    return x if dtype is None else cast(x, dtype)
+
+
+def var(input: Any, axis: Any = None, ddof: Any = 0, keepdims: bool = False, corrected: bool = False) -> Variable:
+    """The variance, in two passes. `corrected` adds a third, which takes out the rounding error of the mean."""
+    if isinstance(ddof, bool):
+        raise ValueError("The third argument of var is ddof. Write keepdims=True.")
+    x = _averaged(input)
+    count = _count(x, axis)
+    centred = x - mean(x, axis, keepdims=True)
+    squares = reduce("sum", sqr(centred), axis, keepdims)
+    if corrected:
+        squares = squares - sqr(reduce("sum", centred, axis, keepdims)) / cast(count, x.dtype)
+    return squares / cast(count if isinstance(ddof, int) and ddof == 0 else count - ddof, x.dtype)
+
+
+def std(input: Any, axis: Any = None, ddof: Any = 0, keepdims: bool = False, corrected: bool = False) -> Variable:
+    """The square root of `var`."""
+    return sqrt(var(input, axis, ddof, keepdims, corrected))
+
+
+def norm(x: Any, L: float = 2, axis: Any = None, keepdims: bool = False) -> Variable:
+    """The L-norm of the elements along `axis`, or of all. L may be 0, for the number of non-zeros, or infinite."""
+    x = as_float(x)
+    if L == 2:
+        return sqrt(sum(sqr(x), axis, keepdims=keepdims))
+    if L == 1:
+        return sum(abs_(x), axis, keepdims=keepdims)
+    if L == 0:
+        return sum(neq(x, 0), axis, x.dtype, keepdims)
+    if math.isinf(L):
+        return reduce("max" if L > 0 else "min", abs_(x), axis, keepdims)
+    return sum(abs_(x) ** like(L, x), axis, keepdims=keepdims) ** like(1 / L, x)
+
+
+def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    """log(sum(exp(x))), without overflow."""
+    x = as_float(x)
+    axes = normalize_axes(axis, x.ndim)
+    return normalizers.logsumexp(x, axes, keepdims) if axes else x
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    """The largest element, or NaN if there is one. Each tie gets the whole gradient."""
+    return reduce("max", as_variable(x), axis, keepdims)
+
+
+def min(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    """The smallest element, or NaN if there is one. Each tie gets the whole gradient."""
+    return reduce("min", as_variable(x), axis, keepdims)
+
+
+def ptp(a: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    return max(a, axis, keepdims) - min(a, axis, keepdims)
+
+
+def _position(kind: str, x: Variable, axis: Any, keepdims: bool) -> Variable:
+    axes = normalize_axes(axis, x.ndim)
+    if len(axes) == 1:
+        result = ArgReduce(kind, axes[0])(x)
+    else:
+        kept = [other for other in range(x.ndim) if other not in axes]
+        result = ArgReduce(kind, len(kept))(flatten(dimshuffle(x, [*kept, *axes, "x"]), len(kept) + 1))
+    return restore_axes(result, axes) if keepdims else result
+
+
+def argmax(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    """The position of the first largest element. Several axes count as one flattened axis."""
+    return _position("max", as_variable(x), axis, keepdims)
+
+
+def argmin(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    """The position of the first smallest element. Several axes count as one flattened axis."""
+    return _position("min", as_variable(x), axis, keepdims)
+
+
+def max_and_argmax(a: Any, axis: Any = None, keepdims: bool = False) -> list[Variable]:
+    return [max(a, axis, keepdims), argmax(a, axis, keepdims)]
+
+
+def any(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    return gt(sum(cast(x, "bool"), axis, keepdims=keepdims), 0)
+
+
+def all(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    return eq(sum(~cast(x, "bool"), axis, keepdims=keepdims), 0)
+
+
+def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Variable:
+    return all(isclose(a, b, rtol, atol, equal_nan))
+
+
+def _running(kind: str, x: Variable, axis: Any) -> Variable:
+    if x.dtype == "bool":
+        x = cast(x, "int64")
+    if axis is None:
+        return Cumulative(kind, 0)(flatten(x))
+    return Cumulative(kind, normalize_axis(axis, x.ndim))(x)
+
+
+def cumsum(x: Any, axis: int | None = None) -> Variable:
+    """The running sum along an axis, or of the flattened tensor. Booleans are counted in int64."""
+    return _running("sum", as_variable(x), axis)
+
+
+def cumprod(x: Any, axis: int | None = None) -> Variable:
+    """The running product along an axis, or of the flattened tensor."""
+    return _running("prod", as_variable(x), axis)

@@ -1,0 +1,198 @@
+"""Reshaping, reordering, joining and repeating."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Variable, describe
+from symgraph.ops import assembly, slicing, views
+from symgraph.ops.constants import as_size, as_variable
+from symgraph.ops.reduction import normalize_axes
+from symgraph.ops.scalar.logic import maximum
+from symgraph.ops.slicing import along, take_slice
+from symgraph.ops.views import ShapeOf, dimshuffle, length_of, lengths_of, normalize_axis, pad_left, with_pattern
+from symgraph.tensor.lengths import as_length, as_lengths, product_of
+
+__all__ = [
+    "shape", "reshape", "flatten", "squeeze", "transpose", "swapaxes", "moveaxis", "flip", "roll", "tile",
+    "shape_padleft", "shape_padright", "shape_padaxis", "expand_dims",
+    "addbroadcast", "unbroadcast", "patternbroadcast", "broadcast_to",
+    "concatenate", "join", "stack", "stacklists", "horizontal_stack", "vertical_stack", "split",
+]  # fmt: skip
+
+
+def shape(x: Any) -> Variable:
+    """The lengths of the axes, as an int64 vector."""
+    return ShapeOf()(as_variable(x))
+
+
+def reshape(x: Any, newshape: Any, ndim: int | None = None) -> Variable:
+    """The same elements in another shape. `ndim` is needed if the graph does not show the length of `newshape`."""
+    return views.reshape(as_variable(x), as_lengths(newshape, ndim))
+
+
+def flatten(x: Any, ndim: int | None = None, outdim: int | None = None) -> Variable:
+    """`x` with its trailing axes merged, so that `ndim` axes remain (one by default). `outdim` is an older name."""
+    x = as_variable(x)
+    rank = ndim if ndim is not None else outdim if outdim is not None else 1
+    if not 1 <= rank <= max(x.ndim, 1):
+        raise ValueError(f"Cannot flatten {describe(x)}, which has {x.ndim} dimensions, to {rank}.")
+    if rank == x.ndim:
+        return x
+    lengths = lengths_of(x)
+    return views.reshape(x, [*lengths[: rank - 1], product_of(lengths[rank - 1 :])])
+
+
+def squeeze(x: Any, axis: Any = None) -> Variable:
+    """`x` without its broadcastable axes, or without the given axes, which must have length 1."""
+    x = as_variable(x)
+    dropped = [a for a in range(x.ndim) if x.broadcastable[a]] if axis is None else normalize_axes(axis, x.ndim)
+    return dimshuffle(addbroadcast(x, *dropped), [a for a in range(x.ndim) if a not in dropped])
+
+
+def transpose(x: Any, axes: Sequence[Any] | None = None) -> Variable:
+    x = as_variable(x)
+    return dimshuffle(x, reversed(range(x.ndim)) if axes is None else axes)
+
+
+def swapaxes(y: Any, axis1: int, axis2: int) -> Variable:
+    y = as_variable(y)
+    order = list(range(y.ndim))
+    first, second = normalize_axis(axis1, y.ndim), normalize_axis(axis2, y.ndim)
+    order[first], order[second] = second, first
+    return dimshuffle(y, order)
+
+
+def moveaxis(x: Any, source: int, destination: int) -> Variable:
+    x = as_variable(x)
+    order = list(range(x.ndim))
+    order.insert(normalize_axis(destination, x.ndim), order.pop(normalize_axis(source, x.ndim)))
+    return dimshuffle(x, order)
+
+
+def flip(x: Any, axis: Any = None) -> Variable:
+    """`x` reversed along the given axes, or along all."""
+    x = as_variable(x)
+    for chosen in normalize_axes(axis, x.ndim):
+        x = slicing.flip(x, chosen)
+    return x
+
+
+def shape_padleft(t: Any, n_ones: int = 1) -> Variable:
+    t = as_variable(t)
+    return pad_left(t, t.ndim + n_ones)
+
+
+def shape_padright(t: Any, n_ones: int = 1) -> Variable:
+    t = as_variable(t)
+    return dimshuffle(t, [*range(t.ndim), *["x"] * n_ones])
+
+
+def shape_padaxis(t: Any, axis: int) -> Variable:
+    """`t` with a new broadcastable axis, which is the result's axis `axis`."""
+    t = as_variable(t)
+    position = normalize_axis(axis, t.ndim + 1)
+    return dimshuffle(t, [*range(position), "x", *range(position, t.ndim)])
+
+
+expand_dims = shape_padaxis
+
+
+def patternbroadcast(x: Any, broadcastable: Sequence[bool]) -> Variable:
+    """`x` with another broadcast pattern. Running it checks that each broadcastable axis has length 1."""
+    return with_pattern(as_variable(x), broadcastable)
+
+
+def _with_flags(x: Variable, axes: Sequence[int], flag: bool) -> Variable:
+    chosen = normalize_axes(axes, x.ndim)
+    return with_pattern(x, [flag if axis in chosen else old for axis, old in enumerate(x.broadcastable)])
+
+
+def addbroadcast(x: Any, *axes: int) -> Variable:
+    return _with_flags(as_variable(x), axes, True)
+
+
+def unbroadcast(x: Any, *axes: int) -> Variable:
+    return _with_flags(as_variable(x), axes, False)
+
+
+def broadcast_to(x: Any, shape: Any) -> Variable:
+    return views.alloc(x, as_lengths(shape))
+
+
+def concatenate(tensor_list: Sequence[Any], axis: Any = 0) -> Variable:
+    if isinstance(tensor_list, Variable):
+        raise TypeError("concatenate takes a list of tensors, as in concatenate([x, y], axis=0).")
+    return assembly.concatenate(list(tensor_list), axis)
+
+
+def join(axis: Any, *tensors: Any) -> Variable:
+    return assembly.concatenate(tensors, axis)
+
+
+def stack(*tensors: Any, axis: Any = 0, **named: Any) -> Variable:
+    """Joins tensors along a new axis: `stack([x, y], axis)`, or the older `stack(x, y)`."""
+    if set(named) - {"tensors"}:
+        raise TypeError(f"stack takes `tensors` and `axis`, not {sorted(named)}.")
+    arguments = [*named.values(), *tensors]
+    if len(arguments) in (1, 2) and isinstance(arguments[0], list | tuple):
+        return assembly.stack(arguments[0], arguments[1] if len(arguments) == 2 else axis)
+    return assembly.stack(arguments, axis)
+
+
+def stacklists(arg: Any) -> Variable:
+    """One tensor made of nested lists of tensors."""
+    return assembly.stack([stacklists(item) for item in arg]) if isinstance(arg, list | tuple) else as_variable(arg)
+
+
+def horizontal_stack(*matrices: Any) -> Variable:
+    return assembly.concatenate(matrices, 1)
+
+
+def vertical_stack(*matrices: Any) -> Variable:
+    return assembly.concatenate(matrices, 0)
+
+
+def split(x: Any, splits_size: Any, n_splits: int | None = None, axis: int = 0) -> list[Variable]:
+    """Consecutive pieces of the given lengths, which must add up to the length of the axis."""
+    x = as_variable(x)
+    axis = normalize_axis(axis, x.ndim)
+    sizes, lengths = as_lengths(splits_size, n_splits), lengths_of(x)
+    # The reshapes change nothing, and fail where the sizes do not add up or one is negative.
+    whole = views.reshape(x, [*lengths[:axis], sum(maximum(size, 0) for size in sizes), *lengths[axis + 1 :]])
+    pieces, start = [], as_size(0)
+    for size in sizes:
+        piece = take_slice(whole, along(axis, slice(start, start + size)))
+        pieces.append(views.alloc(piece, [*lengths[:axis], size, *lengths[axis + 1 :]]))
+        start = start + size
+    return pieces
+
+
+def roll(x: Any, shift: Any, axis: int | None = None) -> Variable:
+    """`x` shifted along an axis, with the elements that leave one end entering at the other."""
+    x = as_variable(x)
+    if axis is None:
+        return with_pattern(views.reshape(roll(flatten(x), shift, 0), lengths_of(x)), x.broadcastable)
+    axis = normalize_axis(axis, x.ndim)
+    length = length_of(x, axis)
+    cut = length - as_length(shift, "A shift") % maximum(length, 1)
+    parts = [take_slice(x, along(axis, part)) for part in (slice(cut, None), slice(None, cut))]
+    return with_pattern(assembly.concatenate(parts, axis), x.broadcastable)
+
+
+def tile(x: Any, reps: Any, ndim: int | None = None) -> Variable:
+    """`x` repeated `reps` times along each axis, as in NumPy."""
+    x = as_variable(x)
+    is_vector = isinstance(reps, Variable) and reps.ndim == 1
+    if is_vector and ndim is not None and assembly.vector_elements(reps) is None:
+        padded = assembly.concatenate([np.ones(ndim, "int64"), reps])
+        reps = take_slice(padded, [slice(-ndim, None)])
+    counts = as_lengths(reps, ndim if is_vector and assembly.vector_elements(reps) is None else None)
+    rank = max(x.ndim, len(counts), ndim or 0)
+    x, counts = pad_left(x, rank), [as_size(1)] * (rank - len(counts)) + counts
+    pairs = list(zip(counts, lengths_of(x), strict=True))
+    spaced = dimshuffle(x, [entry for axis in range(rank) for entry in ("x", axis)])
+    return views.reshape(views.alloc(spaced, [n for pair in pairs for n in pair]), map(product_of, pairs))
