@@ -23,4 +23,6 @@ def digest() -> str:
 
 def flags() -> list[str]:
     """Compiler flags for any CPU of this architecture: the variants choose their own instruction sets."""
-    return ["-std=gnu11", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-pthread", f"-DSG_SOURCES_DIGEST={digest()}"]
+    # -O3 only adds copies of the inner loops: what needs unrolling asks for it.
+    optimisation = ["-O2", "-ftree-vectorize", "-ffp-contract=off"]
+    return ["-std=gnu11", *optimisation, "-fvisibility=hidden", "-pthread", f"-DSG_SOURCES_DIGEST={digest()}"]

@@ -10,6 +10,20 @@
 #pragma GCC target("avx2,fma")
 #endif
 
+/* Stores the first 1 to 7 words. A masked store takes dozens of micro-operations on AMD's processors. */
+static inline __attribute__((always_inline)) void store_words(f32 *to, __m256 value, i64 count) {
+    __m128 rest = _mm256_castps256_ps128(value);
+    if (count & 4) {
+        _mm_storeu_ps(to, rest);
+        rest = _mm256_extractf128_ps(value, 1);
+    }
+    if (count & 2) {
+        __builtin_memcpy(to + (count & 4), &rest, 8);
+        rest = _mm_movehl_ps(rest, rest);
+    }
+    if (count & 1) _mm_store_ss(to + (count & 6), rest);
+}
+
 #define VARIANT sg_avx2
 #define VARIANT_NAME "avx2"
 #define VECTOR_BYTES 32
@@ -21,7 +35,7 @@
 #define LARGER INTRINSIC(max)
 #define SMALLER INTRINSIC(min)
 #define LOAD_PART(from, count) ((VECTOR)INTRINSIC(maskload)(from, FIRST_LANES(count)))
-#define STORE_PART(to, value, count) INTRINSIC(maskstore)(to, FIRST_LANES(count), value)
+#define STORE_PART(to, value, count) store_words((f32 *)(to), (__m256)(value), (count) * BY_TYPE(1, 2))
 #define WIDEN(from) _mm256_cvtps_pd(_mm_loadu_ps(from))
 
 #include "variant.h"

@@ -12,11 +12,11 @@ INLINE T TYPED(extreme_one_by_one)(const T *values, i64 n, int largest) {
 INLINE T TYPED(extreme_of_vectors)(const T *values, i64 n, int largest) {
 #define BETTER(a, b) (largest ? LARGER(a, b) : SMALLER(a, b))
     /* The last vector may overlap the others. A sum is the cheapest way to notice NaN. */
-    VECTOR best = AT(values + n - LANES), sum = best;
+    VECTOR best = LOAD(values + n - LANES), sum = best;
     i64 i = 0;
     for (; i + 4 * LANES <= n; i += 4 * LANES) {
-        VECTOR a = AT(values + i), b = AT(values + i + LANES);
-        VECTOR c = AT(values + i + 2 * LANES), d = AT(values + i + 3 * LANES);
+        VECTOR a = LOAD(values + i), b = LOAD(values + i + LANES);
+        VECTOR c = LOAD(values + i + 2 * LANES), d = LOAD(values + i + 3 * LANES);
         sum += (a + b) + (c + d);
         a = BETTER(a, b);
         c = BETTER(c, d);
@@ -24,8 +24,8 @@ INLINE T TYPED(extreme_of_vectors)(const T *values, i64 n, int largest) {
         best = BETTER(best, a);
     }
     for (; i + LANES < n; i += LANES) {
-        sum += AT(values + i);
-        best = BETTER(best, AT(values + i));
+        sum += LOAD(values + i);
+        best = BETTER(best, LOAD(values + i));
     }
 #define STEP(d) \
     sum += ODDS(sum, sum, d); \

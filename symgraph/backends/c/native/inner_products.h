@@ -6,7 +6,7 @@
 
 INLINE void TYPED(inner_step)(const int rows, const int columns, const sg_product *tile, i64 k, i64 count,
                               VECTOR *sums) {
-#define FETCH(from) (count == LANES ? AT(from) : LOAD_PART(from, count))
+#define FETCH(from) (count == LANES ? LOAD(from) : LOAD_PART(from, count))
     VECTOR a[INNER_ROWS];
     UNROLLED for (int i = 0; i < rows; i++) a[i] = FETCH((const T *)tile->a + i * tile->a_row + k);
     UNROLLED for (int j = 0; j < columns; j++) {
@@ -27,11 +27,11 @@ INLINE void TYPED(inner_tile)(const int rows, const int columns, const sg_produc
     /* Folds each group of LANES vectors into its first, where lane v is then the total of vector v. */
 #define STEP(d) \
     UNROLLED for (int v = 0; v < 16 - d; v++) \
-        if (v % LANES < d) sums[v] = EVENS(sums[v], sums[v + d], d) + ODDS(sums[v], sums[v + d], d);
+        if (v % LANES < d) sums[v] = LOWER(sums[v], sums[v + d], d) + UPPER(sums[v], sums[v + d], d);
     EACH_DISTANCE(STEP)
 #undef STEP
     _Alignas(64) T totals[16];
-    UNROLLED for (int v = 0; v < 16; v += LANES) AT(totals + v) = sums[v];
+    UNROLLED for (int v = 0; v < 16; v += LANES) STORE(totals + v, sums[v]);
     UNROLLED for (int i = 0; i < rows; i++) {
         T *c = (T *)tile->c + i * tile->c_row, *total = totals + i * INNER_COLUMNS;
         if (add) UNROLLED for (int j = 0; j < columns; j++) total[j] += c[j];

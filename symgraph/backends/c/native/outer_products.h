@@ -6,8 +6,10 @@
 #define PANEL_VECTORS (REGISTERS == 32 ? 4 : 2)
 #define PANEL_COLUMNS (PANEL_VECTORS * LANES)
 #define MOST_ROWS 8
+#define MOST_VECTORS 8
 #define TILE_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : MOST_ROWS)
 #define SMALL_BYTES 16384 /* a panel that spans no more than this is in the level 1 cache as it lies */
+#define DISTANT_BYTES (2 << 20) /* a bigger operand may well come from main memory */
 
 /* In `tile`, b has adjacent columns, padded to whole vectors. If `copies`, b is also written to `packed`, which
  * costs nothing beside the arithmetic. */
@@ -23,14 +25,14 @@ INLINE void TYPED(outer_tile)(const int rows, const int vectors, const int copie
             __builtin_prefetch(c + i * c_row + vectors * LANES - 1, 1);
         }
 
-    VECTOR sums[MOST_ROWS][PANEL_VECTORS];
+    VECTOR sums[MOST_ROWS][MOST_VECTORS];
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = (VECTOR){0};
     do {
-        VECTOR row[PANEL_VECTORS];
-        UNROLLED for (int v = 0; v < vectors; v++) row[v] = AT(b + v * LANES);
+        VECTOR row[MOST_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++) row[v] = LOAD(b + v * LANES);
         if (copies) {
-            UNROLLED for (int v = 0; v < vectors; v++) AT(packed + v * LANES) = row[v];
+            UNROLLED for (int v = 0; v < vectors; v++) STORE(packed + v * LANES, row[v]);
             UNROLLED for (int j = 0; j < PANEL_COLUMNS; j += 64 / sizeof(T))
                 __builtin_prefetch(b + PANEL_COLUMNS + j, 0, 2);
             packed += PANEL_COLUMNS;
@@ -47,15 +49,15 @@ INLINE void TYPED(outer_tile)(const int rows, const int vectors, const int copie
     const int last = vectors - 1;
     if (add)
         UNROLLED for (int i = 0; i < rows; i++) {
-            UNROLLED for (int v = 0; v < last; v++) sums[i][v] += AT(c + i * c_row + v * LANES);
-            sums[i][last] += part ? LOAD_PART(c + i * c_row + last * LANES, part) : AT(c + i * c_row + last * LANES);
+            UNROLLED for (int v = 0; v < last; v++) sums[i][v] += LOAD(c + i * c_row + v * LANES);
+            sums[i][last] += part ? LOAD_PART(c + i * c_row + last * LANES, part) : LOAD(c + i * c_row + last * LANES);
         }
     UNROLLED for (int i = 0; i < rows; i++, c += c_row) {
-        UNROLLED for (int v = 0; v < last; v++) AT(c + v * LANES) = sums[i][v];
+        UNROLLED for (int v = 0; v < last; v++) STORE(c + v * LANES, sums[i][v]);
         if (part)
             STORE_PART(c + last * LANES, sums[i][last], part);
         else
-            AT(c + last * LANES) = sums[i][last];
+            STORE(c + last * LANES, sums[i][last]);
     }
 }
 
@@ -75,22 +77,45 @@ static __attribute__((noinline)) void TYPED(copying_tile)(const sg_product *tile
     TYPED(outer_tile)(TILE_ROWS(PANEL_VECTORS), PANEL_VECTORS, 1, tile, add, packed);
 }
 
-/* Transposes up to LANES columns of b, each of up to LANES adjacent values, into rows of `packed`. */
-INLINE void TYPED(pack_square)(const T *b, i64 b_column, i64 rows, i64 columns, T *packed, i64 pitch) {
+/* One or two rows of a fill too few registers with a panel, so their tiles are wider. */
+static __attribute__((noinline)) void TYPED(wide_tile)(const sg_product *tile, int add) {
+    if (tile->m == 1)
+        TYPED(outer_tile)(1, MOST_VECTORS, 0, tile, add, NULL);
+    else
+        TYPED(outer_tile)(2, MOST_VECTORS / 2, 0, tile, add, NULL);
+}
+
+/* Transposes up to LANES columns, each of up to LANES adjacent values, into rows of `packed`. */
+INLINE void TYPED(pack_square)(const T *from, i64 stride, i64 rows, i64 columns, T *packed, i64 pitch) {
     VECTOR square[LANES];
-    UNROLLED for (int j = 0; j < LANES; j++, b += b_column)
-        square[j] = j >= columns ? (VECTOR){0} : rows == LANES ? AT(b) : LOAD_PART(b, rows);
+    UNROLLED for (int j = 0; j < LANES; j++, from += stride)
+        square[j] = j >= columns ? (VECTOR){0} : rows == LANES ? LOAD(from) : LOAD_PART(from, rows);
 #define STEP(d) \
     UNROLLED for (int j = 0; j < LANES - d; j++) \
         if (!(j & d)) { \
-            VECTOR evens = EVENS(square[j], square[j + d], d); \
-            square[j + d] = ODDS(square[j], square[j + d], d); \
-            square[j] = evens; \
+            VECTOR lower = LOWER(square[j], square[j + d], d); \
+            square[j + d] = UPPER(square[j], square[j + d], d); \
+            square[j] = lower; \
         }
     EACH_DISTANCE(STEP)
 #undef STEP
     UNROLLED for (int i = 0; i < LANES; i++, packed += pitch)
-        if (i < rows) AT(packed) = square[i];
+        if (i < rows) STORE(packed, square[i]);
+}
+
+/* Copies a matrix whose columns, `stride` apart, each have adjacent values into rows padded with zeros. */
+static __attribute__((noinline)) void TYPED(pack_transposed)(const T *matrix, i64 stride, i64 rows, i64 columns,
+                                                             T *packed, i64 pitch) {
+    for (i64 j = 0; j < columns; j += LANES) {
+        const T *from = matrix + j * stride;
+        T *to = packed + j;
+        i64 i = 0;
+        if (j + LANES <= columns)
+            for (; i + LANES <= rows; i += LANES)
+                TYPED(pack_square)(from + i, stride, LANES, LANES, to + i * pitch, pitch);
+        for (; i < rows; i += LANES)
+            TYPED(pack_square)(from + i, stride, SG_MIN(rows - i, LANES), columns - j, to + i * pitch, pitch);
+    }
 }
 
 /* Copies the panel's b into rows of `pitch` adjacent values, padded with zeros. */
@@ -101,46 +126,41 @@ static __attribute__((noinline)) void TYPED(pack_b)(const sg_product *panel, T *
         for (i64 k = 0; k < depth; k++, b += b_row, packed += pitch)
             UNROLLED for (int j = 0; j < PANEL_COLUMNS; j += LANES) {
                 if (j + LANES <= n)
-                    AT(packed + j) = AT(b + j);
+                    STORE(packed + j, LOAD(b + j));
                 else if (j < n)
-                    AT(packed + j) = LOAD_PART(b + j, n - j);
+                    STORE(packed + j, LOAD_PART(b + j, n - j));
             }
     } else if (b_row == 1) {
-        for (i64 j = 0; j < n; j += LANES)
-            for (i64 k = 0; k < depth; k += LANES) {
-                const T *from = b + j * b_column + k;
-                T *to = packed + k * pitch + j;
-                if (j + LANES <= n && k + LANES <= depth)
-                    TYPED(pack_square)(from, b_column, LANES, LANES, to, pitch);
-                else
-                    TYPED(pack_square)(from, b_column, SG_MIN(depth - k, LANES), n - j, to, pitch);
-            }
+        TYPED(pack_transposed)(b, b_column, depth, n, packed, pitch);
     } else {
         for (i64 k = 0; k < depth; k++, b += b_row, packed += pitch) {
-            AT(packed + pitch - LANES) = (VECTOR){0};
+            STORE(packed + pitch - LANES, (VECTOR){0});
             for (i64 j = 0; j < n; j++) packed[j] = b[j * b_column];
         }
     }
 }
 
-/* A transposed a is slow to revisit if its columns fall into the same few cache sets, or each into its own page. */
+/* A tile uses a fraction of each cache line of a transposed a, and some strides put those lines into the same few
+ * cache sets. A copy repays itself if enough panels meet it. */
 INLINE int TYPED(should_pack_a)(const sg_product *p, i64 depth) {
     i64 stride = (p->a_column < 0 ? -p->a_column : p->a_column) * sizeof(T);
-    if (p->a_row != 1 || p->n <= PANEL_COLUMNS || depth * stride <= 2 * SMALL_BYTES) return 0;
-    return stride % 512 == 0 || (stride >= 2048 && p->n > 2 * PANEL_COLUMNS);
+    if (p->a_row != 1 || p->m == 1 || depth * stride <= SMALL_BYTES) return 0;
+    return p->n > (stride % 512 == 0 ? 1 : 4) * PANEL_COLUMNS;
 }
 
-static void TYPED(pack_a)(sg_product *band, T *packed) {
-    const T *a = band->a;
-    const i64 rows = band->m, depth = band->k, a_column = band->a_column;
-    for (i64 k = 0; k < depth; k++, a += a_column) {
-        if (rows == SG_BAND_ROWS)
-            __builtin_memcpy(packed + k * SG_BAND_ROWS, a, SG_BAND_ROWS * sizeof(T));
-        else
-            __builtin_memcpy(packed + k * SG_BAND_ROWS, a, rows * sizeof(T));
-    }
+INLINE void TYPED(pack_a)(sg_product *band, T *packed) {
+    const i64 pitch = sg_round_up(band->k, LANES);
+    TYPED(pack_transposed)(band->a, band->a_column, band->m, band->k, packed, pitch);
     band->a = packed;
-    band->a_column = SG_BAND_ROWS;
+    band->a_row = pitch;
+    band->a_column = 1;
+}
+
+/* Asks for rows `first` and `first + 1` of the next band. Each is too short for the processor to foresee. */
+INLINE void TYPED(prefetch_rows)(const sg_product *band, i64 rows, i64 first) {
+    for (i64 i = first; i < SG_MIN(first + 2, rows); i++)
+        for (i64 k = 0; k < band->k; k += 64 / sizeof(T))
+            __builtin_prefetch((const T *)band->a + (band->m + i) * band->a_row + k, 0, 2);
 }
 
 /* One band times one panel. The first band to meet the panel packs it, if `packs`. */
@@ -148,20 +168,22 @@ INLINE void TYPED(band_by_panel)(sg_product *tile, i64 rows, int add, int packs,
     const i64 vectors = (u64)(tile->n + LANES - 1) / LANES, height = TILE_ROWS(vectors);
     int copies = packs && first_band && tile->b_column == 1 && tile->n == PANEL_COLUMNS && rows >= height;
     if (packs && first_band && !copies) TYPED(pack_b)(tile, packed, vectors * LANES);
-    for (; rows > 0; rows -= height) {
-        tile->m = SG_MIN(rows, height);
+    for (; rows > 0; rows -= tile->m) {
         if (copies) {
+            tile->m = height;
             TYPED(copying_tile)(tile, add, packed);
             copies = 0;
         } else {
+            /* A low tile waits on its own sums, so the last two share their rows evenly. */
+            tile->m = rows <= height ? rows : rows < 2 * height ? (rows + 1) / 2 : height;
             if (packs) {
                 tile->b = packed;
                 tile->b_row = vectors * LANES;
             }
             TYPED(tiles)[(vectors - 1) * MOST_ROWS + tile->m - 1](tile, add);
         }
-        tile->a = (const T *)tile->a + height * tile->a_row;
-        tile->c = (T *)tile->c + height * tile->c_row;
+        tile->a = (const T *)tile->a + tile->m * tile->a_row;
+        tile->c = (T *)tile->c + tile->m * tile->c_row;
     }
 }
 
@@ -169,23 +191,34 @@ static void TYPED(by_outer_products)(const sg_product *p, i64 depth, char *buffe
     const i64 b_span = depth * (p->b_row < 0 ? -p->b_row : p->b_row) * sizeof(T);
     const int b_serves = p->b_column == 1 && (p->m <= TILE_ROWS(PANEL_VECTORS) || b_span <= SMALL_BYTES);
     const int packs_a = TYPED(should_pack_a)(p, depth);
+    const int prefetches_a = p->a_column == 1 && p->m * p->k * sizeof(T) > DISTANT_BYTES;
     /* A lone band is done with each panel before it packs the next. */
-    const i64 panel_spacing = p->m > SG_BAND_ROWS ? depth : 0;
+    const int lone = p->m <= SG_LONE_BAND_ROWS;
+    const i64 band_rows = lone ? p->m : SG_BAND_ROWS, panel_spacing = lone ? 0 : depth;
+    const i64 wide = b_serves && p->m <= 2 ? (MOST_VECTORS * LANES) >> (p->m - 1) : p->n + 1;
     for (i64 k = 0; k < p->k; k += depth)
-        for (i64 i = 0; i < p->m; i += SG_BAND_ROWS) {
+        for (i64 i = 0; i < p->m; i += band_rows) {
             sg_product band = {
-                .m = SG_MIN(p->m - i, SG_BAND_ROWS), .k = SG_MIN(p->k - k, depth),
+                .m = SG_MIN(p->m - i, band_rows), .k = SG_MIN(p->k - k, depth),
                 .a = (const T *)p->a + i * p->a_row + k * p->a_column, .a_row = p->a_row, .a_column = p->a_column,
             };
+            const i64 next_rows = prefetches_a ? SG_MIN(p->m - i - band.m, band_rows) : 0;
             if (packs_a) TYPED(pack_a)(&band, (T *)(buffer + SG_PACKED_B_BYTES));
-            for (i64 j = 0; j < p->n; j += PANEL_COLUMNS) {
+            for (i64 j = 0, width; j < p->n; j += width) {
+                const int is_wide = p->n - j >= wide;
+                width = is_wide ? wide : SG_MIN(p->n - j, PANEL_COLUMNS);
                 sg_product tile = {
-                    .n = SG_MIN(p->n - j, PANEL_COLUMNS), .k = band.k,
+                    .m = band.m, .n = width, .k = band.k,
                     .a = band.a, .a_row = band.a_row, .a_column = band.a_column,
                     .b = (const T *)p->b + k * p->b_row + j * p->b_column, .b_row = p->b_row, .b_column = p->b_column,
                     .c = (T *)p->c + i * p->c_row + j, .c_row = p->c_row,
                 };
-                int packs = !b_serves || tile.n % LANES;
+                if (is_wide) {
+                    TYPED(wide_tile)(&tile, k > 0);
+                    continue;
+                }
+                TYPED(prefetch_rows)(&band, next_rows, 2 * ((u64)j / PANEL_COLUMNS));
+                const int packs = !b_serves || width % LANES;
                 TYPED(band_by_panel)(&tile, band.m, k > 0, packs, i == 0, (T *)buffer + j * panel_spacing);
             }
         }

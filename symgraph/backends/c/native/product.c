@@ -57,7 +57,8 @@ static int prefers_inner_products(const sg_product *p, int lanes) {
 static i64 choose_depth(const sg_product *p, int item_bytes) {
     if (p->m <= FEW_ROWS && p->b_column == 1 && p->n * item_bytes >= 1024 && p->k * p->n * item_bytes > STREAMED_BYTES)
         return STREAMED_DEPTH;
-    return p->k <= SG_MAX_DEPTH ? p->k : sg_divide_up(p->k, sg_divide_up(p->k, SG_MAX_DEPTH));
+    i64 most = SG_MAX_DEPTH(item_bytes);
+    return p->k <= most ? p->k : sg_round_up(sg_divide_up(p->k, sg_divide_up(p->k, most)), 16);
 }
 
 /* Blocks side by side each fetch the same rows of a; blocks one above another each pack the same columns of b.
@@ -128,7 +129,7 @@ int sg_multiply(const sg_product_kernels *kernels, const sg_product *product, in
     f64 shares = (f64)SG_MAX(p->m, FEW_ROWS / 2) * (f64)p->n * (f64)p->k / WORK_PER_THREAD;
     if (shares < threads) threads = SG_MAX((int)shares, 1);
     /* With one band of rows, a packed panel is not needed again, so there is no limit on a block's width. */
-    int keeps_panels = !work.inner && p->m > SG_BAND_ROWS;
+    int keeps_panels = !work.inner && p->m > SG_LONE_BAND_ROWS;
     if (threads == 1 && (!keeps_panels || (p->n + kernels->panel_columns) * work.depth * item <= SG_PACKED_B_BYTES)) {
         compute(&work, p);
         return !failed;

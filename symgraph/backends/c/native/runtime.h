@@ -31,10 +31,12 @@ size_t sg_idle_bytes(void);
 
 /* Matrix products. product.c cuts one into blocks, and a variant computes each. */
 
-#define SG_MAX_DEPTH 384          /* of one pass along k */
-#define SG_BAND_ROWS 24           /* of a, that meet each panel of b in turn; a multiple of every tile's height */
-#define SG_PACKED_B_BYTES 262144  /* stays in the level 2 cache while all of a goes by */
-#define SG_PACKED_A_BYTES (SG_MAX_DEPTH * SG_BAND_ROWS * sizeof(f64))
+/* Of one pass along k: a panel of b and a tile's rows of a then share a level 1 cache of 32 KiB. */
+#define SG_MAX_DEPTH(item_bytes) ((item_bytes) == 4 ? 320 : 256)
+#define SG_BAND_ROWS 24          /* of a, that meet each panel of b in turn; a multiple of every tile's height */
+#define SG_LONE_BAND_ROWS 72     /* up to here a is one band, and itself stays in the level 2 cache */
+#define SG_PACKED_B_BYTES 262144 /* stays in the level 2 cache while all of a goes by */
+#define SG_PACKED_A_BYTES (SG_LONE_BAND_ROWS * SG_MAX_DEPTH(8) * sizeof(f64))
 
 typedef struct {
     int item_bytes, lanes, panel_columns;

@@ -6,7 +6,7 @@
 #define BY_TYPE(single, double) single
 INLINE void pad_f32(f32 *padded, const f32 *values, i64 count) {
     UNROLLED for (int first = 0; first < PARTIAL_SUMS; first += LANES)
-        AT(padded + first) = first < count ? LOAD_PART(values + first, SG_MIN(count - first, LANES)) : (VECTOR){0};
+        STORE(padded + first, first < count ? LOAD_PART(values + first, SG_MIN(count - first, LANES)) : (VECTOR){0});
 }
 #undef BY_TYPE
 
@@ -38,7 +38,7 @@ static f64 sum_f32(const f32 *values, i64 n) {
 static f64 sum_f64(const f64 *values, i64 n) {
     VECTOR sums[SUM_VECTORS] = {0};
     for (; n >= PARTIAL_SUMS; n -= PARTIAL_SUMS, values += PARTIAL_SUMS)
-        UNROLLED for (int v = 0; v < SUM_VECTORS; v++) sums[v] += AT(values + v * LANES);
+        UNROLLED for (int v = 0; v < SUM_VECTORS; v++) sums[v] += LOAD(values + v * LANES);
     UNROLLED for (int v = 0; v < SUM_VECTORS; v++)
         if (v * LANES < n) sums[v] += LOAD_PART(values + v * LANES, SG_MIN(n - v * LANES, LANES));
     return total_of(sums);

@@ -17,9 +17,10 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
-/* Each may lie at any address that suits its elements. */
-typedef f32 vector_f32 __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
-typedef f64 vector_f64 __attribute__((vector_size(VECTOR_BYTES), aligned(8), may_alias));
+typedef f32 vector_f32 __attribute__((vector_size(VECTOR_BYTES)));
+typedef f64 vector_f64 __attribute__((vector_size(VECTOR_BYTES)));
+typedef f32 unaligned_f32 __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
+typedef f64 unaligned_f64 __attribute__((vector_size(VECTOR_BYTES), aligned(8), may_alias));
 typedef i32 mask_f32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -28,7 +29,8 @@ typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
 #define VECTOR TYPED(vector)
 #define MASK TYPED(mask)
 #define LANES (VECTOR_BYTES / BY_TYPE(4, 8))
-#define AT(address) (*(VECTOR *)(address))
+#define LOAD(from) ((VECTOR)(*(const TYPED(unaligned) *)(from)))
+#define STORE(to, value) (*(TYPED(unaligned) *)(to) = (value))
 #define BROADCAST(value) ((value) - (VECTOR){0})
 
 #define LANES_2(f, d, first) f(d, first), f(d, first + 1)
@@ -48,12 +50,20 @@ typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
 #define SHUFFLE(a, b, f, d) __builtin_shuffle(a, b, (MASK){EACH_LANE(f, (d) % LANES)})
 #endif
 
-/* Seen as runs of d lanes, EVENS is a0 b0 a2 b2 ... and ODDS is a1 b1 a3 b3 ... Transposes and sums across lanes
- * are one such exchange for each power of two below LANES. */
+/* Seen as runs of d lanes, the evens of two vectors are a0 b0 a2 b2 ... and the odds are a1 b1 a3 b3 ... */
 #define EVEN_LANE(d, lane) ((lane) & (d) ? LANES + (lane) - (d) : (lane))
 #define ODD_LANE(d, lane) ((lane) & (d) ? LANES + (lane) : (lane) + (d))
-#define EVENS(a, b, d) SHUFFLE(a, b, EVEN_LANE, d)
 #define ODDS(a, b, d) SHUFFLE(a, b, ODD_LANE, d)
+
+/* A transpose exchanges vectors j and j + d for their LOWER and UPPER, once for each power of two below LANES.
+ * Within 128 bits these interleave the two vectors' halves, which every instruction set does in one step. */
+#define GROUP BY_TYPE(4, 2)
+#define ZIP_LANE(half, lane) \
+    ((lane) % 2 * LANES + (lane) / GROUP * GROUP + (half) * GROUP / 2 + (lane) % GROUP / 2)
+#define LOWER_LANE(d, lane) ((d) < GROUP ? ZIP_LANE(0, lane) : EVEN_LANE(d, lane))
+#define UPPER_LANE(d, lane) ((d) < GROUP ? ZIP_LANE(1, lane) : ODD_LANE(d, lane))
+#define LOWER(a, b, d) SHUFFLE(a, b, LOWER_LANE, d)
+#define UPPER(a, b, d) SHUFFLE(a, b, UPPER_LANE, d)
 #define EACH_DISTANCE(step) \
     if (LANES > 8) { step(8) } \
     if (LANES > 4) { step(4) } \
