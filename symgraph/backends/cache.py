@@ -130,7 +130,8 @@ def _is_intact(path: Path) -> bool:
 
 def _store(path: Path, content: bytes) -> Path:
     folder = path.parent
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(mode=0o700, parents=True)
     _require_private(folder)
     (folder / _INCOMING).mkdir(mode=0o700, exist_ok=True)
     _remove_stale_temporaries(folder)

@@ -68,6 +68,8 @@ class Compiler:
                 list(executor.map(_run, jobs))
             inputs = objects
         _run([*command, "-shared", *inputs, "-o", str(output), *link_flags])
+        if not output.exists():
+            raise ToolchainError(f"the C compiler {self.command[0]!r} reported success, but wrote nothing.")
 
 
 class Library:
