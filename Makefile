@@ -2,11 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+GPU_PYTHON ?= python3.12
+GPU_WHEELS ?= build/gpu-wheels
 
 ACTIVATE = . $(VENV)/bin/activate
 PYTEST = python -m pytest -q -n $(WORKERS) $(PYTEST_ARGS)
 
-.PHONY: demo test test-cpu test-cuda lint dev
+.PHONY: demo test test-cpu test-cuda gpu-wheels gpu-check lint dev
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/installed-demo
@@ -20,6 +22,14 @@ test-cpu: dev
 # Where the simulator cannot run, each test skips with the reason, or fails if SYMGRAPH_REQUIRE_GPU is set.
 test-cuda: dev
 	$(ACTIVATE) && if tests/cudasim/run --check; then tests/cudasim/run $(PYTEST) -m cuda; else $(PYTEST) -m cuda; fi
+
+# Online, and with no need of a GPU: PyCUDA as wheels. GPU_PYTHON must be the version that the GPU machine has.
+gpu-wheels:
+	$(GPU_PYTHON) tests/gpu/prepare_wheels.py $(GPU_WHEELS)
+
+# On a real GPU, offline, with the packages that PYTHON has: the tests, compute-sanitizer and the benchmark.
+gpu-check:
+	$(PYTHON) tests/gpu/check_hardware.py $(GPU_WHEELS) $(STAGES)
 
 lint: dev
 	$(ACTIVATE) && ruff check . && ruff format --check . && mypy && lint-imports

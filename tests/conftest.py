@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -47,12 +48,21 @@ def why_no_gpu():
     return f"{error}; run under tests/cudasim/run for a simulated one"
 
 
+def pytest_itemcollected(item):
+    if "sim_log" in getattr(item, "fixturenames", ()):
+        item.add_marker("simulator")
+    if item.get_closest_marker("simulator"):
+        item.add_marker("cuda")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and why_no_gpu():
         if os.environ.get("SYMGRAPH_REQUIRE_GPU"):
             pytest.fail(f"SYMGRAPH_REQUIRE_GPU is set, but there is no GPU: {why_no_gpu()}", pytrace=False)
         pytest.skip(f"no GPU: {why_no_gpu()}")
+    if item.get_closest_marker("simulator") and "SIM_LIBCUDA" not in os.environ:
+        pytest.skip("needs the simulated GPU: run under tests/cudasim/run")
 
 
 @pytest.fixture(autouse=True)
@@ -70,3 +80,22 @@ def backend(request):
 
     with config.change_flags(BACKEND_FLAGS[request.param]):
         yield request.param
+
+
+@pytest.fixture
+def sim_log(tmp_path, monkeypatch):
+    """`sim_log.launches()` and `sim_log.transfers()` give the simulator's lines since each was last called."""
+
+    def reader(variable):
+        path = tmp_path / variable
+        path.touch()
+        monkeypatch.setenv(variable, str(path))
+
+        def take():
+            lines = path.read_text().splitlines()
+            path.write_text("")
+            return lines
+
+        return take
+
+    return SimpleNamespace(launches=reader("SIM_LAUNCH_LOG"), transfers=reader("SIM_TRANSFER_LOG"))

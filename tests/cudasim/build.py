@@ -66,6 +66,10 @@ def find_toolkit():
     raise SimulatorError(f"found nvcc in {programs}, but no cuda.h")
 
 
+def cache_folder():
+    return Path(os.environ.get("SIM_BUILD") or HERE.parent.parent / "build" / "cudasim").resolve()
+
+
 def build_once(folder, build):
     """Make `folder` with `build(draft)` unless it exists. It appears whole, and the lock dies with its holder."""
     if folder.exists():
@@ -106,11 +110,20 @@ def build_libraries(cache, toolkit):
     return build_once(cache / f"driver-{digest([*NATIVE.iterdir(), Path(__file__)], toolkit.version)}", build)
 
 
-def build_pycuda(cache, toolkit, python):
-    """The folder with an unmodified PyCUDA for this Python: its wheel, and under `site` the installed packages."""
+def join_sources(folder):
+    """Have the C++ files under `folder` compiled as one, so that the headers they share are parsed once."""
+    parts = [source.rename(source.with_suffix(".part")) for source in sorted(folder.rglob("*.cpp"))]
+    (folder / "joined.cpp").write_text("".join(f'#include "{part.relative_to(folder)}"\n' for part in parts))
+
+
+def build_pycuda(cache, toolkit, python, optimization="-O0"):
+    """The folder with an unmodified PyCUDA for this Python, and what it needs: as `wheels`, and installed in `site`.
+
+    The simulator times nothing, so by default PyCUDA's bindings are built the quick way.
+    """
 
     def build(folder):
-        print(f"cudasim: building PyCUDA {PYCUDA_VERSION}, once; it takes about 2 minutes", file=sys.stderr)
+        print(f"cudasim: building PyCUDA {PYCUDA_VERSION}, once; it takes a minute or two", file=sys.stderr)
         scratch = folder / "scratch"
         run(python, "-m", "venv", scratch)  # leaves the caller's environment as it is
         pip = [scratch / "bin" / "python", "-m", "pip", "--disable-pip-version-check"]
@@ -127,14 +140,15 @@ def build_pycuda(cache, toolkit, python):
             "CUDA_INC_DIR": [str(toolkit.include)],
             "CUDADRV_LIB_DIR": [str(scratch)],
             "CUDA_ENABLE_CURAND": False,
-            "CXXFLAGS": ["-g0"],
+            "CXXFLAGS": [optimization, "-g0", "-w"],
             "LDFLAGS": ["-s"],
         }
         source = scratch / f"pycuda-{PYCUDA_VERSION}"
         (source / "siteconf.py").write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))
-        run(*pip, "wheel", *alone, source, "-w", folder)
-        run(*pip, "install", "--target", folder / "site", next(folder.glob("pycuda-*.whl")))
+        join_sources(source / "bpl-subset" / "bpl_subset" / "libs" / "python" / "src")
+        run(*pip, "wheel", "--no-build-isolation", source, "-w", folder / "wheels")
+        run(*pip, "install", "--no-index", "--target", folder / "site", *folder.glob("wheels/*.whl"))
         shutil.rmtree(scratch)
 
     abi = run(python, "-c", "import sysconfig; print(sysconfig.get_config_var('SOABI'))").split()[-1]
-    return build_once(cache / f"pycuda-{PYCUDA_VERSION}-cuda{toolkit.version}-{abi}", build)
+    return build_once(cache / f"pycuda-{PYCUDA_VERSION}-cuda{toolkit.version}-{abi}{optimization}", build)

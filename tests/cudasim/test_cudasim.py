@@ -1,7 +1,6 @@
 """The simulator gives right answers for right kernels, and catches the faults that it claims to."""
 
 import ctypes
-import os
 import signal
 import subprocess
 import sys
@@ -18,11 +17,6 @@ from cudasim.build import build_once
 from cudasim.instructions import translate_instruction
 
 KERNELS = Path(__file__).with_name("test_kernels.cu")
-
-
-def simulated(test):
-    needs_simulator = pytest.mark.skipif("SIM_LIBCUDA" not in os.environ, reason="tests the simulator itself")
-    return pytest.mark.cuda(needs_simulator(test))
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +65,7 @@ def evaluate(gpu, c_type, expressions, *inputs, options=()):
 # ---- Right kernels
 
 
-@simulated
+@pytest.mark.simulator
 @pytest.mark.parametrize("seed", "012")
 @pytest.mark.parametrize("columns", [1, 31, 1000])
 def test_softmax_in_any_thread_order(gpu, columns, seed, monkeypatch):
@@ -82,7 +76,7 @@ def test_softmax_in_any_thread_order(gpu, columns, seed, monkeypatch):
     assert_allclose(y.get(), scipy.special.softmax(x, axis=1), rtol=1e-5, atol=1e-37)
 
 
-@simulated
+@pytest.mark.simulator
 def test_pycuda_reduction_runs_only_in_lockstep(gpu, monkeypatch):
     x = normal(5000)
     assert_allclose(gpu.arrays.sum(gpu.put(x)).get(), x.sum(), rtol=1e-4)
@@ -91,7 +85,7 @@ def test_pycuda_reduction_runs_only_in_lockstep(gpu, monkeypatch):
         gpu.arrays.sum(gpu.put(x))
 
 
-@simulated
+@pytest.mark.simulator
 def test_warp_and_block_collectives(gpu):
     x = np.random.default_rng(0).integers(1 << 32, size=(2, 32), dtype="uint32")
     y = gpu.arrays.empty((2, 32, 6), "uint32")
@@ -102,14 +96,14 @@ def test_warp_and_block_collectives(gpu):
     assert_array_equal(y.get(), np.stack(expected, axis=-1))
 
 
-@simulated
+@pytest.mark.simulator
 def test_struct_argument_indexed_at_run_time(gpu):
     x, y = normal(4, 4, 4), gpu.arrays.empty((4, 4, 4), "float32")
     gpu.launch("strided_copy", "PP24si", 1, 64, y, gpu.put(x), np.array([1, 4, 16], "int64").tobytes(), 3)
     assert_array_equal(y.get(), x.T)
 
 
-@simulated
+@pytest.mark.simulator
 @pytest.mark.parametrize(("c_type", "dtype"), [("float", "float32"), ("double", "float64")])
 def test_maths_library(gpu, c_type, dtype):
     references = {f"{name}(a)": getattr(np, name) for name in "exp log log1p expm1 tanh sqrt sin cos tan".split()}
@@ -124,7 +118,7 @@ def test_maths_library(gpu, c_type, dtype):
         assert_allclose(result, expected, rtol=4 * info.eps, atol=2 * info.smallest_subnormal, err_msg=expression)
 
 
-@simulated
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     ("c_type", "dtype"),
     [("signed char", "int8"), ("int", "int32"), ("long long", "int64"), ("unsigned long long", "uint64")],
@@ -156,7 +150,7 @@ def test_integer_arithmetic(gpu, c_type, dtype):
         assert_array_equal(result, np.array(exact, "uint64").astype(dtype), err_msg=expression)
 
 
-@simulated
+@pytest.mark.simulator
 def test_rounding_follows_the_ptx(gpu):
     x = np.array([1 + 2**-12, 1e20, 1e-39], "float32")
     expressions = ["a * a + -1.00048828125f", "(int)a", "a * 0.5f"]
@@ -167,7 +161,7 @@ def test_rounding_follows_the_ptx(gpu):
     assert (halved[2], flushed[2]) == (x[2] / 2, 0)
 
 
-@simulated
+@pytest.mark.simulator
 def test_float_atomics_depend_on_the_seed(gpu, monkeypatch):
     x, totals = gpu.put(normal(4096)), set()
     for seed in "1234":
@@ -179,7 +173,7 @@ def test_float_atomics_depend_on_the_seed(gpu, monkeypatch):
     assert_allclose(list(totals), normal(4096).sum(), rtol=1e-4)
 
 
-@simulated
+@pytest.mark.simulator
 @pytest.mark.parametrize("transpose", [False, True])
 def test_row_major_gemm_into_unset_output(gpu, transpose):
     blas, handle = ctypes.CDLL("libcublas.so.13"), ctypes.c_void_p()
@@ -200,7 +194,7 @@ def test_row_major_gemm_into_unset_output(gpu, transpose):
 # ---- Planted faults
 
 
-@simulated
+@pytest.mark.simulator
 def test_off_by_one_and_recovery(gpu):
     x, y = gpu.put(normal(1000)), gpu.put(normal(1000))
     with pytest.raises(gpu.driver.Error, match=r"out-of-bounds read of 4 bytes in axpy, block \(3,0,0\), thread 232"):
@@ -209,7 +203,7 @@ def test_off_by_one_and_recovery(gpu):
     assert_allclose(y.get(), 3 * normal(1000), rtol=1e-6)
 
 
-@simulated
+@pytest.mark.simulator
 def test_out_of_bounds_write_use_after_free_and_misalignment(gpu):
     x = gpu.put(normal(8))
     with pytest.raises(gpu.driver.Error, match="out-of-bounds write"):
@@ -222,7 +216,7 @@ def test_out_of_bounds_write_use_after_free_and_misalignment(gpu):
         gpu.launch("axpy", "PPfq", 1, 8, stale, stale, 1, 8)
 
 
-@simulated
+@pytest.mark.simulator
 @pytest.mark.parametrize("seed", "0123")
 def test_missing_barriers(gpu, seed, monkeypatch):
     monkeypatch.setenv("SIM_SEED", seed)
@@ -235,7 +229,7 @@ def test_missing_barriers(gpu, seed, monkeypatch):
         gpu.launch("shuffle_in_a_branch", "P", 1, 32, x)
 
 
-@simulated
+@pytest.mark.simulator
 def test_uninitialised_read(gpu, monkeypatch):
     x, y = gpu.put(normal(10)), gpu.arrays.empty(10, "float32")
     with pytest.raises(gpu.driver.Error, match="uninitialised read"):
@@ -245,7 +239,7 @@ def test_uninitialised_read(gpu, monkeypatch):
     assert np.isnan(y.get()).all()
 
 
-@simulated
+@pytest.mark.simulator
 @pytest.mark.parametrize(
     ("signature", "grid", "block", "shared", "message"),
     [
@@ -261,7 +255,7 @@ def test_invalid_launch(gpu, signature, grid, block, shared, message):
         gpu.launch("axpy", signature, grid, block, 0, 0, 1, 0, shared_size=shared)
 
 
-@simulated
+@pytest.mark.simulator
 def test_host_cannot_read_device_memory():
     code = (
         "import ctypes, resource, pycuda.autoprimaryctx, pycuda.driver as driver\n"
@@ -281,7 +275,7 @@ def test_unknown_instruction_is_refused(text):
 # ---- Settings and tools
 
 
-@simulated
+@pytest.mark.simulator
 def test_logs(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("SIM_LAUNCH_LOG", str(tmp_path / "launches"))
     monkeypatch.setenv("SIM_TRANSFER_LOG", str(tmp_path / "transfers"))
@@ -293,7 +287,7 @@ def test_logs(gpu, tmp_path, monkeypatch):
     assert (tmp_path / "transfers").read_text() == "to_device 40\nto_host 40\n"
 
 
-@simulated
+@pytest.mark.simulator
 def test_memory_limit(gpu, monkeypatch):
     free, total = gpu.driver.mem_get_info()
     monkeypatch.setenv("SIM_MEMORY_BYTES", str(total - free + (1 << 30)))
@@ -302,7 +296,7 @@ def test_memory_limit(gpu, monkeypatch):
     gpu.driver.mem_alloc(1000).free()
 
 
-@simulated
+@pytest.mark.simulator
 def test_device_count(gpu, monkeypatch):
     monkeypatch.setenv("SIM_DEVICES", "2")
     context = gpu.driver.Device(1).retain_primary_context()
@@ -315,7 +309,7 @@ def test_device_count(gpu, monkeypatch):
         gpu.driver.Device(2)
 
 
-@simulated
+@pytest.mark.simulator
 def test_nvcc_takes_an_output_path_and_reports_errors(gpu, tmp_path):
     source, output = tmp_path / "a kernel.cu", tmp_path / "image.tmp"
     command = ["nvcc", "--cubin", "-arch=sm_90", "-Xptxas", "-v", "-o", output, source]

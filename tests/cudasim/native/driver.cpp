@@ -74,6 +74,8 @@ CUresult sim::check_ready(bool needs_context) {
     return CUDA_SUCCESS;
 }
 
+CUdevice sim::current_device() { return reinterpret_cast<Context *>(context_stack.back())->device; }
+
 // Read at each use, so that a test can change it in a running process.
 long sim::setting(const char *variable, long fallback) {
     const char *value = getenv(variable);
@@ -186,7 +188,7 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
 
 CUresult cuCtxGetDevice(CUdevice *device) {
     NEED_CONTEXT();
-    *device = reinterpret_cast<Context *>(context_stack.back())->device;
+    *device = current_device();
     return CUDA_SUCCESS;
 }
 

@@ -17,6 +17,7 @@ constexpr unsigned MAX_GRID_X = 0x7FFFFFFF, MAX_GRID_YZ = 65535, MAX_BLOCK_Z = 6
 extern std::mutex api_lock;
 CUresult fail(CUresult code, const std::string &message);  // keeps the message for cuGetErrorString
 CUresult check_ready(bool needs_context);
+CUdevice current_device();
 long setting(const char *variable, long fallback);
 void append_to_log(const char *variable, const std::string &line);
 

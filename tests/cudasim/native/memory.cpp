@@ -18,6 +18,7 @@ struct Allocation {
     size_t size;
     std::vector<char> written;  // for each byte
     bool is_open;
+    CUdevice device;
 
     bool holds(const char *start, size_t bytes) const {
         return start >= base && bytes <= size && size_t(start - base) <= size - bytes;
@@ -135,7 +136,7 @@ CUresult cuMemAlloc(CUdeviceptr *pointer, size_t bytes) {
     char *base = arena_next;
     arena_next += (bytes + 2 * GAP - 1) / GAP * GAP;
     bytes_in_use += bytes;
-    allocations[base] = {base, bytes, std::vector<char>(bytes), false};
+    allocations[base] = {base, bytes, std::vector<char>(bytes), false, current_device()};
     memset(open_range(base, bytes)->base, 0xFF, bytes);  // NaN as a float, -1 as an integer
     close_device_memory();
     *pointer = CUdeviceptr(base);
@@ -149,6 +150,17 @@ CUresult cuMemFree(CUdeviceptr pointer) {
     madvise(found->second.base, found->second.size, MADV_DONTNEED);
     bytes_in_use -= found->second.size;
     allocations.erase(found);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+    NEED_INIT();
+    if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+        return fail(CUDA_ERROR_NOT_SUPPORTED, "attribute not simulated");
+    Allocation *allocation = open_range((void *)pointer, 1);
+    close_device_memory();
+    if (!allocation) return fail(CUDA_ERROR_INVALID_VALUE, "not in an allocation");
+    *static_cast<int *>(value) = allocation->device;
     return CUDA_SUCCESS;
 }
 

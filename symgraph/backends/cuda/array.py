@@ -1,0 +1,191 @@
+"""Arrays in device memory."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from symgraph.backends.cuda.device import Device
+
+__all__ = ["DeviceArray"]
+
+DEFAULT_STREAM = 1  # as `__cuda_array_interface__` numbers it
+
+
+class DeviceArray:
+    """A C-contiguous array on a GPU. `np.asarray` copies it to the host; torch and CuPy can use it where it is.
+
+    `owner` keeps the memory alive. An empty array has no memory, and the address 0.
+    """
+
+    __slots__ = ("__weakref__", "address", "device", "dtype", "owner", "shape", "writeable")
+
+    def __init__(
+        self,
+        device: Device,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        address: int,
+        owner: object,
+        writeable: bool = True,
+    ) -> None:
+        self.device = device
+        self.shape = shape
+        self.dtype = dtype
+        self.address = 0 if 0 in shape else address
+        self.owner = owner
+        self.writeable = writeable
+
+    @classmethod
+    def empty(cls, device: Device, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
+        """A new array whose elements are not set."""
+        array = cls(device, tuple(map(operator.index, shape)), check_dtype(np.dtype(dtype)), 0, None)
+        if min(array.shape, default=0) < 0:
+            raise ValueError(f"An array cannot have the shape {array.shape}.")
+        if size := array.nbytes:
+            block = device.pool.allocate(size, array)
+            array.owner, array.address = block, block.address
+        return array
+
+    @classmethod
+    def from_host(cls, device: Device, value: ArrayLike) -> DeviceArray:
+        """A copy of a host array in any layout."""
+        host = np.asarray(value)
+        array = cls.empty(device, host.shape, host.dtype.newbyteorder("="))
+        array.set(host)
+        return array
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device=cuda{self.device.ordinal})"
+
+    def get(self) -> np.ndarray:
+        """A copy on the host. This waits for the device."""
+        host = np.empty(self.shape, self.dtype)
+        if self.address:
+            with self.device as device:
+                device.driver.memcpy_dtoh(host, self.address)
+        return host
+
+    def set(self, value: DeviceArray | np.ndarray) -> None:
+        """Overwrite the elements with those of a host or device array of the same shape and dtype."""
+        self._require_writeable()
+        if value.shape != self.shape or value.dtype.newbyteorder("=") != self.dtype:
+            raise ValueError(f"{self} cannot be set from an array of shape {value.shape} and dtype {value.dtype}.")
+        if not self.address:
+            return
+        with self.device as device:
+            if not isinstance(value, DeviceArray) or value.device is not device:
+                device.driver.memcpy_htod(self.address, np.asarray(value, self.dtype, order="C"))
+            elif value.address != self.address:
+                source = value.copy() if self.overlaps(value) else value
+                device.driver.memcpy_dtod(self.address, source.address, self.nbytes)
+
+    def copy(self) -> DeviceArray:
+        """A copy on the same device."""
+        array = DeviceArray.empty(self.device, self.shape, self.dtype)
+        array.set(self)
+        return array
+
+    def fill_bytes(self, byte: int) -> None:
+        """Set every byte: 0 gives zeros, and 0xFF gives NaN."""
+        self._require_writeable()
+        if self.address:
+            with self.device as device:
+                device.driver.memset_d8(self.address, byte, self.nbytes)
+
+    def overlaps(self, other: DeviceArray) -> bool:
+        """Whether the two share memory."""
+        return self.address < other.address + other.nbytes and other.address < self.address + self.nbytes
+
+    def view(self, shape: Sequence[int], dtype: DTypeLike | None = None, offset: int = 0) -> DeviceArray:
+        """The memory from `offset` bytes in, seen with another shape, and perhaps another dtype."""
+        item = self.dtype if dtype is None else np.dtype(dtype)
+        view = DeviceArray(self.device, tuple(shape), item, self.address + offset, self.owner, self.writeable)
+        if offset < 0 or min(shape, default=0) < 0 or offset + view.nbytes > self.nbytes:
+            raise ValueError(f"{view} at byte {offset} does not lie inside {self}.")
+        if view.address % item.itemsize:
+            raise ValueError(f"{view} at byte {offset} is not aligned.")
+        return view
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("An array with no axes has no length.")
+        return self.shape[0]
+
+    def __getitem__(self, index: int | slice) -> DeviceArray:
+        """A view of one row, or of adjacent rows."""
+        length, row_shape = len(self), self.shape[1:]
+        row_bytes = math.prod(row_shape) * self.dtype.itemsize
+        if isinstance(index, slice) and index.step in (None, 1):
+            start, stop, _ = index.indices(length)
+            return self.view((max(stop - start, 0), *row_shape), offset=start * row_bytes)
+        if isinstance(index, bool) or not isinstance(index, int | np.integer):
+            raise TypeError(
+                f"A device array takes an integer or a slice without a step, not {index!r}. "
+                "For other indexing, copy it to the host with np.asarray."
+            )
+        if not -length <= index < length:
+            raise IndexError(f"Index {index} is out of bounds for axis 0, of length {length}.")
+        return self.view(row_shape, offset=int(index) % length * row_bytes)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A device array cannot be used on the host without a copy.")
+        return np.asarray(self.get(), dtype)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self.address, not self.writeable),
+            "strides": None,
+            "stream": DEFAULT_STREAM,
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self.get())
+
+    def __int__(self) -> int:
+        return int(self.get())
+
+    def __float__(self) -> float:
+        return float(self.get())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds a NumPy array, so that it loads on a machine without a GPU."""
+        return np.asarray, (self.get(),)
+
+    def __copy__(self) -> DeviceArray:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> DeviceArray:
+        return self.copy()
+
+    def _require_writeable(self) -> None:
+        if not self.writeable:
+            raise ValueError(f"{self} is read-only.")
+
+
+def check_dtype(dtype: np.dtype) -> np.dtype:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8 or not dtype.isnative:
+        raise TypeError(f"A device array holds booleans, integers or floats in native byte order, not {dtype}.")
+    return dtype

@@ -1,0 +1,149 @@
+"""Matrix products by cuBLAS, through ctypes. On one stream and without atomics, its results repeat bit for bit."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from symgraph.backends.cuda.device import Device
+from symgraph.backends.cuda.toolkit import CudaError
+from symgraph.flags import config
+
+__all__ = ["Cublas", "Product", "Strides", "find_cublas"]
+
+_DEFAULT_MATH = 0  # full precision: TF32 is another mode
+_ALLOCATION_FAILED = 3
+_STATUS_NAMES = {1: "NOT_INITIALIZED", 7: "INVALID_VALUE", 8: "ARCH_MISMATCH", 13: "EXECUTION_FAILED"}
+_LARGEST_INT = 2**31 - 1
+_PRECISIONS = {"float32": ("S", ctypes.c_float), "float64": ("D", ctypes.c_double)}
+
+# Takes the addresses of a, b and c. Call it inside `with device:`; it does not wait.
+Product = Callable[[int, int, int], None]
+
+
+class Strides(NamedTuple):
+    """How a stack of matrices lies in memory, in elements. A `batch` of 0 repeats one matrix."""
+
+    row: int
+    column: int
+    batch: int = 0
+
+    @property
+    def transposed(self) -> Strides:
+        return Strides(self.column, self.row, self.batch)
+
+
+class _Layout(NamedTuple):
+    """A matrix as cuBLAS takes it: in column-major order, perhaps transposed."""
+
+    is_transposed: bool
+    leading: int
+
+
+def _layout(rows: int, columns: int, strides: Strides) -> _Layout | None:
+    for is_transposed, (inner, outer), (step, jump, _) in (
+        (False, (rows, columns), strides),
+        (True, (columns, rows), strides.transposed),
+    ):
+        leading = inner if outer == 1 else jump  # the stride of an axis of length 1 means nothing
+        if (inner == 1 or step == 1) and inner <= leading <= _LARGEST_INT:
+            return _Layout(is_transposed, leading)
+    return None
+
+
+class Cublas:
+    """A cuBLAS handle on one device, kept until the process ends."""
+
+    def __init__(self, device: Device, library: ctypes.CDLL) -> None:
+        self.device = device
+        self.library_name: str = library._name
+        self._library = library
+        self._handle = ctypes.c_void_p()
+        self._lock = threading.Lock()
+        with device:
+            status = library.cublasCreate_v2(ctypes.byref(self._handle))
+            if status:  # it needs memory, and does not always say so
+                device.pool.release_unused()
+                status = library.cublasCreate_v2(ctypes.byref(self._handle))
+            self._check(status)
+            self._check(library.cublasSetMathMode(self._handle, _DEFAULT_MATH))
+
+    def prepare(
+        self, dtype: str, batches: int, m: int, n: int, k: int, a: Strides, b: Strides, c: Strides
+    ) -> Product | None:
+        """c[m, n] = a[m, k] b[k, n] for each batch, or None if cuBLAS cannot do it. c need not be initialised.
+
+        It takes floats, no length of 0, and matrices with adjacent elements along one axis and no overlap.
+        """
+        if dtype not in _PRECISIONS or not all(0 < length <= _LARGEST_INT for length in (batches, m, n, k)):
+            return None
+        if min(a.batch, b.batch, c.batch) < 0 or (batches > 1 and c.batch == 0):
+            return None
+        # A row-major c is the column-major transpose: c' = b' a'.
+        swapped = self._prepare_column_major(dtype, batches, n, m, k, b.transposed, a.transposed, c.transposed)
+        if swapped is not None:
+            return lambda a_address, b_address, c_address: swapped(b_address, a_address, c_address)
+        return self._prepare_column_major(dtype, batches, m, n, k, a, b, c)
+
+    def _prepare_column_major(
+        self, dtype: str, batches: int, m: int, n: int, k: int, a: Strides, b: Strides, c: Strides
+    ) -> Product | None:
+        left, right, result = _layout(m, k, a), _layout(k, n, b), _layout(m, n, c)
+        if left is None or right is None or result is None or result.is_transposed:
+            return None
+        letter, number = _PRECISIONS[dtype]
+        gemm = self._library[f"cublas{letter}gemmStridedBatched"]
+        pointer, integer = ctypes.c_void_p, ctypes.c_int
+        matrix = [pointer, integer, ctypes.c_longlong]
+        gemm.argtypes = [pointer, *[integer] * 5, pointer, *matrix, *matrix, pointer, *matrix, integer]
+        one, zero = ctypes.pointer(number(1)), ctypes.pointer(number(0))
+        head = (self._handle, left.is_transposed, right.is_transposed, m, n, k, one)
+
+        def product(a_address: int, b_address: int, c_address: int) -> None:
+            operands = (a_address, left.leading, a.batch, b_address, right.leading, b.batch)
+            with self._lock:
+                status = gemm(*head, *operands, zero, c_address, result.leading, c.batch, batches)
+            self._check(status)
+
+        return product
+
+    def _check(self, status: int) -> None:
+        if status == _ALLOCATION_FAILED:
+            raise MemoryError(f"{self.device} is out of memory for cuBLAS. {self.device.pool.usage()}")
+        if status:
+            raise CudaError(
+                f"cuBLAS ({self.library_name}) failed on {self.device} with status "
+                f"{_STATUS_NAMES.get(status, status)}. The flag cuda.cublas=False does without it."
+            )
+
+
+def find_cublas(device: Device) -> Cublas | None:
+    """cuBLAS on this device, or None if it is not installed or the flag cuda.cublas is off."""
+    return _open(device) if config.cuda.cublas else None
+
+
+@functools.cache
+def _open(device: Device) -> Cublas | None:
+    for candidate in _candidates(device.driver.get_version()[0]):
+        try:
+            library = ctypes.CDLL(candidate)
+        except OSError:
+            continue
+        return Cublas(device, library)
+    return None
+
+
+def _candidates(major: int) -> Iterator[str]:
+    """Where the cuBLAS of PyCUDA's CUDA version may be: on the loader's path, in NVIDIA's wheel, or in a toolkit."""
+    name = f"cublas64_{major}.dll" if os.name == "nt" else f"libcublas.so.{major}"
+    yield name
+    folders = [Path(entry, "nvidia", package, "lib") for entry in sys.path for package in (f"cu{major}", "cublas")]
+    toolkits = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"])
+    folders += [Path(toolkit, "lib64") for toolkit in toolkits]
+    yield from (str(folder / name) for folder in folders if folder.is_absolute() and os.path.isfile(folder / name))

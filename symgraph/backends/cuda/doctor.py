@@ -1,0 +1,61 @@
+"""Facts about the GPU set-up, for `symgraph doctor`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from symgraph.backends.cuda.cublas import find_cublas
+from symgraph.backends.cuda.device import open_device, ordinal_of
+from symgraph.backends.cuda.memory import format_bytes
+from symgraph.backends.cuda.toolkit import CudaError, find_nvcc, load_driver
+from symgraph.flags import config
+
+__all__ = ["describe"]
+
+
+def describe(target: str = "cuda") -> tuple[dict[str, str], list[str]]:
+    """What was found, and the problems that stop `target` from working, each with its remedy."""
+    facts: dict[str, str] = {}
+    problems: list[str] = []
+    probes: list[Callable[[], dict[str, str]]] = [_driver, _nvcc, lambda: _device(target), lambda: _cublas(target)]
+    for probe in probes:
+        try:
+            facts |= probe()
+        except (CudaError, MemoryError) as error:
+            if str(error) not in problems:
+                problems.append(str(error))
+    return facts, problems
+
+
+def _driver() -> dict[str, str]:
+    driver = load_driver()
+    import pycuda
+
+    major, minor = divmod(driver.get_driver_version() // 10, 100)
+    return {
+        "PyCUDA": "{}, built for CUDA {}.{}".format(pycuda.VERSION_TEXT, *driver.get_version()),
+        "driver": f"supports CUDA {major}.{minor}",
+        "GPUs": str(driver.Device.count()),
+    }
+
+
+def _nvcc() -> dict[str, str]:
+    nvcc = find_nvcc()
+    return {"nvcc": f"{nvcc.version} at {nvcc.path}"}
+
+
+def _device(target: str) -> dict[str, str]:
+    with open_device(ordinal_of(target)) as device:
+        free, total = device.driver.mem_get_info()
+    return {
+        "device": f"{device}, {device.architecture}, {device.multiprocessors} multiprocessors",
+        "memory": f"{format_bytes(free)} free of {format_bytes(total)}",
+    }
+
+
+def _cublas(target: str) -> dict[str, str]:
+    cublas = find_cublas(open_device(ordinal_of(target)))
+    if cublas is not None:
+        return {"cuBLAS": cublas.library_name}
+    absent = "not installed (`pip install nvidia-cublas`)" if config.cuda.cublas else "off (flag cuda.cublas)"
+    return {"cuBLAS": f"{absent}, so matrix products use symgraph's own kernel"}

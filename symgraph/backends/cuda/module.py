@@ -1,0 +1,116 @@
+"""A compiled module on a device, and prepared launches of its kernels."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from symgraph.backends.cuda.device import Device
+from symgraph.backends.cuda.toolkit import CudaError, find_nvcc
+
+__all__ = ["MAX_PARAMETER_BYTES", "Kernel", "Module", "Parameter", "Signature"]
+
+MAX_PARAMETER_BYTES = 4096  # what every driver accepts
+_FORMATS = {
+    "bool": "?",
+    "i8": "b",
+    "i16": "h",
+    "i32": "i",
+    "i64": "q",
+    "u8": "B",
+    "u16": "H",
+    "u32": "I",
+    "u64": "Q",
+    "f32": "f",
+    "f64": "d",
+}
+
+
+class Parameter(NamedTuple):
+    """A kernel's parameter. Its type is a scalar of the prelude ("i64"), or a pointer ("const f32 *__restrict__")."""
+
+    c_type: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The one list behind both a kernel's declaration and the packing of its arguments, so the two cannot differ."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    block: tuple[int, int, int] = (256, 1, 1)
+
+    def __post_init__(self) -> None:
+        size = struct.calcsize(self.format)
+        if size > MAX_PARAMETER_BYTES:
+            raise ValueError(f"The parameters of {self.name} take {size} bytes; the limit is {MAX_PARAMETER_BYTES}.")
+
+    @property
+    def format(self) -> str:
+        return "".join("P" if "*" in c_type else _FORMATS[c_type] for c_type, _ in self.parameters)
+
+    @property
+    def declaration(self) -> str:
+        """All that comes before the kernel's body. The bound keeps its registers few enough for its block."""
+        threads = self.block[0] * self.block[1] * self.block[2]
+        parameters = ", ".join(f"{c_type} {name}" for c_type, name in self.parameters)
+        return f'extern "C" __global__ void __launch_bounds__({threads}) {self.name}({parameters})'
+
+
+class Module:
+    """`source`, after the prelude, compiled for a device and loaded. It stays loaded while a kernel of it lives."""
+
+    _loaded: Any = None
+
+    def __init__(self, device: Device, source: str) -> None:
+        self.device = device
+        nvcc = find_nvcc()
+        image = nvcc.compile(source, device.architecture)
+        with device:
+            device.retired.clear()
+            try:
+                self._loaded = device.driver.module_from_buffer(image)
+            except device.driver.MemoryError:
+                device.pool.release_unused()
+                self._loaded = device.driver.module_from_buffer(image)
+            except device.driver.Error as error:
+                raise CudaError(
+                    f"{device} cannot load what nvcc {nvcc.version} compiled ({error}). If the driver is older "
+                    "than the toolkit, update it: `symgraph doctor` shows both versions."
+                ) from error
+
+    def kernel(self, signature: Signature) -> Kernel:
+        with self.device:
+            return Kernel(self, signature, self._loaded.get_function(signature.name).prepare([signature.format]))
+
+    def __del__(self) -> None:
+        if self._loaded is not None:
+            self.device.retired.append(self._loaded)
+
+
+class Kernel:
+    """A kernel whose launches are prepared."""
+
+    def __init__(self, module: Module, signature: Signature, function: Any) -> None:
+        self.module = module
+        self.signature = signature
+        self._launch = function.prepared_call
+
+    def __call__(self, grid: tuple[int, ...], *arguments: float) -> None:
+        """Launch it, inside `with device:`, without waiting. Pass Python numbers, and addresses for pointers.
+
+        An empty grid launches nothing.
+        """
+        if 0 in grid:
+            return
+        try:
+            self._launch(grid, self.signature.block, *arguments)
+        except self.module.device.driver.Error as error:
+            if isinstance(error, self.module.device.driver.MemoryError):
+                raise
+            raise CudaError(
+                f"{self.module.device} reported a failure at the launch of {self.signature.name}, which may come "
+                f"from an earlier kernel: {error}"
+            ) from error

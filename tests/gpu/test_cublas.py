@@ -1,0 +1,80 @@
+"""Matrix products through cuBLAS, in every layout that it takes."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from symgraph.backends.cuda.array import DeviceArray
+from symgraph.backends.cuda.cublas import Strides, find_cublas
+from symgraph.flags import config
+
+pytestmark = pytest.mark.cuda
+
+# Each makes a view of this shape into a new array.
+LAYOUTS = {
+    "rows": lambda new, batches, m, n: new((batches, m, n)),
+    "columns": lambda new, batches, m, n: new((batches, n, m)).transpose(0, 2, 1),
+    "padded": lambda new, batches, m, n: new((m, batches, n + 3))[:, :, :n].transpose(1, 0, 2),
+    "repeated": lambda new, batches, m, n: np.broadcast_to(new((m, n)), (batches, m, n)),
+}
+
+
+@pytest.fixture
+def cublas(device):
+    config.cuda.pool = False
+    config.cuda.cublas = True
+    return find_cublas(device) or pytest.skip("cuBLAS is not installed")
+
+
+def strides_of(view):
+    batch, row, column = (stride // view.itemsize for stride in view.strides)
+    return Strides(row, column, batch)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("batches", "m", "n", "k"), [(1, 5, 4, 3), (3, 64, 32, 48), (2, 1, 6, 5), (2, 4, 1, 1)])
+def test_products(device, cublas, dtype, batches, m, n, k):
+    """The tolerance is one that TF32 would miss, and the result starts as NaN."""
+    generator = np.random.default_rng(0)
+
+    def random(shape):
+        return generator.uniform(1, 2, shape).astype(dtype).copy()
+
+    for left, right, out in itertools.product(LAYOUTS, LAYOUTS, ["rows", "columns", "padded"]):
+        a, b = LAYOUTS[left](random, batches, m, k), LAYOUTS[right](random, batches, k, n)
+        c = LAYOUTS[out](lambda shape: np.full(shape, np.nan, dtype), batches, m, n)
+        stores = [view if view.base is None else view.base for view in (a, b, c)]
+        arrays = [DeviceArray.from_host(device, store) for store in stores]
+        product = cublas.prepare(dtype, batches, m, n, k, *map(strides_of, (a, b, c)))
+        with device:
+            product(*(array.address for array in arrays))
+        stores[2][...] = arrays[2]
+        assert_allclose(c, a.astype("float64") @ b, rtol=16 * np.finfo(dtype).eps, err_msg=f"{left} {right} {out}")
+        assert np.isnan(stores[2]).sum() == stores[2].size - c.size
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dtype": "int32"},
+        {"k": 0},
+        {"m": 2**31},
+        {"a": Strides(8, 2)},
+        {"a": Strides(-4, 1)},
+        {"b": Strides(0, 1)},
+        {"b": Strides(2**31, 1)},
+        {"batches": 2},
+    ],
+)
+def test_what_cublas_cannot_do_is_declined(cublas, change):
+    dense = Strides(4, 1)
+    plain = {"dtype": "float32", "batches": 1, "m": 4, "n": 4, "k": 4, "a": dense, "b": dense, "c": dense}
+    assert cublas.prepare(**plain) is not None
+    assert cublas.prepare(**plain | change) is None
+
+
+def test_flag_turns_it_off(device, cublas):
+    config.cuda.cublas = False
+    assert find_cublas(device) is None

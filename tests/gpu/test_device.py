@@ -1,0 +1,185 @@
+"""Finding the GPU, its context across threads and forks, and its memory."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from symgraph.backends.cuda import toolkit
+from symgraph.backends.cuda.array import DeviceArray
+from symgraph.backends.cuda.device import get_device
+from symgraph.backends.cuda.doctor import describe
+from symgraph.backends.cuda.toolkit import CudaUnavailableError
+from symgraph.flags import config
+
+IMPORTS = """
+import os, sys, threading
+import numpy as np
+from symgraph.backends.cuda.array import DeviceArray
+from symgraph.backends.cuda.device import get_device
+"""
+
+
+def run(code, **environment):
+    command = [sys.executable, "-c", IMPORTS + textwrap.dedent(code)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=120)
+
+
+# ---- What is missing
+
+
+def test_importing_loads_no_pycuda():
+    done = run("import symgraph.backends.cuda.doctor, symgraph.backends.cuda.exchange; print('pycuda' in sys.modules)")
+    assert done.stdout == "False\n", done.stderr
+
+
+def test_one_error_lists_all_that_is_missing(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "pycuda", None)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(CudaUnavailableError, match=r"(?s)device=cuda99 .*pip install pycuda.*nvcc is not on PATH"):
+        get_device("cuda99")
+    facts, problems = describe("cuda99")
+    assert (facts, len(problems)) == ({}, 2)
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        ("libcuda.so.1: cannot open shared object file", "NVIDIA driver was not found"),
+        ("libcurand.so.10: cannot open shared object file", "PyCUDA 1.0 is installed, but .*libcurand"),
+    ],
+)
+def test_pycuda_that_cannot_be_loaded(cause, message, tmp_path):
+    (tmp_path / "pycuda").mkdir()
+    (tmp_path / "pycuda" / "__init__.py").write_text("VERSION_TEXT = '1.0'")
+    (tmp_path / "pycuda" / "driver.py").write_text(f"raise ImportError({cause!r})")
+    done = run(f"sys.path.insert(0, {str(tmp_path)!r}); get_device()")
+    assert re.search(message, done.stderr), done.stderr
+
+
+def test_nvcc_that_does_not_run(monkeypatch, tmp_path):
+    (tmp_path / "nvcc").write_text("#!/bin/sh\nexit 3")
+    (tmp_path / "nvcc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(CudaUnavailableError, match="does not run"):
+        toolkit.find_nvcc()
+
+
+@pytest.mark.cuda
+def test_missing_devices():
+    with pytest.raises(CudaUnavailableError, match="no GPU cuda99. The driver sees: cuda0"):
+        get_device("cuda99")
+    done = run("get_device()", SIM_DEVICES="0", CUDA_VISIBLE_DEVICES="")
+    assert "sees no GPU" in done.stderr and "CUDA_VISIBLE_DEVICES=''" in done.stderr
+
+
+@pytest.mark.cuda
+def test_doctor(device):
+    facts, problems = describe()
+    assert not problems
+    assert device.architecture in facts["device"] and {"PyCUDA", "driver", "nvcc", "memory", "cuBLAS"} < facts.keys()
+
+
+# ---- The context
+
+
+@pytest.mark.cuda
+def test_context_is_current_only_inside_the_block(device):
+    current = device.driver.Context.get_current
+    assert get_device("cuda0") is device and current() is None
+    with pytest.raises(KeyError), device:
+        with device:
+            assert current() is not None
+        assert current() is not None
+        raise KeyError
+    assert current() is None
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pool", [True, False])
+def test_arrays_made_and_dropped_in_different_threads(device, pool):
+    config.cuda.pool = pool
+    before = device.pool.used_bytes
+    with warnings.catch_warnings(record=True) as complaints, ThreadPoolExecutor(4) as threads:
+        warnings.simplefilter("always")
+        arrays = list(threads.map(lambda i: DeviceArray.from_host(device, np.full(100, i)), range(64)))
+        values = list(threads.map(lambda _: int(arrays.pop().copy()[7]), range(64)))
+    assert sorted(values) == list(range(64))
+    assert device.pool.used_bytes <= before and not complaints
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("pool", [True, False])
+def test_process_ends_quietly(pool):
+    """The device was opened by a thread that has ended, a forked child exits, and an interrupt skipped a pop."""
+    done = run(
+        """
+        kept = []
+        thread = threading.Thread(target=lambda: kept.append(DeviceArray.from_host(get_device(), [1.0, 2.0])))
+        thread.start()
+        thread.join()
+        if os.fork() == 0:
+            try:
+                kept.pop().get()
+            except RuntimeError as error:
+                print(error)
+            sys.exit(0)
+        print(os.wait()[1], kept[0].get())
+        get_device().__enter__()
+        """,
+        SYMGRAPH_FLAGS=f"cuda.pool={pool}",
+        PYTHONWARNINGS="ignore::DeprecationWarning",
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "get_context('spawn')" in done.stdout and done.stdout.endswith("0 [1. 2.]\n")
+
+
+# ---- Memory
+
+
+@pytest.mark.cuda
+def test_pool_reuses_a_block_for_a_similar_size(device):
+    config.cuda.pool = True
+    device.pool.release_unused()
+    address = device.pool.allocate(100_000).address
+    assert 100_000 <= device.pool.unused_bytes <= 112_500
+    first, second = device.pool.allocate(100_001), device.pool.allocate(100_001)
+    assert first.address == address != second.address
+
+
+@pytest.mark.cuda
+def test_without_the_pool_sizes_are_exact_and_nothing_is_kept(device):
+    config.cuda.pool = False
+    device.pool.release_unused()
+    assert device.pool.allocate(1001).size == 1001
+    assert device.pool.unused_bytes == 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [2**20, 2**50])
+def test_out_of_memory_gives_sizes_and_spoils_nothing(device, rows):
+    kept = DeviceArray.from_host(device, np.arange(5))
+    with pytest.raises(MemoryError, match=rf"shape=\({rows}, 1048576\).* needs \d+.00 TiB. .* of .* is free"):
+        DeviceArray.empty(device, (rows, 2**20), "float32")
+    assert_array_equal(kept.copy(), np.arange(5))
+
+
+@pytest.mark.simulator
+def test_pool_gives_way_before_memory_runs_out(device, monkeypatch):
+    config.cuda.pool = True
+    device.pool.release_unused()
+    with device:
+        free, total = device.driver.mem_get_info()
+    monkeypatch.setenv("SIM_MEMORY_BYTES", str(total - free + 1_000_000))
+    device.pool.allocate(600_000)
+    block = device.pool.allocate(1_000_000)  # fits only with the unused block freed, and without rounding up
+    assert block.size == 1_000_000
+    with pytest.raises(MemoryError, match="needs 100 bytes. 0 bytes of"):
+        device.pool.allocate(100)
