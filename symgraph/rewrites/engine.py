@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from symgraph.graph import Apply, Constant, Graph, Nested, Origin, Primitive, Variable, inheriting
-from symgraph.ops.views import conform
+from symgraph.ops.scalar.arithmetic import add, mul
+from symgraph.ops.views import ShapeReader, conform
 
 # A rule is not applied to what this many rules in a row have produced, and a pass has a budget of firings per node.
 # Either stops rules that undo each other.
@@ -48,7 +49,7 @@ class Context:
     """What a rule may know beyond its node, for one pass over one graph."""
 
     graph: Graph
-    # How many nodes and outputs read each variable. An estimate: fit for judging cost, never for correctness.
+    # How many nodes and outputs read each variable's elements. An estimate, fit only for judging cost.
     uses: Counter[Variable] = field(default_factory=Counter)
     # For analyses to keep their results in, each under a key of its own.
     memo: dict[Hashable, Any] = field(default_factory=dict)
@@ -56,14 +57,20 @@ class Context:
 
 def rewrite(graph: Graph, rules: Sequence[Rule], log: list[Firing] | None = None) -> Graph:
     """An equivalent graph on the same inputs, which no rule looks behind. Nested graphs are rewritten too."""
-    return _Pass(graph, rules, [] if log is None else log).run()
+    log = [] if log is None else log
+    if any(variable.owner is not None for variable in graph.inputs):
+        stand_ins = [v if v.owner is None else v.type(v.name) for v in graph.inputs]
+        rewritten = _Pass(Graph(stand_ins, graph.applied_to(stand_ins)), rules, log).run()
+        return Graph(graph.inputs, rewritten.applied_to(graph.inputs))
+    return _Pass(graph, rules, log).run()
 
 
 class _Pass:
     def __init__(self, graph: Graph, rules: Sequence[Rule], log: list[Firing]) -> None:
         self.graph, self.rules, self.log = graph, rules, log
         self.context = Context(graph)
-        self.original_uses = Counter([*graph.outputs, *(v for node in graph.nodes for v in node.inputs)])
+        read = (v for node in graph.nodes if not isinstance(node.op, ShapeReader) for v in node.inputs)
+        self.original_uses = Counter([*graph.outputs, *read])
         self.budget = _FIRINGS_PER_NODE * (len(graph.nodes) + 8)
         self.final: dict[Variable, Variable] = {variable: variable for variable in graph.inputs}
         self.context.uses.update({variable: self.original_uses[variable] for variable in graph.inputs})
@@ -157,7 +164,8 @@ class _Pass:
 
 def _signature(node: Apply, op: Any, inputs: Sequence[Variable]) -> Hashable:
     # The outputs' types are part of it, since floatX may have changed between two equal expressions.
-    signature = (op, tuple(inputs), tuple(output.type for output in node.outputs))
+    operands = frozenset(inputs) if op is add or op is mul else tuple(inputs)
+    signature = (op, operands, tuple(output.type for output in node.outputs))
     try:
         hash(signature)
     except TypeError:  # a user's op that defines __eq__ alone

@@ -1,0 +1,325 @@
+"""Range analysis: bounds on the elements of each variable of a graph, worked out on demand."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.analysis.conditions import Facts, facts_from, seen
+from symgraph.analysis.fixed_point import fixed_point
+from symgraph.analysis.interval import Hazard, Interval, Numbers, join_all, padded
+from symgraph.analysis.scalar_ranges import Outcome, scalar_range
+from symgraph.analysis.shapes import Axis, equal_lengths, index_axes
+from symgraph.analysis.tensor_ranges import count, opaque_range, tensor_range
+from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable, describe, inheriting, is_float
+from symgraph.ops.branch import Branch
+from symgraph.ops.elemwise import SCALARS, Elemwise
+from symgraph.ops.gathering import Take
+from symgraph.ops.reduction import Reduce
+from symgraph.ops.scalar.arithmetic import mul, sqr, sub, true_div
+from symgraph.ops.scalar.logic import switch
+from symgraph.ops.scan import Scan
+from symgraph.ops.slicing import Slice
+from symgraph.ops.views import Dim, DimShuffle, Iota, Movement, Rebroadcast
+
+__all__ = ["Interval", "Numbers", "Ranges"]
+
+Key = Variable | Axis
+Given = Mapping[Any, Interval | tuple[float, float]]
+
+# How many nodes behind a switch are looked at again under its condition.
+_REFINED_NODES = 48
+
+
+class _Missing(Exception):
+    """Raised in place of a recursive call, so that a deep graph needs no deep stack."""
+
+    def __init__(self, keys: Sequence[Key]) -> None:
+        self.keys = keys
+
+
+class Ranges:
+    """The ranges of variables, given `(lo, hi)` or an Interval for some. Other inputs are any finite values.
+
+    By default they bound what a run computes, rounding included. With `exact` they bound the real-number function,
+    on arrays that are not empty.
+    """
+
+    def __init__(self, given: Given | None = None, exact: bool = False, numbers: Numbers | None = None) -> None:
+        self.numbers = numbers or (Numbers.REALS if exact else Numbers.FLOATS)
+        self._known: dict[Key, Interval] = {key: self._checked(key, value) for key, value in (given or {}).items()}
+        self._hazards: dict[Apply, tuple[Hazard, ...]] = {}
+        self._inner: dict[Apply, Sequence[Ranges]] = {}
+        self._equal_lengths: dict[Axis, list[Axis | Variable]] = {}
+        self._expansions: dict[Apply, Sequence[Variable] | None] = {}
+
+    def of(self, key: Key) -> Interval:
+        """The range of a variable's elements, or of the length of an `Axis`."""
+        stack = [key]
+        while stack:
+            if stack[-1] in self._known:
+                stack.pop()
+                continue
+            try:
+                self._work_out(stack[-1])
+            except _Missing as missing:
+                stack += missing.keys
+        return self._known[key]
+
+    def hazards(self, node: Apply, facts: Facts | None = None) -> tuple[Hazard, ...]:
+        """How the node can make a NaN or an infinity, at the elements where `facts` hold."""
+        for variable in (*node.inputs, *node.outputs):
+            self.of(variable)
+        if facts and isinstance(node.op, Elemwise):
+            refined = self._refiner(facts, self.of)
+            return self._elementwise(node, [refined(variable, None) for variable in node.inputs], self.of)[1]
+        return self._hazards.get(node, ())
+
+    def inside(self, node: Apply) -> Sequence[Ranges]:
+        """For a Nested op, the ranges in each of its graphs."""
+        if node not in self._inner:
+            self._nested(node, self.of)
+        return self._inner[node]
+
+    def _checked(self, key: Key, value: Any) -> Interval:
+        if isinstance(value, Interval):
+            return value
+        if not isinstance(key, Variable):
+            raise TypeError(f"The keys of ranges must be variables, not {key!r}.")
+        try:
+            lo, hi = (float(end) for end in value)
+        except (TypeError, ValueError):
+            raise TypeError(f"The range of {describe(key)} must be two numbers (lo, hi), not {value!r}.") from None
+        if not lo <= hi:
+            raise ValueError(f"The range of {describe(key)} must have lo <= hi, but it is {value!r}.")
+        # An infinite end stands for no bound.
+        bounds = self.numbers.stored(Interval(lo, hi), key.dtype) if is_float(key.dtype) else Interval(lo, hi)
+        interval = self.numbers.tightened(bounds.meet(self.numbers.unknown(key.dtype)), key.dtype)
+        if interval.is_empty:
+            raise ValueError(f"The range {value!r} of {describe(key)} holds no finite {key.dtype}.")
+        return interval
+
+    def _lookup(self, key: Key) -> Interval:
+        if key not in self._known:
+            raise _Missing([key])
+        return self._known[key]
+
+    def _work_out(self, key: Key) -> None:
+        if isinstance(key, Axis):
+            self._known[key] = self._length(key)
+        elif isinstance(key, Constant):
+            self._known[key] = Interval.of_array(key.data)
+        elif key.owner is None:
+            self._known[key] = self.numbers.unknown(key.dtype)
+        else:
+            for output, interval in zip(key.owner.outputs, self._results(key.owner), strict=True):
+                self._known.setdefault(output, interval)
+
+    def _results(self, node: Apply) -> Sequence[Interval]:
+        of, op = self._lookup, node.op
+        if not isinstance(op, Dim) and (missing := [v for v in node.inputs if v not in self._known]):
+            raise _Missing(missing)
+        outcome: Outcome | None = None
+        if op == switch:
+            outcome = self._switch(node), ()
+        elif isinstance(op, Elemwise):
+            outcome = self._elementwise(node, [of(variable) for variable in node.inputs], of)
+        elif isinstance(op, Nested):
+            return self._nested(node, of)
+        elif isinstance(op, Primitive) and len(node.outputs) == 1:
+            outcome = tensor_range(node, of, self.numbers)
+        if outcome is not None:
+            self._hazards[node] = outcome[1]
+            return [outcome[0]]
+        if node not in self._expansions:
+            with inheriting(node.origin):
+                self._expansions[node] = op.expand(node) if isinstance(op, Primitive) else None
+        if (expansion := self._expansions[node]) is not None:
+            return [of(variable) for variable in expansion]
+        return [opaque_range(output.dtype, self.numbers) for output in node.outputs]
+
+    def _elementwise(self, node: Apply, given: Sequence[Interval], of: Callable[[Key], Interval]) -> Outcome:
+        assert isinstance(node.op, Elemwise)
+        scalar, dtype, numbers = node.op.scalar, node.out.dtype, self.numbers
+        dtypes = tuple(node.op.operand_dtypes(node))
+        operands = tuple(self._converted(*each) for each in zip(given, node.inputs, dtypes, strict=True))
+        if node.op == mul and node.inputs[0] is node.inputs[1]:
+            return scalar_range(sqr.scalar, operands[:1], dtypes[:1], dtype, numbers)
+        interval, hazards = scalar_range(scalar, operands, dtypes, dtype, numbers)
+        if scalar.name == "pow" and not is_float(node.inputs[1].dtype):  # a whole power takes any base
+            hazards = tuple(hazard for hazard in hazards if hazard.kind != "domain")
+        narrower = self._relation(node, of) if is_float(dtype) else None
+        if narrower is not None and not (both := interval.meet(narrower._replace(may_be_nan=True))).is_empty:
+            interval = both
+        return interval, hazards
+
+    def _converted(self, interval: Interval, variable: Variable, dtype: str) -> Interval:
+        if variable.dtype == dtype:
+            return interval
+        return scalar_range(SCALARS[f"cast_{dtype}"], (interval,), (variable.dtype,), dtype, self.numbers)[0]
+
+    def _relation(self, node: Apply, of: Callable[[Key], Interval]) -> Interval | None:
+        """A bound that holds because two operands are related, which their intervals alone do not show."""
+        if node.op == sub and (extreme := _reduction_of(node.inputs[1], node.inputs[0])) in ("max", "min"):
+            return Interval(hi=0.0) if extreme == "max" else Interval(lo=0.0)
+        if node.op != true_div:
+            return None
+        if _reduction_of(node.inputs[1], node.inputs[0]) == "sum" and of(node.inputs[0]).lo >= 0:
+            return Interval(0.0, 1.0)
+        total = _behind_views(node.inputs[0]).owner
+        if total is None or not isinstance(total.op, Reduce) or total.op.kind != "sum":
+            return None
+        x, axes = total.inputs[0], total.op.axes
+        if self.numbers is Numbers.FLOATS and not of(total.out).is_finite:
+            return None
+        if _counted_axes(node.inputs[1]) != Counter(Axis(x, axis) for axis in axes if not x.broadcastable[axis]):
+            return None
+        mean = of(x)._replace(skips_zero=False)
+        if self.numbers is Numbers.FLOATS:
+            error = 1e-5 + count(x, axes, of).hi * float(np.finfo("float64").eps)
+            return self.numbers.stored(padded(mean, error), node.out.dtype) if error < 0.5 else None
+        return self.numbers.stored(mean, node.out.dtype)
+
+    def _switch(self, node: Apply) -> Interval:
+        of = self._lookup
+        condition, *branches = node.inputs
+        operands = [of(condition)]
+        for branch, truth in zip(branches, (True, False), strict=True):
+            facts = {} if isinstance(branch, Constant) else facts_from(condition, truth, of, self.numbers)
+            operands.append(self._refiner(facts, of)(branch, None))
+        return self._elementwise(node, operands, of)[0]
+
+    def _refiner(
+        self, facts: Facts, of: Callable[[Key], Interval]
+    ) -> Callable[[Variable, DimShuffle | None], Interval]:
+        """A function that gives ranges at the elements where `facts` hold, by going back over elementwise nodes."""
+        done: Facts = {}
+
+        def refined(variable: Variable, view: DimShuffle | None) -> Interval:
+            key = source, view = seen(variable, view)
+            if key in done:
+                return done[key].meet(of(variable)) if source is not variable else done[key]
+            interval = done[key] = of(variable)
+            node = source.owner
+            if facts and node is not None and isinstance(node.op, Elemwise) and len(done) < _REFINED_NODES:
+                if source in self._known and all(operand in self._known for operand in node.inputs):
+                    again = self._elementwise(node, [refined(operand, view) for operand in node.inputs], of)[0]
+                    interval = _narrowed(interval, again)
+            done[key] = _narrowed(interval, facts[key]) if key in facts else interval
+            return done[key]
+
+        return refined
+
+    def _length(self, length: Axis) -> Interval:
+        variable, node = length.variable, length.variable.owner
+        whole = self.numbers.unknown("int64")._replace(lo=0.0, open_lo=False)
+        if length not in self._equal_lengths:
+            with inheriting(node.origin if node else getattr(variable, "origin", None)):
+                self._equal_lengths[length] = equal_lengths(*length)
+        interval = whole
+        for other in self._equal_lengths[length]:
+            interval = _narrowed(interval, self._lookup(other))
+        if node is not None and isinstance(node.op, Take) and (axes := index_axes(node.inputs[1:], length.axis)):
+            interval = join_all(map(self._lookup, axes))
+        if self.numbers is Numbers.FLOATS:
+            return interval
+        # In p[arange(n), labels] there is one element for each row of p.
+        if node is not None and isinstance(node.op, Take) and _counts_rows(node.inputs[1]):
+            return interval._replace(lo=max(interval.lo, min(self._lookup(Axis(node.inputs[0], 0)).lo, 1.0)))
+        may_be_empty = node is None or isinstance(node.op, Slice | Take) or not isinstance(node.op, Primitive)
+        if self.numbers is Numbers.ORDINARY and (may_be_empty or self._equal_lengths[length]):
+            return interval
+        return interval._replace(lo=1.0) if interval.lo == 0 < interval.hi else interval
+
+    def _enter(self, graph: Graph, intervals: Sequence[Interval], lengths: Mapping[Axis, Interval]) -> Ranges:
+        return Ranges({**dict(zip(graph.inputs, intervals, strict=True)), **lengths}, numbers=self.numbers)
+
+    def _nested(self, node: Apply, of: Callable[[Key], Interval]) -> Sequence[Interval]:
+        op, (first, *arguments) = node.op, node.inputs
+        assert isinstance(op, Nested)
+        if isinstance(op, Scan):
+            return self._scan(node, op, of)
+        if not isinstance(op, Branch):
+            self._inner[node] = [Ranges(numbers=self.numbers) for _ in op.graphs]
+            return [opaque_range(output.dtype, self.numbers) for output in node.outputs]
+        sides = []
+        for graph, truth in zip(op.graphs, (True, False), strict=True):
+            refined = self._refiner(facts_from(first, truth, of, self.numbers), of)
+            lengths = _lengths_passed(arguments, graph.inputs, of)
+            sides.append(self._enter(graph, [refined(argument, None) for argument in arguments], lengths))
+        self._inner[node] = sides
+        return [sides[0].of(a).join(sides[1].of(b)) for a, b in zip(*(g.outputs for g in op.graphs), strict=True)]
+
+    def _scan(self, node: Apply, op: Scan, of: Callable[[Key], Interval]) -> Sequence[Interval]:
+        lengths = _lengths_passed(node.inputs[1:], op.body.inputs, of)
+        sequences, initial, invariants = op.split_inputs([of(variable) for variable in node.inputs[1:]])
+        new_states, rows = op.split_outputs(op.body.outputs)
+
+        def step(states: Sequence[Interval]) -> list[Interval]:
+            self._inner[node] = [self._enter(op.body, [*sequences, *states, *invariants], lengths)]
+            return [self._inner[node][0].of(state) for state in new_states]
+
+        steps = of(node.inputs[0])
+        final = step(fixed_point(initial, step, [state.dtype for state in new_states], self.numbers, steps.hi - 1))
+        if steps.lo < 1:
+            final = [before.join(after) for before, after in zip(initial, final, strict=True)]
+        return [*final, *(self._inner[node][0].of(row) for row in rows)]
+
+
+def _narrowed(interval: Interval, other: Interval) -> Interval:
+    """What both hold. If that is nothing, the elements never occur or are NaN, and either bound will do."""
+    both = interval.meet(other)
+    return interval._replace(may_be_nan=both.may_be_nan) if both.is_empty else both
+
+
+def _lengths_passed(
+    outer: Sequence[Variable], inner: Sequence[Variable], of: Callable[[Key], Interval]
+) -> dict[Axis, Interval]:
+    """The lengths of a nested graph's inputs, which are the trailing axes of the node's."""
+    return {
+        Axis(inside, axis): of(Axis(outside, axis + outside.ndim - inside.ndim))
+        for outside, inside in zip(outer, inner, strict=True)
+        for axis in range(inside.ndim)
+    }
+
+
+def _behind_views(variable: Variable) -> Variable:
+    while variable.owner is not None and isinstance(variable.owner.op, DimShuffle | Rebroadcast):
+        variable = variable.owner.inputs[0]
+    return variable
+
+
+def _counts_rows(index: Variable) -> bool:
+    node = _behind_views(index).owner
+    while node is not None and (isinstance(node.op, Movement) or str(node.op).startswith("cast_")):
+        node = node.inputs[0].owner
+    return node is not None and isinstance(node.op, Iota)
+
+
+def _reduction_of(reduced: Variable, x: Variable) -> str | None:
+    """The kind of reduction, if each element of `reduced` lines up with the elements of `x` that it came from."""
+    source, view = seen(reduced, None)
+    node = source.owner
+    if node is None or not isinstance(node.op, Reduce) or node.inputs[0] is not x:
+        return None
+    kept = iter(range(x.ndim))
+    restored = tuple("x" if axis in node.op.axes else next(kept) for axis in range(x.ndim))
+    return node.op.kind if source.ndim == 0 or (view is not None and view.order == restored) else None
+
+
+def _counted_axes(size: Variable) -> Counter[Axis] | None:
+    """The axes whose lengths `size` is the product of."""
+    axes: Counter[Axis] = Counter()
+    factors = [size]
+    for factor in factors:
+        node = _behind_views(factor).owner
+        if node is not None and isinstance(node.op, Dim):
+            axes[Axis(node.inputs[0], node.op.axis)] += 1
+        elif node is not None and len(factors) < 64 and (node.op == mul or str(node.op).startswith("cast_float")):
+            factors += node.inputs
+        elif not (isinstance(factor, Constant) and (factor.data == 1).all()):
+            return None
+    return axes
