@@ -1,0 +1,124 @@
+"""Identities of scalar functions that hold for NaN and infinities too. A zero may change its sign."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from symgraph.graph import Apply, Variable, is_float
+from symgraph.ops.constants import like
+from symgraph.ops.scalar.arithmetic import abs_, add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
+from symgraph.ops.scalar.casts import CASTS, cast
+from symgraph.ops.scalar.logic import invert, switch
+from symgraph.rewrites.engine import Context, rule
+from symgraph.rewrites.simplify.broadcasts import is_shaped_by
+from symgraph.rewrites.simplify.matching import made_by, number
+
+_TAGS = ["arithmetic"]
+_CASTS = frozenset(CASTS.values())
+# The powers whose products stay within 4 ulp.
+_POWERS = frozenset({-4, -3, -2, -1.5, -1, -0.5, 0.5, 1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8})
+
+
+@rule(add, sub, mul, true_div, tags=_TAGS)
+def neutral_operand(node: Apply, context: Context) -> Variable | None:
+    """`x + 0`, `x - 0`, `x * 1` and `x / 1` are `x`, and `x * -1` is `-x`."""
+    is_sum, dtype = node.op in (add, sub), node.out.dtype
+    for x, other in (node.inputs, node.inputs[::-1]) if node.op in (add, mul) else (node.inputs,):
+        if number(other) == (0 if is_sum else 1):
+            return x
+        if number(other) == -1 and not is_sum:
+            return neg(cast(x, dtype))
+    return None
+
+
+def _negated(x: Variable, dtype: str) -> Variable | None:
+    """`y`, if `x` is `-y`. An integer may wrap when it is negated, so it is left alone."""
+    node = made_by(x, neg)
+    return node.inputs[0] if node and is_float(x.dtype) and x.dtype == dtype else None
+
+
+@rule(neg, abs_, sqr, add, sub, mul, true_div, tags=_TAGS)
+def cancel_signs(node: Apply, context: Context) -> Variable | None:
+    """Drop a negation that another cancels, or that a sum, a constant or an even function can take in."""
+    op, (x, y) = node.op, (node.inputs[0], node.inputs[-1])
+    minus_x, minus_y = _negated(x, node.out.dtype), _negated(y, node.out.dtype)
+    if op == neg:
+        return inner.inputs[0] if (inner := made_by(x, neg)) else None
+    if op in (abs_, sqr):
+        return None if minus_x is None else op(minus_x)
+    if op in (add, sub):
+        if minus_y is not None:
+            return (sub if op == add else add)(x, minus_y)
+        return sub(y, minus_x) if op == add and minus_x is not None else None
+    if minus_x is not None and minus_y is not None:
+        return op(minus_x, minus_y)
+    # A scalar is negated once, and a tensor once for each element.
+    if minus_x is not None and x.ndim and y.ndim == 0:
+        return op(minus_x, neg(cast(y, node.out.dtype)))
+    if minus_y is not None and y.ndim and x.ndim == 0:
+        return op(neg(cast(x, node.out.dtype)), minus_y)
+    return None
+
+
+@rule(identity, *CASTS.values(), tags=_TAGS)
+def useless_cast(node: Apply, context: Context) -> Variable | None:
+    """A cast to the same dtype, or of a cast that lost nothing."""
+    (x,) = node.inputs
+    if x.dtype == node.out.dtype:
+        return x
+    if x.owner is None or x.owner.op not in _CASTS:
+        return None
+    (source,) = x.owner.inputs
+    is_lossless = np.can_cast(source.dtype, x.dtype) and source.dtype not in ("int64", "uint64")
+    # Out of range, a float truncates to an integer otherwise than an integer wraps.
+    truncates = is_float(x.dtype) and not is_float(source.dtype) and not is_float(node.out.dtype)
+    return cast(source, node.out.dtype) if is_lossless and not truncates else None
+
+
+@rule(switch, tags=_TAGS)
+def useless_switch(node: Apply, context: Context) -> Variable | None:
+    """A switch whose condition is constant or negated, or was already asked."""
+    condition, *branches = node.inputs
+    if (truth := number(condition)) is not None:
+        chosen, other = branches if truth else branches[::-1]
+        axes = [axis for axis, is_unit in enumerate(other.broadcastable) if not is_unit]
+        return chosen if is_shaped_by(other, axes, [chosen], context) else None
+    if condition.dtype == "bool" and (negation := made_by(condition, invert)):
+        return switch(negation.inputs[0], *branches[::-1])
+    for side, branch in enumerate(branches):
+        inner = made_by(branch, switch)
+        if inner and inner.inputs[0] is condition and inner.inputs[2 - side].ndim == 0:
+            branches[side] = cast(inner.inputs[1 + side], branch.dtype)
+            return switch(condition, *branches)
+    return None
+
+
+def _whole_power(x: Variable, n: int) -> Variable:
+    if n == 1:
+        return x
+    return sqr(_whole_power(x, n // 2)) if n % 2 == 0 else _whole_power(x, n - 1) * x
+
+
+@rule(pow_, tags=_TAGS)
+def power_to_products(node: Apply, context: Context) -> Variable | None:
+    """Small whole and half powers by products and roots. As in NumPy, `(-inf) ** 0.5` is then NaN."""
+    power = number(node.inputs[1])
+    if power not in _POWERS or (power < 0 and not is_float(node.out.dtype)):
+        return None
+    x = cast(node.inputs[0], node.out.dtype)
+    if power == int(power):
+        return _whole_power(x if power > 0 else inv(x), int(abs(power)))
+    if power < 0:  # abs, since the root of -0 is -0
+        return _whole_power(inv(abs_(sqrt(x))), int(-2 * power))
+    return sqrt(x) if power < 1 else _whole_power(x, int(power)) * sqrt(x)
+
+
+@rule(true_div, tags=_TAGS)
+def divide_by_power_of_two(node: Apply, context: Context) -> Variable | None:
+    """`x / 4` is `x * 0.25`, to the bit."""
+    x, divisor = node.inputs[0], number(node.inputs[1])
+    if divisor is None or abs(math.frexp(divisor)[0]) != 0.5 or not 2.0**-126 <= abs(divisor) <= 2.0**126:
+        return None
+    return cast(x, node.out.dtype) * like(1 / divisor, node.out)

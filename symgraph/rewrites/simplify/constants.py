@@ -1,0 +1,37 @@
+"""Constant folding."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from symgraph.graph import Apply, Constant, Nested, Primitive, Variable, evaluate_node
+from symgraph.ops.views import Movement
+from symgraph.rewrites.engine import Context, rule
+
+# A result of up to this many elements is never too big.
+_SMALL = 64
+
+
+@rule(tags=["constant_folding"])
+def fold_constants(node: Apply, context: Context) -> list[Variable] | None:
+    """Compute now what depends on constants alone, unless the result would take more room than they do."""
+    op = node.op
+    values = [variable.data for variable in node.inputs if isinstance(variable, Constant)]
+    if len(values) < len(node.inputs) or not isinstance(op, Primitive) or op.has_effects or isinstance(op, Nested):
+        return None
+    # A view costs nothing at run time, and its copy would.
+    room = _SMALL if isinstance(op, Movement) else max([_SMALL, *(value.size for value in values)])
+    try:
+        shapes = op.output_shapes(node, [v.shape for v in values], [int(values[i]) for i in op.size_inputs(node)])
+        if shapes is None or any(math.prod(shape) > room for shape in shapes):
+            return None
+        with np.errstate(all="ignore"):
+            results = evaluate_node(node, values)
+    except (ArithmeticError, IndexError, ValueError):  # left for the call, which may never reach this node
+        return None
+    # The guard has to see a NaN or an infinity vanish, as in a comparison.
+    if all(np.isfinite(result).all() for result in results) and not all(np.isfinite(value).all() for value in values):
+        return None
+    return [Constant(output.type, result, output.name) for output, result in zip(node.outputs, results, strict=True)]
