@@ -88,7 +88,8 @@ def main(arguments):
         sys.exit(__doc__)
     if missing := [package for package in NEEDED if not is_installed(package)]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Install them, or choose a Python with PYTHON=.")
-    path = [ROOT] if is_installed("pycuda") else [ROOT, install_wheels(Path(arguments[0]))]
+    has_pycuda = is_installed("pycuda") and is_installed("pycuda._driver")  # built for this Python
+    path = [ROOT] if has_pycuda else [ROOT, install_wheels(Path(arguments[0]))]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [*map(str, path), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-import symgraph.ops.scalar  # noqa: F401
+import symgraph.ops.scalar.stable  # noqa: F401
 from symgraph.backends.cuda import toolkit
 from symgraph.backends.cuda.array import DeviceArray
 from symgraph.backends.cuda.module import Module, Parameter, Signature

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from symgraph.backends.cuda.device import Device
 from symgraph.backends.cuda.toolkit import CudaError
@@ -100,7 +100,7 @@ class Cublas:
         letter, number = _PRECISIONS[dtype]
         gemm = self._library[f"cublas{letter}gemmStridedBatched"]
         pointer, integer = ctypes.c_void_p, ctypes.c_int
-        matrix = [pointer, integer, ctypes.c_longlong]
+        matrix: list[Any] = [pointer, integer, ctypes.c_longlong]
         gemm.argtypes = [pointer, *[integer] * 5, pointer, *matrix, *matrix, pointer, *matrix, integer]
         one, zero = ctypes.pointer(number(1)), ctypes.pointer(number(0))
         head = (self._handle, left.is_transposed, right.is_transposed, m, n, k, one)
