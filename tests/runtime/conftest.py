@@ -40,7 +40,7 @@ def pytest_generate_tests(metafunc):
         try:
             names = load_runtime().variants()
         except ToolchainError:
-            names = []
+            names = ["generic"]  # the fixture `runtime` then skips or fails, with the reason
         metafunc.parametrize("variant", names, indirect=True)
 
 

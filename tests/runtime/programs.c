@@ -6,9 +6,8 @@
 #define PRODUCT(type) \
     void product_##type(sg_call *call) { \
         const i64 *s = call->sizes; \
-        sg_product product = { \
-            s[0], s[1], s[2], ARRAY(type, 0) + s[3], s[4], s[5], ARRAY(type, 1) + s[6], s[7], s[8], ARRAY(type, 2), s[9], \
-        }; \
+        type *a = ARRAY(type, 0) + s[3], *b = ARRAY(type, 1) + s[6], *c = ARRAY(type, 2); \
+        sg_product product = {s[0], s[1], s[2], a, s[4], s[5], b, s[7], s[8], c, s[9]}; \
         call->runtime->product_##type(call, &product, 1); \
     }
 PRODUCT(f32)
@@ -17,7 +16,8 @@ PRODUCT(f64)
 /* c[i] = a b[i], one task for each i. Sizes: m, n, k, the count, and whether the products ask for threads. */
 static void one_of_batch(const sg_call *call, i64 task, char *scratch) {
     i64 m = call->sizes[0], n = call->sizes[1], k = call->sizes[2];
-    sg_product product = {m, n, k, ARRAY(f32, 0), k, 1, ARRAY(f32, 1) + task * k * n, n, 1, ARRAY(f32, 2) + task * m * n, n};
+    f32 *a = ARRAY(f32, 0), *b = ARRAY(f32, 1) + task * k * n, *c = ARRAY(f32, 2) + task * m * n;
+    sg_product product = {m, n, k, a, k, 1, b, n, 1, c, n};
     call->runtime->product_f32(call, &product, (int)call->sizes[4]);
 }
 

@@ -81,7 +81,9 @@ static int interrupted(const sg_call *call) {
     if (!state->signals_checked_ms) state->signals_checked_ms = ms;
     if (ms - state->signals_checked_ms < SIGNAL_PERIOD_MS) return 0;
     state->signals_checked_ms = ms;
-    return state->interrupted = check_signals(state);
+    int raised = check_signals(state);
+    state->interrupted = raised;
+    return raised;
 }
 
 static sg_runtime runtime;

@@ -125,8 +125,9 @@ static int read_specs(Entry *self, PyObject *inputs, PyObject *results) {
     self->array_count = count;
     for (Py_ssize_t index = 0; index < input_count; index++)
         if (read_spec(PyTuple_GET_ITEM(inputs, index), "O&O&p:input", &self->specs[index]) < 0) return -1;
-    for (Py_ssize_t index = input_count; index < count; index++)
-        if (read_spec(PyTuple_GET_ITEM(results, index - input_count), "O&O&:result", &self->specs[index]) < 0) return -1;
+    for (Py_ssize_t index = 0; index < count - input_count; index++)
+        if (read_spec(PyTuple_GET_ITEM(results, index), "O&O&:result", &self->specs[input_count + index]) < 0)
+            return -1;
     return 0;
 }
 

@@ -64,7 +64,7 @@ __attribute__((visibility("default"))) PyObject *PyInit__runtime(void) {
     sg_use_variant(usable[0]);
     if (sg_prepare_results() < 0) return NULL;
     sg_kernel_error = PyErr_NewExceptionWithDoc("symgraph.backends.c._runtime.KernelError",
-                                                "A program failed. args[0] is what it left in status slot 0.", NULL, NULL);
+                                                "A program failed. args[0] is its status slot 0.", NULL, NULL);
     PyObject *module = sg_kernel_error ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddType(module, &sg_entry_type) < 0 ||
                    PyModule_AddObjectRef(module, "KernelError", sg_kernel_error) < 0 ||

@@ -67,7 +67,8 @@ INLINE void TYPED(outer_tile)(const int rows, const int vectors, const int copie
 #define EACH_SHAPE(f) EACH_HEIGHT(f, 1) EACH_HEIGHT(f, 2) EACH_HEIGHT(f, 3) EACH_HEIGHT(f, 4)
 #define DEFINE_TILE(rows, vectors) \
     static void TYPED(tile_##rows##x##vectors)(const sg_product *tile, int add) { \
-        if (vectors <= PANEL_VECTORS && rows <= TILE_ROWS(vectors)) TYPED(outer_tile)(rows, vectors, 0, tile, add, NULL); \
+        if (vectors <= PANEL_VECTORS && rows <= TILE_ROWS(vectors)) \
+            TYPED(outer_tile)(rows, vectors, 0, tile, add, NULL); \
     }
 #define NAME_TILE(rows, vectors) TYPED(tile_##rows##x##vectors),
 EACH_SHAPE(DEFINE_TILE)

@@ -71,7 +71,8 @@ static void share_out(plan *work, int threads) {
         i64 row_blocks = SG_MIN(down, work->row_units);
         i64 column_blocks = SG_MIN(sg_round_up(fewest_columns, threads / down), work->column_units);
         f64 rows = (f64)(sg_divide_up(work->row_units, row_blocks) * work->row_unit);
-        f64 columns = (f64)(sg_divide_up(work->column_units, SG_MIN(threads / down, column_blocks)) * work->column_unit);
+        i64 across = SG_MIN(threads / down, column_blocks);
+        f64 columns = (f64)(sg_divide_up(work->column_units, across) * work->column_unit);
         f64 blocks = (f64)sg_divide_up(row_blocks * column_blocks, threads);
         f64 cost = rows * columns + FETCH_COST * (columns + rows * blocks);
         if (cost < least) {
@@ -139,8 +140,10 @@ int sg_multiply(const sg_product_kernels *kernels, const sg_product *product, in
     work.row_units = sg_divide_up(p->m, work.row_unit);
     work.column_units = sg_divide_up(p->n, work.column_unit);
     work.row_blocks = work.column_blocks = 1;
-    if (keeps_panels)
-        work.column_blocks = sg_divide_up(work.column_units, SG_PACKED_B_BYTES / (work.column_unit * work.depth * item));
+    if (keeps_panels) {
+        i64 panels_kept = SG_PACKED_B_BYTES / (work.column_unit * work.depth * item);
+        work.column_blocks = sg_divide_up(work.column_units, panels_kept);
+    }
     if (threads > 1) share_out(&work, threads);
     sg_parallel(compute_block, &work, work.row_blocks * work.column_blocks, threads);
     return !failed;
