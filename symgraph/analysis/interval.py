@@ -116,6 +116,10 @@ class Hazard(NamedTuple):
     kind: Literal["domain", "pole", "overflow", "indeterminate", "masked"]
     operand: int = 0
 
+    @property
+    def makes_nan(self) -> bool:
+        return self.kind not in ("pole", "overflow")
+
 
 @functools.cache
 def limits(dtype: str) -> Interval:

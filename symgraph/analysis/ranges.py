@@ -69,13 +69,13 @@ class Ranges:
                 stack += missing.keys
         return self._known[key]
 
-    def hazards(self, node: Apply, facts: Facts | None = None) -> tuple[Hazard, ...]:
-        """How the node can make a NaN or an infinity, at the elements where `facts` hold."""
+    def hazards(self, node: Apply, facts: Facts | None = None, view: DimShuffle | None = None) -> tuple[Hazard, ...]:
+        """How the node can make a NaN or an infinity, at the elements where `facts` hold under `view`."""
         for variable in (*node.inputs, *node.outputs):
             self.of(variable)
         if facts and isinstance(node.op, Elemwise):
             refined = self._refiner(facts, self.of)
-            return self._elementwise(node, [refined(variable, None) for variable in node.inputs], self.of)[1]
+            return self._elementwise(node, [refined(variable, view) for variable in node.inputs], self.of)[1]
         return self._hazards.get(node, ())
 
     def inside(self, node: Apply) -> Sequence[Ranges]:

@@ -15,7 +15,7 @@ from symgraph.ops.elemwise import Scalar
 Outcome = tuple[Interval, tuple[Hazard, ...]]
 
 # Besides those that the table calls monotone: functions that are monotone in each operand between 0, 1 and -1.
-_PIECEWISE_MONOTONE = frozenset({"add", "sub", "mul", "true_div", "inv", "pow", "hypot"})
+_PIECEWISE_MONOTONE = frozenset({"add", "sub", "mul", "true_div", "inv", "pow", "hypot", "log_add_exp", "times_exp"})
 # Functions that do not pass through 0 between those points.
 _KEEPS_SIGN = frozenset({"mul", "true_div", "inv", "pow", "neg", "sgn", "identity", "cast_float32", "cast_float64"})
 # Functions that cost more than this in the table are not rounded correctly, but to within a few ulp.
@@ -104,7 +104,7 @@ def _float_range(
         if scalar.name == "pow" and operands[0].lo < 0 and operands[1].lo != operands[1].hi:
             interval = interval.join(interval.negated())
     interval = numbers.stored(interval.meet(Interval(*map(float, scalar.image))), result)
-    makes_nan = numbers is not Numbers.ORDINARY and any(h.kind in ("domain", "indeterminate") for h in hazards)
+    makes_nan = numbers is not Numbers.ORDINARY and any(hazard.makes_nan for hazard in hazards)
     return interval._replace(may_be_nan=makes_nan or any(x.may_be_nan for x in operands)), hazards
 
 

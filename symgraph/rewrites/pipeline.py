@@ -5,11 +5,16 @@ from __future__ import annotations
 import importlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from symgraph.graph import Apply, Graph, Primitive, Variable
+from symgraph.graph import Apply, Constant, Graph, Primitive, SharedVariable, Variable, describe, leaves
+from symgraph.ops.constants import as_variable
 from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule
 from symgraph.rewrites.selection import Settings
+
+if TYPE_CHECKING:
+    from symgraph.analysis.audit import Finding
+    from symgraph.rewrites.epsilon import Insertion
 
 __all__ = ["Prepared", "Settings", "audit", "prepare"]
 
@@ -49,7 +54,7 @@ class Prepared:
             settings.check_names(all_rules())
         self.graph, self.settings = graph, settings
         self._log: list[Firing] = []
-        self._insertions: list[Any] = []
+        self._insertions: list[Insertion] = []
 
     @cached_property
     def written(self) -> Graph:
@@ -64,6 +69,10 @@ class Prepared:
         graph = expand_gradients(self.graph, (lambda forward: rewrite(forward, before, self._log)) if before else None)
         if after:
             graph = rewrite(graph, after, self._log)
+        if self.settings.epsilon_size != "off":
+            from symgraph.rewrites.epsilon import insert_epsilons
+
+            graph, self._insertions = insert_epsilons(graph, self.settings.epsilon_size)
         return make_lazy(graph)
 
     @cached_property
@@ -81,7 +90,7 @@ class Prepared:
         return [firing for firing in firings.values() if firing.rule != expand.name]
 
     @property
-    def insertions(self) -> list[Any]:
+    def insertions(self) -> list[Insertion]:
         """The epsilons that were put in."""
         _ = self.stabilized
         return self._insertions
@@ -91,5 +100,32 @@ def prepare(graph: Graph, settings: Settings) -> Prepared:
     return Prepared(graph, settings)
 
 
-def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] | None = None) -> list[Any]:
-    raise NotImplementedError
+def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] | None = None) -> list[Finding]:
+    """The expressions whose value or gradient can become NaN or Inf, once the stability rules have done what they can.
+
+    `updates` are as for `function`. `ranges` maps variables to `(lo, hi)`; any other is finite but of unknown size.
+    """
+    from symgraph.analysis.audit import audit_graph
+
+    if isinstance(outputs, Mapping):
+        outputs = list(outputs.values())
+    listed = [] if outputs is None else outputs if isinstance(outputs, list | tuple) else [outputs]
+    results = [vars(item).get("variable", item) if hasattr(item, "__dict__") else item for item in listed]
+    given, new_values = dict(ranges or {}), dict(updates or {})
+    for variable in (*results, *given):
+        if not isinstance(variable, Variable):
+            raise TypeError(f"audit takes symbolic variables as outputs and as keys of ranges, not {variable!r:.80}.")
+    for target in new_values:
+        if not isinstance(target, SharedVariable):
+            raise TypeError(f"Only shared variables can be updated, and {target!r:.80} is not one.")
+    results += [as_variable(value) for value in new_values.values()]
+
+    for variable in given:
+        if variable.owner is not None:
+            raise ValueError(
+                f"Only inputs and shared variables can be given a range, and {describe(variable)} is neither."
+            )
+    inputs = [v for v in dict.fromkeys([*leaves(results), *new_values]) if not isinstance(v, Constant)]
+    graph = Prepared(Graph(inputs, results), Settings.from_config()).stabilized
+    new_values = dict(zip(new_values, graph.outputs[len(listed) :], strict=True))
+    return audit_graph(graph, given, new_values)

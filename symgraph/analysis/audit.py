@@ -1,0 +1,131 @@
+"""The audit: which of the user's expressions can become NaN or Inf, why, and the usual remedy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from symgraph.analysis.fixed_point import fixed_point
+from symgraph.analysis.growth import find_runaways
+from symgraph.analysis.interval import INF, Interval, Numbers, point
+from symgraph.analysis.ranges import Key, Ranges
+from symgraph.analysis.remedies import explain
+from symgraph.analysis.risks import find_risks, graphs_within
+from symgraph.analysis.shapes import Axis
+from symgraph.graph import Graph, Location, Origin, SharedVariable, Variable, describe, is_float
+from symgraph.ops.products import MatMul
+from symgraph.ops.scan import Scan
+
+__all__ = ["Finding", "Remark", "audit_graph"]
+
+_NOWHERE = Location("<unknown>", 0, "", "", None, None)
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something to say of one expression in the user's code."""
+
+    location: Location
+    phase: str  # "forward", "gradient" or "input"
+    message: str
+
+    @classmethod
+    def at(cls, origin: Origin, message: str) -> Self:
+        return cls(origin.location or _NOWHERE, "gradient" if origin.gradient else "forward", message)
+
+    @property
+    def filename(self) -> str:
+        return self.location.filename
+
+    @property
+    def lineno(self) -> int:
+        return self.location.lineno
+
+    def __str__(self) -> str:
+        source = self.location.text.strip()
+        return f"{os.path.basename(self.filename)}:{self.lineno}: {self.message}" + (
+            f"\n    {source}" if source else ""
+        )
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.location}: {self.message}>"
+
+
+class Finding(Remark):
+    """An expression whose value or gradient can become NaN or Inf. The message says why, and what usually helps."""
+
+
+def audit_graph(graph: Graph, given: Mapping[Variable, Any], updates: Mapping[Variable, Variable]) -> list[Finding]:
+    """`given` has ranges for inputs, and `updates` the outputs that are shared variables' next values."""
+    ranges = _ranges_over_all_calls(graph, given, updates)
+    findings = [
+        *_bad_state(graph),
+        *(Finding.at(risk.node.origin, explain(risk)) for risk in find_risks(graph, ranges)),
+        *_runaways(graph, ranges, [(state, new) for state, new in updates.items() if state not in given]),
+    ]
+    # One finding for an expression: that of its value, if its value can fail as well as its gradient.
+    first: dict[Location, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: finding.phase == "gradient"):
+        first.setdefault(finding.location, finding)
+    return sorted(first.values(), key=lambda finding: (finding.filename, finding.lineno))
+
+
+def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updates: Mapping[Variable, Variable]) -> Ranges:
+    known: dict[Key, Any] = {}
+    for variable, bounds in given.items():
+        known[variable] = bounds
+        known.update({Axis(variable, axis): Interval(1.0, INF, open_hi=True) for axis in _free_axes(variable)})
+    for variable in graph.inputs:
+        if isinstance(variable, SharedVariable):
+            shape = variable.get_value(borrow=True).shape
+            known.update({Axis(variable, axis): point(length) for axis, length in enumerate(shape)})
+    states = [state for state in updates if state not in given]
+
+    def ranges_with(intervals: Sequence[Interval]) -> Ranges:
+        return Ranges({**known, **dict(zip(states, intervals, strict=True))}, numbers=Numbers.ORDINARY)
+
+    def step(intervals: Sequence[Interval]) -> list[Interval]:
+        ranges = ranges_with(intervals)
+        return [ranges.of(updates[state]) for state in states]
+
+    initial = [Interval.of_array(state.get_value(borrow=True))._replace(may_be_nan=False) for state in states]
+    return ranges_with(fixed_point(initial, step, [state.dtype for state in states], Numbers.ORDINARY))
+
+
+def _free_axes(variable: Variable) -> list[int]:
+    return [axis for axis, is_unit in enumerate(variable.broadcastable) if not is_unit]
+
+
+def _bad_state(graph: Graph) -> Iterator[Finding]:
+    for variable in graph.inputs:
+        if isinstance(variable, SharedVariable) and is_float(variable.dtype):
+            if count := int(np.isnan(variable.get_value(borrow=True)).sum()):
+                message = f"{describe(variable)} already holds NaN, in {count} places. Check how it is initialised."
+                yield Finding(variable.origin.location or _NOWHERE, "input", message)
+
+
+def _runaways(outermost: Graph, outer_ranges: Ranges, updates: list[tuple[Variable, Variable]]) -> Iterator[Finding]:
+    for runaway in find_runaways(outermost, outer_ranges, updates):
+        for node in runaway.squares or runaway.amplifiers[:1]:
+            yield Finding.at(
+                node.origin,
+                f"Nothing bounds {describe(runaway.state)} from one call to the next, and if it diverges, {node.op} "
+                "overflows here. Clip the gradient or lower the learning rate; if it stays bounded, give its range.",
+            )
+    for body, ranges, owner in graphs_within(outermost, outer_ranges):
+        if owner is not None and isinstance(owner.op, Scan):
+            states, new_states = owner.op.split_inputs(body.inputs)[1], owner.op.split_outputs(body.outputs)[0]
+            for runaway in find_runaways(body, ranges, list(zip(states, new_states, strict=True))):
+                # A matrix product is the likeliest cause, where there is one.
+                node = max(runaway.amplifiers, key=lambda node: isinstance(node.op, MatMul))
+                what = "the gradient" if node.origin.gradient else "the state"
+                remedy = "Use grad_clip" if node.origin.gradient else "Bound it with tanh or clip"
+                yield Finding.at(
+                    node.origin,
+                    f"Each step of the scan multiplies {what} here, so it can grow exponentially and overflow. "
+                    f"{remedy}, or keep the factor below 1.",
+                )

@@ -1,0 +1,77 @@
+"""Words for a risk: what can go wrong, and what usually helps."""
+
+from __future__ import annotations
+
+import math
+
+from symgraph.analysis.risks import Risk
+from symgraph.graph import Variable, describe, is_float
+from symgraph.ops.elemwise import Elemwise, Scalar
+from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.views import Dim
+
+_EPSILON = "or set epsilon=auto"
+
+
+def explain(risk: Risk) -> str:
+    node, hazard, ranges = risk
+    operand = node.inputs[hazard.operand]
+    name = {"true_div": "division", "inv": "division", "pow": "power"}.get(str(node.op), str(node.op).split("{")[0])
+    lies = f"{describe(operand)} lies in {ranges.of(operand)}"
+    scalar = node.op.scalar if isinstance(node.op, Elemwise) else None
+    if hazard.kind == "masked":
+        return (
+            f"The {name} is NaN for a row that is all -inf, and {lies}. "
+            "Keep one entry in every row, or mask with a large finite number."
+        )
+    if node.origin.gradient and hazard.kind != "overflow":
+        return _gradient_fault(risk, name)
+    if hazard.kind == "overflow":
+        remedy = (
+            "Clip or rescale it before the cast."
+            if node.op in CASTS.values()
+            else "Bound it, work with logarithms, or give its inputs' ranges."
+        )
+        where = "In the gradient, the" if node.origin.gradient else "The"
+        return f"{where} {name} can overflow {node.out.dtype}: {lies}. {remedy}"
+    if hazard.kind == "domain" and scalar is not None:
+        if scalar.name == "pow":
+            return f"A fractional power of a negative number is NaN, and {lies}. Clip the base at 0, or use abs."
+        return f"The {name} is NaN {_outside(scalar)}, and {lies}. Clip it, {_EPSILON} if rounding takes it there."
+    if hazard.kind == "indeterminate" and ranges.of(operand).may_be_infinite:
+        return f"The {name} can turn an infinity into NaN: {lies}. Replace the infinite elements first, with switch."
+    if name == "division" and (source := _counted(operand)) is not None:
+        return (
+            f"This divides by a number of elements, which is 0 if {describe(source)} is empty. "
+            "Skip empty batches, or divide the sum by T.maximum(size, 1)."
+        )
+    poles = [pole for pole in (scalar.poles if scalar else ()) if ranges.of(operand).holds(pole)] or [0.0]
+    fault = "A division by 0 is Inf or NaN" if name == "division" else f"The {name} is infinite at {poles[0]:g}"
+    remedy = "Add an epsilon" if poles[0] == 0 else "Clip it by a margin"
+    return f"{fault}, and {lies}. {remedy} that does not round away in {node.out.dtype}, {_EPSILON}."
+
+
+def _gradient_fault(risk: Risk, name: str) -> str:
+    node, hazard, ranges = risk
+    operand = node.inputs[hazard.operand]
+    fault = "divides by" if name == "division" else f"takes the {name} of"
+    value = "can be 0" if ranges.of(operand).holds(0) and hazard.kind != "domain" else f"lies in {ranges.of(operand)}"
+    return (
+        f"The gradient can be Inf or NaN where the value is finite: it {fault} a number that {value}. "
+        f"Keep the argument off the point that has no slope, as in sqrt(x + eps), {_EPSILON}."
+    )
+
+
+def _outside(scalar: Scalar) -> str:
+    lo, hi = scalar.domain
+    return f"below {lo:g}" if math.isinf(hi) else f"above {hi:g}" if math.isinf(lo) else f"outside [{lo:g}, {hi:g}]"
+
+
+def _counted(size: Variable) -> Variable | None:
+    """The tensor whose elements `size` counts, if it is a length or a product of them."""
+    while (node := size.owner) is not None and not isinstance(node.op, Dim):
+        is_cast = node.op in CASTS.values() or getattr(node.op, "is_relabelling", False)
+        if not (is_cast or (str(node.op) == "mul" and not is_float(size.dtype))):
+            return None
+        size = node.inputs[0]
+    return None if node is None else node.inputs[0]

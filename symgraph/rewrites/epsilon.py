@@ -1,0 +1,152 @@
+"""Epsilon insertion: moves an operand off a pole, or back into its domain, where range analysis cannot prove it safe.
+
+Each guard is a switch, so every other value passes through to the bit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from symgraph.analysis.audit import Remark
+from symgraph.analysis.interval import Interval, Numbers
+from symgraph.analysis.ranges import Ranges
+from symgraph.analysis.risks import Risk, find_risks
+from symgraph.graph import Apply, Graph, Nested, Variable, inheriting, is_float
+from symgraph.ops.constants import like
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scalar.arithmetic import abs_, floor, mul, pow_
+from symgraph.ops.scalar.casts import CASTS, cast
+from symgraph.ops.scalar.logic import neq, switch
+
+__all__ = ["Insertion", "insert_epsilons"]
+
+# How far outside its domain rounding is believed to have taken an operand. Any further, and the result stays NaN.
+SLACK = {"float32": 5e-5, "float64": 1e-9}
+
+
+class Insertion(Remark):
+    """An epsilon that was put in."""
+
+
+class _Sizes(NamedTuple):
+    """An operand closer to a pole than `reach` is put at `distance` from it."""
+
+    reach: float
+    distance: float
+    slack: float
+
+
+def insert_epsilons(graph: Graph, epsilon: str | float) -> tuple[Graph, list[Insertion]]:
+    """`epsilon` is "auto" or a number. Gradients must have been expanded."""
+    risks: dict[Apply, Risk] = {}
+    for risk in find_risks(graph, Ranges(numbers=Numbers.ORDINARY)):
+        if isinstance(risk.node.op, Elemwise) and risk.hazard.kind in ("pole", "domain"):
+            risks.setdefault(risk.node, risk)
+    insertions: list[Insertion] = []
+    return _protected(graph, risks, epsilon, insertions), list(dict.fromkeys(insertions))
+
+
+def _protected(graph: Graph, risks: Mapping[Apply, Risk], epsilon: str | float, log: list[Insertion]) -> Graph:
+    new: dict[Variable, Variable] = {}
+    for node in graph.nodes:
+        op, inputs = node.op, [new.get(variable, variable) for variable in node.inputs]
+        if isinstance(op, Nested):
+            op = op.with_graphs([_protected(inner, risks, epsilon, log) for inner in op.graphs])
+        elif node in risks:
+            with inheriting(node.origin.rewritten("epsilon")):
+                inputs[risks[node].hazard.operand], changes = _guarded(risks[node], inputs, epsilon)
+            where = "In the gradient, the" if node.origin.gradient else "The"
+            role = "divisor" if risks[node].hazard.operand or str(op) == "inv" else f"argument of {op}"
+            log.append(Insertion.at(node.origin, f"{where} {role} {' and '.join(changes)}."))
+        if op is not node.op or inputs != node.inputs:
+            new.update(zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True))
+    return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs])
+
+
+def _guarded(risk: Risk, inputs: list[Variable], epsilon: str | float) -> tuple[Variable, list[str]]:
+    """The operand at risk with its guards, and words for each."""
+    node, position, ranges = risk.node, risk.hazard.operand, risk.ranges
+    assert isinstance(node.op, Elemwise)
+    kinds = {hazard.kind for hazard in ranges.hazards(node)}
+    scalar, bounds = node.op.scalar, ranges.of(node.inputs[position])
+    x = cast(inputs[position], node.out.dtype)
+    sizes = _sizes(risk, epsilon)
+    if node.op == pow_:
+        return _guarded_base(x, inputs[1], kinds, ranges.of(node.inputs[1]), sizes)
+
+    changes = []
+    poles = scalar.poles or ((0.0,) if position else ())
+    for edge, inward in zip(scalar.domain, (1, -1), strict=True):
+        if math.isfinite(edge) and edge not in poles and (bounds.lo < edge if inward > 0 else bounds.hi > edge):
+            x = switch(_between(x, edge - inward * sizes.slack, edge), like(edge, x), x)
+            changes.append(f"is set to {edge:g} when it is up to {sizes.slack:.3g} beyond")
+    for pole in poles:
+        # A distance is at least the spacing of floats at the pole, so it cannot round away.
+        spacing = float(np.finfo(x.dtype).eps) * abs(pole)
+        distance, reach = max(sizes.distance, spacing), sizes.reach if pole == 0 or sizes.reach > spacing else 0.0
+        if pole in scalar.domain:
+            inward = 1 if pole == scalar.domain[0] else -1
+            is_near = _between(x, pole - inward * sizes.slack, pole + inward * reach)
+            x = switch(is_near, like(pole + inward * distance, x), x)
+        else:
+            is_near = _between(x, pole - reach, pole + reach)
+            x = switch(is_near, switch(x < like(pole, x), like(pole - distance, x), like(pole + distance, x)), x)
+        changes.append(f"is moved {distance:.3g} away from {pole:g} when it gets there")
+    return x, changes
+
+
+def _guarded_base(
+    x: Variable, power: Variable, kinds: set[str], powers: Interval, sizes: _Sizes
+) -> tuple[Variable, list[str]]:
+    changes = []
+    if "domain" in kinds:
+        is_fraction = neq(power, floor(power))
+        x = switch(_between(x, -sizes.slack, 0.0) & is_fraction, like(0, x), x)
+        changes.append(f"is set to 0 when it is up to {sizes.slack:.3g} below")
+    if powers.lo < 0:
+        # Far enough from 0 that the steepest power still fits.
+        steepest = max(-powers.lo, 1.0) if math.isfinite(powers.lo) else 1.0
+        reach = max(sizes.reach, float(np.finfo(x.dtype).tiny) ** (1 / steepest))
+        distance = like(max(sizes.distance, reach), x)
+        x = switch((abs_(x) <= like(reach, x)) & (power < 0), switch(x < 0, -distance, distance), x)
+        changes.append(f"is moved {distance.data:.3g} away from 0 when it gets there")
+    return x, changes
+
+
+def _between(x: Variable, one_end: float, other_end: float) -> Variable:
+    return (x >= like(min(one_end, other_end), x)) & (x <= like(max(one_end, other_end), x))
+
+
+def _sizes(risk: Risk, epsilon: str | float) -> _Sizes:
+    node = risk.node
+    info = np.finfo(node.out.dtype)
+    # A derivative may multiply the excess, as that of arccos does in (1 - x) * (1 + x).
+    slack = SLACK[node.out.dtype] * (4 if node.origin.gradient else 1)
+    if isinstance(epsilon, str):
+        # Only zeros and subnormals are moved, so a small operand with a finite result keeps it.
+        distance = float(info.eps)
+        is_root = _is_root(node.inputs[risk.hazard.operand])
+        return _Sizes(float(info.tiny), math.sqrt(distance) if is_root else distance, slack)
+    distance = max(epsilon, float(info.tiny))
+    return _Sizes(distance, distance, slack)
+
+
+def _is_root(x: Variable) -> bool:
+    """Whether `x` is a multiple of a square root. Moving it by sqrt(eps) is then like adding eps under the root."""
+    for _ in range(8):
+        node = x.owner
+        if node is None or not is_float(x.dtype):
+            return False
+        if str(node.op) in ("sqrt", "hypot"):
+            return True
+        if node.op == mul:
+            x = max(node.inputs, key=lambda factor: (factor.ndim, factor.owner is not None))
+        elif node.op in CASTS.values() or getattr(node.op, "moves_data", False):
+            x = node.inputs[0]
+        else:
+            return False
+    return False
