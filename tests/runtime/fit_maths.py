@@ -23,8 +23,9 @@ def fit(name, dtype, function, weight, low, high, terms, leading=()):
     points = (low + high) / 2 + (high - low) / 2 * np.cos(np.linspace(0, np.pi, 400))
     values = [function(mp.mpf(x)) for x in points]
     weights = np.array([float(weight(mp.mpf(x))) for x in points])
-    scales = max(abs(low), abs(high)) ** np.arange(terms)
-    basis = weights[:, None] * points[:, None] ** np.arange(terms) / scales
+    basis = weights[:, None] * points[:, None] ** np.arange(terms)
+    scales = np.abs(basis).max(axis=0)
+    basis /= scales
     coefficients = np.zeros(terms)
     coefficients[: len(leading)] = leading
 
@@ -43,6 +44,14 @@ def relative(function):
     return function, lambda x: 1 / function(x)
 
 
+def pieces_of_inverse_pi():
+    """For each range of sg_sinef: two pieces of 28 bits of 1 / pi, and all that follows them."""
+    with mp.workprec(300):
+        rests = [mp.ldexp(mp.frac(mp.ldexp(1 / mp.pi, bits)), -bits) for bits in range(0, 6 * 28, 28)]
+        for first, second, third in zip(rests, rests[1:], rests[2:], strict=False):
+            print("1 / pi:", ", ".join(float(piece).hex() for piece in (first - second, second - third, third)))
+
+
 def main():
     mp.mp.dps = 40
     reach = 0.3467  # log(2) / 2, and a little for the rounding of the reduction
@@ -54,6 +63,10 @@ def main():
     fit("log", np.float64, lambda z: (2 * mp.atanh(z**0.5) / z**0.5 - 2) / z, lambda z: z / 2, 1e-9, 0.02944, 7)
     fit("erff near", np.float32, *relative(lambda z: mp.erf(z**0.5) / z**0.5), 1e-9, 1, 6)
     fit("erff far", np.float32, lambda a: mp.log(mp.erfc(a + 1)), lambda a: mp.erfc(a + 1), 0, 3, 7)
+    fit("erf near", np.float64, *relative(lambda z: mp.erf(z**0.5) / z**0.5), 1e-9, 1, 12)
+    fit("erf far", np.float64, lambda a: mp.log(mp.erfc(a + 1)), lambda a: mp.erfc(a + 1), 0, 5, 17)
+    fit("sinf", np.float64, *relative(lambda z: mp.sinpi(z**0.5) / z**0.5), 1e-9, 0.25, 5)
+    pieces_of_inverse_pi()
 
 
 if __name__ == "__main__":

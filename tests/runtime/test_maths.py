@@ -22,10 +22,12 @@ TRUTHS = {
     "log1p": np.log1p,
     "tanh": np.tanh,
     "erf": scipy.special.erf,
+    "sin": np.sin,
+    "cos": np.cos,
 }
 DTYPES = {"f": "float32", "": "float64"}
 UNARY = [(name, suffix) for name in TRUTHS for suffix in DTYPES]
-LEFT_TO_LIBM = {"erf", "pow"}  # in float64
+LEFT_TO_LIBM = {"sin", "cos", "pow"}  # in float64
 
 
 def loop(name, suffix):
@@ -65,7 +67,8 @@ def landmarks(dtype):
     """Special values, and the neighbours of each place where a method changes or a result overflows."""
     info = np.finfo(dtype)
     limits = np.array([info.smallest_subnormal, info.tiny, info.eps, info.max], "float64")
-    places = [0, 0.5, 1, 2, 3, 4, 9, 18, 38, 176, 1418, 0.5**0.5, 2**0.5 - 1, 1 - 0.5**0.5, np.log(2) / 2]
+    places = [0, 0.5, 1, 2, 3, 4, 6, 9, 18, 38, 176, 1418, 0.5**0.5, 2**0.5 - 1, 1 - 0.5**0.5, np.log(2) / 2]
+    places += [2.0**52, 2.0**80, 2.0**108]
     centres = np.array([*places, *limits, *np.log(limits), np.log(limits[0]) - np.log(2), np.inf, np.nan], dtype)
     with np.errstate(all="ignore"):
         near = np.concatenate([centres, np.nextafter(centres, np.inf), np.nextafter(centres, -np.inf)])
@@ -132,6 +135,23 @@ def test_a_value_has_the_same_result_in_a_vector_and_alone(evaluate, name, suffi
     x = samples(DTYPES[suffix], 50)
     alone = np.concatenate([evaluate(name, x[index : index + 1]) for index in range(x.size)])
     assert np.array_equal(evaluate(name, x), alone, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_float32_sines_where_the_reduction_cancels(evaluate, name):
+    """In each binade, the floats nearest to multiples of pi / 2 come from the convergents of a continued fraction."""
+    x = []
+    with mpmath.workprec(300):
+        for exponent in range(-23, 105):
+            rest, previous, denominator = mpmath.frac(mpmath.ldexp(2 / mpmath.pi, exponent)), 0, 1
+            while denominator < 2**24:
+                x.append(denominator * 2.0**exponent)
+                previous, denominator, rest = denominator, int(1 / rest) * denominator + previous, mpmath.frac(1 / rest)
+    x = np.array(x)
+    truth = TRUTHS[name](x)
+    assert np.abs(truth).min() < 1e-8
+    found = evaluate(name, x.astype("float32"))
+    assert errors_in_ulp(found, truth).max() <= 4 and np.abs(found).max() == 1
 
 
 @np.errstate(all="ignore")

@@ -167,6 +167,44 @@ SG_INLINE f32 sg_erff(f32 x) {
     return __builtin_copysignf(a >= 1.0f ? far : near, x);
 }
 
+SG_INLINE f64 sg_erf(f64 x) {
+    f64 size = __builtin_fabs(x), a = size > 6.0 ? 6.0 : size, z = a * a, t = a - 1.0;
+    f64 p = SG_FMA(SG_FMA(-7.583009712476148e-10, z, 1.3604885688990603e-08), z, -1.618160253146859e-07);
+    p = SG_FMA(SG_FMA(SG_FMA(p, z, 1.6443883333302946e-06), z, -1.492444756669009e-05), z, 0.00012055279738924228);
+    p = SG_FMA(SG_FMA(SG_FMA(p, z, -0.0008548325465601974), z, 0.005223977596449394), z, -0.026866170641937637);
+    p = SG_FMA(SG_FMA(SG_FMA(p, z, 0.11283791670936891), z, -0.37612638903183343), z, 1.1283791670955126);
+    f64 q = SG_FMA(SG_FMA(1.647147255955548e-11, t, -3.455979551171024e-10), t, 3.06029401217116e-09);
+    q = SG_FMA(SG_FMA(SG_FMA(q, t, -1.3170634485472596e-08), t, 5.752604497956028e-09), t, 3.018147438505893e-07);
+    q = SG_FMA(SG_FMA(SG_FMA(q, t, -2.2631124832924466e-06), t, 9.801100370649483e-06), t, -2.7292352895053463e-05);
+    q = SG_FMA(SG_FMA(SG_FMA(q, t, 2.6344614721104634e-05), t, 0.0002372989011559255), t, -0.0019778969004508903);
+    q = SG_FMA(SG_FMA(SG_FMA(q, t, 0.010033824496885044), t, -0.04156109796139347), t, -0.8431072563624559);
+    u64 power;
+    q = sg_reduce(SG_FMA(SG_FMA(q, t, -2.6389675142347198), t, -1.8496055099332485), 1023, &power);
+    f64 scale = sg_from_bits(power << 52), far = 1.0 - SG_FMA(scale, sg_expm1_near(q), scale);
+    return __builtin_copysign(a >= 1.0 ? far : a * p, x);
+}
+
+/* sin(x + pi * phase), from x / pi modulo 2. In f64, x times 28 bits of 1 / pi is exact. The bits that would only add
+ * even numbers are skipped: 28 more for each range of x. */
+SG_INLINE f32 sg_sinef(f64 x, f64 phase) {
+    f64 size = __builtin_fabs(x);
+#define SG_BY_SIZE(a, b, c, d) (size < 0x1p80 ? (size < 0x1p52 ? a : b) : (size < 0x1p108 ? c : d))
+    f64 high = x * SG_BY_SIZE(0x1.45f306cp-2, 0x1.c9c8828p-30, 0x1.29fc274p-57, 0x1.7d1f534p-85);
+    f64 middle = x * SG_BY_SIZE(0x1.c9c8828p-30, 0x1.29fc274p-57, 0x1.7d1f534p-85, 0x1.bb81b6cp-114);
+    f64 low = x * SG_BY_SIZE(0x1.29fc2757d1f53p-57, 0x1.7d1f534ddc0dbp-85, 0x1.bb81b6c52b328p-114,
+                             0x1.4acc9e21c821p-144);
+#undef SG_BY_SIZE
+    high -= (high + 0x1.8p53) - 0x1.8p53;
+    f64 rounded = (high + middle) + (low + phase) + 0x1.8p52;
+    f64 r = high - (rounded - 0x1.8p52 - phase) + middle + low, z = r * r;
+    f64 p = SG_FMA(SG_FMA(0.07756038782649059, z, -0.5982421343315293), z, 2.550069729319193);
+    p = SG_FMA(SG_FMA(p, z, -5.167709685122637), z, 3.141592636904081);
+    return (f32)sg_from_bits(sg_to_bits(r * p) ^ (sg_to_bits(rounded) << 63));
+}
+
+SG_INLINE f32 sg_sinf(f32 x) { return sg_sinef(x, 0.0); }
+SG_INLINE f32 sg_cosf(f32 x) { return sg_sinef(x, 0.5); }
+
 SG_INLINE f32 sg_powf(f32 x, f32 y) {
     f32 size = __builtin_fabsf(x), magnitude = (f32)sg_exp(y * sg_log(size));
     magnitude = (y == 0.0f) | (x == 1.0f) | ((size == 1.0f) & (y == y)) ? 1.0f : magnitude;
@@ -175,7 +213,9 @@ SG_INLINE f32 sg_powf(f32 x, f32 y) {
     return __builtin_truncf(y) == y ? of_integer : of_fraction;
 }
 
-SG_INLINE f64 sg_erf(f64 x) { return __builtin_erf(x); }
+/* These do not vectorise. */
+SG_INLINE f64 sg_sin(f64 x) { return __builtin_sin(x); }
+SG_INLINE f64 sg_cos(f64 x) { return __builtin_cos(x); }
 SG_INLINE f64 sg_pow(f64 x, f64 y) { return __builtin_pow(x, y); }
 
 #endif
