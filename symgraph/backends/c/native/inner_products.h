@@ -3,6 +3,8 @@
 #define INNER_ROWS (REGISTERS == 32 ? 4 : 3)
 #define INNER_COLUMNS 4
 #define INNER_DEPTH 2048
+#define WIDE_COLUMNS 8
+#define SHORT_DEPTH 256
 
 INLINE void TYPED(inner_step)(const int rows, const int columns, const sg_product *tile, i64 k, i64 count,
                               VECTOR *sums) {
@@ -60,10 +62,24 @@ INLINE void TYPED(inner_tile_at)(const sg_product *p, i64 i, i64 j, i64 k) {
     TYPED(any_inner_tile)(&tile, k > 0);
 }
 
+/* One short row of a. Wider tiles share the sums across lanes, which are then much of the work. */
+static __attribute__((noinline)) void TYPED(short_row_by_columns)(const sg_product *p) {
+    sg_product tile = *p;
+    i64 j = 0;
+    for (; j + WIDE_COLUMNS <= p->n; j += WIDE_COLUMNS) {
+        tile.b = (const T *)p->b + j * p->b_column;
+        tile.c = (T *)p->c + j;
+        TYPED(inner_tile)(1, WIDE_COLUMNS, &tile, 0);
+    }
+    for (; j < p->n; j += INNER_COLUMNS) TYPED(inner_tile_at)(p, 0, j, 0);
+}
+
 /* The bigger operand goes by once, while the smaller stays in the cache. */
 static void TYPED(by_inner_products)(const sg_product *p) {
     for (i64 k = 0; k < p->k; k += INNER_DEPTH) {
-        if (p->m < p->n) {
+        if (p->m == 1 && p->k <= SHORT_DEPTH) {
+            TYPED(short_row_by_columns)(p);
+        } else if (p->m < p->n) {
             for (i64 j = 0; j < p->n; j += INNER_COLUMNS)
                 for (i64 i = 0; i < p->m; i += INNER_ROWS) TYPED(inner_tile_at)(p, i, j, k);
         } else {

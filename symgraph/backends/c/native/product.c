@@ -39,8 +39,8 @@ static char *thread_buffer(void) {
 /* Gives axes of length one the strides that suit the kernels, and turns matrix times vector into vector times
  * matrix, whose result fills the lanes. */
 static sg_product normalised(sg_product p) {
-    if (p.n == 1 && p.m > 1 && p.c_row == 1 && p.a_row == 1)
-        p = (sg_product){1, p.m, p.k, p.b, 0, p.b_row, p.a, p.a_column, 1, p.c, p.m};
+    if (p.n == 1 && p.m > 1 && p.c_row == 1)
+        p = (sg_product){1, p.m, p.k, p.b, 0, p.b_row, p.a, p.a_column, p.a_row, p.c, p.m};
     if (p.n == 1) p.b_column = 1;
     return p;
 }

@@ -17,6 +17,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 
+/* Values have no other attributes: gcc keeps a sum that changes type at each step both in a register and in memory. */
 typedef f32 vector_f32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef f64 vector_f64 __attribute__((vector_size(VECTOR_BYTES)));
 typedef f32 unaligned_f32 __attribute__((vector_size(VECTOR_BYTES), aligned(4), may_alias));
