@@ -1,0 +1,61 @@
+"""Ops that exist only until gradients are expanded. The loops and conditionals here must know how to hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable
+from symgraph.ops.constants import as_variable
+
+
+class Deferred(Primitive):
+    """An op whose meaning depends on how its inputs were computed, not only on their values."""
+
+    def spanned(self, node: Apply) -> list[Apply]:
+        """The nodes behind the inputs that must stay in the same graph as `node`."""
+        raise NotImplementedError
+
+
+class Marker(Primitive):
+    """An op whose outputs are its first inputs. It matters to differentiation alone, and is removed after it."""
+
+    is_relabelling = True
+
+    def make_node(self, x: Any, *others: Variable) -> Apply:
+        x = as_variable(x)
+        return Apply(self, [x, *others], [x.type()])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        return list(shapes[: len(node.outputs)])
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
+        return list(values[: len(node.outputs)])
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[i == o for o in range(len(node.outputs))] for i in range(len(node.inputs))]
+
+    def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
+        return [*grads, *[None] * (len(inputs) - len(grads))]
+
+
+@dataclass(frozen=True)
+class Alias(Marker):
+    """The same value under another identity, so that a gradient can tell two uses of it apart."""
+
+    def __str__(self) -> str:
+        return "alias"
+
+
+@dataclass(frozen=True)
+class DisconnectedGrad(Marker):
+    """The gradient does not reach the input."""
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False]]
+
+    def __str__(self) -> str:
+        return "disconnected_grad"

@@ -1,0 +1,113 @@
+"""Copying a graph with some variables replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from symgraph.control.bodies import descendants
+from symgraph.control.transient import Alias
+from symgraph.gradient.deferred import Gradient
+from symgraph.gradient.markers import Override
+from symgraph.graph import Apply, Constant, TensorType, Variable, describe, inheriting, leaves, toposort
+from symgraph.ops.constants import as_variable, constant
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.views import with_pattern
+
+
+def clone(output: Any, replace: Any = None, strict: bool = True, share_inputs: bool = True) -> Any:
+    """`output`, a variable or a list of them, with variables replaced all at once.
+
+    `replace` is a dict or a list of pairs. With `strict=False` a replacement may have another type. With
+    `share_inputs=False` the inputs are copied too; a copy of a shared variable has the same storage.
+
+    A gradient in `output` is of the graph that it was taken from: the replacements apply to its result.
+    """
+    is_list = isinstance(output, list | tuple)
+    outputs = [as_variable(variable) for variable in (output if is_list else [output])]
+    replacements = {}
+    for old, new in replace.items() if isinstance(replace, Mapping) else replace or ():
+        if not isinstance(old, Variable):
+            raise TypeError(f"Only a variable can be replaced, not {old!r:.80}.")
+        replacements[old] = _fitted(new, old, strict)
+    if not share_inputs:
+        for leaf in leaves(outputs, stop=replacements):
+            if leaf not in replacements and not isinstance(leaf, Constant):
+                replacements[leaf] = leaf.clone()
+    results = _substitute(outputs, replacements)
+    return results if is_list else results[0]
+
+
+def _fitted(new: Any, old: Variable, strict: bool) -> Variable:
+    if not isinstance(new, Variable):
+        try:
+            new = constant(old.type.filter(new)) if strict else as_variable(new)
+        except TypeError as error:
+            raise TypeError(f"Cannot replace {describe(old)}: {error}") from None
+    if (new.dtype, new.ndim) == (old.dtype, old.ndim):
+        return with_pattern(new, old.broadcastable)
+    if strict:
+        raise TypeError(
+            f"Cannot replace {describe(old)}, a {old.type}, by {describe(new)}, a {new.type}. Give it the same type."
+        )
+    return new
+
+
+def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
+    nodes = toposort(outputs, stop=replacements)
+    requests = [node.op.split(node.inputs) for node in nodes if isinstance(node.op, Gradient)]
+    new = dict(replacements)
+    aliased: list[Variable] = []
+    overridden: list[Variable] = []
+    if requests:
+        wrt = {variable for request in requests for variable in request.wrt}
+        named = {variable for request in requests for variable in request.named}
+        # A gradient must go on through what was replaced, and must not enter what replaces it.
+        active = descendants(toposort([*replacements, *replacements.values()]), wrt)
+        for old, replacement in replacements.items():
+            if old.owner is not None and not active.isdisjoint(old.owner.inputs) and old.type == replacement.type:
+                overridden.append(old)
+                del new[old]
+            elif old in named or replacement in named or replacement in active:
+                new[old] = Alias()(replacement)
+                aliased.append(old)
+        nodes = toposort(outputs, stop=new)
+
+    pending = set(overridden)
+    for node in nodes:
+        inputs = [new.get(variable, variable) for variable in node.inputs]
+        if inputs != node.inputs:
+            if isinstance(node.op, Gradient):
+                overrides = [new[variable] for variable in overridden if variable not in pending]
+                rebuilt = _rebuilt_gradient(node, inputs, [new[variable] for variable in aliased], overrides)
+            else:
+                rebuilt = _rebuilt(node, inputs)
+            for old, output in zip(node.outputs, rebuilt.outputs, strict=True):
+                new.setdefault(old, output)
+        for old in pending.intersection(node.outputs):
+            pending.remove(old)
+            new[old] = Override()(replacements[old], new.get(old, old))
+    return [new.get(variable, variable) for variable in outputs]
+
+
+def _rebuilt(node: Apply, inputs: Sequence[Variable]) -> Apply:
+    if all(new.type == old.type for new, old in zip(inputs, node.inputs, strict=True)):
+        return node.rebuilt(inputs)
+    with inheriting(node.origin):
+        if hasattr(node.op, "graphs"):  # a loop's body was built for the old types
+            return node.rebuilt([cast(new, old.dtype) for new, old in zip(inputs, node.inputs, strict=True)])
+        return node.op.make_node(*inputs)
+
+
+def _rebuilt_gradient(
+    node: Apply, inputs: Sequence[Variable], constants: Sequence[Variable], overrides: Sequence[Variable]
+) -> Apply:
+    assert isinstance(node.op, Gradient)
+    request = node.op.split(inputs)
+    request = request._replace(constants=(*request.constants, *constants), overrides=(*request.overrides, *overrides))
+    types = [TensorType(old.dtype, v.broadcastable) for old, v in zip(node.outputs, request.wrt, strict=True)]
+    with inheriting(node.origin):
+        rebuilt = request.node(types)
+    for old, output in zip(node.outputs, rebuilt.outputs, strict=True):
+        output.name = old.name
+    return rebuilt

@@ -1,0 +1,68 @@
+"""The node that stands for a gradient until the function's mode is known."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from symgraph.control.bodies import descendants
+from symgraph.control.transient import Deferred
+from symgraph.graph import Apply, Length, Shape, TensorType, Variable, toposort
+
+
+class Request(NamedTuple):
+    """What to differentiate, and for what."""
+
+    costs: tuple[Variable, ...]  # the scalar cost, if there is one
+    known: tuple[Variable, ...]  # variables whose gradients are given ...
+    seeds: tuple[Variable, ...]  # ... as these
+    wrt: tuple[Variable, ...]
+    constants: tuple[Variable, ...] = ()  # the gradient goes no further back than these
+    overrides: tuple[Variable, ...] = ()  # outputs of `Override` that were put in after this gradient was taken
+
+    @property
+    def ends(self) -> tuple[Variable, ...]:
+        return (*self.costs, *self.known)
+
+    @property
+    def named(self) -> tuple[Variable, ...]:
+        """The variables whose identity matters, and not only their value."""
+        return (*self.known, *self.wrt, *self.constants, *self.overrides)
+
+    def node(self, types: Sequence[TensorType]) -> Apply:
+        inputs = [variable for part in self for variable in part]
+        return Apply(Gradient(tuple(map(len, self))), inputs, [output_type() for output_type in types])
+
+
+@dataclass(frozen=True)
+class Gradient(Deferred):
+    """Inputs: the fields of a `Request`, joined. Outputs: the gradient for each of its `wrt`."""
+
+    counts: tuple[int, ...]
+
+    def split(self, items: Sequence[Any]) -> Request:
+        remaining = iter(items)
+        return Request(*(tuple(next(remaining) for _ in range(count)) for count in self.counts))
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Any]:
+        return list(self.split(shapes).wrt)
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
+        raise NotImplementedError("A gradient cannot be computed from values alone. Compile it, or call its eval().")
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        request = self.split(node.inputs)
+        reached = len(request.ends) + len(request.seeds)
+        return [[position < reached] * len(node.outputs) for position in range(len(node.inputs))]
+
+    def spanned(self, node: Apply) -> list[Apply]:
+        request = self.split(node.inputs)
+        forward = toposort(request.ends)
+        active = descendants(forward, request.wrt)
+        return [inner for inner in forward if not active.isdisjoint(inner.inputs)]
+
+    def __str__(self) -> str:
+        return "grad"

@@ -1,0 +1,200 @@
+"""Replacing deferred gradients by plain nodes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Sequence
+
+from symgraph.control.bodies import descendants
+from symgraph.control.conditional import make_lazy
+from symgraph.control.equivalence import Numbering
+from symgraph.control.transient import Alias, Marker
+from symgraph.gradient.backward import backpropagate
+from symgraph.gradient.deferred import Gradient, Request
+from symgraph.gradient.markers import Barrier, Override, is_barrier
+from symgraph.graph import Apply, Constant, Graph, Nested, Variable, inheriting, substitute, toposort
+from symgraph.ops.constants import like
+from symgraph.ops.views import conform, zeros_like
+
+Stabilize = Callable[[Graph], Graph]
+
+
+def expand_gradients(graph: Graph, stabilize: Stabilize | None = None) -> Graph:
+    """An equivalent graph with no deferred gradient and no marker, in nested graphs either.
+
+    `stabilize` is applied to each forward graph before it is differentiated.
+    """
+    return _without_markers(_Expansion(graph, stabilize).run())
+
+
+def _rebuild(node: Apply, new: dict[Variable, Variable], transform: Callable[[Graph], Graph]) -> None:
+    """Enter in `new` the node's outputs on new inputs, with `transform` applied to any graphs that it holds."""
+    inputs, op = [new.get(variable, variable) for variable in node.inputs], node.op
+    if isinstance(op, Nested):
+        graphs = [transform(inner) for inner in op.graphs]
+        op = op if graphs == list(op.graphs) else op.with_graphs(graphs)
+    if op is not node.op or inputs != node.inputs:
+        for old, output in zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True):
+            new.setdefault(old, output)
+
+
+def _replaced(graph: Graph, new: dict[Variable, Variable]) -> Graph:
+    outputs = tuple(new.get(variable, variable) for variable in graph.outputs)
+    return graph if outputs == graph.outputs else Graph(graph.inputs, outputs)
+
+
+def _without_markers(graph: Graph) -> Graph:
+    new = {variable: variable for variable in graph.inputs}
+    for node in graph.nodes:
+        if isinstance(node.op, Marker):
+            for output, value in zip(node.outputs, node.inputs, strict=False):
+                new.setdefault(output, new.get(value, value))
+        else:
+            _rebuild(node, new, _without_markers)
+    return _replaced(graph, new)
+
+
+class _Expansion:
+    """Expands the gradients of one graph, each after those that it differentiates."""
+
+    def __init__(self, graph: Graph, stabilize: Stabilize | None) -> None:
+        self.graph, self.stabilize = graph, stabilize
+        self.new = {variable: variable for variable in graph.inputs}
+        requests = {node: node.op.split(node.inputs) for node in graph.nodes if isinstance(node.op, Gradient)}
+        # Calls of `grad` that differ only in `wrt` are expanded together.
+        self.groups: dict[Request, list[Apply]] = defaultdict(list)
+        for node, request in requests.items():
+            self.groups[request._replace(wrt=())].append(node)
+        # What a gradient of a gradient names, and where the function cuts the graph, must outlive every expansion.
+        derived = descendants(graph.nodes, (output for node in requests for output in node.outputs))
+        outer = [request for request in requests.values() if not derived.isdisjoint(request.ends)]
+        self.lasting = {*graph.inputs, *(variable for request in outer for variable in request.named)}
+        self.lasting_now = set(graph.inputs)
+
+    def run(self) -> Graph:
+        for node in self.graph.nodes:
+            if not isinstance(node.op, Gradient):
+                _rebuild(node, self.new, lambda inner: _Expansion(inner, self.stabilize).run())
+            elif group := self.groups.pop(node.op.split(node.inputs)._replace(wrt=()), None):
+                self._expand(group)
+            self.lasting_now.update(self.new.get(output, output) for output in node.outputs if output in self.lasting)
+        return _replaced(self.graph, self.new)
+
+    def _expand(self, group: Sequence[Apply]) -> None:
+        requests = [node.op.split([self.new.get(v, v) for v in node.inputs]) for node in group]  # type: ignore[attr-defined]
+        wrt = tuple(dict.fromkeys(variable for request in requests for variable in request.wrt))
+        with inheriting(group[0].origin.differentiated()):
+            gradients = _differentiate(requests[0]._replace(wrt=wrt), self.lasting_now, self.stabilize)
+        for node, request in zip(group, requests, strict=True):
+            with inheriting(node.origin.differentiated()):
+                for output, variable in zip(node.outputs, request.wrt, strict=True):
+                    self.new.setdefault(output, self._result(output, variable, gradients[variable]))
+
+    def _result(self, output: Variable, variable: Variable, gradient: Variable | None) -> Variable:
+        result = conform(zeros_like(variable, output.dtype) if gradient is None else gradient, output.type)
+        if output in self.lasting:
+            result = Alias()(result)
+        if result.name is None and result.owner is not None and result.owner.origin.gradient:
+            result.name = output.name
+        return result
+
+
+def _differentiate(
+    request: Request, lasting: Container[Variable], stabilize: Stabilize | None
+) -> dict[Variable, Variable | None]:
+    """The gradient for each of `wrt`, as stable as if it had been asked for alone.
+
+    An intermediate variable among `wrt` hides what is behind it from the rules. Most hide nothing that a rule wants, so
+    all are tried together, and split in halves only if that changes what the rules do.
+    """
+    inner = [variable for variable in request.wrt if variable.owner is not None]
+    leaves = [variable for variable in request.wrt if variable.owner is None]
+    batches = [[*([leaves] if leaves else []), *([variable] for variable in inner)]]
+    numbering, unhindered = Numbering(transparent=(Barrier,)), None
+    gradients: dict[Variable, Variable | None] = {}
+    while batches:
+        batch = batches.pop()
+        wrt = tuple(variable for part in batch for variable in part)
+        forward = _Forward(request._replace(wrt=wrt), lasting, stabilize, trim=len(batch) == 1)
+        if stabilize is not None and len(batch) > 1:
+            if unhindered is None:
+                plain = _Forward(request._replace(wrt=()), lasting, stabilize, trim=False)
+                unhindered = numbering.of(plain.graph.outputs, {})
+            if numbering.of(forward.graph.outputs, {}) != unhindered:
+                batches += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+                continue
+        gradients.update(zip(wrt, forward.gradients(), strict=True))
+    return gradients
+
+
+class _Forward:
+    """A stabilised copy of what one gradient differentiates, with a barrier for each variable that has to be kept."""
+
+    def __init__(self, request: Request, lasting: Container[Variable], stabilize: Stabilize | None, trim: bool) -> None:
+        self.request = request
+        self.kept: list[Variable] = []
+        self.new: dict[Variable, Variable] = {}
+        named, overrides = set(request.named), set(request.overrides)
+        for variable in request.named:
+            if isinstance(variable, Constant) and variable not in self.new:
+                self._keep(variable, variable)
+
+        constants = set(request.constants)
+        nodes = toposort(request.ends, stop=constants)
+        active = descendants(nodes, request.wrt)
+
+        def is_kept(node: Apply, output: Variable) -> bool:
+            # A node with effects runs once: the gradient reads its results, and not those of a copy.
+            return output in named or output in lasting or getattr(node.op, "has_effects", False)
+
+        # No gradient and no rule needs what is behind a barrier that nothing active leads to.
+        cuts = constants | {
+            output
+            for node in nodes
+            for output in node.outputs
+            if is_kept(node, output) and active.isdisjoint(node.inputs) and trim
+        }
+        nodes = toposort(request.ends, stop=cuts)
+        for node in nodes:
+            if isinstance(node.op, Alias | Override):
+                source = node.inputs[1 if node.out in overrides else 0]
+                self.new[node.out] = self.new.get(source, source)
+            else:
+                _rebuild(node, self.new, lambda inner: inner)
+            for output in node.outputs:
+                if output in cuts:
+                    self.new.pop(output, None)
+                elif is_kept(node, output):
+                    with inheriting(node.origin):
+                        self._keep(output, self.new.get(output, output))
+
+        ends = [self.new.get(variable, variable) for variable in request.ends]
+        read = dict.fromkeys([*(variable for node in toposort(ends, stop=cuts) for variable in node.inputs), *ends])
+        inputs = [v for v in read if v in cuts or (v.owner is None and not isinstance(v, Constant))]
+        self.graph = Graph(inputs, ends)
+        if stabilize is not None:
+            self.graph = stabilize(self.graph)
+
+    def _keep(self, variable: Variable, definition: Variable) -> None:
+        self.new[variable] = Barrier(len(self.kept))(definition)
+        self.kept.append(variable)
+
+    def gradients(self) -> list[Variable | None]:
+        request, graph = self.request, make_lazy(self.graph, pinned=is_barrier)
+        barriers = {self.kept[node.op.number]: node.out for node in graph.nodes if isinstance(node.op, Barrier)}
+
+        def current(variables: Iterable[Variable]) -> list[Variable]:
+            return [barriers.get(variable, variable) for variable in variables]
+
+        seeds = [*(like(1, cost) for cost in request.costs), *request.seeds]
+        constants = {*graph.inputs, *current(request.constants)}
+        pairs = zip(graph.outputs, seeds, strict=True)
+        gradients = backpropagate(pairs, current(request.wrt), constants, set(current(request.known)))
+
+        found = [gradient for gradient in gradients if gradient is not None]
+        if barriers:
+            # Stopping at the inputs keeps the walk from going through everything that came before them.
+            restored = {**{v: v for v in (*graph.inputs, *request.seeds)}, **{b: v for v, b in barriers.items()}}
+            found = substitute(found, restored)
+        remaining = iter(found)
+        return [None if gradient is None else next(remaining) for gradient in gradients]

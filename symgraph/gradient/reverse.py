@@ -1,0 +1,179 @@
+"""`grad`: checks what it is asked at once, and leaves the differentiating until the graph is compiled."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from symgraph.flags import config
+from symgraph.gradient.deferred import Request
+from symgraph.gradient.errors import DisconnectedInputError, DisconnectedType, NullType, NullTypeGradError
+from symgraph.gradient.expansion import expand_gradients
+from symgraph.gradient.reach import ZERO, Status, reach
+from symgraph.graph import (
+    Graph,
+    Variable,
+    current_origin,
+    describe,
+    evaluate_graph,
+    inheriting,
+    is_float,
+    leaves,
+    locate,
+    upcast,
+)
+from symgraph.graph.op import test_value
+from symgraph.ops.constants import as_variable
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.views import with_pattern, zeros_like
+
+# Programs call `grad` once for each parameter of one cost. Its graph is walked only for the first.
+_reached_from: WeakKeyDictionary[Variable, tuple[frozenset[Variable], dict[Variable, Status]]] = WeakKeyDictionary()
+
+
+def grad(
+    cost: Variable | None,
+    wrt: Any,
+    consider_constant: Iterable[Variable] | None = None,
+    disconnected_inputs: str = "raise",
+    add_names: bool = True,
+    known_grads: Mapping[Variable, Any] | None = None,
+    return_disconnected: str = "zero",
+    null_gradients: str = "raise",
+) -> Any:
+    """The gradient of the scalar `cost` for `wrt`: a variable, or a list or tuple of them.
+
+    consider_constant    variables that the gradient does not go back through
+    disconnected_inputs  "raise", "warn" or "ignore", if the cost does not depend on one of `wrt`
+    known_grads          gradients for some variables, to go back from; `cost` may then be None
+    return_disconnected  "zero", "None" or "Disconnected": what such a gradient is
+    null_gradients       "raise", or "return" a variable of NullType, for a gradient that is undefined
+    """
+    _check_choice("disconnected_inputs", disconnected_inputs, ("raise", "warn", "ignore"))
+    _check_choice("return_disconnected", return_disconnected.lower(), ("zero", "none", "disconnected"))
+    _check_choice("null_gradients", null_gradients, ("raise", "return"))
+    variables = as_variables(wrt, "wrt")
+    request = _request(cost, known_grads, as_variables(consider_constant or (), "consider_constant"))
+    statuses = _statuses(request)
+
+    results: dict[Variable, Variable | None] = {}
+    dtypes = {}
+    for variable in variables:
+        status = request.costs[0].dtype if variable in request.costs else statuses.get(variable)
+        if status is None:
+            _report_disconnected(variable, disconnected_inputs)
+            kinds = {"zero": _zeros(variable), "none": None, "disconnected": DisconnectedType()()}
+            results[variable] = kinds[return_disconnected.lower()]
+        elif isinstance(status, NullTypeGradError) and null_gradients == "return":
+            results[variable] = NullType(str(status))()
+        elif isinstance(status, Exception):
+            raise status
+        elif status == ZERO or not is_float(status):
+            results[variable] = _zeros(variable)
+        else:
+            dtypes[variable] = upcast(status, variable.dtype) if is_float(variable.dtype) else status
+    if dtypes:
+        with inheriting(current_origin().differentiated()):
+            node = request._replace(wrt=tuple(dtypes)).node([v.type.clone(dtype=d) for v, d in dtypes.items()])
+        results.update(zip(dtypes, node.outputs, strict=True))
+        if config.compute_test_value != "off":
+            _compute_test_values(node.outputs)
+
+    for variable, result in results.items():
+        if add_names and result is not None and cost is not None and cost.name and variable.name:
+            result.name = f"(d{cost.name}/d{variable.name})"
+    return like_given(wrt, [results[variable] for variable in variables])
+
+
+def as_variables(given: Any, role: str) -> list[Variable]:
+    """A variable, or any iterable of them, as a list."""
+    variables = [given] if isinstance(given, Variable) or not isinstance(given, Iterable) else list(given)
+    for variable in variables:
+        if not isinstance(variable, Variable):
+            raise TypeError(f"{role} must be a variable or a list of variables, but holds {variable!r:.80}.")
+    return variables
+
+
+def like_given(given: Any, results: Sequence[Any]) -> Any:
+    """`results` as one item, a tuple or a list, whichever `given` is."""
+    if isinstance(given, Variable):
+        return results[0]
+    return tuple(results) if isinstance(given, tuple) else list(results)
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _request(cost: Any, known_grads: Mapping[Variable, Any] | None, constants: Sequence[Variable]) -> Request:
+    if cost is None and known_grads is None:
+        raise ValueError("grad needs a cost, or known_grads to go back from.")
+    if cost is not None and not isinstance(cost, Variable):
+        raise TypeError(f"The cost must be a scalar variable, not {cost!r:.80}.")
+    if cost is not None and cost.ndim != 0:
+        raise TypeError(
+            f"The cost must be a scalar, but {describe(cost)} is a {cost.type}. Take its sum() or mean(), "
+            f"or use jacobian.{locate(current_origin())}"
+        )
+    known = {}
+    for variable, given in (known_grads or {}).items():
+        as_variables([variable], "Each key of known_grads")
+        seed = as_variable(given)
+        if isinstance(seed.type, NullType):
+            raise NullTypeGradError(seed.type.why_null)
+        if isinstance(seed.type, DisconnectedType):
+            continue
+        if seed.ndim != variable.ndim:
+            raise ValueError(
+                f"The known gradient of {describe(variable)} must have its {variable.ndim} dimensions, "
+                f"but {describe(seed)} has {seed.ndim}."
+            )
+        if not is_float(seed.dtype):
+            seed = cast(seed, variable.dtype if is_float(variable.dtype) else "floatX")
+        known[variable] = with_pattern(seed, variable.broadcastable)
+    costs = () if cost is None or cost in known else (cost,)
+    return Request(costs, tuple(known), tuple(known.values()), (), tuple(constants))
+
+
+def _statuses(request: Request) -> dict[Variable, Status]:
+    constants = frozenset(request.constants)
+    seeds: dict[Variable, Status] = {cost: cost.dtype if is_float(cost.dtype) else ZERO for cost in request.costs}
+    seeds.update((variable, seed.dtype) for variable, seed in zip(request.known, request.seeds, strict=True))
+    if request.known or not request.costs:
+        return reach(seeds, constants)
+    (cost,) = request.costs
+    if cost not in _reached_from or _reached_from[cost][0] != constants:
+        statuses = reach(seeds, constants)
+        del statuses[cost]  # or the entry would keep its own key alive
+        _reached_from[cost] = constants, statuses
+    return _reached_from[cost][1]
+
+
+def _zeros(variable: Variable) -> Variable:
+    with inheriting(current_origin().differentiated()):
+        return zeros_like(variable, variable.dtype if is_float(variable.dtype) else "floatX")
+
+
+def _report_disconnected(variable: Variable, action: str) -> None:
+    message = (
+        f"The cost does not depend on {describe(variable)}, other than through a shape, an index or a variable "
+        f"that is held constant. Leave it out, or pass disconnected_inputs='ignore'.{locate(current_origin())}"
+    )
+    if action == "raise":
+        raise DisconnectedInputError(message)
+    if action == "warn":
+        warnings.warn(message, stacklevel=3)
+
+
+def _compute_test_values(outputs: Sequence[Variable]) -> None:
+    expanded = expand_gradients(Graph([], outputs)).outputs
+    values = {leaf: value for leaf in leaves(expanded) if (value := test_value(leaf)) is not None}
+    if len(values) == len(leaves(expanded)):
+        results = evaluate_graph(Graph(values, expanded), [np.asarray(value) for value in values.values()])
+        for output, result in zip(outputs, results, strict=True):
+            output.tag.test_value = result

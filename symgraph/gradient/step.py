@@ -1,0 +1,56 @@
+"""The chain rule at one node, with the checks that a user's op needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from symgraph.control.transient import Marker
+from symgraph.gradient.errors import DisconnectedType, NullType, disconnected_type
+from symgraph.graph import Apply, Op, Primitive, Variable, describe, is_float, locate
+from symgraph.ops.constants import as_variable
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.reduction import Reduce, sum_to
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.views import zeros_like
+
+
+def keeps_wide_gradient(op: Op) -> bool:
+    """Whether a float64 gradient passes a float32 op as it is. At dearer ops, such as products, it is narrowed."""
+    return isinstance(op, Elemwise | Reduce | Marker) or getattr(op, "moves_data", False)
+
+
+def call_l_op(node: Apply, outputs: Sequence[Variable], grads: Sequence[Variable | None]) -> list[Variable | None]:
+    """Each input's gradient, of its rank and broadcast pattern, or None, or a variable that holds no value."""
+    op = node.op
+    if type(op).L_op is Op.L_op and not hasattr(op, "grad"):
+        raise AttributeError(f"{op} cannot be differentiated: it has no grad method.{locate(node.origin)}")
+    given = []
+    for output, gradient in zip(outputs, grads, strict=True):
+        if gradient is None:
+            floats = output.dtype if is_float(output.dtype) else "floatX"
+            gradient = zeros_like(output, floats) if isinstance(op, Primitive) else disconnected_type()
+        elif is_float(output.dtype) and not keeps_wide_gradient(op):
+            gradient = cast(gradient, output.dtype)
+        given.append(gradient)
+    parts = op.L_op(list(node.inputs), list(outputs), given)
+    if not isinstance(parts, list | tuple) or len(parts) != len(node.inputs):
+        raise ValueError(
+            f"The grad of {op} must return a list with one item for each of its {len(node.inputs)} inputs, "
+            f"but returned {parts!r}.{locate(node.origin)}"
+        )
+    return [_fitted(part, node, position) for position, part in enumerate(parts)]
+
+
+def _fitted(part: Any, node: Apply, position: int) -> Variable | None:
+    if part is None or isinstance(getattr(part, "type", None), DisconnectedType | NullType):
+        return part
+    gradient, variable = as_variable(part), node.inputs[position]
+    if gradient.ndim != variable.ndim:
+        raise ValueError(
+            f"The grad of {node.op} returned {gradient.ndim} dimensions for its input {position}, "
+            f"{describe(variable)}, which has {variable.ndim}.{locate(node.origin)}"
+        )
+    if not is_float(gradient.dtype):
+        gradient = cast(gradient, variable.dtype if is_float(variable.dtype) else "floatX")
+    return sum_to(gradient, variable)
