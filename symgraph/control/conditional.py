@@ -71,7 +71,11 @@ def _of_one_type(first: Any, second: Any) -> tuple[Variable, Variable]:
 
 def _like_other(value: Any, other: Any) -> Variable:
     """A Python number takes the dtype of the other branch, if it is of that kind."""
-    if isinstance(other, Variable) and type(value) in (int, float) and np.result_type(other.dtype, value) == other.dtype:
+    if (
+        isinstance(other, Variable)
+        and type(value) in (int, float)
+        and np.result_type(other.dtype, value) == other.dtype
+    ):
         return as_variable(np.array(value, other.dtype))
     return as_variable(value)
 

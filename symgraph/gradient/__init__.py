@@ -1,6 +1,7 @@
 """Differentiation."""
 
 from symgraph.gradient.cloning import clone
+from symgraph.gradient.derived import Lop, Rop, hessian, jacobian, subgraph_grad
 from symgraph.gradient.errors import (
     DisconnectedInputError,
     DisconnectedType,
@@ -21,3 +22,30 @@ from symgraph.gradient.markers import (
     zero_grad,
 )
 from symgraph.gradient.reverse import grad
+from symgraph.gradient.verification import verify_grad
+
+__all__ = [
+    "DisconnectedInputError",
+    "DisconnectedType",
+    "GradientError",
+    "Lop",
+    "NullType",
+    "NullTypeGradError",
+    "Rop",
+    "clone",
+    "consider_constant",
+    "disconnected_grad",
+    "disconnected_type",
+    "expand_gradients",
+    "grad",
+    "grad_clip",
+    "grad_not_implemented",
+    "grad_scale",
+    "grad_undefined",
+    "hessian",
+    "jacobian",
+    "subgraph_grad",
+    "undefined_grad",
+    "verify_grad",
+    "zero_grad",
+]

@@ -76,7 +76,9 @@ def _always_differentiable(node: Apply) -> bool:
     op = node.op
     if isinstance(op, Marker):
         return False
-    return isinstance(op, Gradient | IfElse) or keeps_wide_gradient(op) or type(op).__module__.startswith("symgraph.ops")
+    return (
+        isinstance(op, Gradient | IfElse) or keeps_wide_gradient(op) or type(op).__module__.startswith("symgraph.ops")
+    )
 
 
 def _probed(node: Apply, outputs: Sequence[Status | None], inputs: Sequence[Status | None]) -> list[Status | None]:

@@ -1,0 +1,45 @@
+"""What a loop's step can return besides its outputs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+from symgraph.graph import SharedVariable, describe
+from symgraph.ops.constants import as_variable
+
+
+class until:
+    """Returned last by a step, to end the loop after the step at which the scalar `condition` is true."""
+
+    def __init__(self, condition: Any) -> None:
+        self.condition = as_variable(condition)
+        if self.condition.ndim != 0:
+            raise TypeError(
+                f"until needs a scalar, but {describe(self.condition)} is a {self.condition.type}. "
+                "Reduce it with any() or all()."
+            )
+
+
+class OrderedUpdates(OrderedDict):
+    """New values for shared variables. `a + b` joins two of them, and refuses two values for one variable."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not isinstance(key, SharedVariable):
+            raise TypeError(f"Only a shared variable can be updated, not {key!r}.")
+        super().__setitem__(key, value)
+
+    def update(self, other: Any = None) -> None:  # type: ignore[override]
+        for key, value in other.items() if isinstance(other, Mapping) else other or ():
+            if key in self and self[key] is not value:
+                raise KeyError(f"There are two different updates for {describe(key)}.")
+            self[key] = value
+
+    def __add__(self, other: Any) -> OrderedUpdates:
+        joined = OrderedUpdates(self)
+        joined.update(other)
+        return joined
+
+    def __radd__(self, other: Any) -> OrderedUpdates:
+        return OrderedUpdates(other) + self

@@ -1,0 +1,123 @@
+"""Jacobians, Hessians and their products with vectors, all made of `grad`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from symgraph.control.loop import scan
+from symgraph.control.transient import Alias
+from symgraph.gradient.reverse import as_variables, grad, like_given
+from symgraph.graph import Variable, describe, is_float
+from symgraph.ops.constants import as_variable
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.slicing import take_slice
+from symgraph.ops.views import iota, length_of, zeros_like
+
+
+def _paired(variables: Sequence[Variable], points: Any, role: str) -> dict[Variable, Variable]:
+    """Each variable with its point. The points of a variable that is listed twice add up."""
+    given = [as_variable(point) for point in (points if isinstance(points, list | tuple) else [points])]
+    if len(given) != len(variables):
+        raise ValueError(f"eval_points must hold one item for each of {len(variables)} in {role}, not {len(given)}.")
+    pairs: dict[Variable, Variable] = {}
+    for variable, point in zip(variables, given, strict=True):
+        if point.ndim != variable.ndim:
+            raise ValueError(
+                f"The point for {describe(variable)} needs {variable.ndim} dimensions, "
+                f"but {describe(point)} has {point.ndim}."
+            )
+        pairs[variable] = pairs[variable] + point if variable in pairs else point
+    return pairs
+
+
+def Lop(
+    f: Any,
+    wrt: Any,
+    eval_points: Any,
+    consider_constant: Iterable[Variable] | None = None,
+    disconnected_inputs: str = "raise",
+) -> Any:
+    """`eval_points` times the Jacobian of `f` for `wrt`: a vector-Jacobian product."""
+    # Under aliases, an output that another is computed from gets the gradient of both.
+    outputs = as_variables(f, "f")
+    known = {Alias()(output): point for output, point in _paired(outputs, eval_points, "f").items()}
+    return grad(None, wrt, consider_constant, disconnected_inputs, known_grads=known)
+
+
+def Rop(
+    f: Any, wrt: Any, eval_points: Any, disconnected_outputs: str = "raise", return_disconnected: str = "zero"
+) -> Any:
+    """The Jacobian of `f` for `wrt` times `eval_points`: a Jacobian-vector product."""
+    points = _paired(as_variables(wrt, "wrt"), eval_points, "wrt")
+    outputs = as_variables(f, "f")
+    # u times the Jacobian is linear in u, so its own gradient for u, at any u, applies the Jacobian itself.
+    weights = [Alias()(zeros_like(v, v.dtype if is_float(v.dtype) else "floatX")) for v in outputs]
+    known = {Alias()(output): weight for output, weight in zip(outputs, weights, strict=True)}
+    pulled = grad(None, list(points), disconnected_inputs="ignore", known_grads=known, return_disconnected="None")
+    seeds = {Alias()(g): point for g, point in zip(pulled, points.values(), strict=True) if g is not None}
+    # Zeros that come from an integer or a zero_grad are connected, though they do not depend on the weights.
+    action = "ignore" if seeds else disconnected_outputs
+    results = grad(None, weights, None, action, known_grads=seeds, return_disconnected=return_disconnected)
+    return like_given(f, results)
+
+
+def jacobian(
+    expression: Variable,
+    wrt: Any,
+    consider_constant: Iterable[Variable] | None = None,
+    disconnected_inputs: str = "raise",
+) -> Any:
+    """For each of `wrt`, the gradients of the elements of a vector, stacked. For a scalar, its gradient."""
+    if not isinstance(expression, Variable) or expression.ndim > 1:
+        raise ValueError(f"jacobian needs a scalar or a vector variable, not {expression!r}. Flatten it first.")
+    if expression.ndim == 0:
+        return grad(expression, wrt, consider_constant, disconnected_inputs)
+    variables, constants = as_variables(wrt, "wrt"), list(consider_constant or ())
+
+    def row(index: Variable, *_: Variable) -> list[Variable]:
+        return grad(take_slice(expression, [index]), variables, constants, disconnected_inputs)
+
+    # As non-sequences they keep their values, so that random draws behind them are not made again for each row.
+    fixed = [expression, *variables, *constants]
+    rows, _ = scan(row, iota(length_of(expression, 0)), non_sequences=fixed, name="jacobian", return_list=True)
+    return like_given(wrt, rows)
+
+
+def hessian(
+    cost: Variable, wrt: Any, consider_constant: Iterable[Variable] | None = None, disconnected_inputs: str = "raise"
+) -> Any:
+    """For each vector in `wrt`, the matrix of second derivatives of the scalar `cost`."""
+    constants = list(consider_constant or ())
+    matrices = []
+    for variable in as_variables(wrt, "wrt"):
+        if variable.ndim != 1:
+            raise ValueError(f"hessian needs vectors, but {describe(variable)} is a {variable.type}.")
+        matrices.append(jacobian(grad(cost, variable, constants, disconnected_inputs), variable, constants, "ignore"))
+    return like_given(wrt, matrices)
+
+
+def subgraph_grad(
+    wrt: Sequence[Variable],
+    end: Sequence[Variable],
+    start: Mapping[Variable, Variable] | None = None,
+    cost: Variable | None = None,
+    details: bool = False,
+) -> tuple[Any, ...]:
+    """One stretch of backpropagation: from `cost` and the known gradients in `start`, back to `end` and no further.
+
+    Returns the gradients for `wrt` and for `end`. With `details`, also those due to `start` and to `cost` alone.
+    """
+    if start is None and cost is None:
+        raise ValueError("subgraph_grad needs a cost, or known gradients in start.")
+    variables = list(dict.fromkeys([*wrt, *end]))
+    from_start = from_cost = None
+    if start is not None:
+        known = {v: cast(g, v.dtype) if is_float(v.dtype) else g for v, g in start.items()}
+        from_start = grad(None, variables, end, "ignore", known_grads=known)
+    if cost is not None:
+        from_cost = grad(cost, variables, end, "ignore")
+    both = [parts for parts in (from_start, from_cost) if parts is not None]
+    totals = {variable: sum(parts[1:], parts[0]) for variable, *parts in zip(variables, *both, strict=True)}
+    results = [totals[variable] for variable in wrt], [totals[variable] for variable in end]
+    return (*results, from_start, from_cost) if details else results

@@ -1,0 +1,105 @@
+"""Checking a gradient against finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.control.conditional import make_lazy
+from symgraph.gradient.errors import GradientError
+from symgraph.gradient.expansion import expand_gradients
+from symgraph.gradient.reverse import grad
+from symgraph.graph import Graph, SharedVariable, TensorType, Variable, evaluate_graph, is_float, leaves
+from symgraph.ops.constants import constant
+from symgraph.ops.reduction import reduce
+
+# (inputs, outputs) -> a function from the inputs' values to the list of the outputs' values
+Compiler = Callable[[list[Variable], list[Variable]], Callable[..., Sequence[np.ndarray]]]
+
+_STEPS = {"float32": 3e-3, "float64": 1e-6}
+_TOLERANCES = {"float32": 1e-2, "float64": 1e-4}
+
+
+def _interpret(inputs: list[Variable], outputs: list[Variable]) -> Callable[..., Sequence[np.ndarray]]:
+    shared = [leaf for leaf in leaves(outputs) if isinstance(leaf, SharedVariable)]
+    graph = make_lazy(expand_gradients(Graph([*inputs, *shared], outputs)))
+    state = [np.asarray(variable.get_value()) for variable in shared]
+    return lambda *values: evaluate_graph(graph, [*values, *state])
+
+
+def verify_grad(
+    fun: Callable[..., Variable],
+    pt: Sequence[Any],
+    n_tests: int = 2,
+    rng: Any = None,
+    eps: float | None = None,
+    out_type: Any = None,
+    abs_tol: float | None = None,
+    rel_tol: float | None = None,
+    mode: Any = None,
+    cast_to_output_type: bool = False,
+    no_debug_ref: bool = True,
+    evaluate: Compiler = _interpret,
+) -> None:
+    """Raise GradientError unless the gradient of `fun` at the arrays `pt` agrees with central differences.
+
+    The output is weighted at random, `n_tests` times. An element fails if it misses both `abs_tol` and `rel_tol`.
+    The graphs run on NumPy as they are written, unless `evaluate` is given, for which `symgraph.function` will do.
+    """
+    if not isinstance(pt, list | tuple):
+        raise TypeError("pt must be a list of arrays, one for each argument of fun.")
+    point = [np.array(value) for value in pt]
+    for position, value in enumerate(point):
+        if not is_float(value.dtype.name):
+            raise TypeError(f"verify_grad needs floats, but item {position} of pt is {value.dtype}.")
+    inputs = [TensorType(v.dtype, [n == 1 for n in v.shape])(f"input {i}") for i, v in enumerate(point)]
+    output = fun(*inputs)
+    if not isinstance(output, Variable):
+        raise NotImplementedError("verify_grad needs fun to return one variable. Check each output in turn.")
+    dtype = "float32" if "float32" in [variable.dtype for variable in (*inputs, output)] else "float64"
+    step = _STEPS[dtype] if eps is None else eps
+    abs_tol, rel_tol = (_TOLERANCES[dtype] if tolerance is None else tolerance for tolerance in (abs_tol, rel_tol))
+    rng = np.random.default_rng(0) if rng is None else rng
+
+    forward = evaluate(inputs, [output])
+    for _ in range(n_tests):
+        weights = np.asarray(rng.uniform(0.5, 1.5, forward(*point)[0].shape))
+        weighted = output * constant(weights, dtype=output.dtype if is_float(output.dtype) else dtype)
+        gradients = grad(reduce("sum", weighted), inputs, disconnected_inputs="ignore")
+        for position, actual in enumerate(evaluate(inputs, gradients)(*point)):
+            expected = _differences(forward, weights, point, position, step)
+            _compare(position, actual, expected, abs_tol, rel_tol)
+
+
+def _differences(
+    forward: Callable[..., Sequence[np.ndarray]],
+    weights: np.ndarray,
+    point: list[np.ndarray],
+    position: int,
+    step: float,
+) -> np.ndarray:
+    slopes = np.empty(point[position].shape)
+    for index in np.ndindex(slopes.shape):
+        places, costs = [], []
+        for offset in (step, -step):
+            moved = point[position].copy()
+            moved[index] += offset
+            places.append(float(moved[index]))
+            costs.append(np.sum(weights * forward(*point[:position], moved, *point[position + 1 :])[0]))
+        slopes[index] = (costs[0] - costs[1]) / (places[0] - places[1])
+    return slopes
+
+
+def _compare(position: int, actual: np.ndarray, expected: np.ndarray, abs_tol: float, rel_tol: float) -> None:
+    if actual.shape != expected.shape:
+        raise GradientError(f"The gradient for input {position} has shape {actual.shape}, not {expected.shape}.")
+    error = np.abs(actual - expected)
+    wrong = ~((error <= abs_tol) | (error <= rel_tol * (np.abs(actual) + np.abs(expected))))
+    if wrong.any():
+        index = tuple(int(i) for i in np.argwhere(wrong)[0])
+        raise GradientError(
+            f"The gradient for input {position} is {actual[index]} at {index}, but finite differences give "
+            f"{expected[index]}. {wrong.sum()} of {wrong.size} elements miss abs_tol={abs_tol} and rel_tol={rel_tol}."
+        )
