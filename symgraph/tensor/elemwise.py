@@ -30,6 +30,21 @@ from symgraph.ops.scalar.arithmetic import (
 )
 from symgraph.ops.scalar.arithmetic import pow_ as pow
 from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.gamma import (
+    gamma,
+    gammainc,
+    gammaincc,
+    gammaln,
+    i0,
+    i1,
+    iv,
+    j0,
+    j1,
+    jv,
+    polygamma,
+    psi,
+    tri_gamma,
+)
 from symgraph.ops.scalar.logic import (
     and_,
     clip,
@@ -48,7 +63,7 @@ from symgraph.ops.scalar.logic import (
     switch,
     xor,
 )
-from symgraph.ops.scalar.special import erf, erfc, erfcx
+from symgraph.ops.scalar.special import erf, erfc, erfcinv, erfcx, erfinv
 from symgraph.ops.scalar.transcendental import (
     arccos,
     arccosh,
@@ -82,7 +97,9 @@ __all__ = [
     "lt", "le", "gt", "ge", "eq", "neq", "isnan", "isinf", "isfinite", "isclose",
     "and_", "or_", "xor", "invert", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
     "switch", "where", "clip", "maximum", "minimum", "largest", "smallest",
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfcx",
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfcx", "erfinv", "erfcinv",
+    "gamma", "gammaln", "psi", "digamma", "tri_gamma", "polygamma",
+    "gammainc", "gammaincc", "gammal", "gammau", "chi2sf", "j0", "j1", "jv", "i0", "i1", "iv",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "deg2rad", "rad2deg",
     "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "real", "imag", "conj",
 ]  # fmt: skip
@@ -90,6 +107,7 @@ __all__ = [
 abs, sign, square, power, reciprocal, floor_div = abs_, sgn, sqr, pow, inv, int_div
 bitwise_and, bitwise_or, bitwise_xor, bitwise_not = and_, or_, xor, invert
 where, largest, smallest, tensor_copy = switch, maximum, minimum, identity
+digamma = psi
 
 _ROUNDINGS = {"half_to_even": round_half_to_even, "half_away_from_zero": round_half_away_from_zero}
 
@@ -129,6 +147,21 @@ def deg2rad(a: Any) -> Variable:
 def rad2deg(a: Any) -> Variable:
     x = as_float(a)
     return x * like(180 / math.pi, x)
+
+
+def gammal(k: Any, x: Any) -> Variable:
+    """The lower incomplete gamma function, not regularised."""
+    return gammainc(k, x) * gamma(k)
+
+
+def gammau(k: Any, x: Any) -> Variable:
+    """The upper incomplete gamma function, not regularised."""
+    return gammaincc(k, x) * gamma(k)
+
+
+def chi2sf(x: Any, k: Any) -> Variable:
+    """The chance that a chi-squared variable with k degrees of freedom exceeds x."""
+    return gammaincc(as_float(k) / 2, maximum(as_float(x), 0) / 2)
 
 
 def isfinite(a: Any) -> Variable:

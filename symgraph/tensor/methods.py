@@ -10,22 +10,28 @@ import numpy as np
 from symgraph.graph import Variable, describe, extends_variable
 from symgraph.ops import views
 from symgraph.ops.constants import as_variable
-from symgraph.tensor import creation, elemwise, products, reductions, shapes, subtensor
+from symgraph.tensor import creation, diagonals, elemwise, extra_ops, products, reductions, shapes, sorting, subtensor
 from symgraph.tensor.lengths import elements_of, product_of
 
 __all__: list[str] = []
 
 
+def named_after(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """`wrapper` under the name of `function`, in its frames too, which is where an Origin reads the public call."""
+    name = getattr(function, "__name__", str(function))
+    wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+    wrapper.__name__, wrapper.__doc__ = name, function.__doc__
+    return wrapper
+
+
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
-    # The leading underscore keeps this frame from being taken for the public call.
-    def _call(self: Variable, *arguments: Any, out: None = None, **options: Any) -> Any:
+    def method(self: Variable, *arguments: Any, out: None = None, **options: Any) -> Any:
         # np.sum(x) and its kind call the method, with out=None.
         if out is not None:
             raise TypeError("A symbolic result cannot be written to `out`.")
         return function(self, *arguments, **options)
 
-    _call.__doc__ = function.__doc__
-    return _call
+    return named_after(function, method)
 
 
 def _axes(arguments: tuple[Any, ...]) -> Any:
@@ -71,6 +77,9 @@ class _TensorMethods:
     def ravel(self: Any) -> Variable:
         return shapes.flatten(self)
 
+    def compress(self: Any, condition: Any, axis: int | None = None) -> Variable:
+        return extra_ops.compress(condition, self, axis)
+
     def copy(self: Any, name: str | None = None) -> Variable:
         """The same value as a variable of its own, which can have another name."""
         twin = elemwise.tensor_copy(self)
@@ -112,6 +121,9 @@ _SAME_AS_FUNCTIONS = {
     shapes: "flatten squeeze swapaxes",
     creation: "fill ones_like zeros_like",
     products: "dot",
+    diagonals: "diagonal trace",
+    extra_ops: "choose repeat searchsorted",
+    sorting: "argsort sort",
     subtensor: "nonzero nonzero_values take",
 }
 for _module, _names in _SAME_AS_FUNCTIONS.items():

@@ -20,15 +20,26 @@ from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import clip
 from symgraph.ops.searching import Nonzero
 from symgraph.ops.slicing import SetSlice, Slice, along, set_slice, take_slice
-from symgraph.ops.views import Dim, ShapeOf, aligned, dimshuffle, iota, length_of, normalize_axis, with_pattern
+from symgraph.ops.views import (
+    Dim,
+    DimShuffle,
+    ShapeOf,
+    aligned,
+    dimshuffle,
+    iota,
+    length_of,
+    normalize_axis,
+    with_pattern,
+)
 from symgraph.tensor.shapes import addbroadcast, flatten
 
 __all__ = [
     "set_subtensor", "inc_subtensor", "take", "take_along_axis", "newaxis",
-    "nonzero", "flatnonzero", "nonzero_values",
+    "nonzero", "flatnonzero", "nonzero_values", "Subtensor", "IncSubtensor", "AdvancedSubtensor", "AdvancedSubtensor1",
 ]  # fmt: skip
 
 newaxis = None
+Subtensor, IncSubtensor, AdvancedSubtensor, AdvancedSubtensor1 = Slice, SetSlice, Take, Take
 _WHOLE = slice(None)
 
 
@@ -38,6 +49,10 @@ class _Selection(NamedTuple):
     front: list[int]  # the order of the sliced tensor's axes that puts the indexed ones first
     arrays: list[Variable]
     order: list[int | str]  # the result's axes, in terms of those of the Take
+
+    def __reduce__(self) -> Any:
+        """Pickles keep the graph, and not this note on how it was written."""
+        return type(None), ()
 
     @property
     def is_sliced(self) -> bool:
@@ -162,11 +177,12 @@ def _write(x: Any, y: Any, mode: str) -> Variable:
     if node is not None:
         # A Python float goes straight to the dtype, not by way of floatX.
         value = constant(y, dtype=x.dtype) if type(y) is float and x.dtype == "float64" else as_variable(y)
-        if "_selection" in vars(x):
+        if vars(x).get("_selection") is not None:
             return x._selection.write(value, mode)
         if isinstance(node.op, Slice):
             return SetSlice(node.op.entries, mode)(node.inputs[0], value, *node.inputs[1:])
-        if isinstance(node.op, Take):
+        inner = node.inputs[0].owner if node.inputs else None
+        if isinstance(node.op, Take) and not (inner and isinstance(inner.op, Slice | DimShuffle)):
             return Put(mode)(node.inputs[0], value, *node.inputs[1:])
     raise TypeError(f"The first argument of {mode}_subtensor must be the result of indexing, such as x[1:] or x[i].")
 

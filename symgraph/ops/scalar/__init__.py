@@ -1,3 +1,3 @@
 """The table of scalar functions. Importing it fills `elemwise.SCALARS`."""
 
-from symgraph.ops.scalar import arithmetic, casts, logic, special, transcendental
+from symgraph.ops.scalar import arithmetic, casts, gamma, logic, random, special, stable, transcendental

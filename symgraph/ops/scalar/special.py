@@ -1,4 +1,4 @@
-"""The error and gamma functions."""
+"""The error functions and their inverses."""
 
 from __future__ import annotations
 
@@ -52,4 +52,90 @@ SG_INLINE $t sg_scaled_erfc_$t(f64 x) {
     cost=100,
     monotone="decreasing",
     image=NON_NEGATIVE,
+)
+
+# Numerators and denominators, highest power first, from Wichura's algorithm AS 241 (Applied Statistics 37, 1988).
+_QUANTILE_FITS = {
+    "centre": (
+        (2509.0809287301227, 33430.57558358813, 67265.7709270087, 45921.95393154987,
+         13731.69376550946, 1971.5909503065513, 133.14166789178438, 3.3871328727963665),
+        (5226.495278852854, 28729.085735721943, 39307.89580009271, 21213.794301586597,
+         5394.196021424751, 687.1870074920579, 42.31333070160091, 1.0),
+    ),
+    "tail": (
+        (0.0007745450142783414, 0.022723844989269184, 0.2417807251774506, 1.2704582524523684,
+         3.6478483247632045, 5.769497221460691, 4.630337846156546, 1.4234371107496835),
+        (1.0507500716444169e-09, 0.0005475938084995345, 0.015198666563616457, 0.14810397642748008,
+         0.6897673349851, 1.6763848301838038, 2.053191626637759, 1.0),
+    ),
+    "far_tail": (
+        (2.0103343992922881e-07, 2.7115555687434876e-05, 0.0012426609473880784, 0.026532189526576124,
+         0.29656057182850487, 1.7848265399172913, 5.463784911164114, 6.657904643501103),
+        (2.0442631033899397e-15, 1.421511758316446e-07, 1.8463183175100548e-05, 0.0007868691311456133,
+         0.014875361290850615, 0.1369298809227358, 0.599832206555888, 1.0),
+    ),
+}  # fmt: skip
+
+
+def _horner(coefficients: tuple[float, ...], variable: str) -> str:
+    text = f"($t){coefficients[0]!r}"
+    for coefficient in coefficients[1:]:
+        text = f"({text}) * {variable} + ($t){coefficient!r}"
+    return text
+
+
+def _quantile_support() -> str:
+    """The quantile at p, given q = p - 1/2 and min(p, 1 - p). It has no branches, so that it vectorises."""
+    parts = [
+        f"    $t {region}_{part} = {_horner(coefficients, region)};"
+        for region, fit in _QUANTILE_FITS.items()
+        for part, coefficients in zip(("above", "below"), fit, strict=True)
+    ]
+    return "\n".join([
+        "\nSG_INLINE $t sg_normal_quantile_$t($t q, $t beyond) {",
+        "    $t r = ${m}sqrt$f(-sg_log$f(beyond));",
+        "    $t centre = ($t)0.180625 - q * q, tail = r - ($t)1.6, far_tail = r - 5;",
+        *parts,
+        "    int central = ${m}fabs$f(q) <= ($t)0.425;",
+        "    $t above = central ? centre_above * q : r <= 5 ? tail_above : far_tail_above;",
+        "    $t below = central ? centre_below : r <= 5 ? tail_below : far_tail_below;",
+        "    $t ratio = above / below;",
+        "    return ${m}copysign$f(beyond == 0 ? ($t)SG_INFINITY : ratio, q);",
+        "}",
+    ])  # fmt: skip
+
+
+normal_quantile = real_function(
+    "normal_quantile",
+    from_scipy("ndtri"),
+    "sg_normal_quantile_$t($0 - ($t)0.5, $0 < 1 - $0 ? $0 : 1 - $0)",
+    lambda g, z, x: g * like(math.sqrt(2 * math.pi), z) * exp(sqr(z) / 2),
+    lambda sp, x: sp.sqrt(2) * sp.erfinv(2 * x - 1),
+    support=_quantile_support(),
+    cost=80,
+    domain=(0.0, 1.0),
+    poles=(0.0, 1.0),
+)
+erfinv = real_function(
+    "erfinv",
+    from_scipy("erfinv"),
+    "sg_normal_quantile_$t($0 / 2, (1 - ${m}fabs$f($0)) / 2) * ($t)0.7071067811865476",
+    lambda g, z, x: g * like(1 / _ERF_SLOPE, z) * exp(sqr(z)),
+    "erfinv",
+    needs=(normal_quantile,),
+    cost=80,
+    domain=UNIT,
+    poles=UNIT,
+)
+erfcinv = real_function(
+    "erfcinv",
+    from_scipy("erfcinv"),
+    "sg_normal_quantile_$t((1 - $0) / 2, ($0 < 1 ? $0 : 2 - $0) / 2) * ($t)0.7071067811865476",
+    lambda g, z, x: g * like(-1 / _ERF_SLOPE, z) * exp(sqr(z)),
+    "erfcinv",
+    needs=(normal_quantile,),
+    cost=80,
+    monotone="decreasing",
+    domain=(0.0, 2.0),
+    poles=(0.0, 2.0),
 )

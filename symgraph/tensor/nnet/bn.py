@@ -1,0 +1,96 @@
+"""Batch normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from symgraph.graph import Variable, describe
+from symgraph.ops.constants import as_variable, like
+from symgraph.ops.reduction import normalize_axes, restore_axes
+from symgraph.ops.views import conform, dimshuffle, length_of
+from symgraph.tensor import reductions
+from symgraph.tensor.elemwise import as_float, cast, inv, sqrt
+from symgraph.tensor.lengths import product_of
+from symgraph.tensor.shapes import addbroadcast
+
+__all__ = ["batch_normalization", "batch_normalization_test", "batch_normalization_train"]
+
+
+def batch_normalization(inputs: Any, gamma: Any, beta: Any, mean: Any, std: Any, mode: str = "low_mem") -> Variable:
+    """(inputs - mean) gamma / std + beta. The two modes are the same here."""
+    if mode not in ("low_mem", "high_mem"):
+        raise ValueError(f"The mode must be 'low_mem' or 'high_mem', not {mode!r}.")
+    return (as_variable(inputs) - mean) * (as_variable(gamma) / std) + beta
+
+
+def _averaged_axes(axes: Any, ndim: int) -> tuple[int, ...]:
+    if isinstance(axes, str):
+        if axes not in ("per-activation", "spatial"):
+            raise ValueError(f"`axes` must be 'per-activation', 'spatial' or a list of axes, not {axes!r}.")
+        return (0, *range(2, ndim)) if axes == "spatial" else (0,)
+    chosen = normalize_axes(axes, ndim)
+    if not chosen:
+        raise ValueError("Batch normalisation needs at least one axis to average over.")
+    return chosen
+
+
+def _spread(parameter: Any, axes: Sequence[int], ndim: int) -> Variable:
+    """A parameter that has length 1 on the averaged axes, or lacks them, made to broadcast along them."""
+    parameter = as_variable(parameter)
+    if parameter.ndim == ndim:
+        return addbroadcast(parameter, *axes)
+    if parameter.ndim == ndim - len(axes):
+        return restore_axes(parameter, axes)
+    raise ValueError(f"{describe(parameter)} must have {ndim} or {ndim - len(axes)} dimensions, not {parameter.ndim}.")
+
+
+def _number(value: Any, x: Variable) -> Variable:
+    return cast(value, x.dtype) if isinstance(value, Variable) else like(float(value), x)
+
+
+def batch_normalization_train(
+    inputs: Any,
+    gamma: Any,
+    beta: Any,
+    axes: Any = "per-activation",
+    epsilon: Any = 1e-4,
+    running_average_factor: Any = 0.1,
+    running_mean: Any = None,
+    running_var: Any = None,
+) -> tuple[Variable, ...]:
+    """Normalises by the batch's own statistics. Gives the result, the mean, and 1 / sqrt(variance + epsilon).
+
+    With `running_mean` and `running_var`, their new values follow. The running variance is the unbiased one.
+    """
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("Give both running_mean and running_var, or neither.")
+    x = as_float(inputs)
+    axes = _averaged_axes(axes, x.ndim)
+    mean, variance = reductions.mean(x, axes, keepdims=True), reductions.var(x, axes, keepdims=True)
+    inverse_std = inv(sqrt(variance + _number(epsilon, x)))
+    result = (x - mean) * (_spread(gamma, axes, x.ndim) * inverse_std) + _spread(beta, axes, x.ndim)
+
+    def shaped_like(statistic: Variable, model: Any) -> Variable:
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        return statistic if as_variable(model).ndim == x.ndim else dimshuffle(statistic, kept)
+
+    def moved(old: Any, new: Variable) -> Variable:
+        share = _number(running_average_factor, x)
+        return conform(shaped_like(_spread(old, axes, x.ndim) * (1 - share) + new * share, old), as_variable(old).type)
+
+    results = (result, shaped_like(mean, gamma), shaped_like(inverse_std, gamma))
+    if running_mean is None:
+        return results
+    count = cast(product_of(length_of(x, axis) for axis in axes), x.dtype)
+    return (*results, moved(running_mean, mean), moved(running_var, variance * (count / (count - 1))))
+
+
+def batch_normalization_test(
+    inputs: Any, gamma: Any, beta: Any, mean: Any, var: Any, axes: Any = "per-activation", epsilon: Any = 1e-4
+) -> Variable:
+    """Normalises by the given mean and variance."""
+    x = as_float(inputs)
+    axes = _averaged_axes(axes, x.ndim)
+    gamma, beta, mean, var = (_spread(parameter, axes, x.ndim) for parameter in (gamma, beta, mean, var))
+    return (x - mean) * (gamma / sqrt(var + _number(epsilon, x))) + beta

@@ -1,0 +1,157 @@
+"""Pooling: a reduction of sliding windows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Variable, describe, is_float
+from symgraph.ops.constants import as_variable
+from symgraph.ops.reduction import reduce, restore_axes
+from symgraph.ops.scalar.logic import only_where
+from symgraph.ops.views import iota, lengths_of, with_pattern
+from symgraph.ops.windows import OverlapAdd
+from symgraph.tensor.elemwise import as_float, cast, maximum, minimum, mul
+from symgraph.tensor.nnet.sliding import padded, per_axis, windows
+from symgraph.tensor.shapes import shape_padright
+
+__all__ = ["Pool", "max_pool_2d_same_size", "pool_2d", "pool_3d"]
+
+_MODES = ("max", "sum", "average_inc_pad", "average_exc_pad")
+
+
+def _at_least_zero(n: Any) -> Any:
+    return maximum(n, 0) if isinstance(n, Variable) else max(n, 0)
+
+
+def _positions(length: Any, extent: int, stride: int, margin: int, ignore_border: bool) -> Any:
+    """How many windows an axis has. Unless the border is ignored, the last may reach past the end."""
+    if ignore_border:
+        return _at_least_zero((length + 2 * margin - extent) // stride + 1)
+    if stride >= extent:
+        return (length - 1) // stride + 1
+    return _at_least_zero((length - 1 - extent + stride) // stride) + 1
+
+
+def _lowest(dtype: str) -> Any:
+    return -math.inf if is_float(dtype) else 0 if dtype == "bool" else np.iinfo(dtype).min
+
+
+def _options(rank: int, ws: Any, stride: Any, pad: Any) -> tuple[tuple[int, ...], ...]:
+    if ws is None:
+        raise TypeError("Pooling needs the window's shape, `ws`.")
+    extents = per_axis(ws, rank, "The window's shape")
+    strides = extents if stride is None else per_axis(stride, rank, "The stride")
+    return extents, strides, per_axis(0 if pad is None else pad, rank, "The padding", least=0)
+
+
+def _either(new: Any, old: Any) -> Any:
+    return new if old is None else old
+
+
+class Pool:
+    """Pooling of the last `ndim` axes, to be called on a tensor."""
+
+    def __init__(
+        self, ignore_border: bool | None = False, mode: str = "max", ndim: int = 2, openmp: Any = None
+    ) -> None:
+        if mode not in _MODES:
+            raise ValueError(f"The pooling mode must be one of {_MODES}, not {mode!r}.")
+        self.ignore_border, self.mode, self.ndim = bool(ignore_border), mode, ndim
+
+    @staticmethod
+    def out_shape(
+        imgshape: Sequence[Any],
+        ws: Any = None,
+        ignore_border: bool = False,
+        stride: Any = None,
+        pad: Any = None,
+        ndim: int = 2,
+        ds: Any = None,
+        st: Any = None,
+        padding: Any = None,
+    ) -> list[Any]:
+        """The shape of the result. Lengths may be ints, variables, or None for unknown."""
+        lengths = list(imgshape)
+        options = _options(ndim, _either(ws, ds), _either(stride, st), _either(pad, padding))
+        axes = zip(lengths[-ndim:], *options, strict=True)
+        return lengths[:-ndim] + [None if axis[0] is None else _positions(*axis, ignore_border) for axis in axes]
+
+    def __call__(self, x: Any, ws: Any, stride: Any = None, pad: Any = None) -> Variable:
+        x, rank = as_variable(x), self.ndim
+        if x.ndim < rank:
+            raise TypeError(f"Pooling needs at least {rank} dimensions, but {describe(x)} has {x.ndim}.")
+        extents, strides, pads = _options(rank, ws, stride, pad)
+        if any(pads) and not self.ignore_border:
+            raise NotImplementedError("Padding needs ignore_border=True.")
+        if any(margin >= extent for margin, extent in zip(pads, extents, strict=True)):
+            raise ValueError(f"The padding {pads} must be smaller than the window {extents}.")
+
+        image = lengths_of(x)[-rank:]
+        margins: list[tuple[Any, Any]] = [(margin, margin) for margin in pads]
+        if not self.ignore_border:
+            for axis, (length, extent, step) in enumerate(zip(image, extents, strides, strict=True)):
+                reach = (_positions(length, extent, step, 0, False) - 1) * step + extent
+                margins[axis] = (0, maximum(reach - length, 0) if extent > 1 else 0)
+
+        cells = range(x.ndim - rank, x.ndim)
+        if self.mode == "max":
+            return reduce("max", windows(padded(x, margins, _lowest(x.dtype)), extents, strides), cells)
+        x = x if self.mode == "sum" else as_float(x)
+        total = cast(reduce("sum", windows(padded(x, margins), extents, strides), cells), x.dtype)
+        if self.mode == "sum":
+            return total
+        if self.ignore_border and (self.mode == "average_inc_pad" or not any(pads)):
+            return total / cast(math.prod(extents), x.dtype)
+        present = []
+        for axis, positions in enumerate(lengths_of(total)[-rank:]):
+            start = iota(positions) * strides[axis] - pads[axis]
+            inside = minimum(start + extents[axis], image[axis]) - maximum(start, 0)
+            present.append(shape_padright(cast(inside, x.dtype), rank - 1 - axis))
+        return total / mul(*present)
+
+
+def pool_2d(
+    input: Any,
+    ws: Any = None,
+    ignore_border: bool | None = None,
+    stride: Any = None,
+    pad: Any = (0, 0),
+    mode: str = "max",
+    ds: Any = None,
+    st: Any = None,
+    padding: Any = None,
+) -> Variable:
+    """The "max", "sum", "average_inc_pad" or "average_exc_pad" of windows of shape `ws` on the last two axes.
+
+    The stride is `ws` by default. Without `ignore_border`, a window that reaches past the end is pooled over the
+    cells that it has. `ds`, `st` and `padding` are older names.
+    """
+    return Pool(ignore_border, mode, 2)(input, _either(ws, ds), _either(stride, st), _either(pad, padding))
+
+
+def pool_3d(
+    input: Any,
+    ws: Any = None,
+    ignore_border: bool | None = None,
+    stride: Any = None,
+    pad: Any = (0, 0, 0),
+    mode: str = "max",
+    ds: Any = None,
+    st: Any = None,
+    padding: Any = None,
+) -> Variable:
+    """`pool_2d` on the last three axes."""
+    return Pool(ignore_border, mode, 3)(input, _either(ws, ds), _either(stride, st), _either(pad, padding))
+
+
+def max_pool_2d_same_size(input: Any, patch_size: Any) -> Variable:
+    """`input` with zeros in place of all but the largest elements of each whole patch."""
+    x, extents = as_variable(input), per_axis(patch_size, 2, "patch_size")
+    patches, cells = windows(x, extents, extents), (x.ndim - 2, x.ndim - 1)
+    largest = restore_axes(reduce("max", patches, cells), cells)
+    kept = only_where(~(patches < largest), patches)
+    return with_pattern(OverlapAdd(extents, (1, 1))(kept, *lengths_of(x)[-2:]), x.broadcastable)

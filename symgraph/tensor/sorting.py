@@ -1,0 +1,66 @@
+"""Sorting and selection. The order is found on the host; the elements, and their gradients, move by indexing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from symgraph.graph import Variable, is_float
+from symgraph.ops.constants import as_variable, scalar_value
+from symgraph.ops.searching import ArgSort
+from symgraph.ops.slicing import along, take_slice
+from symgraph.ops.views import normalize_axis, pad_left
+from symgraph.tensor.elemwise import abs_, cast, switch
+from symgraph.tensor.lengths import as_length
+from symgraph.tensor.shapes import flatten
+from symgraph.tensor.subtensor import take_along_axis
+
+__all__ = ["argsort", "argtopk", "inverse_permutation", "permute_row_elements", "sort", "topk", "topk_and_argtopk"]
+
+
+def _lines(a: Any, axis: Any) -> tuple[Variable, int]:
+    x = as_variable(a)
+    return (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+
+
+def argsort(a: Any, axis: Any = -1, kind: str | None = None, order: None = None) -> Variable:
+    """The positions in ascending order. The sort is stable whatever `kind` says, and NaN comes last."""
+    x, axis = _lines(a, axis)
+    return ArgSort(axis)(x)
+
+
+def sort(a: Any, axis: Any = -1, kind: str | None = None, order: None = None) -> Variable:
+    """The elements in ascending order along an axis, or of the flattened tensor if it is None."""
+    return take_along_axis(a, argsort(a, axis), axis)
+
+
+def argtopk(x: Any, kth: Any, axis: Any = -1, sorted: bool = True, idx_dtype: Any = "int64") -> Variable:
+    """The positions of the `kth` largest elements, largest first. A negative `kth` asks for the smallest."""
+    (x, axis), k = _lines(x, axis), as_length(kth, "kth")
+    if scalar_value(k) == 0:
+        raise ValueError("kth cannot be 0.")
+    order = ArgSort(axis)(switch(k > 0, -x if is_float(x.dtype) else ~x, x))
+    return cast(take_slice(order, along(axis, slice(None, abs_(k)))), idx_dtype)
+
+
+def topk_and_argtopk(
+    x: Any, kth: Any, axis: Any = -1, sorted: bool = True, idx_dtype: Any = "int64"
+) -> tuple[Variable, Variable]:
+    positions = argtopk(x, kth, axis)
+    return take_along_axis(x, positions, axis), cast(positions, idx_dtype)
+
+
+def topk(x: Any, kth: Any, axis: Any = -1, sorted: bool = True, idx_dtype: Any = "int64") -> Variable:
+    """The elements that `argtopk` finds."""
+    return topk_and_argtopk(x, kth, axis)[0]
+
+
+def inverse_permutation(perm: Any) -> Variable:
+    """For each permutation along the last axis, the one that undoes it."""
+    perm = as_variable(perm)
+    return cast(argsort(perm), perm.dtype)
+
+
+def permute_row_elements(x: Any, y: Any, inverse: bool = False) -> Variable:
+    """Each line along the last axis of `x` in the order that `y` gives. The other axes broadcast."""
+    x, y = as_variable(x), inverse_permutation(y) if inverse else as_variable(y)
+    return take_along_axis(pad_left(x, y.ndim), pad_left(y, x.ndim), -1)
