@@ -3,7 +3,7 @@
 import importlib as _importlib
 from typing import Any as _Any
 
-import symgraph.ops.operators  # noqa: F401
+from symgraph import tensor  # noqa: F401
 from symgraph.compile import (
     CompareMode,
     In,
@@ -20,6 +20,8 @@ from symgraph.compile import (
 from symgraph.flags import config
 from symgraph.graph import Apply, Constant, MissingInputError, Op, Variable
 from symgraph.guard import NanGuardError
+
+__version__ = "0.1.0"
 
 # Imported at first use, by module.
 _LATER = {

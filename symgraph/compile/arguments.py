@@ -22,8 +22,8 @@ _MISSING = object()
 class Binder:
     """Matches arguments to inputs, fills in defaults, and checks and converts each. `title` names the function."""
 
-    def __init__(self, inputs: Sequence[In], title: str) -> None:
-        self.inputs, self.title = inputs, title
+    def __init__(self, inputs: Sequence[In], title: str, on_device: bool) -> None:
+        self.inputs, self.title, self.on_device = inputs, title, on_device
 
     def bind(self, positional: Sequence[Any], keywords: Mapping[str, Any], trusted: bool) -> list[Array]:
         if keywords or len(positional) != len(self.inputs):
@@ -33,7 +33,7 @@ class Binder:
             # Generated code relies on dtype and rank, so even trusted arguments are checked for those.
             strict, downcast = (False, True) if trusted else (entry.strict, entry.allow_downcast)
             try:
-                arrays.append(entry.variable.type.filter(value, strict, downcast, keep_on_device=True))
+                arrays.append(entry.variable.type.filter(value, strict, downcast, self.on_device))
             except TypeError as error:
                 where = locate(entry.variable.origin)
                 message = f"Bad argument {position}, {self._label(position)}, of {self.title}: {error}"

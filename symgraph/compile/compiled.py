@@ -21,6 +21,7 @@ from symgraph.compile.theano_view import FunctionGraph, Maker
 from symgraph.flags import config
 from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, serial
 from symgraph.guard import Comparer, Guard, Subject
+from symgraph.printing.pictures import small_svg
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Settings, prepare
 
@@ -70,10 +71,10 @@ class Function:
         self.guard: Guard | None = None
         self._definition = definition
         self._settings = settings
-        self._graph = definition.graph()
+        self._graph = definition.graph
         self._prepared = prepare(self._graph, settings)
-        self._binder = Binder(definition.inputs, _title(name))
-        self._gives_one_array = definition.packing == "one" and not self.target.startswith("cuda")
+        self._binder = Binder(definition.inputs, _title(name), self.target.startswith("cuda"))
+        self._gives_one_array = definition.packing == "one" and not self._binder.on_device
         profiled = config.profile if profile is None else bool(profile)
         self._runner = self._make_runner(profiled)
         self.profile = Profile(self._binder.title, self._runner.executable) if profiled else None
@@ -97,12 +98,7 @@ class Function:
 
     def _subject(self, updates: Mapping[int, int]) -> Subject:
         definition = self._definition
-        keys = definition.packing if isinstance(definition.packing, tuple) else [None] * len(definition.outputs)
-        names = [
-            output.variable.name if key is None else key for key, output in zip(keys, definition.outputs, strict=True)
-        ]
-        labels = [f"output {index}" + ("" if name is None else f" {name!r}") for index, name in enumerate(names)]
-        labels += [f"the update of {describe(variable)}" for variable in definition.updates]
+        labels = self.output_labels
         variables = list(self._graph.inputs)
         for position, entry in enumerate(definition.inputs):
             if entry.name not in (None, entry.variable.name):
@@ -149,7 +145,7 @@ class Function:
 
     def _pack(self, results: list[Array]) -> Any:
         definition = self._definition
-        if self.target.startswith("cuda"):
+        if self._binder.on_device:
             pairs = zip(definition.outputs, results, strict=True)
             results = [result if output.on_device else np.asarray(result) for output, result in pairs]
         if definition.packing == "list":
@@ -178,6 +174,15 @@ class Function:
     def graph(self) -> Graph:
         """The graph after rewriting. Inputs: arguments, then shared variables. Outputs: results, then updates."""
         return self._prepared.final
+
+    @property
+    def output_labels(self) -> list[str]:
+        """For each output of `graph`, words such as "output 0 'cost'" or "the update of 'w'"."""
+        definition = self._definition
+        names = [output.variable.name for output in definition.outputs]
+        keys = definition.packing if isinstance(definition.packing, tuple) else names
+        labels = [f"output {index}" + ("" if key is None else f" {key!r}") for index, key in enumerate(keys)]
+        return labels + [f"the update of {describe(variable)}" for variable in definition.updates]
 
     @property
     def skipped(self) -> bool:
@@ -264,6 +269,10 @@ class Function:
 
     def sync_shared(self) -> None:
         """Does nothing: reading a shared variable waits for the GPU."""
+
+    def _repr_svg_(self) -> str | None:
+        """Jupyter shows a small function as a picture."""
+        return small_svg(self.graph, self.graph.outputs)
 
     def __repr__(self) -> str:
         return f"<symgraph {self._binder.title} on {self.target}>"

@@ -6,11 +6,13 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from symgraph.compile.io import In, Out
 from symgraph.compile.precision import explain_float64
 from symgraph.flags import config
+from symgraph.gradient import clone
 from symgraph.graph import (
     Constant,
     Graph,
@@ -21,6 +23,7 @@ from symgraph.graph import (
     leaves,
     locate,
     substitute,
+    toposort,
 )
 from symgraph.graph.origin import user_stacklevel
 from symgraph.ops.constants import as_variable
@@ -43,6 +46,7 @@ class Definition:
     # How results are returned: "one" array, a "list", or a dict with these keys.
     packing: str | tuple[Any, ...]
 
+    @cached_property
     def graph(self) -> Graph:
         """Inputs: the arguments, then the shared variables. Outputs: the results, then the updates."""
         outputs = [*(output.variable for output in self.outputs), *self.updates.values()]
@@ -68,7 +72,7 @@ class Definition:
     def with_shared(self, swap: Mapping[SharedVariable, SharedVariable]) -> Definition:
         """The same computation on other shared variables of the same types."""
         count = len(self.outputs)
-        results = substitute(self.graph().outputs, swap)
+        results = substitute(self.graph.outputs, swap)
         inputs = [replace(entry, value=swap.get(entry.value, entry.value)) for entry in self.inputs]
         outputs = [replace(old, variable=new) for old, new in zip(self.outputs, results[:count], strict=True)]
         updates = {swap.get(target, target): new for target, new in zip(self.updates, results[count:], strict=True)}
@@ -76,7 +80,7 @@ class Definition:
 
     def swapped(self, swap: Mapping[SharedVariable, SharedVariable]) -> Definition:
         """`with_shared`, for a user's `swap`. The defaults of inputs are copied."""
-        ours = {v.container: v for v in self.graph().inputs if isinstance(v, SharedVariable)}
+        ours = {v.container: v for v in self.graph.inputs if isinstance(v, SharedVariable)}
         for old, new in swap.items():
             if not isinstance(old, SharedVariable) or old.container not in ours:
                 raise ValueError(f"Cannot swap {old!r:.80}: it is not a shared variable of this function.")
@@ -90,7 +94,7 @@ class Definition:
     def with_storage_merged(self) -> Definition:
         """With one variable for each storage, so that a shared variable and its clone never alias in a call."""
         first: dict[Any, SharedVariable] = {}
-        state = [variable for variable in self.graph().inputs if isinstance(variable, SharedVariable)]
+        state = [variable for variable in self.graph.inputs if isinstance(variable, SharedVariable)]
         clones = {v: first[v.container] for v in state if first.setdefault(v.container, v) is not v}
         return self.with_shared(clones) if clones else self
 
@@ -124,13 +128,13 @@ def define(
     variables, all_updates = _gather(
         [result.variable for result in results],
         explicit,
-        [*cuts.items(), *replacements],
+        _chained([*cuts.items(), *replacements], rebuild_strict),
         _read_no_default_updates(no_default_updates),
         rebuild_strict,
     )
     results = [replace(result, variable=variable) for result, variable in zip(results, variables, strict=True)]
     definition = Definition(entries, results, all_updates, packing).with_storage_merged()
-    graph = definition.graph()
+    graph = definition.graph
     _check_nothing_missing(graph)
     _check_all_used(graph, entries, config.on_unused_input if on_unused_input is None else on_unused_input)
     return definition
@@ -239,6 +243,24 @@ def _read_givens(givens: Any, entries: Sequence[In]) -> Givens:
     return pairs
 
 
+def _chained(givens: Givens, strict: bool) -> Givens:
+    """As in Theano, a replacement is itself subject to the ones before it, and may not need a later one."""
+    chained: dict[Variable, Any] = {}
+    needed: set[Variable] = set()
+    for old, new in givens:
+        if old in chained:
+            raise AssertionError(f"givens replaces {describe(old)} twice.")
+        if old in needed:
+            raise AssertionError(f"givens replaces {describe(old)} after an entry that uses it. Put it first.")
+        if isinstance(new, Variable):
+            used = {new, *(variable for node in toposort([new], stop=chained) for variable in node.inputs)}
+            needed |= used
+            if earlier := {variable: chained[variable] for variable in used if variable in chained}:
+                new = clone(new, replace=earlier, strict=strict)
+        chained[old] = new
+    return list(chained.items())
+
+
 def _read_no_default_updates(value: Any) -> bool | set[Variable]:
     if isinstance(value, list | tuple | set):
         return set(value)
@@ -255,8 +277,6 @@ def _gather(
     while True:
         results = [*outputs, *updates.values()]
         if givens:
-            from symgraph.gradient import clone
-
             results = clone(results, replace=givens, strict=strict)
         defaults = {} if no_defaults is True else _default_updates(results, updates, no_defaults or set())
         if not defaults:
@@ -278,8 +298,8 @@ def _default_updates(results: Sequence[Variable], updates: Updates, excluded: se
 
 def _check_nothing_missing(graph: Graph) -> None:
     inputs = set(graph.inputs)
-    for variable in leaves(graph.outputs):
-        if variable not in inputs and not isinstance(variable, Constant):
+    for variable in (*graph.readers, *graph.outputs):
+        if variable.owner is None and variable not in inputs and not isinstance(variable, Constant):
             message = f"The function needs {describe(variable)}, which is neither an input nor replaced by givens."
             if variable.origin.frames:
                 message += f"\nIt was declared{locate(variable.origin)}"

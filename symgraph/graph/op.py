@@ -13,6 +13,7 @@ from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import Origin, current_origin, is_inheriting
 from symgraph.graph.types import TensorType
 from symgraph.graph.variable import Constant, TensorVariable, Variable
+from symgraph.graph.widening import notice_float64
 
 if TYPE_CHECKING:
     from symgraph.graph.traversal import Graph
@@ -88,6 +89,8 @@ class Op:
         node = self.make_node(*inputs, **options)
         if config.compute_test_value != "off" and not is_inheriting():
             _compute_test_values(node)
+        if config.warn_float64 != "ignore" and _brings_float64(node):
+            notice_float64(f"The result of {node.origin.call or self}")
         if return_list:
             return list(node.outputs)
         if self.default_output is not None:
@@ -161,6 +164,11 @@ class Nested(Primitive):
     def with_graphs(self, graphs: Sequence[Graph]) -> Nested:
         """The same op around equivalent graphs, whose inputs and outputs have the same types."""
         raise NotImplementedError
+
+
+def _brings_float64(node: Apply) -> bool:
+    had = any(variable.dtype == "float64" and not isinstance(variable, Constant) for variable in node.inputs)
+    return not had and any(output.dtype == "float64" for output in node.outputs)
 
 
 def test_value(variable: Variable) -> np.ndarray | None:

@@ -20,7 +20,7 @@ from symgraph.graph.origin import Origin
 from symgraph.graph.serial import VERSION, check_version, find_primitive, is_stored_by_fields, op_fields
 from symgraph.graph.state import Container, state_lock
 from symgraph.graph.traversal import Graph, toposort
-from symgraph.graph.types import TensorType
+from symgraph.graph.types import TensorType, to_host
 from symgraph.graph.variable import Constant, TensorVariable, Variable, extends_variable
 
 # A variable without an owner, or a node and the index of one of its outputs.
@@ -112,7 +112,7 @@ def load_primitive(version: int, name: str, module: str, fields: dict[str, Any])
 
 def _reduce_container(container: Container) -> tuple[Any, ...]:
     with state_lock:
-        value = np.asarray(container.storage[0])  # from the GPU to the host
+        value = to_host(container.storage[0])
     return load_container, (VERSION, container.type, container.strict, container.allow_downcast, value)
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import current_origin
 from symgraph.graph.state import Container
-from symgraph.graph.types import TensorType, is_on_device
+from symgraph.graph.types import TensorType, device_layout, is_on_device
 from symgraph.graph.variable import Variable
+from symgraph.graph.widening import notice_float64
 
 
 class SharedVariable(Variable):
@@ -33,6 +34,8 @@ class SharedVariable(Variable):
         self.origin = current_origin()
         self.container = Container(type, strict, allow_downcast)
         self.set_value(value, borrow)
+        if type.dtype == "float64":
+            notice_float64(f"The shared variable {describe(self)}")
 
     def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Any:
         """A copy of the value. With `borrow`, the array itself; one on the GPU also needs `return_internal_type`."""
@@ -70,8 +73,12 @@ def shared(
     """
     if isinstance(value, Variable):
         raise TypeError(f"shared needs an array or a number, but {describe(value)} is symbolic. Pass its value.")
-    array = value if isinstance(value, np.ndarray) or is_on_device(value) else np.asarray(value)
-    if np.dtype(array.dtype).kind not in "biuf":
-        raise TypeError(f"shared needs an array or a number, but got {type(value).__name__} of {array.dtype}.")
-    pattern = (False,) * len(array.shape) if broadcastable is None else broadcastable
-    return SharedVariable(TensorType(array.dtype, pattern), array, name, strict, allow_downcast, borrow)
+    try:
+        array = value if isinstance(value, np.ndarray) or is_on_device(value) else np.asarray(value)
+    except ValueError as error:
+        raise TypeError(f"shared needs a rectangular array: {error}") from None
+    dtype, shape = device_layout(array) if is_on_device(array) else (array.dtype, array.shape)
+    if dtype.kind not in "biuf":
+        raise TypeError(f"shared needs an array or a number, but got {type(value).__name__} of {dtype}.")
+    pattern = (False,) * len(shape) if broadcastable is None else broadcastable
+    return SharedVariable(TensorType(dtype, pattern), array, name, strict, allow_downcast, borrow)

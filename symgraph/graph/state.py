@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph.types import TensorType, is_on_device
+from symgraph.graph.types import TensorType, is_on_device, to_host
 
 # Held by whatever changes state. Reentrant, since a user's op may call another function.
 state_lock = threading.RLock()
@@ -55,7 +55,7 @@ class Container:
         with state_lock:
             array = self.storage[0]
             if is_on_device(array) and not (borrow and internal):
-                return np.asarray(array)  # a download, and so a copy
+                return to_host(array)
             self._borrowed |= borrow
             return array if borrow else array.copy()
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from symgraph.flags import config
 from symgraph.graph.origin import current_origin
+from symgraph.graph.widening import notice_float64
 
 if TYPE_CHECKING:
     from symgraph.graph.variable import Variable
@@ -49,6 +50,17 @@ def is_on_device(value: Any) -> bool:
     return not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__")
 
 
+def device_layout(value: Any) -> tuple[np.dtype, tuple[int, ...]]:
+    """The dtype and shape of a device array from any library."""
+    interface = value.__cuda_array_interface__
+    return np.dtype(interface["typestr"]), tuple(interface["shape"])
+
+
+def to_host(value: Any) -> np.ndarray:
+    """A NumPy array. A device array is downloaded, which PyCUDA and CuPy do only through `get`."""
+    return np.asarray(value.get() if is_on_device(value) and hasattr(value, "get") else value)
+
+
 class TensorType:
     """The type of a variable. An axis marked broadcastable always has length 1, and only such axes broadcast."""
 
@@ -77,6 +89,8 @@ class TensorType:
 
         variable = TensorVariable(self, name=name)
         variable.origin = current_origin()
+        if self.dtype == "float64":
+            notice_float64("A new variable")
         return variable
 
     make_variable = __call__
@@ -88,9 +102,15 @@ class TensorType:
         self, value: Any, strict: bool = False, allow_downcast: bool | None = None, keep_on_device: bool = False
     ) -> np.ndarray:
         """Return `value` as an array of this type, or raise TypeError. It is copied only if it has to be."""
-        if keep_on_device and is_on_device(value) and value.dtype == self.dtype:
-            self._check_shape(tuple(value.shape))
+        if type(value) is np.ndarray and value.dtype == self.dtype:
+            self._check_shape(value.shape)
             return value
+        if is_on_device(value):
+            dtype, shape = device_layout(value)
+            if keep_on_device and dtype == self.dtype:
+                self._check_shape(shape)
+                return value
+            value = to_host(value)
         if hasattr(value, "owner") and hasattr(value, "type"):
             raise TypeError("expected an array or a number, but got a symbolic variable. Pass its value.")
         if strict and not (isinstance(value, np.ndarray) and value.dtype == self.dtype):

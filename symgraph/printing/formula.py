@@ -1,0 +1,101 @@
+"""`pp`: an expression as a formula."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from symgraph.graph import Apply, Graph, Variable
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.slicing import Slice
+from symgraph.ops.views import Dim, DimShuffle, Rebroadcast, ShapeOf
+from symgraph.printing.subject import one_line, printable
+
+# A repeated part with more terms than this is written once, under a name.
+_LARGEST_REPEATED = 12
+
+Pieces = list[str | Variable]
+
+
+def pp(expression: Any) -> str:
+    """A formula such as `((x * y) + exp(z))`. Named results appear by name, and long repeated parts after `where`."""
+    graph = printable(expression).graph
+    inputs, outputs = set(graph.inputs), set(graph.outputs)
+    repeated = _long_repeated_parts(graph)
+    names: dict[Variable, str] = {}
+    definitions: list[Variable] = []
+
+    def spell(root: Variable) -> str:
+        words: list[str] = []
+        stack: Pieces = [repr(root)] if root.owner is None or root in inputs else _pieces(root, root.owner)[::-1]
+        while stack:
+            piece = stack.pop()
+            if isinstance(piece, str):
+                words.append(piece)
+            elif piece.owner is None or piece in inputs or (piece.name is not None and piece not in outputs):
+                words.append(repr(piece))
+            elif piece in repeated:
+                if piece not in names:
+                    definitions.append(piece)
+                    names[piece] = f"${len(definitions)}"
+                words.append(names[piece])
+            else:
+                stack += reversed(_pieces(piece, piece.owner))
+        return one_line("".join(words))
+
+    lines = [spell(output) for output in graph.outputs]
+    lines += [f"  where {names[part]} = {spell(part)}" for part in definitions]  # the list grows as it is read
+    return "\n".join(lines)
+
+
+def _long_repeated_parts(graph: Graph) -> set[Variable]:
+    terms: dict[Variable, int] = {}
+    repeated = set()
+    for node in graph.nodes:
+        count = 1 + sum(terms.get(variable, 1) for variable in node.inputs)
+        reads = sum(len(graph.readers.get(output, ())) for output in node.outputs)
+        if reads > 1 and count > _LARGEST_REPEATED:
+            repeated.update(node.outputs)
+        else:
+            terms.update(dict.fromkeys(node.outputs, count))
+    return repeated
+
+
+def _pieces(variable: Variable, node: Apply) -> Pieces:
+    op, operands = node.op, node.inputs
+    if isinstance(op, Elemwise) and op.scalar.symbol:
+        if len(operands) == 1:
+            return [f"({op.scalar.symbol}", operands[0], ")"]
+        return ["(", *_joined([[operand] for operand in operands], f" {op.scalar.symbol} "), ")"]
+    if isinstance(op, Rebroadcast) or (isinstance(op, DimShuffle) and _only_broadcasts(op, operands[0].ndim)):
+        return [operands[0]]
+    if isinstance(op, DimShuffle) and op.order == (1, 0) and operands[0].ndim == 2:
+        return [operands[0], ".T"]
+    if isinstance(op, Dim | ShapeOf):
+        return [operands[0], f".{op}"]
+    if isinstance(op, Slice):
+        return [operands[0], "[", *_subscripts(op, operands[1:]), "]"]
+    index = f"[{variable.index}]" if len(node.outputs) > 1 else ""
+    return [f"{op}(", *_joined([[operand] for operand in operands], ", "), f"){index}"]
+
+
+def _only_broadcasts(op: DimShuffle, ndim: int) -> bool:
+    return op.order == ("x",) * (len(op.order) - ndim) + tuple(range(ndim))
+
+
+def _subscripts(op: Slice, numbers: Sequence[Variable]) -> Pieces:
+    remaining = iter(numbers)
+    axes: list[Pieces] = []
+    for entry in op.entries:
+        given = (True,) if entry is None else entry if entry[2] else entry[:2]
+        axes.append(_joined([[next(remaining)] if present else [] for present in given], ":"))
+    while len(axes) > 1 and axes[-1] == [":"]:
+        axes.pop()
+    return _joined(axes, ", ")
+
+
+def _joined(groups: Sequence[Pieces], separator: str) -> Pieces:
+    pieces: Pieces = []
+    for group in groups:
+        pieces += [separator, *group]
+    return pieces[1:]

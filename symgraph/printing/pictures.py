@@ -1,0 +1,159 @@
+"""Pictures of graphs: SVG of our own, and other formats through Graphviz."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from itertools import pairwise
+from typing import Any
+
+from symgraph.graph import extends_variable, toposort
+from symgraph.printing.diagram import Box, Diagram, diagram
+from symgraph.printing.layout import lay_out
+
+_COLOURS = {"input": "#d3f0d0", "shared": "#cfe8f7", "constant": "#f4f4f4", "op": "#ffffff", "output": "#fde6b8"}
+_HOST_COLOUR = "#f8d7d7"
+_CHARACTER_WIDTH, _BOX_HEIGHT, _ROW_HEIGHT, _MARGIN = 7.3, 36, 64, 8
+_LARGEST_DRAWN_UNASKED = 60
+
+
+class Picture:
+    """A drawing, which Jupyter shows inline."""
+
+    def __init__(self, drawing: Diagram, max_label_size: int = 70) -> None:
+        self._boxes, self._arrows = drawing
+        self._texts = [[_shortened(line, max_label_size) for line in _text(box)] for box in self._boxes]
+
+    def dot(self) -> str:
+        """In Graphviz's language."""
+        lines = ["digraph symgraph {", '  node [shape=box, style="filled,rounded", fontname=monospace, fontsize=11];']
+        for position, (box, text) in enumerate(zip(self._boxes, self._texts, strict=True)):
+            label = "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in text)
+            lines.append(f'  {position} [label="{label}", fillcolor="{_colour(box)}"];')
+        ordered = {arrow.target for arrow in self._arrows if arrow.operand}
+        for arrow in self._arrows:
+            label = f' [label="{arrow.operand}", fontsize=9]' if arrow.target in ordered else ""
+            lines.append(f"  {arrow.source} -> {arrow.target}{label};")
+        return "\n".join([*lines, "}", ""])
+
+    def svg(self) -> str:
+        """As SVG. Arrows enter a box in the order of its operands, from the left."""
+        from html import escape
+
+        widths = [
+            max(len(title) * _CHARACTER_WIDTH, len(detail) * _CHARACTER_WIDTH * 0.84) + 16
+            for title, detail in self._texts
+        ]
+        layout = lay_out(widths, [(arrow.source, arrow.target) for arrow in self._arrows])
+        tops = [(x + _MARGIN, row * _ROW_HEIGHT + _MARGIN) for x, row in layout.places]
+        width, height = layout.width + 2 * _MARGIN, max((y for _, y in tops), default=0) + _BOX_HEIGHT + _MARGIN
+        parts = [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" '
+            f'viewBox="0 0 {width:.0f} {height}" font-family="monospace" text-anchor="middle">',
+            '<rect width="100%" height="100%" fill="white"/>',
+        ]
+        counts = {arrow.target: arrow.operand + 1 for arrow in self._arrows}
+        for arrow, route in zip(self._arrows, layout.routes, strict=True):
+            x, y = tops[arrow.target]
+            entry = x + widths[arrow.target] * ((arrow.operand + 1) / (counts[arrow.target] + 1) - 0.5)
+            parts.append(_arrow([*(tops[place] for place in route[:-1]), (entry, y)]))
+        for box, (title, detail), box_width, (x, y) in zip(self._boxes, self._texts, widths, tops, strict=False):
+            parts.append(
+                f'<g><title>{escape(box.type)}</title><rect x="{x - box_width / 2:.1f}" y="{y}" '
+                f'width="{box_width:.1f}" height="{_BOX_HEIGHT}" rx="6" fill="{_colour(box)}" stroke="#555"/>'
+                f'<text x="{x:.1f}" y="{y + 15}" font-size="12">{escape(title)}</text>'
+                f'<text x="{x:.1f}" y="{y + 29}" font-size="10" fill="#666">{escape(detail)}</text></g>'
+            )
+        return "\n".join([*parts, "</svg>", ""])
+
+    _repr_svg_ = svg
+
+    def render(self, format: str) -> bytes:
+        """The file's contents. Formats other than "svg" and "dot" need Graphviz's `dot` program."""
+        if format in ("svg", "dot", "gv"):
+            return (self.svg() if format == "svg" else self.dot()).encode()
+        program = shutil.which("dot")
+        if program is None:
+            raise RuntimeError(
+                f"Drawing as {format} needs the program `dot`. Install Graphviz, or write an .svg, which needs nothing."
+            )
+        import subprocess
+
+        done = subprocess.run([program, f"-T{format}"], input=self.dot().encode(), capture_output=True)
+        if done.returncode != 0:
+            raise RuntimeError(f"Graphviz could not draw as {format}: {done.stderr.decode(errors='replace').strip()}")
+        return done.stdout
+
+
+def pydotprint(
+    fct: Any,
+    outfile: str | os.PathLike[str] | None = None,
+    compact: bool = True,
+    format: str | None = None,
+    *,
+    max_label_size: int = 70,
+    scan_graphs: bool = False,
+    print_output_file: bool = True,
+    return_image: bool = False,
+    with_ids: bool = False,
+    high_contrast: bool = True,
+    var_with_name_simple: bool = False,
+) -> Picture | bytes | None:
+    """Draw variables or a compiled function into `outfile`. Without one, return a `Picture`, which Jupyter shows.
+
+    `format` defaults to the file's extension, or SVG. `return_image` returns the file's bytes instead, and
+    `scan_graphs` also draws inner graphs. Theano's other options of style are accepted and have no effect.
+    """
+    picture = Picture(diagram(fct, scan_graphs), max_label_size)
+    path = "" if outfile is None else os.fspath(outfile)
+    extension = os.path.splitext(path)[1][1:].lower()
+    format = format or extension or "svg"
+    if return_image:
+        return picture.render(format)
+    if outfile is None:
+        return picture
+    path += "" if extension == format else f".{format}"
+    contents = picture.render(format)
+    with open(path, "wb") as file:
+        file.write(contents)
+    if print_output_file:
+        print(f"The picture is in {path}")
+    return None
+
+
+def small_svg(subject: Any, outputs: Any) -> str | None:
+    """For `_repr_svg_`: a picture, or None if the graph behind `outputs` is too large to draw unasked."""
+    if not 0 < len(toposort(outputs)) <= _LARGEST_DRAWN_UNASKED:
+        return None
+    drawing = diagram(subject)
+    return Picture(drawing).svg() if len(drawing.boxes) <= 3 * _LARGEST_DRAWN_UNASKED else None
+
+
+@extends_variable
+class _Jupyter:
+    def _repr_svg_(self: Any) -> str | None:
+        return small_svg(self, [self])
+
+
+def _text(box: Box) -> tuple[str, str]:
+    if box.kind != "op":
+        return box.label, box.type
+    return box.label + (f" '{box.name}'" if box.name else ""), " ".join(filter(None, (box.location, box.kernel)))
+
+
+def _shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: max(length - 3, 0)] + "..."
+
+
+def _colour(box: Box) -> str:
+    return _HOST_COLOUR if box.kernel == "host" else _COLOURS[box.kind]
+
+
+def _arrow(tops: list[tuple[float, int]]) -> str:
+    """A curve from the bottom of the first place to the top of the last, straight down through those between."""
+    path = f"M{tops[0][0]:.1f} {tops[0][1] + _BOX_HEIGHT}"
+    for (x, y), (next_x, next_y) in pairwise(tops):
+        middle = (y + _BOX_HEIGHT + next_y) / 2
+        path += f"V{y + _BOX_HEIGHT}C{x:.1f} {middle} {next_x:.1f} {middle - 5} {next_x:.1f} {next_y - 5}"
+    x, y = tops[-1]
+    return f'<path d="{path}" fill="none" stroke="#777"/><path d="M{x:.1f} {y}l-3 -6h6z" fill="#777"/>'
