@@ -1,0 +1,223 @@
+"""The functions that the stability rules rewrite to. Their derivatives are as safe as they are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Variable
+from symgraph.ops.constants import like
+from symgraph.ops.elemwise import SCALARS, Elemwise, define, to_float
+from symgraph.ops.scalar.arithmetic import NON_NEGATIVE, inv, sqr
+from symgraph.ops.scalar.logic import eq, invert, isinf, maximum, only_where, switch
+from symgraph.ops.scalar.special import erfcx, from_scipy
+from symgraph.ops.scalar.transcendental import exp, expm1, real_function, sigmoid, tanh
+
+_LOG_2 = math.log(2)
+_NON_POSITIVE = (-math.inf, 0.0)
+
+
+def _marker(name: str, **facts: Any) -> Elemwise:
+    return define(name, 1, lambda x: x, "$0", monotone="increasing", sympy=lambda sp, x: x, **facts)
+
+
+# A value that is already in its stable form. The rules do not look behind it.
+settled = _marker("settled", derivative=lambda g, z, x: [g])
+# A shift or scale that cancels from the result, and so needs no gradient.
+held = _marker("held")
+# The argument of a function that is flat at infinity. Once it has overflowed, it gets no gradient, rather than 0 * inf.
+saturating = _marker(
+    "saturating", derivative=lambda g, z, x: [only_where(invert(isinf(x)), g)], selects=lambda x: [invert(isinf(x))]
+)
+# Once gradients are taken and the stability rules have run, these do nothing.
+MARKERS = (settled, held, saturating)
+
+# The sigmoid, with a slope that keeps its digits where the value rounds to 1, for the price of a second exp.
+SCALARS["logistic"] = replace(
+    sigmoid.scalar,
+    name="logistic",
+    derivative=lambda g, z, x: [g * (z * logistic(-x))],
+    support="",
+    needs=(sigmoid,),
+)
+logistic: Elemwise = Elemwise(SCALARS["logistic"])
+
+# What is left of sqrt(x)**2 or exp(log(x)).
+non_negative = real_function(
+    "non_negative",
+    lambda x: np.where(x < 0, x.dtype.type(np.nan), x),
+    "$0 < 0 ? ($t)(SG_INFINITY - SG_INFINITY) : $0",
+    lambda g, z, x: g,
+    lambda sp, x: x,
+    cost=1,
+    domain=NON_NEGATIVE,
+    image=NON_NEGATIVE,
+)
+
+log1mexp = real_function(
+    "log1mexp",
+    lambda x: np.where(x < -_LOG_2, np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    "sg_log1mexp_$t($0)",
+    lambda g, z, x: g * (exp(x) / expm1(x)),
+    lambda sp, x: sp.log(1 - sp.exp(x)),
+    support="""
+SG_INLINE $t sg_log1mexp_$t($t x) {
+    $t far = sg_log1p$f(-sg_exp$f(x)), near = sg_log$f(-sg_expm1$f(x));
+    return x < -0.6931472f ? far : near;
+}""",
+    cost=85,
+    monotone="decreasing",
+    domain=_NON_POSITIVE,
+    image=_NON_POSITIVE,
+    poles=(0.0,),
+)
+
+
+def _log_cosh(x: np.ndarray) -> Any:
+    # cosh(x) - 1 = expm1(x)**2 / (2 exp(x)). Past 20, the result grows as x does.
+    size = np.abs(x)
+    inner = np.minimum(size, 20)
+    rise = np.expm1(inner)
+    return np.log1p(rise * rise / (2 + 2 * rise)) + (size - inner)
+
+
+log_cosh = real_function(
+    "log_cosh",
+    _log_cosh,
+    "sg_log_cosh_$t($0)",
+    lambda g, z, x: g * tanh(x),
+    lambda sp, x: sp.log(sp.cosh(x)),
+    support="""
+SG_INLINE $t sg_log_cosh_$t($t x) {
+    $t size = ${m}fabs$f(x), inner = size > 20 ? 20 : size, rise = sg_expm1$f(inner);
+    return sg_log1p$f(rise * rise / (2 + 2 * rise)) + (size - inner);
+}""",
+    cost=50,
+    monotone="even",
+    image=NON_NEGATIVE,
+)
+
+
+def _sech_squared(x: np.ndarray) -> Any:
+    small = np.exp(-2 * np.abs(x))
+    return 4 * small / ((1 + small) * (1 + small))
+
+
+sech_squared = real_function(
+    "sech_squared",
+    _sech_squared,
+    "sg_sech_squared_$t($0)",
+    lambda g, z, x: g * (-2 * z * tanh(x)),
+    lambda sp, x: 1 / sp.cosh(x) ** 2,
+    support="""
+SG_INLINE $t sg_sech_squared_$t($t x) {
+    $t small = sg_exp$f(-2 * ${m}fabs$f(x));
+    return 4 * small / ((1 + small) * (1 + small));
+}""",
+    cost=28,
+    monotone=None,
+    image=(0.0, 1.0),
+)
+
+
+def _erfc_hazard_slope(g: Variable, z: Variable, x: Variable) -> Variable:
+    # z - 2 x cancels for a large x, where its asymptotic series takes over.
+    start = like(8 if x.dtype == "float32" else 60, x)
+    step = inv(maximum(x, start))
+    series = step * (1 - sqr(step) * (1 - sqr(step) * (like(2.5, x) - sqr(step) * like(9.25, x))))
+    return g * (z * switch(x > start, series, z - 2 * x))
+
+
+# The slope of -log(erfc(x)).
+erfc_hazard = real_function(
+    "erfc_hazard",
+    lambda x: 2 / math.sqrt(math.pi) / from_scipy("erfcx")(x),
+    "($t)1.1283791670955126 / sg_scaled_erfc_$t($0)",
+    _erfc_hazard_slope,
+    lambda sp, x: 2 * sp.exp(-(x**2)) / (sp.sqrt(sp.pi) * sp.erfc(x)),
+    needs=(erfcx,),
+    cost=100,
+    image=NON_NEGATIVE,
+)
+log_erfc = real_function(
+    "log_erfc",
+    lambda x: np.where(x < 0.5, np.log1p(-from_scipy("erf")(x)), np.log(from_scipy("erfcx")(x)) - x * x),
+    "sg_log_erfc_$t($0)",
+    lambda g, z, x: -(g * erfc_hazard(x)),
+    lambda sp, x: sp.log(sp.erfc(x)),
+    support="""
+SG_INLINE $t sg_log_erfc_$t($t x) {
+    return x < 0.5f ? sg_log1p$f(-sg_erf$f(x)) : sg_log$f(sg_scaled_erfc_$t(x)) - x * x;
+}""",
+    needs=(erfcx,),
+    cost=120,
+    monotone="decreasing",
+    image=(-math.inf, _LOG_2),
+)
+
+
+def reached(gradient: Variable, log_total: Variable) -> Variable:
+    """False for a log-probability of -inf that nothing depends on, whose terms get 0 rather than 0 * (0 / 0)."""
+    return invert(eq(gradient, 0) & eq(log_total, like(-math.inf, log_total)))
+
+
+def _logaddexp_derivative(g: Variable, z: Variable, x: Variable, y: Variable) -> Sequence[Variable]:
+    lead = only_where(reached(g, z), x - y)
+    return [g * logistic(lead), g * logistic(-lead)]
+
+
+logaddexp = define(
+    "log_add_exp",
+    2,
+    np.logaddexp,
+    "sg_log_add_exp_$t($0, $1)",
+    derivative=_logaddexp_derivative,
+    result=to_float,
+    support="""
+SG_INLINE $t sg_log_add_exp_$t($t x, $t y) {
+    $t lead = x == y ? 0 : ${m}fabs$f(x - y);
+    return (x > y ? x : y) + sg_log1p$f(sg_exp$f(-lead));
+}""",
+    cost=48,
+    sympy=lambda sp, x, y: sp.log(sp.exp(x) + sp.exp(y)),
+)
+
+
+def _times_exp(factor: np.ndarray, x: np.ndarray) -> Any:
+    half = np.exp(x / 2)
+    return np.where((factor == 0) & (x < np.inf), factor, factor * half * half)
+
+
+# factor * exp(x), also where exp(x) alone is out of range.
+times_exp: Elemwise = define(
+    "times_exp",
+    2,
+    _times_exp,
+    "sg_times_exp_$t($0, $1)",
+    derivative=lambda g, z, factor, x: [times_exp(g, x), g * z],
+    result=to_float,
+    support="""
+SG_INLINE $t sg_times_exp_$t($t factor, $t x) {
+    $t half = sg_exp$f(x / 2), product = factor * half * half;
+    return ((factor == 0) & (x < SG_INFINITY)) ? factor : product;
+}""",
+    cost=26,
+    sympy=lambda sp, factor, x: factor * sp.exp(x),
+)
+
+# A power of two to divide by before squaring, given the float64 sum of squares without it. It is 1 unless that sum has
+# overflowed or lost digits to underflow.
+root_scale = define(
+    "root_scale",
+    1,
+    lambda total: np.where(total > 2.0**1000, 2.0**600, np.where(total < 2.0**-900, 2.0**-600, 1.0)),
+    f"$0 > {2.0**1000!r} ? {2.0**600!r} : $0 < {2.0**-900!r} ? {2.0**-600!r} : 1.0",
+    result=lambda given: "float64",
+    cost=4,
+    monotone="increasing",
+    image=(2.0**-600, 2.0**600),
+)

@@ -1,0 +1,37 @@
+"""Rewrites that give formulas, as people type them, their true values and gradients.
+
+The rules are short because they ask questions, which call one another and remember their answers:
+
+    spelling    What is this, whatever the order of its operands and wherever its constants are?
+    gaps        What is 1 minus this?
+    tails       Can this leave the range long before its logarithm does?
+    factoring   What are its mantissa and exponent, and so what is its logarithm? (`scaled` is their arithmetic.)
+"""
+
+from symgraph.rewrites.engine import Rule
+from symgraph.rewrites.stability import boundaries, cancellation, closed_forms, logarithms, norms, quotients
+
+__all__ = ["AFTER_GRADIENT_RULES", "STABILITY_RULES"]
+
+# Of two rules that fit a node, the earlier fires.
+STABILITY_RULES: list[Rule] = [
+    logarithms.log_one_minus_exp,
+    logarithms.log_of_exponentials,
+    logarithms.log1p_of_exponentials,
+    logarithms.log_near_one,
+    logarithms.log_of_power,
+    logarithms.inverse_functions,
+    cancellation.complement,
+    cancellation.one_pass_variance,
+    norms.power_of_root,
+    quotients.handwritten_softmax,
+    quotients.handwritten_sigmoid,
+    quotients.ratio_of_exponentials,
+    quotients.product_of_exponentials,
+    quotients.power_of_exponentials,
+    quotients.saturated_argument,
+    quotients.logit_of_sigmoid,
+    norms.norm_without_overflow,
+    boundaries.exponential_out_of_scan,
+]
+AFTER_GRADIENT_RULES: list[Rule] = [closed_forms.sum_of_scatter, closed_forms.scatter_into_difference]

@@ -1,0 +1,60 @@
+"""A rule that lets the others see what a loop returns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from symgraph.graph import Apply, Graph, Variable, inheriting, is_float
+from symgraph.ops.normalizers import Softmax
+from symgraph.ops.scalar.stable import logistic
+from symgraph.ops.scalar.transcendental import exp, sigmoid, softplus
+from symgraph.ops.scan import Scan
+from symgraph.ops.views import DimShuffle
+from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
+
+
+def _last_steps(inquiry: Inquiry, row: Variable) -> list[Apply]:
+    """The nodes, outermost first, from a row back to the exponential function that it is, or none."""
+    steps = []
+    while (node := inquiry.node(row)) is not None and is_float(node.inputs[0].dtype if node.inputs else "bool"):
+        steps.append(node)
+        if isinstance(node.op, Softmax) or node.op in (sigmoid, logistic, exp, softplus):
+            return steps
+        if not isinstance(node.op, DimShuffle):
+            break
+        row = node.inputs[0]
+    return []
+
+
+def _on_stack(step: Apply, stack: Variable) -> Variable:
+    """What the step does to one row, done to them all."""
+    op = step.op
+    if isinstance(op, Softmax):
+        op = Softmax(tuple(axis + 1 for axis in op.axes))
+    elif isinstance(op, DimShuffle):
+        op = DimShuffle((0, *(axis + 1 if isinstance(axis, int) else axis for axis in op.order)))
+    with inheriting(step.origin.rewritten("exponential_out_of_scan")):
+        return op(stack)
+
+
+@stability_rule(Scan, tag="logarithm", witness="log(map(sigmoid, x))", at={"x": [-800, 1]})
+def exponential_out_of_scan(node: Apply, inquiry: Inquiry) -> Sequence[Variable] | None:
+    """A softmax, sigmoid, softplus or exp that ends a step of `scan`, and that the loop has no other use for, is applied
+    after the loop, where a `log` can meet it."""
+    op = node.op
+    assert isinstance(op, Scan)
+    outputs, moved = list(op.body.outputs), {}
+    for position in range(op.n_states, len(node.outputs)):
+        steps = _last_steps(inquiry, outputs[position])
+        uses = sum(len(op.body.readers.get(step.out, ())) + op.body.outputs.count(step.out) for step in steps)
+        if steps and uses == len(steps):
+            outputs[position], moved[position] = steps[-1].inputs[0], steps
+    if not moved:
+        return None
+    with inheriting(node.origin):
+        results = replace(op, body=Graph(op.body.inputs, outputs))(*node.inputs, return_list=True)
+    for position, steps in moved.items():
+        for step in reversed(steps):
+            results[position] = _on_stack(step, results[position])
+    return results

@@ -1,0 +1,230 @@
+"""The question "what is the log of this?", asked as: what are its mantissa and its natural exponent?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from symgraph.graph import Apply, Variable, is_float
+from symgraph.ops.assembly import Concatenate, concatenate
+from symgraph.ops.constants import like
+from symgraph.ops.elemwise import SCALARS, Elemwise
+from symgraph.ops.normalizers import LogSoftmax, Softmax
+from symgraph.ops.products import MatMul, matmul
+from symgraph.ops.reduction import Cumulative, Reduce, restore_axes
+from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sqr, sub, true_div
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.logic import maximum, minimum, only_where, switch
+from symgraph.ops.scalar.special import erfc, erfcx
+from symgraph.ops.scalar.stable import log_cosh, log_erfc, logistic, saturating, sech_squared, settled, times_exp
+from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log, sigmoid, sinh, softplus, tanh
+from symgraph.ops.views import DimShuffle, dimshuffle
+from symgraph.rewrites.stability.gaps import gap, without_cancellation
+from symgraph.rewrites.stability.inquiry import Asking, Inquiry
+from symgraph.rewrites.stability.scaled import Scaled, joined, peak_along, power, product, relative_to, summed, total
+from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, is_moderate, moved, number, scaled, unmoved
+from symgraph.rewrites.stability.tails import LIMITS, SLOPES_AT_ZERO, saturating_difference, tails
+
+
+def _softplus(x: Variable) -> Scaled:
+    # Far to the left, softplus is exp to within rounding.
+    is_tiny = x < like(math.log(np.finfo(x.dtype).eps), x)
+    return Scaled.exp(switch(is_tiny, x, log(settled(softplus(switch(is_tiny, like(0, x), x))))))
+
+
+def _erfc(x: Variable) -> Scaled:
+    in_tail = x > 1
+    tail = only_where(in_tail, x)
+    return Scaled(x.dtype, settled(switch(in_tail, erfcx(tail), erfc(x))), -sqr(tail), log=log_erfc(x))
+
+
+def _gamma(x: Variable) -> Scaled:
+    # In float64, because gammaln is large where a ratio of gammas is not.
+    gamma, gammaln = (Elemwise(SCALARS[name]) for name in ("gamma", "gammaln"))
+    is_large, one = x > 4, like(1, x)
+    mantissa = gamma(switch(is_large, one, x))
+    return Scaled(x.dtype, settled(mantissa), gammaln(cast(switch(is_large, x, one), "float64")))
+
+
+_FUNCTIONS: dict[Elemwise, Callable[[Variable], Scaled]] = {
+    exp: Scaled.exp,
+    exp2: lambda x: Scaled.exp(scaled(cast(x, "float64"), math.log(2))),
+    sigmoid: lambda x: Scaled.exp(-softplus(-x)),
+    logistic: lambda x: Scaled.exp(-softplus(-x)),
+    softplus: _softplus,
+    cosh: lambda x: Scaled.exp(log_cosh(x)),
+    sinh: lambda x: Scaled(x.dtype, settled(tanh(x)), log_cosh(x)),
+    sech_squared: lambda x: Scaled.exp(scaled(log_cosh(x), -2)),
+    erfc: _erfc,
+}
+
+
+def factored(inquiry: Inquiry, variable: Variable) -> Asking[Scaled]:
+    """A float variable as a `Scaled` number. What has no tails is left whole, as the mantissa."""
+    node = inquiry.node(variable)
+    if node is None or not (yield tails, variable):
+        return Scaled.plain(variable)
+    scale, core, offset = yield affine, variable
+    if offset:
+        respelled = yield without_cancellation, variable, True
+        if respelled is not None and (yield tails, respelled):
+            return (yield factored, respelled)
+        inner = yield from operand(core, variable.dtype)
+        return total(inner.times(scale), _constant(offset, variable.dtype))
+    if core is not variable:
+        return (yield from operand(core, variable.dtype)).times(scale)
+    of_node = _of_elementwise if isinstance(node.op, Elemwise) else _of_tensor_op
+    return replace((yield from of_node(inquiry, node)), dtype=variable.dtype)
+
+
+def _constant(value: float, dtype: str) -> Scaled:
+    return Scaled(dtype).times(value)
+
+
+def operand(variable: Variable, dtype: str) -> Asking[Scaled]:
+    """`factored`, for an operand of any dtype in arithmetic of `dtype`."""
+    value = (yield number, variable) if all(variable.broadcastable) else None
+    if value is not None and is_moderate(value):
+        return _constant(value, dtype)
+    if not is_float(variable.dtype):
+        return Scaled.plain(cast(variable, dtype))
+    return (yield factored, variable).widened(dtype)
+
+
+def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
+    op, first, dtype = node.op, node.inputs[0], node.out.dtype
+    if op in _FUNCTIONS:
+        return _FUNCTIONS[op](cast(first, dtype))  # type: ignore[index]
+    if str(op) == "gamma":
+        return _gamma(cast(first, dtype))
+    if op in SLOPES_AT_ZERO:
+        return (yield from _of_function_through_zero(node))
+    if (fixed := (yield as_power, node.out)) is not None:
+        return power((yield from _base(fixed[0], dtype)), fixed[1])
+    if op == pow_:
+        return power((yield from _base(first, dtype)), node.inputs[1])
+    if op == switch:
+        choices = [(yield from operand(node.inputs[1], dtype)), (yield from operand(node.inputs[2], dtype))]
+        return _selected(first, *choices)
+    if op in (add, sub) and (difference := (yield from saturating_difference(inquiry, node))) is not None:
+        return (yield from _of_saturating_difference(inquiry, *difference[1:], dtype)).times(difference[0])
+    left = yield from operand(first, dtype)
+    if op == saturating:
+        return left
+    if op == abs_:
+        mantissa = left.mantissa if left.mantissa is None or left.log is not None else abs(left.mantissa)
+        return replace(left, mantissa=mantissa, coefficient=abs(left.coefficient))
+    if op == times_exp:
+        return product(left, Scaled.exp(cast(node.inputs[1], dtype)))
+    right = yield from operand(node.inputs[1], dtype)
+    if op in (mul, true_div):
+        return product(left, right, 1 if op == mul else -1)
+    if op in (maximum, minimum):
+        if all(side.log is not None and side.coefficient > 0 for side in (left, right)):
+            return Scaled.exp(op(left.logarithm(), right.logarithm()))
+        return Scaled.plain(settled(node.out))
+    return total(left, right if op == add else right.times(-1))
+
+
+def _base(variable: Variable, dtype: str) -> Asking[Scaled]:
+    """An ordinary base is taken apart in float64, which keeps a float32 power as accurate as it was."""
+    return (yield from operand(variable, dtype if (yield tails, variable) else "float64"))
+
+
+def _selected(condition: Variable, chosen: Scaled, otherwise: Scaled) -> Scaled:
+    return joined([chosen, otherwise], lambda parts: switch(condition, *parts))
+
+
+def _of_function_through_zero(node: Apply) -> Asking[Scaled]:
+    x, dtype = cast(node.inputs[0], node.out.dtype), node.out.dtype
+    if node.op == expm1:
+        elsewhere = total(Scaled.exp(x), _constant(-1, dtype))
+    else:
+        elsewhere = Scaled.plain(settled(node.out))
+    if not (yield tails, node.out).small:
+        return elsewhere
+    near_zero = (yield from operand(x, dtype)).times(SLOPES_AT_ZERO[node.op])  # type: ignore[index]
+    return _selected(abs(x) < like(float(np.finfo(dtype).eps), x), near_zero, elsewhere)
+
+
+def _of_saturating_difference(inquiry: Inquiry, p: Variable, q: Variable, dtype: str) -> Asking[Scaled]:
+    """Near either limit, p - q is the difference of the gaps to that limit."""
+    low, high = LIMITS[inquiry.op((yield unmoved, p))]
+    result = Scaled(dtype, settled(cast(p, dtype)) - settled(cast(q, dtype)))
+    for limit, is_near in ((low, maximum(p, q) < like(low + 0.01, p)), (high, minimum(p, q) > like(high - 0.25, p))):
+        gaps = []
+        for x in (p, q):
+            gaps.append((yield from operand((yield gap, x, limit, False) if limit else -x, dtype)))
+        result = _selected(is_near, total(*(_pure(side) for side in (gaps[1], gaps[0].times(-1)))), result)
+    return result
+
+
+def _pure(number: Scaled) -> Scaled:
+    return number if number.log is None else number.with_unit_mantissa()
+
+
+def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
+    op, dtype = node.op, node.out.dtype
+    if isinstance(op, Softmax):
+        return Scaled.exp(LogSoftmax(op.axes)(node.inputs[0]))
+    inputs = []
+    for variable in node.inputs[: 1 if isinstance(op, MOVES) else None]:
+        inputs.append((yield factored, variable))
+    first = inputs[0]
+    if isinstance(op, DimShuffle):
+        return first.map(lambda part: op(part if part.ndim == node.inputs[0].ndim else first.spread(part)))
+    if isinstance(op, MOVES):
+        return first.map(lambda part: moved(node, first.spread(part)))
+    if isinstance(op, Concatenate):
+        return joined(inputs, lambda parts: concatenate(parts, op.axis))
+    if isinstance(op, MatMul):
+        return _of_matmul(node, *inputs)
+    assert isinstance(op, Reduce | Cumulative)
+    if op.kind == "prod":
+        return _of_prod(op, first if (yield tails, node.inputs[0]) else first.widened("float64"))
+    if isinstance(op, Cumulative):
+        terms, peak = _in_float64(first, op.axis)
+        return _narrowed(op(terms), peak, dtype)
+    if op.kind == "sum":
+        return summed(first, op.axes)
+    if first.log is not None and first.coefficient > 0:
+        return Scaled.exp(op(first.spread(first.log))).times(first.coefficient)
+    return Scaled.plain(settled(node.out))
+
+
+def _of_prod(op: Reduce | Cumulative, factors: Scaled) -> Scaled:
+    factors = factors.with_unit_mantissa().with_unit_coefficient()
+    exponent = replace(op, kind="sum")(factors.spread(factors.exponent_or_zero()))
+    if factors.mantissa is None and factors.coefficient > 0:
+        return Scaled.exp(exponent)
+    return Scaled(factors.dtype, settled(op(factors.spread(factors.factor()))), exponent)
+
+
+def _in_float64(terms: Scaled, axis: int) -> tuple[Variable, Variable | None]:
+    """The terms divided by exp(peak), and that peak. Where sums differ in which terms count, no one shift suits all
+    of them, so float64 lends its range."""
+    terms = terms.widened("float64")
+    if terms.exponent is None:
+        return terms.factor(), None
+    peak = restore_axes(peak_along(terms, (axis,)), (axis,))
+    return settled(relative_to(terms, peak)), peak
+
+
+def _narrowed(sums: Variable, peak: Variable | None, dtype: str) -> Scaled:
+    return Scaled(dtype, settled(sums), peak, is_unbounded=True)
+
+
+def _of_matmul(node: Apply, left: Scaled, right: Scaled) -> Scaled:
+    rank = node.out.ndim
+    one_row, one_column = node.out.broadcastable[-2:]
+    if (one_column or left.exponent is None) and (one_row or right.exponent is None):
+        # As a sum of products it takes no more exps, and each sum gets the shift that suits it.
+        rows = left.map(lambda part: dimshuffle(left.spread(part), [*range(rank), "x"]))
+        columns = right.map(lambda part: dimshuffle(right.spread(part), [*range(rank - 2), "x", rank - 2, rank - 1]))
+        return summed(product(rows, columns), (rank - 1,))
+    (rows64, row_peak), (columns64, column_peak) = _in_float64(left, rank - 1), _in_float64(right, rank - 2)
+    peaks = [peak for peak in (row_peak, column_peak) if peak is not None]
+    return _narrowed(matmul(rows64, columns64), add(*peaks), node.out.dtype)

@@ -1,0 +1,242 @@
+"""The question "what is 1 minus this?", for any level that an expression can come close to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from symgraph.graph import Apply, Variable, is_float
+from symgraph.ops.assembly import Concatenate, concatenate
+from symgraph.ops.constants import like, scalar_value
+from symgraph.ops.normalizers import Softmax
+from symgraph.ops.reduction import Reduce, reduce
+from symgraph.ops.scalar.arithmetic import add, mul, pow_, sqr, sub, true_div
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.logic import eq, isinf, only_where, switch
+from symgraph.ops.scalar.special import erf, erfc
+from symgraph.ops.scalar.stable import logistic, sech_squared, settled
+from symgraph.ops.scalar.transcendental import cos, cosh, exp, exp2, expm1, log, log1p, sigmoid, sin, sinh, tanh
+from symgraph.ops.views import conform
+from symgraph.rewrites.stability.inquiry import Asking, Inquiry
+from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, count, covers, moved, number, scaled
+
+Spelling = Callable[[Variable], Variable]
+
+# (f, level) -> level - f(x), without the subtraction.
+GAPS: dict[tuple[object, float], Spelling] = {
+    (exp, 1): lambda x: 0 - expm1(x),  # not a negation, which would give -0
+    (expm1, -1): lambda x: -exp(x),
+    (sigmoid, 1): lambda x: logistic(-x),
+    (sigmoid, 0.5): lambda x: scaled(tanh(scaled(x, 0.5)), -0.5),
+    (logistic, 1): lambda x: logistic(-x),
+    (logistic, 0.5): lambda x: scaled(tanh(scaled(x, 0.5)), -0.5),
+    (tanh, 1): lambda x: scaled(sigmoid(scaled(x, -2)), 2),
+    (tanh, -1): lambda x: scaled(sigmoid(scaled(x, 2)), -2),
+    (sech_squared, 1): lambda x: sqr(tanh(x)),
+    (erf, 1): erfc,
+    (erf, -1): lambda x: -erfc(-x),
+    (erfc, 1): erf,
+    (erfc, 2): lambda x: erfc(-x),
+    (cos, 1): lambda x: scaled(sqr(sin(scaled(x, 0.5))), 2),
+    (cos, -1): lambda x: scaled(sqr(cos(scaled(x, 0.5))), -2),
+    (cosh, 1): lambda x: scaled(sqr(sinh(scaled(x, 0.5))), -2),
+}
+# f -> 1 - f(x)**2
+GAPS_OF_SQUARES: dict[object, Spelling] = {
+    tanh: sech_squared,
+    erf: lambda x: erfc(x) * erfc(-x),
+    cos: lambda x: sqr(sin(x)),
+    sin: lambda x: sqr(cos(x)),
+    cosh: lambda x: -sqr(sinh(x)),
+}
+_KNOWN = tuple(dict.fromkeys(function for function, _ in GAPS))
+_SATURATING = (exp, sigmoid, logistic, erfc, sech_squared)
+
+
+def gap(inquiry: Inquiry, variable: Variable, level: float, thorough: bool) -> Asking[Variable | None]:
+    """`level - variable`, with the digits that the subtraction would lose, or None if there is no such spelling.
+
+    Only a `thorough` answer costs a softmax another pass, or undoes a sum that the user wrote, as in (1 + x) - 1.
+    """
+    node = inquiry.node(variable)
+    if node is None or not is_float(variable.dtype) or not level:
+        return None
+    found = yield from _gap_of_node(inquiry, node, level, thorough)
+    return None if found is None else conform(found, variable.type)
+
+
+def without_cancellation(inquiry: Inquiry, variable: Variable, thorough: bool) -> Asking[Variable | None]:
+    """The variable itself, spelled as a gap, if it is a constant plus something that can all but cancel it."""
+    scale, core, offset = yield affine, variable
+    found = (yield gap, core, -offset / scale, thorough) if offset else None
+    return None if found is None else conform(scaled(cast(found, variable.dtype), -scale), variable.type)
+
+
+def _gap_of_node(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
+    op, variable = node.op, node.out
+    scale, core, offset = yield affine, variable
+    if offset:
+        return scaled(cast(core, variable.dtype), -scale) if thorough and offset == level else None
+    if core is not variable:
+        inner = yield gap, core, level / scale, thorough
+        return None if inner is None else scaled(cast(inner, variable.dtype), scale)
+    if isinstance(op, MOVES):
+        inner = yield gap, node.inputs[0], level, thorough
+        return None if inner is None else moved(node, inner)
+    if isinstance(op, Concatenate) or op == switch:
+        return (yield from _gap_of_choice(node, level, thorough))
+    if op in (add, sub):
+        return (yield from _gap_of_sum(inquiry, node, level, thorough))
+    if op == true_div and (mean := (yield from _gap_of_mean(inquiry, node, level, thorough))) is not None:
+        return mean
+    if op in _KNOWN:
+        spelling = GAPS.get((op, level))
+        return None if spelling is None else spelling(cast(node.inputs[0], variable.dtype))
+    if level != 1:
+        return None
+    if isinstance(op, Softmax):
+        return _gap_of_softmax(variable, op.axes) if thorough else None
+    if isinstance(op, Reduce) and op.kind == "prod":
+        return (yield from _gap_of_prod(inquiry, node, op.axes))
+    if op in (pow_, exp2) or (yield as_power, variable) is not None:
+        return (yield from _gap_of_power(inquiry, node))
+    if op in (mul, true_div):
+        return (yield from _gap_of_product(inquiry, node))
+    return None
+
+
+def is_probability(inquiry: Inquiry, variable: Variable, top: float = 1.0) -> bool:
+    bounds = inquiry.range(variable)
+    return bounds.lo >= -1e-300 and bounds.hi <= top * (1 + 1e-12)
+
+
+def _where_close(variable: Variable, close_gap: Variable) -> Variable:
+    """For a spelling that is sound only near 1. Elsewhere the subtraction is harmless."""
+    plain = 1 - settled(variable)
+    return switch(abs(plain) < 0.5, close_gap, plain)
+
+
+def _gap_of_choice(node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
+    choices = node.inputs[1:] if node.op == switch else node.inputs
+    gaps = []
+    for choice in choices:
+        gaps.append((yield gap, choice, level, thorough))
+    if all(found is None for found in gaps):
+        return None
+    gaps = [like(level, node.out) - x if found is None else found for x, found in zip(choices, gaps, strict=True)]
+    return concatenate(gaps, node.op.axis) if isinstance(node.op, Concatenate) else switch(node.inputs[0], *gaps)
+
+
+def _gap_of_sum(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
+    left, right = node.inputs
+    if node.op == add:
+        halves = (yield gap, left, level / 2, False), (yield gap, right, level / 2, False)
+        if None not in halves and all(is_probability(inquiry, term, level / 2) for term in node.inputs):
+            return halves[0] + halves[1]
+    # In 1 + a + b, the 1 may be in either term. A smaller term beside it is an epsilon, and leaves no digits to save.
+    if not thorough or not (covers(left, node.out) and covers(right, node.out)):
+        return None
+    if (yield from _holds_constant(inquiry, left, level)) and (found := (yield gap, left, level, True)) is not None:
+        return found - right if node.op == add else found + right
+    if node.op == add and (yield from _holds_constant(inquiry, right, level)):
+        found = yield gap, right, level, True
+        return None if found is None else found - left
+    return None
+
+
+def _holds_constant(inquiry: Inquiry, term: Variable, level: float) -> Asking[bool]:
+    line = yield affine, term
+    return line.offset == level if line.offset else inquiry.op(term) in (add, sub)
+
+
+def _gap_of_mean(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
+    total, divisor = node.inputs
+    reduction = inquiry.node(total)
+    if reduction is None or not isinstance(reduction.op, Reduce) or reduction.op.kind != "sum" or divisor.ndim:
+        return None
+    terms = yield gap, reduction.inputs[0], level, thorough
+    if terms is None or not is_probability(inquiry, reduction.inputs[0], level) or not is_count(inquiry, divisor):
+        return None
+    # If the divisor counts something else, the surplus makes up for it.
+    surplus = cast(divisor - count(reduction), node.out.dtype)
+    return (reduction.op(terms) + scaled(surplus, level)) / divisor
+
+
+def is_count(inquiry: Inquiry, variable: Variable) -> bool:
+    """Whether a variable is an integer, or one cast to a float."""
+    operands = inquiry.operands(variable)
+    return not is_float(variable.dtype) or (len(operands) == 1 and not is_float(operands[0].dtype))
+
+
+def _gap_of_softmax(shares: Variable, axes: tuple[int, ...]) -> Variable:
+    # At most one share is near 1, and its gap is the sum of the others.
+    leads = shares > 0.75
+    others = reduce("sum", switch(leads, like(0, shares), shares), axes, keepdims=True)
+    return switch(leads, others, 1 - settled(shares))
+
+
+def _has_accurate_log(inquiry: Inquiry, variable: Variable) -> Asking[bool]:
+    """Whether the variable is a probability whose logarithm the rules will make finite, and accurate near 0."""
+    line = yield affine, variable
+    return not line.offset and inquiry.op(line.core) in _SATURATING and is_probability(inquiry, variable)
+
+
+def _gap_of_prod(inquiry: Inquiry, node: Apply, axes: tuple[int, ...]) -> Asking[Variable | None]:
+    (factors,) = node.inputs
+    if (yield from _has_accurate_log(inquiry, factors)):
+        return 0 - expm1(reduce("sum", log(factors), axes))
+    gaps = None if inquiry.op(factors) == pow_ else (yield gap, factors, 1.0, True)
+    if gaps is None:
+        return None
+    close = abs(gaps) < 0.5
+    logs = reduce("sum", log1p(settled(-only_where(close, gaps))), axes)
+    return switch(reduce("sum", ~close, axes) < 1, 0 - expm1(logs), 1 - settled(node.out))
+
+
+def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
+    variable = node.out
+    fixed = yield as_power, variable
+    if node.op == exp2:
+        base, exponent = like(2, variable), cast(node.inputs[0], variable.dtype)
+    elif fixed is None:
+        base, exponent = (cast(operand, variable.dtype) for operand in node.inputs)
+    else:
+        base, exponent = fixed[0], like(fixed[1], variable)
+        if fixed[1] == 2 and inquiry.op(base) in tuple(GAPS_OF_SQUARES):
+            return GAPS_OF_SQUARES[inquiry.op(base)](cast(inquiry.operands(base)[0], base.dtype))
+    if (yield from _has_accurate_log(inquiry, base)):
+        return 0 - expm1(times_log(exponent, log(base)))
+    value = yield number, base
+    if value is not None:
+        # A base below 1 is a rate of decay, as in Adam's 1 - beta**t, whose exponent is a count.
+        if not 1 < value < math.inf:
+            return None
+        return _where_close(variable, 0 - expm1(scaled(exponent, math.log(value))))
+    inner = yield gap, base, 1.0, True
+    if inner is None and fixed is not None:
+        return None
+    # Not for a base at or below 0, whose power may well exist.
+    usable = base > 0 if inner is None else abs(inner) < 0.5
+    logs = log(switch(usable, base, like(1, base))) if inner is None else log1p(settled(-only_where(usable, inner)))
+    power = exponent * logs
+    return switch(usable & (abs(power) < 0.5), 0 - expm1(power), 1 - settled(variable))
+
+
+def times_log(exponent: Variable, logarithm: Variable) -> Variable:
+    """The logarithm of a power, given that of its base. 0**0 is 1."""
+    if scalar_value(exponent):
+        return exponent * logarithm
+    return exponent * switch(eq(exponent, 0) & isinf(logarithm), like(0, logarithm), logarithm)
+
+
+def _gap_of_product(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
+    left, right = node.inputs
+    gaps = []
+    for factor in node.inputs:
+        gaps.append(like(0, node.out) if (yield number, factor) == 1 else (yield gap, factor, 1.0, True))
+    if None in gaps:
+        return None
+    if node.op == true_div:
+        return _where_close(node.out, (gaps[0] - gaps[1]) / right)
+    found = gaps[0] + left * gaps[1]
+    return found if is_probability(inquiry, left) and is_probability(inquiry, right) else _where_close(node.out, found)

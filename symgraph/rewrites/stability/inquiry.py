@@ -1,0 +1,108 @@
+"""How the stability rules are declared, and how they ask questions about the expression behind a variable."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from symgraph.analysis.ranges import Interval, Ranges
+from symgraph.graph import Apply, Variable, current_origin, inheriting, is_float
+from symgraph.ops.elemwise import Elemwise
+from symgraph.rewrites.engine import Context, Replacement, Rule
+
+Answer = TypeVar("Answer")
+# A question is a generator function of (inquiry, variable, ...). It puts a further question by yielding
+# (question, variable, ...), and is sent the answer. So questions read as recursive, but use no stack.
+Asking = Generator[tuple[Any, ...], Any, Answer]
+
+
+class Inquiry:
+    """Answers questions about the variables of one graph, each question once."""
+
+    def __init__(self) -> None:
+        self._answers: dict[tuple[Any, ...], Any] = {}
+        self._ranges = Ranges(exact=True)
+
+    @classmethod
+    def of(cls, context: Context) -> Inquiry:
+        if cls not in context.memo:
+            context.memo[cls] = cls()
+        return context.memo[cls]
+
+    def ask(self, question: Callable[..., Asking[Answer]], variable: Variable, *details: Hashable) -> Answer:
+        """Nodes that an answer builds take the origin of the variable that was asked about."""
+        wanted = (question, variable, *details)
+        if wanted in self._answers:
+            return self._answers[wanted]
+        asker = current_origin()
+        stack: list[tuple[tuple[Any, ...], Asking[Any]]] = [(wanted, question(self, variable, *details))]
+        answer = None
+        while stack:
+            key, steps = stack[-1]
+            node = self.node(key[1])
+            try:
+                with inheriting(node.origin.rewritten(asker.rules[-1]) if node and asker.rules else asker):
+                    further = steps.send(answer)
+                    while further in self._answers:
+                        further = steps.send(self._answers[further])
+            except StopIteration as finished:
+                answer = self._answers[key] = finished.value
+                stack.pop()
+            else:
+                answer = None
+                stack.append((further, further[0](self, *further[1:])))
+        return self._answers[wanted]
+
+    def node(self, variable: Variable) -> Apply | None:
+        """The node behind a variable, if the rules may look at it. Derivatives are left as their ops wrote them."""
+        node = variable.owner
+        return None if node is None or node.origin.gradient else node
+
+    def op(self, variable: Variable) -> Any:
+        node = self.node(variable)
+        return None if node is None else node.op
+
+    def operands(self, variable: Variable) -> list[Variable]:
+        node = self.node(variable)
+        return [] if node is None else node.inputs
+
+    def argument(self, variable: Variable, function: Elemwise) -> Variable | None:
+        """x, if the variable is `function(x)`."""
+        return self.operands(variable)[0] if self.op(variable) == function else None
+
+    def range(self, variable: Variable) -> Interval:
+        """The range of the real-number function, whatever rounding does to it."""
+        return self._ranges.of(variable)
+
+
+class Witness(NamedTuple):
+    """A formula, in the names of `symgraph.tensor`, and float32 inputs at which it needs a rule."""
+
+    formula: str
+    inputs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class StabilityRule(Rule):
+    witness: Witness
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+def stability_rule(
+    *targets: Hashable, tag: str, witness: str, at: Mapping[str, Any]
+) -> Callable[[Callable[[Apply, Inquiry], Replacement]], StabilityRule]:
+    """Decorator: make a rule for the float nodes that the user wrote. The docstring goes into the manual."""
+
+    def declare(function: Callable[[Apply, Inquiry], Replacement]) -> StabilityRule:
+        def apply(node: Apply, context: Context) -> Replacement:
+            if node.origin.gradient or not any(is_float(output.dtype) for output in node.outputs):
+                return None
+            return function(node, Inquiry.of(context))
+
+        apply.__doc__ = function.__doc__
+        return StabilityRule(function.__name__, (tag,), targets, apply, Witness(witness, at))
+
+    return declare

@@ -1,0 +1,142 @@
+"""Rules for logarithms, and for functions that undo one another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from symgraph.graph import Apply, Variable, inheriting, is_float
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.logic import only_where, switch
+from symgraph.ops.scalar.stable import log1mexp, non_negative, settled
+from symgraph.ops.scalar.transcendental import (
+    arccosh,
+    arcsinh,
+    arctanh,
+    cosh,
+    exp,
+    expm1,
+    log,
+    log1p,
+    log2,
+    log10,
+    sinh,
+    softplus,
+    tanh,
+)
+from symgraph.rewrites.stability.factoring import factored
+from symgraph.rewrites.stability.gaps import gap
+from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
+from symgraph.rewrites.stability.spelling import affine, as_power, scaled, shifted, unmoved
+from symgraph.rewrites.stability.tails import tails
+
+_BASES = {log: math.e, log2: 2.0, log10: 10.0}
+
+
+def _in_base(node: Apply, natural: Variable) -> Variable:
+    return scaled(natural, 1 / math.log(_BASES[node.op]))  # type: ignore[index]
+
+
+def _accurate_near_one(inquiry: Inquiry, x: Variable, elsewhere: Variable) -> Variable:
+    below_one = inquiry.ask(gap, x, 1.0, True)
+    if below_one is None:
+        return elsewhere
+    is_near = abs(below_one) < 0.5
+    return switch(is_near, log1p(settled(-only_where(is_near, below_one))), elsewhere)
+
+
+@stability_rule(*_BASES, tag="logarithm", witness="log(1 - exp(x))", at={"x": -30})
+def log_one_minus_exp(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`log(1 - exp(x))` and `log(exp(x) - 1)` go through `log1mexp`, which is accurate at both ends."""
+    scale, core, offset = inquiry.ask(affine, node.inputs[0])
+    x = inquiry.argument(core, expm1)
+    if x is None or offset or inquiry.ask(tails, core).small:
+        return None
+    x = cast(x, node.out.dtype)
+    return _in_base(node, shifted(log1mexp(x) if scale < 0 else x + log1mexp(-x), math.log(abs(scale))))
+
+
+@stability_rule(*_BASES, tag="logarithm", witness="log(sum(w * exp(x)))", at={"w": [3, -1], "x": [800, 799]})
+def log_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """The logarithm of anything built from exponential functions is taken without forming them: log-softmax,
+    log-sigmoid, softplus, logsumexp, log-cosh, log-erfc, log-gamma, and their products, powers, sums and differences.
+    """
+    (x,) = node.inputs
+    if not inquiry.ask(tails, x):
+        return None
+    number = inquiry.ask(factored, x)
+    result = number.logarithm()
+    if number.log is None or number.coefficient != 1:
+        result = _accurate_near_one(inquiry, x, result)
+    return _in_base(node, result)
+
+
+@stability_rule(log1p, tag="logarithm", witness="log1p(exp(x))", at={"x": 800})
+def log1p_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`log1p(u)` is treated as `log(1 + u)` if u can overflow, or can round to -1."""
+    (x,) = node.inputs
+    if not is_float(x.dtype):
+        return None
+    found = inquiry.ask(tails, x)
+    if (found.large and not found.incidental) or inquiry.ask(gap, x, -1.0, False) is not None:
+        return log(1 + x)
+    return log(1 + x) if found.small and inquiry.ask(tails, 1 + x) else None
+
+
+@stability_rule(*_BASES, tag="cancellation", witness="log(1 + x)", at={"x": 1e-20})
+def log_near_one(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`log(1 + x)` is `log1p(x)`. The log of anything else whose distance from 1 is known, such as `cos(x)` or
+    `(1 + x) / (1 - x)`, uses `log1p` near 1."""
+    (x,) = node.inputs
+    below_one = inquiry.ask(gap, x, 1.0, True)
+    if below_one is None:
+        return None
+    if inquiry.ask(affine, inquiry.ask(unmoved, x)).offset == 1:
+        scale, core, _ = inquiry.ask(affine, -below_one)
+        return _in_base(node, log1p(settled(core if scale == 1 and core.type == x.type else -below_one)))
+    return _in_base(node, _accurate_near_one(inquiry, x, log(settled(x))))
+
+
+@stability_rule(*_BASES, tag="logarithm", witness="log(x ** 2)", at={"x": -1e-30})
+def log_of_power(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`log(x ** p)` is `p * log(x)` for a constant p, with `abs(x)` if p is even."""
+    power = inquiry.ask(as_power, node.inputs[0])
+    if power is None:
+        return None
+    base, exponent = cast(power[0], node.out.dtype), power[1]
+    return scaled(node.op(abs(base) if exponent % 2 == 0 else base), exponent)
+
+
+def _above(x: Variable, lowest: float) -> Variable:
+    """x, or NaN below `lowest`."""
+    return x if lowest == -math.inf else switch(x < lowest, non_negative(x - lowest), x) if lowest else non_negative(x)
+
+
+# (f, g) -> f(g(x)), for an x in the domain of g
+_COMPOSITIONS: dict[tuple[object, object], Callable[[Variable], Variable]] = {
+    (exp, log): lambda x: x,
+    (exp, log1p): lambda x: 1 + x,
+    (exp, softplus): lambda x: 1 + exp(x),
+    (expm1, log): lambda x: x - 1,
+    (expm1, log1p): lambda x: x,
+    (expm1, softplus): exp,
+    (softplus, log): log1p,
+    (sinh, arcsinh): lambda x: x,
+    (cosh, arccosh): lambda x: x,
+    (arcsinh, sinh): lambda x: x,
+    (arccosh, cosh): abs,
+    (arctanh, tanh): lambda x: x,
+}
+
+
+@stability_rule(*dict.fromkeys(f for f, _ in _COMPOSITIONS), tag="inverse", witness="arctanh(tanh(x))", at={"x": 20})
+def inverse_functions(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """A function of its inverse, such as `exp(log(x))` or `arctanh(tanh(x))`, is taken in closed form. An argument
+    outside the inner function's domain still gives NaN."""
+    inner = inquiry.node(node.inputs[0])
+    if inner is None or (node.op, inner.op) not in _COMPOSITIONS:
+        return None
+    x = cast(inner.inputs[0], inner.out.dtype)
+    with inheriting(inner.origin.rewritten("inverse_functions")):
+        checked = _above(x, inner.op.scalar.domain[0])  # type: ignore[attr-defined]
+    return _COMPOSITIONS[node.op, inner.op](checked)

@@ -1,0 +1,175 @@
+"""Rules for roots of sums of squares, and for powers of roots."""
+
+from __future__ import annotations
+
+from symgraph.graph import Apply, Variable, is_float
+from symgraph.ops.assembly import Concatenate, concatenate
+from symgraph.ops.constants import like
+from symgraph.ops.products import MatMul, matmul
+from symgraph.ops.reduction import Reduce
+from symgraph.ops.scalar.arithmetic import add, mul, pow_, sqr, sqrt, true_div
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.stable import non_negative, root_scale, settled
+from symgraph.ops.views import DimShuffle, conform, dimshuffle
+from symgraph.rewrites.stability.gaps import is_count
+from symgraph.rewrites.stability.inquiry import Asking, Inquiry, stability_rule
+from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, moved, scaled, shifted, unmoved
+
+_HIGHEST_POWER = 8  # that of the largest float32 still fits in float64
+
+
+def widened(inquiry: Inquiry, variable: Variable) -> Asking[Variable | None]:
+    """The variable computed in float64, if it is made of powers by sums and products."""
+    node = inquiry.node(variable)
+    if node is None or not is_float(variable.dtype):
+        return None
+    scale, core, offset = yield affine, variable
+    if core is not variable:
+        inner = yield widened, core
+        return None if inner is None else conform(shifted(scaled(inner, scale), offset), variable.type.clone("float64"))
+    power = yield as_power, variable
+    if power is not None and 1 < power[1] <= _HIGHEST_POWER:
+        base = cast(power[0], "float64")
+        return sqr(base) if power[1] == 2 else base ** like(power[1], base)
+    if isinstance(node.op, MatMul):
+        left, right = (yield unmoved, node.inputs[0]), (yield unmoved, node.inputs[1])
+        is_inner = left is right and all(variable.broadcastable[-2:])
+        return matmul(*(cast(x, "float64") for x in node.inputs)) if is_inner else None
+    if isinstance(node.op, MOVES) or (isinstance(node.op, Reduce) and node.op.kind == "sum"):
+        inner = yield widened, node.inputs[0]
+        return None if inner is None else moved(node, inner)
+    if not isinstance(node.op, Concatenate) and node.op not in (add, mul, true_div):
+        return None
+    operands = []
+    for operand in node.inputs:
+        operands.append((yield widened, operand))
+    if all(operand is None for operand in operands):
+        return None
+    # A tensor that is added to the squares has a range of its own, as in a running average of squared gradients.
+    if node.op == add and any(
+        wide is None and not _is_epsilon(inquiry, x, node) for x, wide in zip(node.inputs, operands, strict=True)
+    ):
+        return None
+    return node.op(
+        *(cast(x, "float64") if wide is None else wide for x, wide in zip(node.inputs, operands, strict=True))
+    )
+
+
+def _is_epsilon(inquiry: Inquiry, term: Variable, node: Apply) -> bool:
+    """Whether a term is a scalar that is not itself computed."""
+    return term.ndim == 0 and inquiry.node(term) is None
+
+
+def rescaled(inquiry: Inquiry, variable: Variable, scale: Variable) -> Asking[Variable | None]:
+    """The variable divided by scale**2, if it is a sum of squares. `scale` broadcasts against it."""
+    node = inquiry.node(variable)
+    if node is None or not is_float(variable.dtype):
+        return None
+    factor, core, offset = yield affine, variable
+    if core is not variable:
+        inner = None if offset or core.ndim != variable.ndim else (yield rescaled, core, scale)
+        return None if inner is None else scaled(inner, factor)
+    op, first = node.op, node.inputs[0] if node.inputs else variable
+    power = yield as_power, variable
+    if power is not None:
+        return sqr(cast(power[0], "float64") / scale) if power[1] == 2 else None
+    if op == add:
+        terms = []
+        for term in node.inputs:
+            terms.append((yield rescaled, term, scale) if term.broadcastable == variable.broadcastable else None)
+        return None if None in terms else add(*terms)
+    if op == true_div and node.inputs[1].ndim == 0 and is_count(inquiry, node.inputs[1]):
+        inner = yield rescaled, first, scale
+        return None if inner is None else inner / node.inputs[1]
+    if isinstance(op, Reduce) and op.kind == "sum":
+        kept = iter(range(scale.ndim))
+        order = ["x" if axis in op.axes else next(kept, "x") for axis in range(first.ndim)]
+        inner = yield rescaled, first, dimshuffle(scale, order) if scale.ndim else scale
+    elif isinstance(op, DimShuffle):
+        inner = yield rescaled, first, op.move_back(scale, first) if scale.ndim else scale
+    elif scale.ndim == 0 and isinstance(op, Concatenate):
+        parts = []
+        for part in node.inputs:
+            parts.append((yield rescaled, part, scale))
+        return None if None in parts else concatenate(parts, op.axis)
+    elif scale.ndim == 0 and isinstance(op, MatMul):
+        is_inner = (yield unmoved, first) is (yield unmoved, node.inputs[1]) and all(variable.broadcastable)
+        return matmul(*(x / scale for x in node.inputs)) if is_inner else None
+    elif scale.ndim == 0 and isinstance(op, MOVES):
+        inner = yield rescaled, first, scale
+    else:
+        return None
+    return None if inner is None else moved(node, inner)
+
+
+def _root(node: Apply, inquiry: Inquiry, radicand: Variable) -> Variable:
+    """The node's function of another argument."""
+    return sqrt(radicand) if node.op == sqrt else radicand ** cast(node.inputs[1], radicand.dtype)
+
+
+@stability_rule(sqrt, pow_, tag="norm", witness="sqrt(sum(x ** 2))", at={"x": [3e20, -4e20]})
+def norm_without_overflow(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """Under a root, float32 squares are taken and summed in float64. A float64 sum of squares without an epsilon is
+    taken a second time, scaled by a power of two that is 1 unless the first left the range."""
+    power = inquiry.ask(as_power, node.out)
+    if power is None or abs(power[1]) > 0.5:
+        return None
+    radicand, exponent = power
+    if (square := inquiry.ask(as_power, radicand)) is not None and square[1] * exponent == 1 and square[1] % 2 == 0:
+        return abs(cast(square[0], node.out.dtype))
+    if radicand.dtype == "float32":
+        wide = inquiry.ask(widened, radicand)
+        return None if wide is None else _root(node, inquiry, settled(wide))
+    if abs(exponent) != 0.5 or radicand.dtype != "float64":
+        return None
+    scale = root_scale(radicand)
+    smaller = inquiry.ask(rescaled, radicand, scale)
+    if smaller is None:
+        return None
+    root = _root(node, inquiry, settled(smaller))
+    return scale * root if exponent > 0 else root / scale
+
+
+def raised(inquiry: Inquiry, variable: Variable, exponent: float) -> Asking[Variable | None]:
+    """variable ** exponent without the square root that the variable is made from, or None if it has none."""
+    node = inquiry.node(variable)
+    if node is None or not is_float(variable.dtype):
+        return None
+    scale, core, offset = yield affine, variable
+    if core is not variable:
+        if offset or (scale < 0 and exponent % 1) or not 1e-30 < abs(scale) ** min(exponent, 16) < 1e30:
+            return None
+        inner = yield raised, core, exponent
+        return None if inner is None else conform(scaled(inner, scale**exponent), variable.type)
+    if isinstance(node.op, MOVES):
+        inner = yield raised, node.inputs[0], exponent
+        return None if inner is None else moved(node, inner)
+    power = yield as_power, variable
+    if power is not None and power[1] == 0.5:
+        radicand = cast(power[0], variable.dtype)
+        return _power(radicand if inquiry.range(radicand).lo >= 0 else non_negative(radicand), exponent / 2)
+    if node.op not in (mul, true_div):
+        return None
+    left, right = node.inputs
+    if (radicand := inquiry.argument(left, root_scale)) is not None:
+        return _power(radicand if inquiry.range(radicand).lo >= 0 else non_negative(radicand), exponent / 2)
+    # A factor such as a bandwidth multiplies twice, since its own square might leave the range.
+    if exponent != 2:
+        return None
+    if (inner := (yield raised, left, exponent)) is not None:
+        return node.op(node.op(inner, right), right)
+    if node.op == mul and (inner := (yield raised, right, exponent)) is not None:
+        return left * (left * inner)
+    return None
+
+
+def _power(base: Variable, exponent: float) -> Variable:
+    return base if exponent == 1 else settled(base) ** like(exponent, base)
+
+
+@stability_rule(sqr, pow_, mul, tag="norm", witness="sqrt(sum(x ** 2)) ** 2", at={"x": [0, 0]})
+def power_of_root(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """A square root that is raised to a power of 2 or more is not taken, so that its infinite slope at 0 does not reach
+    the gradient. A negative argument still gives NaN."""
+    power = inquiry.ask(as_power, node.out)
+    return None if power is None or not 2 <= power[1] <= 16 else inquiry.ask(raised, *power)

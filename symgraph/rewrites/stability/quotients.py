@@ -1,0 +1,150 @@
+"""Rules for quotients, products and powers whose operands leave the range although the result does not."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from symgraph.graph import Apply, Variable
+from symgraph.ops.normalizers import Softmax
+from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, sub, true_div
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.special import erf, erfc
+from symgraph.ops.scalar.stable import logistic, saturating
+from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, softplus, tanh
+from symgraph.rewrites.stability.factoring import factored, operand
+from symgraph.rewrites.stability.inquiry import Asking, Inquiry, stability_rule
+from symgraph.rewrites.stability.scaled import Scaled
+from symgraph.rewrites.stability.spelling import affine, as_power, reduction_in_place, scaled, shifted
+from symgraph.rewrites.stability.tails import Purity, Tails, shifted_by_peak, tails
+
+
+def _operand(inquiry: Inquiry, variable: Variable, dtype: str) -> Asking[Scaled]:
+    return (yield from operand(variable, dtype))
+
+
+def _fraction(node: Apply, inquiry: Inquiry) -> tuple[Variable | None, Variable] | None:
+    """The numerator, where None is 1, and the denominator."""
+    if node.op == true_div:
+        return node.inputs[0], node.inputs[1]
+    power = inquiry.ask(as_power, node.out)
+    return (None, power[0]) if power is not None and power[1] == -1 else None
+
+
+def _share_of(numerator: Scaled, share: Variable) -> Variable:
+    """The numerator, with `share` in place of its exponential."""
+    factor = replace(numerator, exponent=None, log=None)
+    return scaled(share, factor.coefficient) if factor.mantissa is None else factor.factor() * share
+
+
+@stability_rule(true_div, tag="quotient", witness="exp(x) / sum(exp(x))", at={"x": [800, 801]})
+def handwritten_softmax(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`exp(x) / sum(exp(x))` is a softmax, over any axes, with or without the usual `x - max(x)`."""
+    reduction = reduction_in_place(inquiry, node.inputs[1], "sum")
+    if reduction is None or reduction.inputs[0] is not node.inputs[0] or not inquiry.ask(tails, node.inputs[0]):
+        return None
+    terms, axes = inquiry.ask(factored, node.inputs[0]), reduction.op.axes  # type: ignore[attr-defined]
+    if terms.log is None or terms.log.broadcastable != node.out.broadcastable:
+        return None
+    peak = shifted_by_peak(inquiry, terms.log)
+    is_redundant = peak is not None and set(peak.op.axes) >= set(axes)  # type: ignore[attr-defined]
+    return Softmax(axes)(peak.inputs[0] if peak and is_redundant else terms.log)
+
+
+def _two_terms(inquiry: Inquiry, variable: Variable, dtype: str) -> tuple[Scaled, Scaled] | None:
+    scale, core, offset = inquiry.ask(affine, variable)
+    if offset:
+        return Scaled(dtype).times(offset), inquiry.ask(_operand, core, dtype).times(scale)
+    if inquiry.op(core) != add:
+        return None
+    left, right = (inquiry.ask(_operand, term, dtype).times(scale) for term in inquiry.operands(core))
+    return left, right
+
+
+@stability_rule(true_div, inv, pow_, tag="quotient", witness="exp(x) / (1 + exp(x))", at={"x": 800})
+def handwritten_sigmoid(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`1 / (1 + exp(-x))`, `exp(a) / (exp(a) + exp(b))` and their multiples are sigmoids."""
+    fraction, dtype = _fraction(node, inquiry), node.out.dtype
+    if fraction is None or not inquiry.ask(tails, fraction[1]):
+        return None
+    terms = _two_terms(inquiry, fraction[1], dtype)
+    if terms is None or any(term.mantissa is not None for term in terms):
+        return None
+    numerator = Scaled(dtype) if fraction[0] is None else inquiry.ask(_operand, fraction[0], dtype)
+    for own, other in (terms, terms[::-1]):
+        ratio = own.coefficient / other.coefficient
+        if ratio > 0 and numerator.exponent is own.exponent:
+            lead = own.exponent if other.exponent is None else _minus(own.exponent, other.exponent)
+            assert lead is not None
+            return _share_of(numerator.times(1 / own.coefficient), logistic(shifted(lead, math.log(ratio))))
+    return None
+
+
+def _minus(left: Variable | None, right: Variable) -> Variable:
+    return -right if left is None else left - right
+
+
+def _is_exponential(found: Tails) -> bool:
+    return found.purity == Purity.EXPONENTIAL and not found.incidental
+
+
+@stability_rule(true_div, tag="quotient", witness="exp(a) / exp(b)", at={"a": -800, "b": -801})
+def ratio_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """A quotient of two things that can both underflow, or whose denominator can overflow, subtracts exponents."""
+    above, below = (inquiry.ask(tails, x) for x in node.inputs)
+    if above.incidental or inquiry.ask(tails, node.out).incidental:
+        return None
+    if (above.small and below.small) or (below.large and (above.large or _is_exponential(below))):
+        return inquiry.ask(factored, node.out).value()
+    return None
+
+
+@stability_rule(mul, tag="quotient", witness="exp(a) * sigmoid(b)", at={"a": 800, "b": -801})
+def product_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """A product of something that can overflow and something that can underflow adds exponents."""
+    left, right = (inquiry.ask(tails, x) for x in node.inputs)
+    if node.inputs[0] is node.inputs[1] or not ((left.large and right.small) or (left.small and right.large)):
+        return None
+    purities = left.purity, right.purity
+    if left.incidental or right.incidental or min(purities) == Purity.MIXED or max(purities) < Purity.EXPONENTIAL:
+        return None
+    return inquiry.ask(factored, node.out).value()
+
+
+@stability_rule(pow_, sqrt, inv, tag="quotient", witness="(1 - sigmoid(x)) ** 0.25", at={"x": 200})
+def power_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """A root, or a negative or variable power, of something that can leave the range multiplies its exponent."""
+    base = inquiry.ask(tails, node.inputs[0])
+    power = inquiry.ask(as_power, node.out)
+    if not base or base.incidental or base.purity == Purity.MIXED:
+        return None
+    if power is not None and power[1] % 1 == 0 and (power[1] > 0 or not (base.large and _is_exponential(base))):
+        return None
+    return inquiry.ask(factored, node.out).value()
+
+
+@stability_rule(
+    exp, expm1, sigmoid, logistic, tanh, erf, erfc, arctan, tag="saturation", witness="exp(-exp(x))", at={"x": 800}
+)
+def saturated_argument(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """Where a function is flat at infinity, an argument that has overflowed gets a gradient of 0, not `0 * inf`."""
+    (x,) = node.inputs
+    found = inquiry.ask(tails, x)
+    if not found.large or not _is_exponential(found) or inquiry.op(x) == saturating:
+        return None
+    if node.op in (exp, expm1) and inquiry.range(x).lo > -math.inf:
+        return None
+    return node.op(saturating(x))
+
+
+@stability_rule(sub, add, tag="cancellation", witness="log(sigmoid(x)) - log(1 - sigmoid(x))", at={"x": 1e-10})
+def logit_of_sigmoid(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`softplus(x) - softplus(-x)`, which is what the logit or the odds of a sigmoid come to, is x."""
+    left, right = (inquiry.ask(affine, term) for term in node.inputs)
+    first, second = inquiry.argument(left.core, softplus), inquiry.argument(right.core, softplus)
+    if first is None or second is None or left.offset or right.offset:
+        return None
+    x, mirrored = inquiry.ask(affine, first), inquiry.ask(affine, second)
+    if left.scale != (right.scale if node.op == sub else -right.scale) or mirrored != (-x.scale, x.core, -x.offset):
+        return None
+    return scaled(cast(first, node.out.dtype), left.scale)

@@ -1,0 +1,193 @@
+"""Normal forms, under which the many spellings of one expression look alike."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from symgraph.graph import Apply, Constant, Variable, evaluate_node, is_float
+from symgraph.ops.constants import like
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.gathering import Take
+from symgraph.ops.reduction import Reduce
+from symgraph.ops.scalar.arithmetic import add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
+from symgraph.ops.scalar.casts import CASTS, cast
+from symgraph.ops.slicing import Slice
+from symgraph.ops.views import Alloc, DimShuffle, Rebroadcast, Reshape, length_of, with_pattern
+from symgraph.rewrites.stability.inquiry import Asking, Inquiry
+
+# The ops that commute with every elementwise function of their first input.
+MOVES = (DimShuffle, Rebroadcast, Reshape, Alloc, Slice, Take)
+FLOAT_CASTS = (CASTS["float32"], CASTS["float64"])
+_FIXED_POWERS = {sqr: 2.0, sqrt: 0.5, inv: -1.0}
+_MOST_FACTORS = 8
+
+
+def number(inquiry: Inquiry, variable: Variable) -> Asking[float | None]:
+    """The one value that all elements have, if the graph shows it. Constants are not folded yet."""
+    if isinstance(variable, Constant):
+        data = variable.data
+        return float(data.flat[0]) if data.size and (data == data.flat[0]).all() else None
+    node = inquiry.node(variable)
+    if node is not None and isinstance(node.op, MOVES):
+        return (yield number, node.inputs[0])
+    if node is None or not isinstance(node.op, Elemwise) or node.op.scalar.integer_divisor is not None:
+        return None
+    values = []
+    for operand in node.inputs:
+        value = yield number, operand
+        if value is None or (not is_float(operand.dtype) and abs(value) > 2**53):
+            return None
+        values.append(np.full((1,) * operand.ndim, value, operand.dtype))
+    with np.errstate(all="ignore"):
+        return float(evaluate_node(node, values)[0].item())
+
+
+def is_moderate(value: float) -> bool:
+    """Whether a coefficient can be moved about without leaving the range of float32."""
+    return 1e-18 < abs(value) < 1e18
+
+
+def covers(operand: Variable, result: Variable) -> bool:
+    """Whether an operand has as many elements as the result that it is broadcast to."""
+    return operand.broadcastable == result.broadcastable or all(result.broadcastable)
+
+
+def constant_operand(inquiry: Inquiry, node: Apply, position: int) -> Asking[float | None]:
+    """The value of one operand of a binary node, if it is a number that adds nothing to the shape."""
+    if not covers(node.inputs[1 - position], node.out):
+        return None
+    return (yield number, node.inputs[position])
+
+
+class Affine(NamedTuple):
+    """scale * core + offset"""
+
+    scale: float
+    core: Variable
+    offset: float
+
+
+def affine(inquiry: Inquiry, variable: Variable) -> Asking[Affine]:
+    """Strips the constants. Two offsets are never joined, since the second may be an epsilon that would round away."""
+    itself = Affine(1.0, variable, 0.0)
+    node = inquiry.node(variable)
+    if node is None or not is_float(variable.dtype):
+        return itself
+    step = yield from _affine_step(inquiry, node)
+    if step is None or not is_moderate(step.scale) or not math.isfinite(step.offset):
+        return itself
+    inner = yield affine, step.core
+    if (step.offset and inner.offset) or not is_moderate(step.scale * inner.scale):
+        return step
+    return Affine(step.scale * inner.scale, inner.core, step.scale * inner.offset + step.offset)
+
+
+def _affine_step(inquiry: Inquiry, node: Apply) -> Asking[Affine | None]:
+    op = node.op
+    if op in (neg, identity) or (op in FLOAT_CASTS and is_float(node.inputs[0].dtype)):
+        return Affine(-1.0 if op == neg else 1.0, node.inputs[0], 0.0)
+    if op not in (add, sub, mul, true_div):
+        return None
+    left, right = node.inputs
+    if (value := (yield from constant_operand(inquiry, node, 1))) is not None:
+        if op in (add, sub):
+            return Affine(1.0, left, value if op == add else -value)
+        return Affine(value if op == mul or not value else 1 / value, left, 0.0)
+    if op != true_div and (value := (yield from constant_operand(inquiry, node, 0))) is not None:
+        return Affine(value, right, 0.0) if op == mul else Affine(1.0 if op == add else -1.0, right, value)
+    return None
+
+
+def as_power(inquiry: Inquiry, variable: Variable) -> Asking[tuple[Variable, float] | None]:
+    """The base and the exponent, if the variable is a constant power, however it is spelled."""
+    node = inquiry.node(variable)
+    if node is None or not isinstance(node.op, Elemwise) or not is_float(variable.dtype):
+        return None
+    if node.op in _FIXED_POWERS:
+        return node.inputs[0], _FIXED_POWERS[node.op]
+    if node.op == mul and node.inputs[0] is node.inputs[1]:
+        return node.inputs[0], 2.0
+    if node.op == pow_:
+        exponent = yield from constant_operand(inquiry, node, 1)
+        if exponent and math.isfinite(exponent):
+            return node.inputs[0], exponent
+    return None
+
+
+class Monomial(NamedTuple):
+    """coefficient * prod(factor ** power), with whole powers."""
+
+    coefficient: float
+    powers: dict[Variable, int]
+
+
+def monomial(inquiry: Inquiry, variable: Variable) -> Asking[Monomial]:
+    """Multiplies out products, quotients and squares, for matching. A long product counts as one factor."""
+    itself = Monomial(1.0, {variable: 1})
+    line = yield affine, variable
+    power = yield as_power, variable
+    coefficient, parts = 1.0, []
+    if line.core is not variable and not line.offset:
+        coefficient, parts = line.scale, [(line.core, 1)]
+    elif power is not None and power[1] in (-2, -1, 2):
+        parts = [(power[0], int(power[1]))]
+    elif is_float(variable.dtype) and (op := inquiry.op(variable)) in (mul, true_div):
+        parts = list(zip(inquiry.operands(variable), (1, 1 if op == mul else -1), strict=True))
+    powers: dict[Variable, int] = {}
+    for part, exponent in parts:
+        value = (yield number, part) if all(part.broadcastable) else None
+        inner = Monomial(value, {}) if value is not None and is_moderate(value) else (yield monomial, part)
+        coefficient *= inner.coefficient**exponent
+        for factor, inner_power in inner.powers.items():
+            powers[factor] = powers.get(factor, 0) + inner_power * exponent
+    # A factor that cancels might have been 0 / 0.
+    is_simple = 0 < len(powers) <= _MOST_FACTORS and all(0 < abs(p) <= _MOST_FACTORS for p in powers.values())
+    return Monomial(coefficient, powers) if is_simple and is_moderate(coefficient) else itself
+
+
+def moved(node: Apply, x: Variable) -> Variable:
+    """What a node of `MOVES` does to its first input, done to `x`, which has the same shape."""
+    return with_pattern(node.op(x, *node.inputs[1:]), node.out.broadcastable)
+
+
+def unmoved(inquiry: Inquiry, variable: Variable) -> Asking[Variable]:
+    """The tensor whose elements the variable holds."""
+    if isinstance(inquiry.op(variable), MOVES):
+        return (yield unmoved, inquiry.operands(variable)[0])
+    return variable
+
+
+def reduction_in_place(inquiry: Inquiry, variable: Variable, kind: str) -> Apply | None:
+    """The reduction that the variable is, if it broadcasts against the reduced tensor as with keepdims=True."""
+    result, axes = variable, list(range(variable.ndim))  # where each axis of `result` is in `variable`
+    while (node := inquiry.node(result)) is not None and isinstance(node.op, DimShuffle | Rebroadcast | Reshape):
+        source = node.inputs[0]
+        long_axes = [axis for axis, unit in zip(axes, result.broadcastable, strict=True) if not unit]
+        if isinstance(node.op, DimShuffle):
+            axes = [axes[node.op.order.index(axis)] if axis in node.op.order else -1 for axis in range(source.ndim)]
+        elif isinstance(node.op, Reshape):
+            if source.ndim != 1 or len(long_axes) != 1:
+                return None
+            axes = long_axes
+        result = source
+    if node is None or not isinstance(node.op, Reduce) or node.op.kind != kind:
+        return None
+    rank = node.inputs[0].ndim
+    in_place = variable.ndim in (0, rank) and tuple(axes) == node.op.kept(range(rank))
+    return node if in_place else None
+
+
+def count(reduction: Apply) -> Variable:
+    """How many elements go into each result of a reduction, as a float64."""
+    return cast(mul(*(length_of(reduction.inputs[0], axis) for axis in reduction.op.axes)), "float64")  # type: ignore[attr-defined]
+
+
+def scaled(x: Variable, scale: float) -> Variable:
+    return x if scale == 1 else -x if scale == -1 else like(scale, x) * x
+
+
+def shifted(x: Variable, offset: float) -> Variable:
+    return x + like(offset, x) if offset else x

@@ -1,0 +1,208 @@
+"""The question "can this underflow or overflow long before its logarithm does?".
+
+The answer decides only whether a rewrite is worth its cost. Every rewrite is right whatever the answer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from symgraph.graph import Apply, Variable, is_float
+from symgraph.ops.assembly import Concatenate
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.normalizers import Softmax
+from symgraph.ops.products import MatMul
+from symgraph.ops.reduction import Cumulative, Reduce
+from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sub, true_div
+from symgraph.ops.scalar.logic import maximum, minimum, switch
+from symgraph.ops.scalar.special import erf, erfc
+from symgraph.ops.scalar.stable import logistic, saturating, sech_squared, times_exp
+from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log1p, sigmoid, sinh, softplus, tanh
+from symgraph.rewrites.stability.gaps import without_cancellation
+from symgraph.rewrites.stability.inquiry import Asking, Inquiry
+from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, number, reduction_in_place, unmoved
+
+_HARMLESS_EXPONENT = 20
+_STEEP_POWER = 8
+# f -> f'(0), for functions that are as small as a small argument.
+SLOPES_AT_ZERO = {expm1: 1.0, log1p: 1.0, tanh: 1.0, erf: 2 / math.sqrt(math.pi)}
+# f -> the limits that it approaches exponentially fast
+LIMITS = {sigmoid: (0.0, 1.0), logistic: (0.0, 1.0), tanh: (-1.0, 1.0), erf: (-1.0, 1.0), erfc: (0.0, 2.0)}
+
+
+class Purity(IntEnum):
+    MIXED = 0  # a sum with ordinary numbers in it, such as a layer's input or a residual
+    POWER = 1  # a power or a long product of ordinary numbers, which is often exact as written
+    EXPONENTIAL = 2
+
+
+class Tails(NamedTuple):
+    small: bool = False
+    large: bool = False
+    purity: Purity = Purity.EXPONENTIAL
+    weighted: bool = False  # it has an ordinary factor
+    incidental: bool = False  # it is an ordinary tensor times one scale, as in residuals * exp(-log_sigma)
+
+    def __bool__(self) -> bool:
+        return self.small or self.large
+
+    def inverted(self) -> Tails:
+        return self._replace(small=self.large, large=self.small)
+
+
+NONE = Tails()
+_SMALL, _LARGE = Tails(small=True), Tails(large=True)
+_POWER = Tails(small=True, large=True, purity=Purity.POWER)
+
+
+def tails(inquiry: Inquiry, variable: Variable) -> Asking[Tails]:
+    node = inquiry.node(variable)
+    if node is None or not is_float(variable.dtype):
+        return NONE
+    line = yield affine, variable
+    if line.offset:
+        inner = yield tails, line.core
+        respelled = yield without_cancellation, variable, True
+        small = respelled is not None and (yield tails, respelled).small
+        return _sum_of([inner])._replace(small=small)
+    if line.core is not variable:
+        return (yield tails, line.core)
+    if isinstance(node.op, Elemwise):
+        return (yield from _of_elementwise(inquiry, node))
+    return (yield from _of_tensor_op(inquiry, node))
+
+
+def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
+    op, first = node.op, node.inputs[0]
+    if op in (exp, exp2):
+        return _of_exp(inquiry, first)._replace(purity=Purity.EXPONENTIAL if op == exp else Purity.POWER)
+    if op == times_exp:
+        return _of_exp(inquiry, node.inputs[1])._replace(weighted=True)
+    if op in (sigmoid, logistic, softplus, erfc, sech_squared):
+        return _SMALL
+    if op in (cosh, sinh):
+        return _LARGE
+    if str(op) == "gamma":
+        return _LARGE
+    if op in SLOPES_AT_ZERO:
+        inner = yield tails, first
+        small = inner.small and inner.purity > Purity.MIXED and not inner.incidental
+        return Tails(small, op == expm1 and _of_exp(inquiry, first).large, weighted=small and inner.weighted)
+    if op in (abs_, saturating):
+        return (yield tails, first)
+    if (power := (yield as_power, node.out)) is not None:
+        inner = (yield tails, power[0]) or (_POWER if abs(power[1]) >= _STEEP_POWER else NONE)
+        return inner if power[1] > 0 else inner.inverted()
+    if op == pow_:
+        return (yield from _of_variable_power(first))
+    if op in (mul, true_div):
+        left, right = (yield tails, first), (yield tails, node.inputs[1])
+        return _product_of(node, left, right if op == mul else right.inverted())
+    if op in (add, sub):
+        if (yield from saturating_difference(inquiry, node)) is not None:
+            return Tails(small=True, purity=Purity.MIXED)
+        return _sum_of([(yield tails, first), (yield tails, node.inputs[1])])
+    if op in (maximum, minimum):
+        left, right = (yield tails, first), (yield tails, node.inputs[1])
+        return _sum_of([left, right]) if left and right else NONE
+    if op == switch:
+        return (yield from _of_choices(node.inputs[1:]))
+    return NONE
+
+
+def _of_exp(inquiry: Inquiry, exponent: Variable) -> Tails:
+    bounds = inquiry.range(exponent)
+    large = bounds.hi > _HARMLESS_EXPONENT and shifted_by_peak(inquiry, exponent) is None
+    return Tails(small=bounds.lo < -_HARMLESS_EXPONENT, large=large)
+
+
+def shifted_by_peak(inquiry: Inquiry, variable: Variable) -> Apply | None:
+    """The reduction, if the variable is `x - max(x)`."""
+    if inquiry.op(variable) != sub:
+        return None
+    x, shift = inquiry.operands(variable)
+    peak = reduction_in_place(inquiry, shift, "max")
+    return peak if peak is not None and peak.inputs[0] is x else None
+
+
+def _of_variable_power(base: Variable) -> Asking[Tails]:
+    value = yield number, base
+    if value is not None:
+        return _POWER._replace(large=value > 1) if 0 < value < math.inf else NONE
+    inner = yield tails, base
+    # Exponents are mostly positive, and a negative one leaves a result that is out of range as it should be.
+    return inner if inner else _POWER
+
+
+def _product_of(node: Apply, left: Tails, right: Tails) -> Tails:
+    if left and right:
+        return Tails(
+            left.small or right.small,
+            left.large or right.large,
+            min(left.purity, right.purity),
+            left.weighted or right.weighted,
+            left.incidental and right.incidental,
+        )
+    found, factor, other = (left, *node.inputs) if left else (right, *reversed(node.inputs))
+    is_scale = all(factor.broadcastable) and not all(other.broadcastable)
+    return found._replace(weighted=True, incidental=found.incidental or is_scale) if found else NONE
+
+
+def _sum_of(terms: Sequence[Tails]) -> Tails:
+    terms = [NONE if term.incidental else term for term in terms]
+    purity = min(term.purity if term and not term.weighted else Purity.MIXED for term in terms)
+    return Tails(all(term.small for term in terms), any(term.large for term in terms), purity)
+
+
+def _of_choices(choices: Sequence[Variable]) -> Asking[Tails]:
+    """A zero among the choices is a mask, and another constant is a floor."""
+    found = []
+    for choice in choices:
+        value = yield number, choice
+        if value:
+            return NONE
+        if value is None:
+            found.append((yield tails, choice))
+    found = [choice for choice in found if choice]
+    if not found:
+        return NONE
+    small, large = any(choice.small for choice in found), any(choice.large for choice in found)
+    return Tails(small, large, min(choice.purity for choice in found), weighted=True)
+
+
+def saturating_difference(inquiry: Inquiry, node: Apply) -> Asking[tuple[float, Variable, Variable] | None]:
+    """(scale, p, q), if a sum is `scale * (p - q)` for two values of a function that has `LIMITS`."""
+    left, right = (yield affine, node.inputs[0]), (yield affine, node.inputs[1])
+    cancels = left.scale == (right.scale if node.op == sub else -right.scale) and not (left.offset or right.offset)
+    functions = []
+    for line in (left, right):
+        functions.append(inquiry.op((yield unmoved, line.core)))
+    if cancels and all(isinstance(f, Elemwise) and f in LIMITS for f in functions):
+        return (left.scale, left.core, right.core) if LIMITS[functions[0]] == LIMITS[functions[1]] else None
+    return None
+
+
+def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
+    op = node.op
+    if isinstance(op, MOVES):
+        return (yield tails, node.inputs[0])
+    if isinstance(op, Softmax):
+        return _SMALL
+    if isinstance(op, Concatenate):
+        return (yield from _of_choices(node.inputs))
+    if isinstance(op, MatMul):
+        left, right = (yield tails, node.inputs[0]), (yield tails, node.inputs[1])
+        return _sum_of([_product_of(node, left, right)._replace(weighted=True)])
+    if not isinstance(op, Reduce | Cumulative):
+        return NONE
+    inner = yield tails, node.inputs[0]
+    if op.kind == "prod":
+        return inner if inner and not inner.weighted and inner.purity > Purity.MIXED else _POWER
+    exponent = inquiry.argument(node.inputs[0], exp)
+    peak = None if exponent is None else shifted_by_peak(inquiry, exponent)
+    if peak is not None and op == Reduce("sum", peak.op.axes):  # type: ignore[attr-defined]
+        return NONE
+    return _sum_of([inner])
