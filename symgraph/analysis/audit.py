@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,8 +13,8 @@ from symgraph.analysis.fixed_point import fixed_point
 from symgraph.analysis.growth import find_runaways
 from symgraph.analysis.interval import INF, Interval, Numbers, point
 from symgraph.analysis.ranges import Key, Ranges
-from symgraph.analysis.remedies import explain
-from symgraph.analysis.risks import find_risks, graphs_within
+from symgraph.analysis.remedies import emptied_by, explain
+from symgraph.analysis.risks import Risk, find_risks, graphs_within
 from symgraph.analysis.shapes import Axis
 from symgraph.graph import Graph, Location, Origin, SharedVariable, Variable, describe, is_float
 from symgraph.ops.products import MatMul
@@ -59,22 +59,43 @@ class Finding(Remark):
     """An expression whose value or gradient can become NaN or Inf. The message says why, and what usually helps."""
 
 
-def audit_graph(graph: Graph, given: Mapping[Variable, Any], updates: Mapping[Variable, Variable]) -> list[Finding]:
-    """`given` has ranges for inputs, and `updates` the outputs that are shared variables' next values."""
-    ranges = _ranges_over_all_calls(graph, given, updates)
-    findings = [
-        *_bad_state(graph),
-        *(Finding.at(risk.node.origin, explain(risk)) for risk in find_risks(graph, ranges)),
-        *_runaways(graph, ranges, [(state, new) for state, new in updates.items() if state not in given]),
-    ]
-    # One finding for an expression: that of its value, if its value can fail as well as its gradient.
-    first: dict[Location, Finding] = {}
-    for finding in sorted(findings, key=lambda finding: finding.phase == "gradient"):
-        first.setdefault(finding.location, finding)
+def audit_graph(
+    graph: Graph, written: Graph, given: Mapping[Variable, Any], states: Sequence[Variable]
+) -> list[Finding]:
+    """The findings for `graph`, worded as for `written`, its form before the rules, where that has the same fault.
+
+    `given` has ranges for inputs. The last outputs are the next values of `states`.
+    """
+    ranges = _ranges_over_all_calls(graph, given, states)
+    as_written: dict[tuple[Any, ...], Risk] = {}
+    risks = list(find_risks(graph, ranges))
+    if any(risk.node.origin.rules for risk in risks):
+        for risk in find_risks(written, _ranges_over_all_calls(written, given, states)):
+            as_written.setdefault(_fault(risk), risk)
+
+    # One finding for an expression, apart from its emptiness: that of its value, if its gradient can fail as well.
+    first: dict[tuple[Location, bool], Finding] = {}
+    for risk in sorted(risks, key=lambda risk: risk.node.origin.gradient):
+        origin = risk.node.origin
+        key = (origin.location or _NOWHERE, emptied_by(risk) is not None)
+        if key not in first:
+            first[key] = Finding.at(origin, explain(as_written.get(_fault(risk), risk) if origin.rules else risk))
+    for finding in (*_bad_state(graph), *_runaways(graph, ranges, _feedback(graph, given, states))):
+        first.setdefault((finding.location, False), finding)
     return sorted(first.values(), key=lambda finding: (finding.filename, finding.lineno))
 
 
-def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updates: Mapping[Variable, Variable]) -> Ranges:
+def _fault(risk: Risk) -> tuple[Any, ...]:
+    return risk.node.origin.frames, risk.node.origin.gradient, risk.hazard.kind
+
+
+def _feedback(graph: Graph, given: Container[Variable], states: Sequence[Variable]) -> dict[Variable, Variable]:
+    """The next value of each state that was not given a range."""
+    new_values = graph.outputs[len(graph.outputs) - len(states) :]
+    return {state: new for state, new in zip(states, new_values, strict=True) if state not in given}
+
+
+def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updated: Sequence[Variable]) -> Ranges:
     known: dict[Key, Any] = {}
     for variable, bounds in given.items():
         known[variable] = bounds
@@ -83,7 +104,8 @@ def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updates:
         if isinstance(variable, SharedVariable):
             shape = variable.get_value(borrow=True).shape
             known.update({Axis(variable, axis): point(length) for axis, length in enumerate(shape)})
-    states = [state for state in updates if state not in given]
+    updates = _feedback(graph, given, updated)
+    states = list(updates)
 
     def ranges_with(intervals: Sequence[Interval]) -> Ranges:
         return Ranges({**known, **dict(zip(states, intervals, strict=True))}, numbers=Numbers.ORDINARY)
@@ -108,13 +130,13 @@ def _bad_state(graph: Graph) -> Iterator[Finding]:
                 yield Finding(variable.origin.location or _NOWHERE, "input", message)
 
 
-def _runaways(outermost: Graph, outer_ranges: Ranges, updates: list[tuple[Variable, Variable]]) -> Iterator[Finding]:
-    for runaway in find_runaways(outermost, outer_ranges, updates):
+def _runaways(outermost: Graph, outer_ranges: Ranges, updates: Mapping[Variable, Variable]) -> Iterator[Finding]:
+    for runaway in find_runaways(outermost, outer_ranges, list(updates.items())):
         for node in runaway.squares or runaway.amplifiers[:1]:
             yield Finding.at(
                 node.origin,
-                f"Nothing bounds {describe(runaway.state)} from one call to the next, and if it diverges, {node.op} "
-                "overflows here. Clip the gradient or lower the learning rate; if it stays bounded, give its range.",
+                f"Nothing bounds {describe(runaway.state)} from one call to the next, and if it diverges, this "
+                "overflows first. Clip the gradient or lower the learning rate; if it stays bounded, give its range.",
             )
     for body, ranges, owner in graphs_within(outermost, outer_ranges):
         if owner is not None and isinstance(owner.op, Scan):

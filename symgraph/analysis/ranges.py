@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ class Ranges:
 
     def __init__(self, given: Given | None = None, exact: bool = False, numbers: Numbers | None = None) -> None:
         self.numbers = numbers or (Numbers.REALS if exact else Numbers.FLOATS)
-        self._known: dict[Key, Interval] = {key: self._checked(key, value) for key, value in (given or {}).items()}
+        self._given = {key: self._checked(key, value) for key, value in (given or {}).items()}
+        self._known: dict[Key, Interval] = dict(self._given)
         self._hazards: dict[Apply, tuple[Hazard, ...]] = {}
         self._inner: dict[Apply, Sequence[Ranges]] = {}
         self._equal_lengths: dict[Axis, list[Axis | Variable]] = {}
@@ -77,6 +79,11 @@ class Ranges:
             refined = self._refiner(facts, self.of)
             return self._elementwise(node, [refined(variable, view) for variable in node.inputs], self.of)[1]
         return self._hazards.get(node, ())
+
+    @cached_property
+    def over_reals(self) -> Ranges:
+        """The same analysis without rounding."""
+        return Ranges(self._given, exact=True)
 
     def inside(self, node: Apply) -> Sequence[Ranges]:
         """For a Nested op, the ranges in each of its graphs."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 
 from symgraph.analysis.risks import Risk
-from symgraph.graph import Variable, describe, is_float
+from symgraph.analysis.shapes import Axis, Lengths
+from symgraph.graph import Variable, describe, inheriting, is_float
 from symgraph.ops.elemwise import Elemwise, Scalar
+from symgraph.ops.scalar.arithmetic import mul, true_div
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.views import Dim
 
@@ -17,8 +19,15 @@ def explain(risk: Risk) -> str:
     node, hazard, ranges = risk
     operand = node.inputs[hazard.operand]
     name = {"true_div": "division", "inv": "division", "pow": "power"}.get(str(node.op), str(node.op).split("{")[0])
-    lies = f"{describe(operand)} lies in {ranges.of(operand)}"
+    name = "cast" if node.op in CASTS.values() else name
+    role = "the divisor" if name == "division" and hazard.kind != "overflow" else "its argument"
+    lies = f"{role}{f' {operand.name!r}' if operand.name else ''} lies in {ranges.of(operand)}"
     scalar = node.op.scalar if isinstance(node.op, Elemwise) else None
+    if (source := emptied_by(risk)) is not None:
+        return (
+            f"This divides by a number of elements, which is 0 if {describe(source)} is empty. Skip empty batches, "
+            "or divide the sum by T.maximum(size, 1). An input that is given a range is taken not to be empty."
+        )
     if hazard.kind == "masked":
         return (
             f"The {name} is NaN for a row that is all -inf, and {lies}. "
@@ -40,11 +49,6 @@ def explain(risk: Risk) -> str:
         return f"The {name} is NaN {_outside(scalar)}, and {lies}. Clip it, {_EPSILON} if rounding takes it there."
     if hazard.kind == "indeterminate" and ranges.of(operand).may_be_infinite:
         return f"The {name} can turn an infinity into NaN: {lies}. Replace the infinite elements first, with switch."
-    if name == "division" and (source := _counted(operand)) is not None:
-        return (
-            f"This divides by a number of elements, which is 0 if {describe(source)} is empty. "
-            "Skip empty batches, or divide the sum by T.maximum(size, 1)."
-        )
     poles = [pole for pole in (scalar.poles if scalar else ()) if ranges.of(operand).holds(pole)] or [0.0]
     fault = "A division by 0 is Inf or NaN" if name == "division" else f"The {name} is infinite at {poles[0]:g}"
     remedy = "Add an epsilon" if poles[0] == 0 else "Clip it by a margin"
@@ -67,11 +71,18 @@ def _outside(scalar: Scalar) -> str:
     return f"below {lo:g}" if math.isinf(hi) else f"above {hi:g}" if math.isinf(lo) else f"outside [{lo:g}, {hi:g}]"
 
 
-def _counted(size: Variable) -> Variable | None:
-    """The tensor whose elements `size` counts, if it is a length or a product of them."""
+def emptied_by(risk: Risk) -> Variable | None:
+    """If the risk is a division by a number of elements, the earliest tensor whose emptiness makes that 0."""
+    if risk.node.op != true_div or risk.hazard.operand != 1:
+        return None
+    size = risk.node.inputs[1]
     while (node := size.owner) is not None and not isinstance(node.op, Dim):
-        is_cast = node.op in CASTS.values() or getattr(node.op, "is_relabelling", False)
-        if not (is_cast or (str(node.op) == "mul" and not is_float(size.dtype))):
+        is_view = node.op in CASTS.values() or getattr(node.op, "is_relabelling", False)
+        if not (is_view or (node.op == mul and not is_float(size.dtype))):
             return None
-        size = node.inputs[0]
-    return None if node is None else node.inputs[0]
+        size = max(node.inputs, key=lambda factor: risk.ranges.of(factor).holds(0))
+    if node is None:
+        return None
+    with inheriting(node.origin):
+        source = Lengths().source(Axis(node.inputs[0], node.op.axis))
+    return source.variable if isinstance(source, Axis) else node.inputs[0]

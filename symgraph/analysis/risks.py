@@ -10,7 +10,9 @@ from symgraph.analysis.interval import Hazard
 from symgraph.analysis.ranges import Ranges
 from symgraph.graph import Apply, Graph, Nested, Variable, is_float
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import isinf, isnan, switch
+from symgraph.ops.scalar.stable import held
 from symgraph.ops.views import DimShuffle, Rebroadcast, ShapeReader
 
 # A value that gets further than this many nodes is taken to reach the outputs.
@@ -37,10 +39,16 @@ def graphs_within(
 def find_risks(outermost: Graph, outermost_ranges: Ranges) -> Iterator[Risk]:
     for graph, ranges, _ in graphs_within(outermost, outermost_ranges):
         outputs = set(graph.outputs)
+        shifted: set[Variable] = set()
         for node in graph.nodes:
+            # A stability rule shifts, scales or widens so that nothing rounds away, which intervals cannot show.
+            if node.origin.rules and (node.op == held or not shifted.isdisjoint(node.inputs)):
+                shifted.update(node.outputs)
+            is_stabilized = node.outputs[0] in shifted or (node.origin.rules and node.op in CASTS.values())
             if any(is_float(output.dtype) for output in node.outputs):
                 for hazard in ranges.hazards(node):
-                    if _escapes(Risk(node, hazard, ranges), graph, outputs):
+                    is_real = not is_stabilized or hazard in ranges.over_reals.hazards(node)
+                    if is_real and _escapes(Risk(node, hazard, ranges), graph, outputs):
                         yield Risk(node, hazard, ranges)
 
 

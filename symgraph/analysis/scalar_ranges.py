@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.analysis.interval import FINITE, INF, Hazard, Interval, Numbers, join_all, point
 from symgraph.graph import is_float
-from symgraph.ops.elemwise import Scalar
+from symgraph.ops.elemwise import SCALARS, Scalar
 
 Outcome = tuple[Interval, tuple[Hazard, ...]]
 
@@ -38,7 +38,19 @@ def scalar_range(
             return _integer_range(scalar, operands, dtypes, result, numbers)
         if scalar.name in ("mod", "int_div"):
             return _float_remainder(scalar, operands, result, numbers)
+        if scalar.arity > 1 and scalar.name not in _PIECEWISE_MONOTONE:
+            return _declared_range(scalar, operands, dtypes, result, numbers), ()
         return _float_range(scalar, operands, dtypes, result, numbers)
+
+
+def _declared_range(
+    scalar: Scalar, operands: Sequence[Interval], dtypes: Sequence[str], result: str, numbers: Numbers
+) -> Interval:
+    """The image in the table, for a function of which no more is known."""
+    whole = Interval() if numbers is Numbers.FLOATS else FINITE
+    may_fail = numbers is Numbers.FLOATS and any(map(is_float, dtypes))
+    interval = numbers.stored(whole.meet(Interval(*map(float, scalar.image))), result)
+    return interval._replace(may_be_nan=may_fail or any(x.may_be_nan for x in operands))
 
 
 def _marks(x: Interval, splits: Sequence[float], dtype: str, numbers: Numbers, probe: bool) -> dict[float, bool]:
@@ -66,7 +78,7 @@ def _points(x: Interval, marks: dict[float, bool], signed_zero: bool) -> tuple[l
 
 
 def _float_range(
-    scalar: Scalar, operands: Sequence[Interval], dtypes: Sequence[str], result: str, numbers: Numbers
+    scalar: Scalar, operands: tuple[Interval, ...], dtypes: tuple[str, ...], result: str, numbers: Numbers
 ) -> Outcome:
     """Evaluate the function on a grid of its operands' marks. If it is monotone between them, they bound it."""
     splits = [end for end in (*scalar.domain, *scalar.poles) if math.isfinite(end)]
@@ -95,6 +107,8 @@ def _float_range(
 
     if scalar.monotone is None and scalar.name not in _PIECEWISE_MONOTONE:
         interval = Interval() if numbers is Numbers.FLOATS or operands[0].may_be_infinite else FINITE
+        if scalar.poles and operands[0].lo < min(scalar.poles):  # the gamma functions have more than they list
+            hazards = (Hazard("pole"), Hazard("indeterminate"))
     else:
         exact = functools.reduce(np.logical_or, [(axis == 0) | np.isinf(axis) for axis in grid])
         if scalar.name == "pow":
@@ -102,7 +116,10 @@ def _float_range(
         error = np.where(exact & (values == np.round(values)), 0, _error(result, numbers)) if is_rounded else 0
         interval = _hull(values, approached, error, result if is_rounded else None, scalar.name in _KEEPS_SIGN)
         if scalar.name == "pow" and operands[0].lo < 0 and operands[1].lo != operands[1].hi:
-            interval = interval.join(interval.negated())
+            # A negative base has a result at each whole power, and the grid may hold none of those.
+            base = scalar_range(SCALARS["abs"], operands[:1], dtypes[:1], result, numbers)[0]
+            sizes = scalar_range(scalar, (base, operands[1]), dtypes, result, numbers)[0]
+            interval = sizes.join(sizes.negated())
     interval = numbers.stored(interval.meet(Interval(*map(float, scalar.image))), result)
     makes_nan = numbers is not Numbers.ORDINARY and any(hazard.makes_nan for hazard in hazards)
     return interval._replace(may_be_nan=makes_nan or any(x.may_be_nan for x in operands)), hazards
@@ -167,7 +184,7 @@ def _float_remainder(scalar: Scalar, operands: Sequence[Interval], result: str, 
 
 
 def _integer_range(
-    scalar: Scalar, operands: Sequence[Interval], dtypes: Sequence[str], result: str, numbers: Numbers
+    scalar: Scalar, operands: tuple[Interval, ...], dtypes: tuple[str, ...], result: str, numbers: Numbers
 ) -> Outcome:
     x, y = operands[0], operands[-1]
     interval = None
@@ -204,6 +221,12 @@ def _less(x: Interval, y: Interval, or_equal: bool) -> Interval:
     return _truth(may_be_true, may_be_false or x.may_be_nan or y.may_be_nan)
 
 
+def _equal(x: Interval, y: Interval) -> tuple[bool, bool]:
+    """Whether they may be equal, and whether they may differ."""
+    is_same_number = x.lo == x.hi == y.lo == y.hi and abs(x.lo) < _EXACT_INTEGERS
+    return not x.meet(y).is_empty, not is_same_number or x.may_be_nan or y.may_be_nan
+
+
 def _maximum(x: Interval, y: Interval) -> Interval:
     lo, open_lo = max((x.lo, x.open_lo), (y.lo, y.open_lo))
     if x.lo == y.lo:
@@ -232,6 +255,8 @@ _BY_CASES: dict[str, Callable[..., Interval]] = {
     "relu": lambda x: _maximum(x, point(0)),
     "clip": _clip,
     "switch": _switch,
+    "eq": lambda x, y: _truth(*_equal(x, y)),
+    "neq": lambda x, y: _truth(*reversed(_equal(x, y))),
     "lt": lambda x, y: _less(x, y, False),
     "le": lambda x, y: _less(x, y, True),
     "gt": lambda x, y: _less(y, x, False),

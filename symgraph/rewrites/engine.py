@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from symgraph.graph import Apply, Constant, Graph, Nested, Origin, Primitive, Variable, inheriting
+from symgraph.graph import Apply, Constant, Graph, Nested, Origin, Primitive, Variable, inheriting, toposort
 from symgraph.ops.scalar.arithmetic import add, mul
 from symgraph.ops.views import ShapeReader, conform
 
@@ -120,24 +120,30 @@ class _Pass:
 
     def _apply_rules(self, node: Apply) -> Sequence[Variable] | None:
         key = node.op.key if isinstance(node.op, Primitive) else type(node.op)
-        if key not in self.rules_by_key:
+        candidates = self.rules_by_key.get(key)
+        if candidates is None:
             kinds = {key, type(node.op)}
-            self.rules_by_key[key] = [r for r in self.rules if not r.targets or kinds.intersection(r.targets)]
-        for candidate in self.rules_by_key[key]:
-            with inheriting(node.origin.rewritten(candidate.name)):
-                result = candidate.apply(node, self.context)
-                if result is None:
-                    continue
-                results = [result] if isinstance(result, Variable) else result
-                replacement = [conform(new, old.type) for new, old in zip(results, node.outputs, strict=True)]
-            for new, old in zip(replacement, node.outputs, strict=True):
-                is_new = new.owner is not None and candidate.name in new.owner.origin.rules and new not in self.final
-                if is_new and new.name is None:
-                    new.name = old.name
-            self.budget -= 1
-            self.log.append(Firing(candidate.name, node.origin))
-            return replacement
+            candidates = [r for r in self.rules if not r.targets or kinds.intersection(r.targets)]
+            self.rules_by_key[key] = candidates
+        if candidates:
+            with inheriting(node.origin):
+                for candidate in candidates:
+                    if (result := candidate.apply(node, self.context)) is not None:
+                        return self._accept(candidate, node, [result] if isinstance(result, Variable) else result)
         return None
+
+    def _accept(self, fired: Rule, node: Apply, results: Sequence[Variable]) -> Sequence[Variable]:
+        """Give a rule's results the types and names of what they replace, and note the rule in the nodes it built."""
+        replacement = [conform(new, old.type) for new, old in zip(results, node.outputs, strict=True)]
+        for built in toposort(replacement, stop=self.final):
+            if built is not node:
+                built.origin = built.origin.rewritten(fired.name)
+        for new, old in zip(replacement, node.outputs, strict=True):
+            if new.owner is not None and new not in self.final and new.name is None:
+                new.name = old.name
+        self.budget -= 1
+        self.log.append(Firing(fired.name, node.origin))
+        return replacement
 
     def _settle(self, variables: Sequence[Variable], finals: Sequence[Variable]) -> None:
         for variable, final in zip(variables, finals, strict=True):

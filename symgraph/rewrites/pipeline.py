@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from symgraph.graph import Apply, Constant, Graph, Primitive, SharedVariable, Variable, describe, leaves
-from symgraph.ops.constants import as_variable
+from symgraph.control import make_lazy
+from symgraph.gradient import expand_gradients
+from symgraph.graph import Apply, Graph, Primitive, Variable
 from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule
 from symgraph.rewrites.selection import Settings
+from symgraph.rewrites.simplify import CANONICAL_RULES, SPECIAL_RULES
+from symgraph.rewrites.stability import AFTER_GRADIENT_RULES, STABILITY_RULES
 
 if TYPE_CHECKING:
-    from symgraph.analysis.audit import Finding
     from symgraph.rewrites.epsilon import Insertion
 
-__all__ = ["Prepared", "Settings", "audit", "prepare"]
+__all__ = ["Prepared", "Settings", "prepare"]
 
 
-def _part(module: str, name: str, default: Any) -> Any:
-    try:
-        return getattr(importlib.import_module(f"symgraph.{module}"), name, default)
-    except ModuleNotFoundError:
-        return default
-
-
-expand_gradients = _part("gradient", "expand_gradients", lambda graph, stabilize: graph)
-make_lazy = _part("control", "make_lazy", lambda graph: graph)
-LOOP_RULES = _part("rewrites.loops", "LOOP_RULES", [])
-STABILITY_RULES = _part("rewrites.stability", "STABILITY_RULES", [])
-AFTER_GRADIENT_RULES = _part("rewrites.stability", "AFTER_GRADIENT_RULES", [])
-CANONICAL_RULES = _part("rewrites.simplify", "CANONICAL_RULES", [])
-SPECIAL_RULES = _part("rewrites.simplify", "SPECIAL_RULES", [])
+try:
+    from symgraph.rewrites.loops import LOOP_RULES
+except ModuleNotFoundError:
+    LOOP_RULES = []
 
 
 @rule(tags=())
@@ -46,6 +39,18 @@ def all_rules() -> list[Rule]:
     return list(dict.fromkeys([*STABILITY_RULES, *AFTER_GRADIENT_RULES, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A pass makes many small objects that live on. Scanning them again and again would make it superlinear."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Prepared:
     """A graph at each stage, all on the same inputs. A stage is worked out when it is first asked for."""
 
@@ -57,11 +62,13 @@ class Prepared:
         self._insertions: list[Insertion] = []
 
     @cached_property
+    @_collector_paused()
     def written(self) -> Graph:
         """Gradients expanded, and no rule applied."""
         return make_lazy(expand_gradients(self.graph, None))
 
     @cached_property
+    @_collector_paused()
     def stabilized(self) -> Graph:
         """Stabilised, differentiated, and with any epsilons. Composite primitives are kept. The guard replays this."""
         before = self.settings.select(STABILITY_RULES, "stabilize")
@@ -76,6 +83,7 @@ class Prepared:
         return make_lazy(graph)
 
     @cached_property
+    @_collector_paused()
     def final(self) -> Graph:
         """Simplified, and in the primitives that the back ends know."""
         select = self.settings.select
@@ -100,32 +108,7 @@ def prepare(graph: Graph, settings: Settings) -> Prepared:
     return Prepared(graph, settings)
 
 
-def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] | None = None) -> list[Finding]:
-    """The expressions whose value or gradient can become NaN or Inf, once the stability rules have done what they can.
+def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] | None = None) -> Any:
+    from symgraph.rewrites.auditing import audit
 
-    `updates` are as for `function`. `ranges` maps variables to `(lo, hi)`; any other is finite but of unknown size.
-    """
-    from symgraph.analysis.audit import audit_graph
-
-    if isinstance(outputs, Mapping):
-        outputs = list(outputs.values())
-    listed = [] if outputs is None else outputs if isinstance(outputs, list | tuple) else [outputs]
-    results = [vars(item).get("variable", item) if hasattr(item, "__dict__") else item for item in listed]
-    given, new_values = dict(ranges or {}), dict(updates or {})
-    for variable in (*results, *given):
-        if not isinstance(variable, Variable):
-            raise TypeError(f"audit takes symbolic variables as outputs and as keys of ranges, not {variable!r:.80}.")
-    for target in new_values:
-        if not isinstance(target, SharedVariable):
-            raise TypeError(f"Only shared variables can be updated, and {target!r:.80} is not one.")
-    results += [as_variable(value) for value in new_values.values()]
-
-    for variable in given:
-        if variable.owner is not None:
-            raise ValueError(
-                f"Only inputs and shared variables can be given a range, and {describe(variable)} is neither."
-            )
-    inputs = [v for v in dict.fromkeys([*leaves(results), *new_values]) if not isinstance(v, Constant)]
-    graph = Prepared(Graph(inputs, results), Settings.from_config()).stabilized
-    new_values = dict(zip(new_values, graph.outputs[len(listed) :], strict=True))
-    return audit_graph(graph, given, new_values)
+    return audit(outputs, updates=updates, ranges=ranges)

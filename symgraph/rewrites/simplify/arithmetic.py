@@ -8,9 +8,13 @@ import numpy as np
 
 from symgraph.graph import Apply, Variable, is_float
 from symgraph.ops.constants import like
+from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
 from symgraph.ops.scalar.casts import CASTS, cast
-from symgraph.ops.scalar.logic import invert, switch
+from symgraph.ops.scalar.logic import and_, invert, or_, switch
+from symgraph.ops.scalar.stable import MARKERS, logistic
+from symgraph.ops.scalar.transcendental import sigmoid
+from symgraph.ops.views import broadcast_like
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.simplify.broadcasts import is_shaped_by
 from symgraph.rewrites.simplify.matching import made_by, number
@@ -62,7 +66,41 @@ def cancel_signs(node: Apply, context: Context) -> Variable | None:
     return None
 
 
-@rule(identity, *CASTS.values(), tags=_TAGS)
+@rule(neg, Reduce, tags=_TAGS)
+def negate_fewer(node: Apply, context: Context) -> Variable | None:
+    """Negate a sum and not its terms, and the smaller factor of a product and not the product."""
+    (x,) = node.inputs
+    if x.owner is None or context.uses[x] > 1 or not is_float(x.dtype):
+        return None
+    if isinstance(node.op, Reduce):
+        return neg(node.op(*x.owner.inputs)) if node.op.kind == "sum" and x.owner.op == neg else None
+    if x.owner.op in (mul, true_div):
+        operands = list(x.owner.inputs)
+        for position, operand in enumerate(operands):
+            if operand.broadcastable.count(False) < x.broadcastable.count(False):
+                operands[position] = neg(cast(operand, x.dtype))
+                return x.owner.op(*operands)
+    return None
+
+
+@rule(and_, or_, tags=_TAGS)
+def constant_truth(node: Apply, context: Context) -> Variable | None:
+    """`True & c` is `c`. In a derivative, which has no errors of its own to raise, `False & c` is False."""
+    for x, other in (node.inputs, node.inputs[::-1]):
+        if node.out.dtype == "bool" and (truth := number(other)) is not None:
+            if truth == (node.op == and_):
+                return x
+            return broadcast_like(other, x) if node.origin.gradient else None
+    return None
+
+
+@rule(identity, logistic, *MARKERS, tags=_TAGS)
+def drop_markers(node: Apply, context: Context) -> Variable:
+    """What only steered the stability rules and the gradient has done its job."""
+    return sigmoid(*node.inputs) if node.op == logistic else node.inputs[0]
+
+
+@rule(*CASTS.values(), tags=_TAGS)
 def useless_cast(node: Apply, context: Context) -> Variable | None:
     """A cast to the same dtype, or of a cast that lost nothing."""
     (x,) = node.inputs
