@@ -9,4 +9,16 @@ from symgraph.graph import Graph
 
 def make_executable(graph: Graph, options: Options, target: str) -> Executable:
     """Prepare `graph` to run on `target`: "numpy", "c", "cuda" or "cudaN"."""
-    return Interpreter(graph, options)
+    if target != "c":
+        return Interpreter(graph, options)
+    # Imported here, so that `import symgraph` is quick and NumPy works where these cannot.
+    from symgraph.backends.c.device import CpuDevice, warn_of_fallback
+    from symgraph.backends.c.toolchain import ToolchainError
+    from symgraph.backends.plan.executor import make_plan
+
+    try:
+        device = CpuDevice()
+    except ToolchainError as error:
+        warn_of_fallback(error)
+        return Interpreter(graph, options)
+    return make_plan(graph, options, device)

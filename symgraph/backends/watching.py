@@ -50,6 +50,13 @@ class HostWatch:
         if not isinstance(op, Primitive) or op.has_effects:
             self.host_results.append((node, results))
 
+    def include(self, part: Watched) -> None:
+        """Take in what a compiled part of the same call saw."""
+        self.suspicious |= part.suspicious
+        self.host_results += part.host_results
+        if self.strict:
+            self.saw_magnitude(part.largest_intermediate, *part.magnitudes)
+
     def saw_magnitude(self, *magnitudes: float) -> None:
         self.largest = float(np.max([self.largest, *magnitudes]))
 

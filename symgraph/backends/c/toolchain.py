@@ -90,9 +90,9 @@ class Library:
         return int(_ctypes.dlsym(self._library._handle, name))  # type: ignore[attr-defined]
 
 
-def compile_library(units: Sequence[str]) -> Library:
+def compile_library(units: Sequence[str], compiler: Compiler | None = None) -> Library:
     """Compile C translation units for this CPU, link them into one library, and load it."""
-    compiler = find_compiler()
+    compiler = compiler or find_compiler()
     link_flags = _link_flags(compiler)
 
     def build(output: Path) -> None:

@@ -12,8 +12,8 @@ def sources() -> list[Path]:
 
 
 def headers() -> list[Path]:
-    """The headers that those include. maths.h is for generated programs only."""
-    return sorted(path for path in FOLDER.glob("*.h") if path.name != "maths.h")
+    """The headers that those include. maths.h and kernel.h are for generated programs only."""
+    return sorted(path for path in FOLDER.glob("*.h") if path.name not in ("maths.h", "kernel.h"))
 
 
 def digest() -> str:

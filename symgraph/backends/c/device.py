@@ -1,0 +1,58 @@
+"""The CPU as a device."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+
+from symgraph.backends.c.machine import thread_count
+from symgraph.backends.c.module import CModule
+from symgraph.backends.c.runtime import load_runtime
+from symgraph.backends.c.toolchain import ToolchainError, find_compiler
+from symgraph.backends.interface import Array, Options
+from symgraph.backends.loops.ir import Program, Target
+from symgraph.backends.loops.sizes import Binding
+from symgraph.backends.plan.device import CannotCompile, Launch
+
+
+def warn_of_fallback(error: ToolchainError) -> None:
+    # Python's default filter shows each text once.
+    warnings.warn(f"symgraph is running on NumPy, which is slower, because {error}", RuntimeWarning, stacklevel=1)
+
+
+class _FallibleModule(CModule):
+    def bind(self, sizes: Binding) -> Launch:
+        try:
+            return super().bind(sizes)
+        except ToolchainError as error:
+            warn_of_fallback(error)
+            raise CannotCompile from error
+
+
+class CpuDevice:
+    """Making one raises ToolchainError if there is no working compiler."""
+
+    target = Target()
+
+    def __init__(self) -> None:
+        self._compiler, self._threads = find_compiler(), thread_count()
+        self.failure: type[Exception] = load_runtime().KernelError
+
+    def translate(self, program: Program, options: Options) -> CModule:
+        return _FallibleModule(program, options, self._compiler, self._threads)
+
+    def place(self, array: Array, copy: bool = False) -> np.ndarray:
+        host = np.asarray(array)
+        if copy or not (host.flags.c_contiguous and host.flags.aligned and host.dtype.isnative):
+            return np.array(host, host.dtype.newbyteorder("="), order="C")
+        return host
+
+    def stack(self, rows: list[Array]) -> np.ndarray:
+        return np.stack(rows)
+
+    def put(self, array: Array, offsets: Array, values: Array) -> None:
+        array.put(offsets, values)
+
+    def announce_host_step(self, description: str) -> None:
+        """On the CPU a step on NumPy moves no data, so there is nothing to say."""

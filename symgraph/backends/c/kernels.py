@@ -1,0 +1,205 @@
+"""Prints one kernel as a C function. The text is scalar, and the C compiler vectorises the innermost loops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from symgraph.backends.c.nests import Run
+from symgraph.backends.c.tiling import TASK, Accumulation, TiledKernel
+from symgraph.backends.loops.ir import Loop, Member, Product, Reduction, Store, Watch
+from symgraph.backends.loops.memory import pack, spans_of
+from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, substitute
+from symgraph.backends.loops.sizes import Sizes
+from symgraph.backends.loops.text import Body, Dialect, literal, polynomial_text, register_type, storage_type
+from symgraph.backends.loops.values import Buffer, Load, Step, neutral
+from symgraph.graph import is_float
+from symgraph.ops.reduction import COMBINERS, accumulator_dtype
+
+_FIRST, _ROWS = Atom(), Atom()  # the tile's first row, and how many it has
+
+
+class SizeTable:
+    """The run-time integers that a program reads from `call->sizes`."""
+
+    def __init__(self, reserved: int) -> None:
+        self.reserved = reserved  # for the addresses of constants
+        self.positions: dict[Expr, int] = {}
+
+    def text(self, expr: Expr) -> str:
+        if isinstance(expr, int):
+            return str(expr)
+        return f"call->sizes[{self.reserved + self.positions.setdefault(expr, len(self.positions))}]"
+
+
+class PrintedKernel(NamedTuple):
+    body: str  # kernels with equal bodies share one function
+    operands: list[Buffer]
+    scratch_bytes: Expr
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def block(opening: str, lines: Sequence[str]) -> list[str]:
+    return [f"{opening} {{".lstrip(), *indented(lines), "}"]
+
+
+class KernelPrinter:
+    def __init__(self, kernel: TiledKernel, sizes: Sizes, dialect: Dialect, table: SizeTable) -> None:
+        self.kernel, self.sizes, self.dialect, self.table = kernel, sizes, dialect, table
+        self.is_tiled = kernel.tile != kernel.rows
+        self.first: Expr = _FIRST.expr if self.is_tiled else 0
+        is_even = isinstance(kernel.rows, int) and isinstance(kernel.tile, int) and kernel.rows % kernel.tile == 0
+        self.rows: Expr = kernel.tile if is_even or not self.is_tiled else _ROWS.expr
+        self.pointers: dict[Buffer, str] = {}
+        self.names: dict[Atom, str] = {TASK: "task", _FIRST: "first", _ROWS: "rows"}
+        self.declarations: list[str] = []
+        self.scratch = {buffer: kernel.tile * length * buffer.item_bytes for buffer, length in kernel.row_local.items()}
+        self.used: list[list[Buffer]] = []  # by each member
+        self.watches: dict[tuple[int, str], str] = {}
+
+    def print(self) -> PrintedKernel:
+        kernel = self.kernel
+        members = {member: self._member(member) for member in kernel.members}
+        lines = [line for loop in kernel.per_task for line in members.pop(loop)]
+        lines += self._over_tiles([line for member_lines in members.values() for line in member_lines])
+        operands = [buffer for buffer in self.pointers if buffer not in self.scratch]
+        spans = spans_of([buffer for buffer in buffers if buffer in self.scratch] for buffers in self.used)
+        offsets, scratch_bytes = pack(self.sizes, spans, self.scratch)
+        places = {buffer: f"call->arrays[{position}]" for position, buffer in enumerate(operands)}
+        places |= {buffer: f"(scratch + {self.table.text(offset)})" for buffer, offset in offsets.items()}
+        for buffer, name in self.pointers.items():
+            kind = storage_type(buffer.dtype)
+            self.declarations.append(f"{kind} *const {name} = ({kind} *){places[buffer]};")
+        for (slot, dtype), name in self.watches.items():
+            self.declarations.append(f"{'i32' if dtype == 'float32' else 'i64'} {name} = 0;")
+            lines.append(f"sg_record_{storage_type(dtype)}(call->status + {slot}, {name});")
+        if kernel.can_fail:
+            self.declarations.append("i64 failed = 0;")
+            lines.append("if (failed) sg_fail(call);")
+        return PrintedKernel("\n".join(indented([*self.declarations, *lines])), operands, scratch_bytes)
+
+    def _over_tiles(self, lines: list[str]) -> list[str]:
+        if not self.is_tiled:
+            return lines
+        total, tile, tasks = map(self._integer, (self.kernel.rows, self.kernel.tile, self.kernel.tasks))
+        start = [f"const i64 first = tile * ({tile});"]
+        if self.rows == _ROWS.expr:
+            start.append(f"const i64 rows = {total} - first < {tile} ? {total} - first : {tile};")
+        opening = f"for (i64 tile = task * tiles / ({tasks}), end = (task + 1) * tiles / ({tasks}); tile < end; tile++)"
+        return [f"const i64 tiles = ({total} + {tile} - 1) / ({tile});", *block(opening, [*start, *lines])]
+
+    def _name(self, atom: Atom) -> str:
+        if atom not in self.names:
+            self.names[atom] = f"{'step' if isinstance(atom, Step) else 'n'}{len(self.declarations)}"
+            source = f"call->steps[{atom.depth}]" if isinstance(atom, Step) else self.table.text(atom.expr)
+            self.declarations.append(f"const i64 {self.names[atom]} = {source};")
+        return self.names[atom]
+
+    def _integer(self, expr: Expr) -> str:
+        return polynomial_text(expr, self._name)
+
+    def _pointer(self, buffer: Buffer) -> str:
+        self.used[-1].append(buffer)
+        return self.pointers.setdefault(buffer, f"b{len(self.pointers)}")
+
+    def _member(self, member: Member) -> list[str]:
+        self.used.append([])
+        return self._loop(member) if isinstance(member, Loop) else self._product(member)
+
+    def _body(self, member: Member, runs: Sequence[Run], at_zero: Sequence[Atom] = ()) -> Body:
+        """Axes count from the tile's first row. Those that a run's last axis stands for are zero."""
+        counters: dict[Atom, str] = {run.axis: f"i{level}" for level, run in enumerate(runs)}
+        meaning: dict[Atom, Expr] = dict.fromkeys([*at_zero, *(axis for run in runs for axis in run.axes[:-1])], 0)
+        if member.row is not None:
+            meaning[member.row] = self.first + meaning.get(member.row, member.row.expr)
+
+        def address(place: Load) -> tuple[str, Expr]:
+            return self._pointer(place.buffer), place.offset - self.first * self.kernel.row_local.get(place.buffer, 0)
+
+        return Body(
+            self.dialect,
+            {run.axis: level + 1 for level, run in enumerate(runs)},
+            {access.buffer for access in member.accesses if access.writes},
+            lambda atom: counters.get(atom) or self._name(atom),
+            address,
+            lambda expr: substitute(expr, meaning),
+        )
+
+    def _nest(self, member: Member, runs: Sequence[Run], body: Body, endings: Sequence[list[str]]) -> list[str]:
+        lines = [*body.lines[-1], *endings[-1]]
+        for level in reversed(range(len(runs))):
+            run = runs[level]
+            extent = self._integer(run.extent(member.row, self.rows))
+            lines = block(f"for (i64 i{level} = 0; i{level} < {extent}; i{level}++)", lines)
+            if isinstance(member, Loop) and run is runs[-1] and run.axis not in member.ordered:
+                lines.insert(0, "SG_INDEPENDENT")
+            lines = [*body.lines[level], *lines, *endings[level]]
+        return block("", lines)
+
+    def _loop(self, loop: Loop) -> list[str]:
+        runs = self.kernel.orders[loop]
+        body = self._body(loop, runs)
+        endings: list[list[str]] = [[] for _ in body.lines]
+        for number, statement in enumerate(loop.statements):
+            if isinstance(statement, Store):
+                endings[-1].append(f"{body.element(statement.place)} = {body.name(statement.value)};")
+            elif isinstance(statement, Watch):
+                key = statement.slot, statement.value.dtype
+                largest = self.watches.setdefault(key, f"largest{len(self.watches)}")
+                update = f"sg_larger_{storage_type(statement.value.dtype)}({largest}, {body.name(statement.value)})"
+                body.lines[body.level(statement.value)].append(f"{largest} = {update};")
+            else:
+                self._reduction(loop, statement, f"total{number}", body, endings)
+        return self._nest(loop, runs, body, endings)
+
+    def _reduction(self, loop: Loop, reduction: Reduction, total: str, body: Body, endings: list[list[str]]) -> None:
+        runs, kind, value = self.kernel.orders[loop], reduction.kind, reduction.value
+        dtype = accumulator_dtype(kind, value.dtype)
+        level = max((k + 1 for k, run in enumerate(runs) if run.axis not in reduction.axes), default=0)
+        place = body.element(reduction.place)
+        start = place if isinstance(reduction, Accumulation) else literal(dtype, neutral(kind, dtype).number)
+        body.lines[level].append(f"{register_type(dtype)} {total} = {start};")
+        if level < len(runs) and is_float(dtype) and kind != "prod":
+            # A compiler may not reorder a float reduction, so the runtime does the innermost loop's.
+            length = runs[-1].extent(loop.row, self.rows)
+            terms = self._terms(loop, reduction, body, endings[-1])
+            call = f"call->runtime->{kind}_{storage_type(value.dtype)}({terms}, {self._integer(length)})"
+            term, term_level = f"{total}_part", len(runs) - 1
+            endings[term_level].append(f"const {register_type(dtype)} {term} = {call};")
+        else:
+            term, term_level = body.name(value), len(runs)
+        endings[term_level].append(f"{total} = {self.dialect.apply(COMBINERS[kind].scalar, dtype, [total, term])};")
+        endings[level].append(f"{place} = {total};")
+
+    def _terms(self, loop: Loop, reduction: Reduction, body: Body, ending: list[str]) -> str:
+        """A pointer to the values of the innermost loop, adjacent in memory."""
+        run, value = self.kernel.orders[loop][-1], reduction.value
+        stores = [s.place for s in loop.writes if isinstance(s, Store)]
+        places = [s.place for s in loop.writes if isinstance(s, Store) and s.value is value]
+        places = [place for place in places if sum(other.buffer is place.buffer for other in stores) == 1]
+        if isinstance(value, Load) and value.buffer not in body.written:
+            places.append(value)
+        for place in places:
+            if not place.operands and coefficient(place.offset, run.axis) == 1:
+                return "&" + body.element(Load(place.buffer, place.offset - run.axis.expr + self._run_start(loop, run)))
+        staged = Buffer(value.dtype, run.extent(loop.row, self.kernel.tile))
+        self.scratch[staged] = staged.bytes
+        ending.append(f"{self._pointer(staged)}[i{body.innermost - 1}] = {body.name(value)};")
+        return self._pointer(staged)
+
+    def _run_start(self, loop: Loop, run: Run) -> Expr:
+        return self.first if run.axis is loop.row else 0
+
+    def _product(self, product: Product) -> list[str]:
+        i, j, k = product.i, product.j, product.k
+        runs = [Run((axis,)) for axis in product.batch]
+        body = self._body(product, runs, at_zero=(i, j, k))
+        fields = [self._integer(Run((axis,)).extent(product.row, self.rows)) for axis in (i, j, k)]
+        for place, axes in ((product.a, (i, k)), (product.b, (k, j)), (product.c, (i,))):
+            fields += [f"&{body.element(place)}", *(self._integer(coefficient(place.offset, axis)) for axis in axes)]
+        function = f"call->runtime->product_{storage_type(product.c.dtype)}"
+        call = f"{function}(call, &(sg_product){{{', '.join(fields)}}}, 1);"
+        return self._nest(product, runs, body, [*([] for _ in runs), [call]])

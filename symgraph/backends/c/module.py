@@ -1,0 +1,167 @@
+"""Prints a whole program in C, compiles it, and binds it to sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from symgraph.backends.c.kernels import KernelPrinter, SizeTable, block
+from symgraph.backends.c.machine import available_cpus
+from symgraph.backends.c.runtime import load_runtime
+from symgraph.backends.c.tiling import TiledKernel, tile_block
+from symgraph.backends.c.toolchain import Compiler, Library, compile_library
+from symgraph.backends.interface import Options
+from symgraph.backends.loops.ir import Kernel, Program, Repeat, kernels_in
+from symgraph.backends.loops.memory import plan_arena
+from symgraph.backends.loops.polynomial import Expr
+from symgraph.backends.loops.schedule import find_row_locals
+from symgraph.backends.loops.sizes import Binding, value_of
+from symgraph.backends.loops.text import Dialect
+from symgraph.backends.loops.values import Buffer
+from symgraph.backends.plan.device import Launch
+
+_SIGNATURE = "(const sg_call *call, i64 task, char *scratch)"
+_STEPS_PER_FUNCTION = 32
+_CHARACTERS_PER_UNIT = 2500  # less is not worth starting another compiler for
+_WORK_THAT_RELEASES_THE_GIL = 200_000
+_TINY_STEP_WORK = 2000
+
+
+@functools.cache
+def _headers() -> str:
+    folder = Path(__file__).with_name("native")
+    return "".join((folder / name).read_text(encoding="utf-8") for name in ("program.h", "maths.h", "kernel.h"))
+
+
+class CModule:
+    def __init__(self, program: Program, options: Options, compiler: Compiler, threads: int) -> None:
+        self.program, self.options, self.compiler, self.threads = program, options, compiler, threads
+        sizes = program.sizes
+        body = tile_block(sizes, program.body)
+        self.kernels = list(kernels_in(body))
+        find_row_locals(sizes, self.kernels)
+        self._offsets, self._arena_bytes = plan_arena(sizes, body)
+        self._arrays = {array.buffer: k for k, array in enumerate([*program.inputs, *program.results])}
+        self._constants = {buffer: k for k, buffer in enumerate(program.constants)}
+        self._numbers = {kernel: number for number, kernel in enumerate(self.kernels)}
+        self._dialect, self._table = Dialect("__builtin_"), SizeTable(len(program.constants))
+        self._functions: dict[tuple[str, bool], str] = {}  # by body, and whether it is inlined
+        self._scratch_bytes: set[Expr] = {0}
+        self._work = _work(body)
+        self._main = self._print_main(body)
+        self._library: Library | None = None
+
+    @property
+    def source(self) -> str:
+        return "\n".join([self._dialect.support, *self._definitions(False), *self._definitions(True), self._main])
+
+    def _definitions(self, inlined: bool) -> list[str]:
+        kind = "SG_SMALL_KERNEL" if inlined else "SG_KERNEL"
+        functions = [(name, body) for (body, is_inlined), name in self._functions.items() if is_inlined == inlined]
+        return [f"{kind} {name}{_SIGNATURE} {{\n{body}\n}}\n" for name, body in functions]
+
+    def _print_main(self, body: Sequence[Kernel | Repeat]) -> str:
+        """The steps go in several short functions, each of which returns 1 if the call must stop."""
+        lines, calls = [], []
+        for start in range(0, len(body), _STEPS_PER_FUNCTION):
+            name = f"steps_from_{start}"
+            steps = self._print_block(body[start : start + _STEPS_PER_FUNCTION], is_tiny=False)
+            lines += block(f"static int {name}(sg_call *call, char *const *arrays)", [*steps, "return 0;"])
+            calls.append(f"if ({name}(call, arrays)) return;")
+        lines += block("void sg_program(sg_call *call)", ["char *const *arrays = call->arrays;", *calls])
+        return "\n".join(lines) + "\n"
+
+    def _print_block(self, steps: Sequence[Kernel | Repeat], is_tiny: bool) -> list[str]:
+        lines = []
+        for step in steps:
+            lines += self._print_repeat(step) if isinstance(step, Repeat) else self._print_launch(step, is_tiny)
+        return lines
+
+    def _print_repeat(self, repeat: Repeat) -> list[str]:
+        """The kernels of a tiny step are inlined, and Ctrl-C is looked for only now and then."""
+        work = _work(repeat.body)
+        is_tiny = isinstance(work, int) and work < _TINY_STEP_WORK
+        count, depth = repeat.step.extent, repeat.step.depth
+        turn, steps = f"turn{depth}", self._table.text(count)
+        lines = [
+            f"if ({f'{turn} % 256 == 0 && ' if is_tiny else ''}call->runtime->interrupted(call)) return 1;",
+            f"call->steps[{depth}] = {f'{steps} - 1 - {turn}' if repeat.reverse else turn};",
+            *self._print_block(repeat.body, is_tiny),
+        ]
+        return block(f"for (i64 {turn} = 0; {turn} < {steps}; {turn}++)", lines)
+
+    def _print_launch(self, kernel: Kernel, is_tiny: bool) -> list[str]:
+        assert isinstance(kernel, TiledKernel)
+        printed = KernelPrinter(kernel, self.program.sizes, self._dialect, self._table).print()
+        number = self._numbers[kernel]
+        name = self._functions.setdefault((printed.body, is_tiny and kernel.tasks == 1), f"kernel_{number}")
+        lines = [f"call->arrays = (char *[]){{{', '.join(map(self._address, printed.operands)) or 0}}};"]
+        scratch = printed.scratch_bytes
+        if kernel.tasks == 1 and isinstance(scratch, int) and scratch <= 16384:
+            lines += [f"_Alignas(64) char scratch[{max(scratch, 1)}];", f"{name}(call, 0, scratch);"]
+        else:
+            self._scratch_bytes.add(scratch)
+            lines.append(f"call->runtime->run_tasks(call, {name}, {self._table.text(kernel.tasks)}, 1);")
+        if self.options.profile:
+            slot, clock = f"call->status[{self.program.status_slots + number}]", "call->runtime->nanoseconds()"
+            lines = [f"{slot} -= {clock};", *lines, f"{slot} += {clock};"]
+        if kernel.can_fail:
+            lines.append("if (call->status[0]) return 1;")
+        return block("", lines)
+
+    def _address(self, buffer: Buffer) -> str:
+        if buffer in self._arrays:
+            return f"arrays[{self._arrays[buffer]}]"
+        if buffer in self._constants:
+            return f"(char *)call->sizes[{self._constants[buffer]}]"
+        return f"call->arena + {self._table.text(self._offsets[buffer])}"
+
+    def _units(self) -> list[str]:
+        """The kernels, dealt out evenly to as many compilers as can run at once."""
+        definitions = sorted(self._definitions(False), key=len, reverse=True)
+        count = max(1, min(available_cpus(), len(definitions), sum(map(len, definitions)) // _CHARACTERS_PER_UNIT))
+        declarations = [
+            f"SG_KERNEL {name}{_SIGNATURE};\n" for (_, inlined), name in self._functions.items() if not inlined
+        ]
+        main = "".join([*declarations, *self._definitions(True), self._main])
+        units, loads = [[main], *([] for _ in range(count - 1))], [len(main) // 3, *[0] * (count - 1)]
+        for definition in definitions:
+            lightest = loads.index(min(loads))
+            units[lightest].append(definition)
+            loads[lightest] += len(definition)
+        return ["".join([_headers(), self._dialect.support, "\n", *unit]) for unit in units]
+
+    def bind(self, sizes: Binding) -> Launch:
+        runtime, program = load_runtime(), self.program
+        if self._library is None:
+            self._library = compile_library(self._units(), self.compiler)
+
+        def lengths(shape: Sequence[Expr]) -> tuple[int, ...]:
+            return tuple(value_of(extent, sizes) for extent in shape)
+
+        written = set(program.outputs)
+        entry: Launch = runtime.Entry(
+            self._library.address("sg_program"),
+            (self._library, program.constants),
+            [(buffer.dtype, lengths(shape), buffer in written) for buffer, shape in program.inputs],
+            [(buffer.dtype, lengths(shape)) for buffer, shape in program.results],
+            [*(data.ctypes.data for data in program.constants.values()), *lengths(list(self._table.positions))],
+            value_of(self._arena_bytes, sizes),
+            max(lengths(list(self._scratch_bytes))),
+            program.status_slots + len(self.kernels) * self.options.profile,
+            self.threads,
+            value_of(self._work, sizes) > _WORK_THAT_RELEASES_THE_GIL,
+            self.options.poison,
+        )
+        return entry
+
+
+def _work(block: Sequence[Kernel | Repeat]) -> Expr:
+    total: Expr = 0
+    for step in block:
+        if isinstance(step, Repeat):
+            total = total + step.step.extent * _work(step.body)
+        else:
+            total = total + sum(member.work for member in step.members)
+    return total

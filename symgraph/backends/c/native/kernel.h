@@ -1,0 +1,41 @@
+/* What generated kernels use besides maths.h. */
+#ifndef SG_KERNEL_H
+#define SG_KERNEL_H
+
+#ifndef bool
+#define bool _Bool
+#endif
+#define SG_INFINITY __builtin_inff()
+#define SG_NAN __builtin_nanf("")
+#define SG_KERNEL __attribute__((noinline, visibility("hidden"))) void
+#define SG_SMALL_KERNEL SG_INLINE void
+
+/* No iteration of the next loop reads what another writes. */
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define SG_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define SG_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+SG_INLINE void sg_fail(const sg_call *call) { __atomic_store_n(call->status, 1, __ATOMIC_RELAXED); }
+
+/* As integers, the bits of magnitudes are in order of size, with NaN above infinity. */
+SG_INLINE i32 sg_larger_f32(i32 largest, f32 x) {
+    i32 bits = sg_to_bitsf(x) & 0x7fffffff;
+    return bits > largest ? bits : largest;
+}
+
+SG_INLINE i64 sg_larger_f64(i64 largest, f64 x) {
+    i64 bits = sg_to_bits(x) & 0x7fffffffffffffff;
+    return bits > largest ? bits : largest;
+}
+
+SG_INLINE void sg_record_f64(u64 *slot, u64 bits) {
+    u64 seen = __atomic_load_n(slot, __ATOMIC_RELAXED);
+    while (bits > seen && !__atomic_compare_exchange_n(slot, &seen, bits, 0, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+}
+
+SG_INLINE void sg_record_f32(u64 *slot, u32 bits) { sg_record_f64(slot, sg_to_bits(sg_from_bitsf(bits))); }
+
+#endif

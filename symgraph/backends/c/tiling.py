@@ -1,0 +1,193 @@
+"""Cuts kernels into tiles that fit the cache and tasks for the threads, and gives reductions their accumulators.
+
+Every choice here follows from the shapes alone, so results do not depend on the number of threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from symgraph.backends.c.nests import Run, arrange
+from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Reduction, Repeat, Statement, Store
+from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product
+from symgraph.backends.loops.sizes import Sizes
+from symgraph.backends.loops.values import Axis, Buffer, Load, convert, neutral
+from symgraph.ops.reduction import accumulator_dtype
+
+TASK = Atom()
+
+_TILE_BYTES = 48 * 1024
+_CACHE_LINE = 64
+_PRODUCT_TILE_ROWS = 96
+_WORK_PER_TASK = 120_000
+_MOST_TASKS = 256
+_WORK_PER_PARTIAL = 400  # each element of a task's partial result is cleared, and added up afterwards
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulation(Reduction):
+    """A reduction that is combined with what `place` already holds."""
+
+
+@dataclass(eq=False)
+class TiledKernel(Kernel):
+    tile: Expr = 1
+    tasks: Expr = 1
+    # Loops that each task runs before its first tile. They are also among the members.
+    per_task: list[Loop] = field(default_factory=list)
+    orders: dict[Member, list[Run]] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> Expr:
+        return next((member.row.extent for member in self.members if member.row is not None), 1)
+
+
+def tile_block(sizes: Sizes, block: Sequence[Kernel | Repeat]) -> list[Kernel | Repeat]:
+    steps: list[Kernel | Repeat] = []
+    for step in block:
+        if isinstance(step, Repeat):
+            steps.append(Repeat(step.step, step.reverse, tile_block(sizes, step.body)))
+        else:
+            steps += _Tiler(sizes, step).kernels()
+    return steps
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def _rows_per_tile(rows: int, row_bytes: int, fewest: int, tasks: int, granule: int) -> int:
+    """As many rows as fit the cache, but enough tiles for the tasks, and a divisor of `rows` if one is near."""
+    tile = max(_TILE_BYTES // row_bytes, fewest)
+    if tasks > 1:
+        tile = min(tile, max(_divide_up(rows, min(tasks, 2 if fewest > granule else tasks)), granule))
+    if tile >= rows:
+        return rows
+    step = 64 if tile >= 256 else 16 if tile >= 32 else 8 if tile >= 16 else 1
+    tile = max(tile // step * step, granule)
+    evenly = (n for n in range(tile, tile // 2, -step) if n >= granule and rows % n == 0 and (rows // n) % 2 == 0)
+    return next(evenly, tile)
+
+
+def _useful_tasks(work: int, partial_elements: int) -> int:
+    return max(1, min(_MOST_TASKS, work // max(_WORK_PER_TASK, _WORK_PER_PARTIAL * partial_elements)))
+
+
+def _task_count(rows: int, tile: int, useful: int) -> int:
+    """A power of two, since such a number of cores is common, unless each tile is a task."""
+    tiles = _divide_up(rows, tile)
+    return tiles if tiles <= useful else 1 << (useful.bit_length() - 1)
+
+
+class _Tiler:
+    def __init__(self, sizes: Sizes, kernel: Kernel) -> None:
+        self.sizes, self.kernel = sizes, kernel
+        self.tiled = TiledKernel([])
+        self.combiners: list[Loop] = []
+        if kernel.members[0].row is not None:
+            self._choose_tile()
+
+    def _choose_tile(self) -> None:
+        sizes, members, rows = self.sizes, self.kernel.members, self.kernel.rows
+        if len(members) == 1 and isinstance(members[0], Product) and not members[0].batch:
+            self.tiled.tile = rows  # the runtime shares it out better
+            return
+        reductions = [s for m in members if isinstance(m, Loop) for s in m.writes if _crosses_rows(m, s)]
+        work = sum(member.work for member in members)
+        useful = sizes.derived(_useful_tasks, work, sum(s.place.buffer.size for s in reductions))
+        granule = max(self._granule(member) for member in members)
+        has_product = any(isinstance(member, Product) and not member.batch for member in members)
+        fewest = max(granule, _PRODUCT_TILE_ROWS * has_product)
+        self.tiled.tile = sizes.derived(_rows_per_tile, rows, self._row_bytes(), fewest, useful, granule)
+        self.tiled.tasks = sizes.derived(_task_count, rows, self.tiled.tile, useful)
+
+    def _row_bytes(self) -> Expr:
+        """How much memory one row brings into the cache."""
+        touched: dict[tuple[Buffer, bool], Expr] = {}
+        for member in self.kernel.members:
+            for access in member.accesses:
+                atoms = atoms_of(access.offset)
+                if member.row in atoms or any(not isinstance(atom, Axis) for atom in atoms):
+                    elements = product(axis.extent for axis in member.axes if axis in atoms and axis is not member.row)
+                    # State counts once as read and once as written, as it does under the guard.
+                    key = access.buffer, access.writes and access.buffer.role == "input"
+                    touched.setdefault(key, elements * access.buffer.item_bytes)
+        # A reduction stages its terms in memory.
+        loops = [
+            m for m in self.kernel.members if isinstance(m, Loop) and any(isinstance(s, Reduction) for s in m.writes)
+        ]
+        lengths = [product(axis.extent for axis in loop.axes if axis is not loop.row) for loop in loops]
+        return sum(touched.values()) + 4 * max(lengths, key=self.sizes.hint, default=1)
+
+    def _granule(self, member: Member) -> int:
+        """Where the rows are adjacent in memory, a tile must be wide enough to use whole cache lines."""
+        assert member.row is not None
+        if isinstance(member, Product):
+            return 1 if member.batch else 8
+        for access in member.accesses:
+            is_wide = any(axis is not member.row and axis in atoms_of(access.offset) for axis in member.axes)
+            if is_wide and coefficient(access.offset, member.row) in (1, -1):
+                return (4 if member.row is not member.axes[0] else 1) * _CACHE_LINE // access.buffer.item_bytes
+        return 1
+
+    def kernels(self) -> list[TiledKernel]:
+        for member in self.kernel.members:
+            if isinstance(member, Product):
+                self.tiled.members.append(member)
+            else:
+                self._add_loop(member)
+        following = [kernel for loop in self.combiners for kernel in _Tiler(self.sizes, Kernel([loop])).kernels()]
+        return [self.tiled, *following]
+
+    def _append(self, loop: Loop, order: list[Run] | None = None) -> None:
+        self.tiled.members.append(loop)
+        self.tiled.orders[loop] = order or arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
+
+    def _add_loop(self, loop: Loop) -> None:
+        """A reduction over the innermost runs needs only a register. Any other accumulates in memory."""
+        order = arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
+        statements: list[Statement] = []
+        afterwards: list[Loop] = []
+        for statement in loop.statements:
+            if isinstance(statement, Reduction):
+                reduced = [run.axis in statement.axes for run in order]
+                if _crosses_rows(loop, statement) and self.tiled.tile != self.kernel.rows:
+                    statement = self._by_task(loop, statement)
+                elif reduced != sorted(reduced):
+                    statement = self._in_memory(loop, statement, afterwards)
+            statements.append(statement)
+        self._append(replace(loop, statements=tuple(statements)), order)
+        for later in afterwards:
+            self._append(later)
+
+    def _in_memory(self, loop: Loop, reduction: Reduction, afterwards: list[Loop]) -> Accumulation:
+        place, dtype = reduction.place, accumulator_dtype(reduction.kind, reduction.place.dtype)
+        kept = tuple(axis for axis in loop.axes if axis not in reduction.axes)
+        row = loop.row if loop.row in kept else None
+        total = place if dtype == place.dtype else Load(Buffer(dtype, place.buffer.size), place.offset)
+        self._append(Loop(kept, (Store(total, neutral(reduction.kind, dtype)),), row))
+        if total is not place:
+            afterwards.append(Loop(kept, (Store(place, convert(total, place.dtype)),), row))
+        return Accumulation(total, reduction.value, reduction.kind, reduction.axes, reduction.node)
+
+    def _by_task(self, loop: Loop, reduction: Reduction) -> Accumulation:
+        """Each task has a partial result, and a later kernel combines those in order."""
+        place, kind = reduction.place, reduction.kind
+        size, dtype = place.buffer.size, accumulator_dtype(kind, place.dtype)
+        stride = size + _CACHE_LINE // 4  # so that no two threads write to one cache line
+        partials = Buffer(dtype, stride * self.tiled.tasks)
+        task, element = Axis(self.tiled.tasks), Axis(size)
+        axes, position = ((), 0) if size == 1 else ((element,), element.expr)
+        clear = Loop(axes, (Store(Load(partials, TASK.expr * stride + position), neutral(kind, dtype)),), None)
+        self._append(clear)
+        self.tiled.per_task.append(clear)
+        partial = Load(partials, task.expr * stride + position)
+        combined = Reduction(Load(place.buffer, position), partial, kind, frozenset([task]), reduction.node)
+        self.combiners.append(Loop((task, *axes), (combined,), element if axes else None))
+        ours = Load(partials, TASK.expr * stride + place.offset)
+        return Accumulation(ours, reduction.value, kind, reduction.axes, reduction.node)
+
+
+def _crosses_rows(loop: Loop, statement: Statement) -> bool:
+    return isinstance(statement, Reduction) and loop.row in statement.axes

@@ -1,0 +1,109 @@
+"""Emits the loops that put tensors into memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from symgraph.backends.loops.ir import Kernel, Loop, Member, Reduction, Repeat, Statement, Store, Target
+from symgraph.backends.loops.polynomial import Expr, product
+from symgraph.backends.loops.shapes import Extents
+from symgraph.backends.loops.sizes import Sizes
+from symgraph.backends.loops.tensors import Index, Tensor, new_tensor
+from symgraph.backends.loops.values import Axis, Buffer, Load
+from symgraph.graph import Apply
+
+_FEW_ROWS = 8
+_LONG_ROW = 8192
+_SOME_ROWS = 64
+_HUGE_ROW = 131072
+
+
+class Builder:
+    """Collects one kernel per loop, in an order that is correct. The scheduler fuses them afterwards."""
+
+    def __init__(self, sizes: Sizes, target: Target) -> None:
+        self.sizes, self.target = sizes, target
+        self.blocks: list[list[Kernel | Repeat]] = [[]]  # the program's, then those of the scans being lowered
+        self.constants: dict[Buffer, np.ndarray] = {}
+        self.scan_states: set[Buffer] = set()
+        self._axes: dict[tuple[int, Expr], Axis] = {}
+
+    def domain(self, shape: Extents) -> tuple[list[Axis | None], Index]:
+        """An axis for each extent but those of 1, and the index that they make. Equal shapes get the same axes."""
+        axes: list[Axis | None] = []
+        count = 0
+        for extent in shape:
+            axes.append(None if extent == 1 else self._axes.setdefault((count, extent), Axis(extent)))
+            count += extent != 1
+        return axes, tuple(0 if axis is None else axis.expr for axis in axes)
+
+    def add(self, member: Member) -> None:
+        self.blocks[-1].append(Kernel([member]))
+
+    def loop(
+        self,
+        axes: Sequence[Axis | None],
+        statement: Statement,
+        ordered: Collection[Axis | None] = (),
+        coupled: Collection[Axis | None] = (),
+    ) -> Loop:
+        """Positions that differ along a `coupled` axis may collide, but only at different ordered positions."""
+        real = tuple(axis for axis in axes if axis is not None)
+        row = self._row_axis(real, [axis for axis in real if axis not in ordered and axis not in coupled])
+        return Loop(real, (statement,), row, frozenset(axis for axis in real if axis in ordered))
+
+    def _row_axis(self, axes: Sequence[Axis], candidates: Sequence[Axis]) -> Axis | None:
+        """The first axis, which is the one that neighbours share, unless it gives only a few long rows."""
+        elements = self.sizes.hint(product(axis.extent for axis in axes))
+        for axis in candidates:
+            rows = self.sizes.hint(axis.extent)
+            if rows >= _SOME_ROWS or elements // rows < (_LONG_ROW if rows < _FEW_ROWS else _HUGE_ROW):
+                return axis
+        return max(candidates, key=lambda axis: self.sizes.hint(axis.extent), default=None)
+
+    def assign(
+        self,
+        destination: Tensor,
+        source: Tensor,
+        node: Apply | None = None,
+        ordered: Collection[int] = (),
+        coupled: Collection[int] = (),
+    ) -> None:
+        """Write `source` to a view of a buffer. `ordered` and `coupled` number the axes, as for `loop`."""
+        if 0 not in destination.shape:
+            axes, index = self.domain(destination.shape)
+            store = Store(destination.place(index), source.at(index), node)
+            self.add(self.loop(axes, store, [axes[k] for k in ordered], [axes[k] for k in coupled]))
+
+    def mark_as_commits(self, first: int, kind: str) -> None:
+        """Mark the loops from position `first` on as writing the caller's state."""
+        for kernel in self.blocks[-1][first:]:
+            assert isinstance(kernel, Kernel)
+            kernel.members = [replace(member, commits=kind) for member in kernel.members]  # type: ignore[call-arg, arg-type]
+
+    def copy(self, tensor: Tensor, node: Apply | None = None) -> Tensor:
+        copy = new_tensor(tensor.dtype, tensor.shape)
+        self.assign(copy, tensor, node)
+        return copy
+
+    def is_in_memory(self, tensor: Tensor) -> bool:
+        """Whether the tensor is a strided view of a buffer."""
+        if 0 in tensor.shape:
+            return True
+        value = tensor.at(self.domain(tensor.shape)[1])
+        return isinstance(value, Load) and not value.operands
+
+    def in_memory(self, tensor: Tensor, node: Apply | None = None) -> Tensor:
+        return tensor if self.is_in_memory(tensor) else self.copy(tensor, node)
+
+    def reduce(self, kind: str, source: Tensor, reduced: Collection[int], node: Apply) -> Tensor:
+        """Reduce a tensor that is not empty, over axes that are not all of length 1."""
+        axes, index = self.domain(source.shape)
+        kept = [k for k in range(len(axes)) if k not in reduced]
+        result = new_tensor(source.dtype, tuple(source.shape[k] for k in kept))
+        over = frozenset(axis for k, axis in enumerate(axes) if k in reduced and axis is not None)
+        self.add(self.loop(axes, Reduction(result.place([index[k] for k in kept]), source.at(index), kind, over, node)))
+        return result

@@ -1,0 +1,60 @@
+"""What steps have to do with each other, judged by the memory that they touch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from symgraph.backends.loops.ir import Access, Member
+from symgraph.backends.loops.polynomial import Expr, coefficient
+from symgraph.backends.loops.sizes import Sizes
+from symgraph.backends.loops.values import Axis, Buffer, Lookup, bounds
+
+Pair = tuple[int, int]
+
+
+def relations(sizes: Sizes, steps: Sequence[Sequence[Access]]) -> tuple[list[Pair], list[Pair]]:
+    """The pairs of steps that must stay in order, and those that share a buffer, the biggest buffers first."""
+    edges: dict[Pair, None] = {}
+    shared: dict[Pair, int] = {}
+    writer: dict[Buffer, int] = {}
+    readers: dict[Buffer, list[int]] = {}
+    for position, accesses in enumerate(steps):
+        written = {access.buffer for access in accesses if access.writes}
+        for buffer in dict.fromkeys(access.buffer for access in accesses):
+            since = readers.setdefault(buffer, [])
+            earlier = [writer[buffer]] if buffer in writer else []
+            edges.update(dict.fromkeys((k, position) for k in earlier + (since if buffer in written else [])))
+            for k in earlier + since[-2:]:
+                shared[k, position] = shared.get((k, position), 0) + sizes.hint(buffer.bytes)
+            if buffer in written:
+                writer[buffer], readers[buffer] = position, []
+            else:
+                since.append(position)
+    return list(edges), sorted(shared, key=lambda pair: (-shared[pair], pair[1] - pair[0]))
+
+
+class Footprint(NamedTuple):
+    """Row r touches offsets from r * stride + low to r * stride + high."""
+
+    stride: Expr
+    low: Expr
+    high: Expr
+    writes: bool
+
+
+def footprint(sizes: Sizes, member: Member, access: Access) -> Footprint:
+    assert member.row is not None
+    stride = coefficient(access.offset, member.row)
+    return Footprint(stride, *bounds(sizes, access.offset - stride * member.row.expr, (Axis, Lookup)), access.writes)
+
+
+def rows_are_independent(sizes: Sizes, first: Footprint, second: Footprint) -> bool:
+    """Whether nothing that one row writes is touched by another row."""
+    if not (first.writes or second.writes):
+        return True
+    return (
+        first.stride == second.stride
+        and sizes.assume_at_least(first.stride - 1, first.high - second.low)
+        and sizes.assume_at_least(first.stride - 1, second.high - first.low)
+    )

@@ -1,0 +1,237 @@
+"""Loops, the kernels that they are fused into, and whole programs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from symgraph.backends.loops.polynomial import Expr, product
+from symgraph.backends.loops.sizes import Sizes
+from symgraph.backends.loops.values import Axis, Buffer, Checked, Compute, Load, Step, Value, can_fail, walk
+from symgraph.graph import Apply
+
+# The words through which kernels talk back. Watched slots hold the bits of the largest float64 magnitude seen.
+ERROR_SLOT, DECISION_SLOT, ABSORBED_SLOT, INTERMEDIATE_SLOT, FIRST_OUTPUT_SLOT = range(5)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the back ends' best choices differ."""
+
+    # Whole updates are written over their inputs. Indexed updates are, on every target.
+    overwrites_state: bool = True
+    # A matrix product joins its neighbours' kernel if its right operand is no bigger than this. None: never.
+    fused_product_bytes: int | None = 320 * 1024
+    # A product with no more multiply-adds than this becomes a plain loop.
+    looped_product_work: int = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    place: Load
+    value: Value
+    node: Apply | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """`place`, which is contiguous in the other axes, becomes the "sum", "prod", "max" or "min" of `value` over `axes`.
+
+    `value` has the dtype of `place`. Sums and products of floats accumulate in float64.
+    """
+
+    place: Load
+    value: Value
+    kind: str
+    axes: frozenset[Axis]
+    node: Apply | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Watch:
+    """Records the largest magnitude of a float value in a status slot."""
+
+    slot: int
+    value: Value
+
+
+Statement = Store | Reduction | Watch
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    offset: Expr
+    writes: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs its statements at every position of `axes`, none of which is empty. At each, loads come before stores.
+
+    Positions are independent, except along the `ordered` axes, which must run in order. `row` is the axis, never an
+    ordered one, along which the loop is cut into tiles and shared between threads.
+    """
+
+    axes: tuple[Axis, ...]
+    statements: tuple[Statement, ...]
+    row: Axis | None
+    ordered: frozenset[Axis] = frozenset()
+    # Whether it writes the caller's state: all of one variable, or a "patch" of it.
+    commits: Literal["", "whole", "patch"] = ""
+
+    @cached_property
+    def writes(self) -> list[Store | Reduction]:
+        return [statement for statement in self.statements if not isinstance(statement, Watch)]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        places = [operand for statement in self.writes for operand in statement.place.operands]
+        return walk([*(statement.value for statement in self.statements), *places])
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        reads = dict.fromkeys(Access(v.buffer, v.offset, False) for v in self.values if isinstance(v, Load))
+        return [*reads, *(Access(s.place.buffer, s.place.offset, True) for s in self.writes)]
+
+    @property
+    def nodes(self) -> list[Apply | None]:
+        return [*(v.node for v in self.values if isinstance(v, Compute | Checked)), *(s.node for s in self.writes)]
+
+    @property
+    def positions(self) -> Expr:
+        return product(axis.extent for axis in self.axes)
+
+    @property
+    def work(self) -> Expr:
+        """Roughly, in scalar operations."""
+        cost = sum(value.scalar.cost for value in self.values if isinstance(value, Compute))
+        return self.positions * (cost + 3 * len(self.accesses))
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """c[i, j] = the sum over k of a[i, k] b[k, j], at every position of `batch`. The columns of c are adjacent.
+
+    `row` is the first batch axis or `i`. Without one, the product is a kernel of its own.
+    """
+
+    batch: tuple[Axis, ...]
+    i: Axis
+    j: Axis
+    k: Axis
+    a: Load
+    b: Load
+    c: Load
+    row: Axis | None
+    node: Apply
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return (*self.batch, self.i, self.j, self.k)
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return walk([self.a, self.b])
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        reads = [Access(v.buffer, v.offset, False) for v in self.values if isinstance(v, Load)]
+        return [*reads, Access(self.c.buffer, self.c.offset, True)]
+
+    @property
+    def nodes(self) -> list[Apply | None]:
+        return [self.node]
+
+    @property
+    def work(self) -> Expr:
+        return product(axis.extent for axis in self.axes)
+
+
+Member = Loop | Product
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Members that run in order, and whose `row` axes have one extent.
+
+    No row depends on another, so the kernel may run row by row or tile by tile. The exception is a Reduction over
+    the row axis, whose result nothing in the kernel reads.
+    """
+
+    members: list[Member]
+    # Temporaries that only this kernel uses, each row of which is only used by that row, with the elements per row.
+    row_local: dict[Buffer, Expr] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> Expr:
+        row = self.members[0].row
+        return 1 if row is None else row.extent
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [access for member in self.members for access in member.accesses]
+
+    @property
+    def can_fail(self) -> bool:
+        return any(can_fail(value) for member in self.members for value in member.values)
+
+    @property
+    def nodes(self) -> list[Apply]:
+        return [node for node in dict.fromkeys(n for member in self.members for n in member.nodes) if node]
+
+
+@dataclass(eq=False)
+class Repeat:
+    """Runs `body` once for each value of `step`, whose extent is at least 1. Ctrl-C can stop it."""
+
+    step: Step
+    reverse: bool
+    body: list[Kernel | Repeat]
+    can_fail = True
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [access for kernel in kernels_in(self.body) for access in kernel.accesses]
+
+
+def kernels_in(block: Sequence[Kernel | Repeat]) -> Iterator[Kernel]:
+    for step in block:
+        if isinstance(step, Repeat):
+            yield from kernels_in(step.body)
+        else:
+            yield step
+
+
+class Array(NamedTuple):
+    buffer: Buffer
+    shape: tuple[Expr, ...]
+
+
+class UndoLog(NamedTuple):
+    """Two results: the flat offsets in an input that a patch wrote to, and what was there before."""
+
+    input: int
+    offsets: int
+    values: int
+
+
+@dataclass
+class Program:
+    sizes: Sizes
+    inputs: list[Array]
+    # The arrays that each call allocates: outputs, then undo logs.
+    results: list[Array]
+    # For each of the graph's outputs, the buffer that holds it: a result, or an input that was updated in place.
+    outputs: list[Buffer]
+    constants: dict[Buffer, np.ndarray]
+    body: list[Kernel | Repeat]
+    status_slots: int = 1
+    undo_logs: list[UndoLog] = field(default_factory=list)
+
+    @cached_property
+    def can_fail(self) -> bool:
+        return any(kernel.can_fail for kernel in kernels_in(self.body))

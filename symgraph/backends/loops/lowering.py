@@ -1,0 +1,220 @@
+"""From a graph and its shapes to a program of loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from symgraph.backends.loops import arithmetic, movement
+from symgraph.backends.loops.builder import Builder
+from symgraph.backends.loops.demand import Demands
+from symgraph.backends.loops.ir import Array, Program, Repeat, Target
+from symgraph.backends.loops.movement import Site
+from symgraph.backends.loops.polynomial import product
+from symgraph.backends.loops.shapes import Shapes
+from symgraph.backends.loops.tensors import Tensor, flat_offset, in_buffer, new_tensor, uniform
+from symgraph.backends.loops.values import Buffer, Load, Number, Step
+from symgraph.graph import Apply, Constant, Graph, Op, Variable
+from symgraph.ops.assembly import Concatenate
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.gathering import Put, Take
+from symgraph.ops.products import MatMul
+from symgraph.ops.reduction import ArgReduce, Cumulative, Recurrence, Reduce
+from symgraph.ops.scan import Scan
+from symgraph.ops.slicing import SetSlice, Slice
+from symgraph.ops.views import Alloc, Dim, DimShuffle, Iota, Rebroadcast, Reshape, ShapeOf
+from symgraph.ops.windows import OverlapAdd, Windows
+
+RULES: dict[type, Callable[[Site], Tensor]] = {
+    Elemwise: arithmetic.lower_elemwise,
+    Reduce: arithmetic.lower_reduce,
+    ArgReduce: arithmetic.lower_arg_reduce,
+    Cumulative: arithmetic.lower_running,
+    Recurrence: arithmetic.lower_running,
+    MatMul: arithmetic.lower_matmul,
+    DimShuffle: movement.lower_dimshuffle,
+    Rebroadcast: movement.lower_rebroadcast,
+    Reshape: movement.lower_reshape,
+    Alloc: movement.lower_alloc,
+    Dim: movement.lower_dim,
+    ShapeOf: movement.lower_shape_of,
+    Iota: movement.lower_iota,
+    Slice: movement.lower_slice,
+    Take: movement.lower_take,
+    Concatenate: movement.lower_concatenate,
+    Windows: movement.lower_windows,
+    OverlapAdd: movement.lower_overlap_add,
+}
+PATCHES = (SetSlice, Put)
+
+
+def rule_for(op: Op) -> Callable[[Site], Tensor] | None:
+    return next((RULES[kind] for kind in type(op).__mro__ if kind in RULES), None)
+
+
+def lower(graph: Graph, shapes: Shapes, updates: Mapping[int, int], target: Target, inline: bool = True) -> Program:
+    """`updates` maps outputs to the inputs that they replace. Without `inline`, every value that is computed is stored."""
+    builder = Builder(shapes.sizes, target)
+    inputs = [Array(Buffer(v.dtype, product(shapes[v]), "input"), shapes[v]) for v in graph.inputs]
+    hint = shapes.sizes.hint
+    in_place = {
+        output: position
+        for output, position in updates.items()
+        if list(map(hint, shapes[graph.outputs[output]])) == list(map(hint, inputs[position].shape))
+        and shapes.traced(graph.outputs[output]) == shapes.traced(graph.inputs[position])
+    }
+    if len(in_place) < len(updates):
+        in_place = {}
+    lowering = _Lowering(builder, graph, shapes, [in_buffer(*array) for array in inputs], in_place, inline)
+    if not target.overwrites_state:
+        lowering.updates = {output: in_place[output] for output in lowering.patched}
+    lowering.run()
+
+    results, outputs = [], []
+    for position, variable in enumerate(graph.outputs):
+        if position in lowering.updates:
+            outputs.append(inputs[lowering.updates[position]].buffer)
+        else:
+            outputs.append(_as_result(builder, lowering.tensor(variable), variable))
+            results.append(Array(outputs[-1], shapes[variable]))
+    lowering.commit(is_callers=True)
+    return Program(shapes.sizes, inputs, results, outputs, builder.constants, builder.blocks[0])
+
+
+def _as_result(builder: Builder, tensor: Tensor, variable: Variable) -> Buffer:
+    """A temporary that already holds the tensor becomes the result. Anything else is copied."""
+    index = builder.domain(tensor.shape)[1]
+    value = None if 0 in tensor.shape else tensor.at(index)
+    if not (
+        isinstance(value, Load)
+        and value.buffer.role == "temporary"
+        and (value.buffer.size, value.offset) == (tensor.size, flat_offset(index, tensor.shape))
+    ):
+        value = builder.copy(tensor, variable.owner).place(index)
+    value.buffer.role = "result"
+    return value.buffer
+
+
+class _Lowering:
+    """Lowers one graph: the program's, or a scan's body, whose states are its updates."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        graph: Graph,
+        shapes: Shapes,
+        inputs: Sequence[Tensor],
+        updates: Mapping[int, int],
+        inline: bool,
+    ) -> None:
+        self.builder, self.graph, self.shapes, self.updates, self.inline = builder, graph, shapes, updates, inline
+        self.inputs = inputs
+        self.tensors = dict(zip(graph.inputs, inputs, strict=True))
+        self.made_here: set[Variable] = set()
+        self.demands = Demands(graph, shapes)
+        self.deferred: dict[Apply, Callable[[], None] | None] = {}
+        self.patched = [output for output in updates if self._defer_patches(output)]
+
+    def _defer_patches(self, output: int) -> bool:
+        """If an update only changes parts of its input, those parts are written in place, once all else is done."""
+        variable, chain = self.graph.outputs[output], []
+        while variable not in self.tensors and variable.owner and self.demands.readers[variable] == 1:
+            if not isinstance(variable.owner.op, (*PATCHES, Rebroadcast)) or 0 in self.shapes[variable]:
+                break
+            chain.append(variable.owner)
+            variable = variable.owner.inputs[0]
+        if variable is not self.graph.inputs[self.updates[output]] or not any(isinstance(n.op, PATCHES) for n in chain):
+            return False
+        self.deferred.update(dict.fromkeys(reversed(chain)))
+        return True
+
+    def tensor(self, variable: Variable) -> Tensor:
+        if variable not in self.tensors:
+            assert isinstance(variable, Constant)
+            self.tensors[variable] = self._constant(variable.data)
+        return self.tensors[variable]
+
+    def _constant(self, data: np.ndarray) -> Tensor:
+        if data.size <= 1:
+            return uniform(Number(data.dtype.name, data.item() if data.size else 0), data.shape)
+        buffer = Buffer(data.dtype.name, data.size, "constant")
+        self.builder.constants[buffer] = data
+        return in_buffer(buffer, data.shape)
+
+    def run(self) -> None:
+        for node in self.graph.nodes:
+            if self.demands.is_needed(node):
+                read = self.demands.read_positions(node)
+                inputs = [self.tensor(v) if position in read else None for position, v in enumerate(node.inputs)]
+                results = self._lower(Site(self.builder, self.shapes, node, inputs))
+                self.tensors.update(zip(node.outputs, results, strict=True))
+                self.made_here.update(node.outputs)
+
+    def _lower(self, site: Site) -> Sequence[Tensor]:
+        node, op = site.node, site.node.op
+        if all(0 in self.shapes[output] for output in node.outputs):
+            return [uniform(Number(output.dtype, 0), self.shapes[output]) for output in node.outputs]
+        if isinstance(op, Scan):
+            return self._lower_scan(site, op)
+        if isinstance(op, PATCHES):
+            return [self._lower_patch(site)]
+        rule = rule_for(op)
+        assert rule is not None
+        tensor = rule(site)
+        tensor.shape = site.shape
+        if node in self.deferred or tensor.buffer is not None:
+            return [tensor]
+        if self.demands.should_store(node, tensor) or (not self.inline and not getattr(op, "moves_data", False)):
+            tensor = self.builder.copy(tensor, node)
+        return [tensor]
+
+    def _lower_patch(self, site: Site) -> Tensor:
+        node, base, value = site.node, site.input(0), site.input(1)
+        if node in self.deferred:
+            # The value may read state, which other updates are about to overwrite.
+            self.deferred[node] = movement.prepare_patch(site, base, self.builder.copy(value, node))
+            return base
+        source = node.inputs[0]
+        if base.buffer is None or source not in self.made_here or self.demands.readers[source] > 1:
+            base = self.builder.copy(base, node)
+        movement.prepare_patch(site, base, value)()
+        return base
+
+    def _lower_scan(self, site: Site, op: Scan) -> list[Tensor]:
+        builder, node = self.builder, site.node
+        sequences, initial, invariants = op.split_inputs([site.input(k) for k in range(1, len(node.inputs))])
+        states = [builder.copy(state, node) for state in initial]
+        stacks = [new_tensor(output.dtype, self.shapes[output]) for output in op.split_outputs(node.outputs)[1]]
+        steps = self.shapes.value(node.inputs[0])
+        if builder.sizes.traced(steps) == 0:
+            return [*states, *stacks]
+        builder.scan_states.update(state.buffer for state in states if state.buffer)
+        step = Step(steps, len(builder.blocks) - 1)
+        builder.blocks.append([])
+        inputs = [*(sequence.row(step.expr) for sequence in sequences), *states, *invariants]
+        updates = {k: op.n_sequences + k for k in range(op.n_states)}
+        body = _Lowering(builder, op.body, self.shapes.bodies[node], inputs, updates, self.inline)
+        body.run()
+        for stack, row in zip(stacks, op.split_outputs(op.body.outputs)[1], strict=True):
+            builder.assign(stack.row(step.expr), body.tensor(row), node)
+        body.commit(is_callers=False)
+        repeat = Repeat(step, op.reverse, builder.blocks.pop())
+        builder.blocks[-1].append(repeat)
+        return [*states, *stacks]
+
+    def commit(self, is_callers: bool) -> None:
+        """Write the updates, as if all at once. The scheduler removes the temporary copies wherever it can."""
+        builder = self.builder
+        outputs = {k: self.graph.outputs[k] for k in self.updates if k not in self.patched}
+        copies = {k: builder.copy(self.tensor(variable), variable.owner) for k, variable in outputs.items()}
+        first = len(builder.blocks[-1])
+        for output, copy in copies.items():
+            builder.assign(self.inputs[self.updates[output]], copy)
+        if is_callers:
+            builder.mark_as_commits(first, "whole")
+        first = len(builder.blocks[-1])
+        for write in filter(None, self.deferred.values()):
+            write()
+        if is_callers:
+            builder.mark_as_commits(first, "patch")

@@ -1,0 +1,145 @@
+"""The shape of every variable in a graph, given those of its inputs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.backends.loops.polynomial import Expr, product
+from symgraph.backends.loops.sizes import Sizes, untraced
+from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, evaluate_graph, is_float, leaves, toposort
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scan import Scan
+from symgraph.ops.views import Dim, ShapeReader
+
+Extents = tuple[Expr, ...]
+
+# Fused code never allocates most values, so without a limit an absurd size would run for days instead of failing.
+MAX_ELEMENTS = 2**40
+
+_INT64_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "int_div": operator.floordiv,
+    "maximum": max,
+    "minimum": min,
+    "cast_int64": lambda x: x,
+    "switch": lambda condition, x, y: x if condition else y,
+}
+_COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq")} | {"neq": operator.ne}
+
+
+def is_integer_scalar(variable: Variable) -> bool:
+    return variable.ndim == 0 and not is_float(variable.dtype)
+
+
+def size_positions(node: Apply) -> Sequence[int]:
+    """The inputs whose values decide shapes: the node's own, and for a scan those inside its body."""
+    op = node.op
+    assert isinstance(op, Primitive)
+    if not isinstance(op, Scan):
+        return op.size_inputs(node)
+    return [0, *(1 + position for position in sizing_inputs(op.body))]
+
+
+def sizing_inputs(graph: Graph) -> list[int]:
+    """The positions of the inputs whose values decide shapes."""
+    deciding: set[Variable] = set()
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, ShapeReader) and not deciding.isdisjoint(node.outputs):
+            deciding.update(node.inputs)
+        deciding.update(node.inputs[position] for position in size_positions(node))
+    return [position for position, variable in enumerate(graph.inputs) if variable in deciding]
+
+
+class Shapes:
+    """Checks every node's inputs as the reference does. `values` holds those of the graph's `sizing_inputs`."""
+
+    def __init__(self, sizes: Sizes, graph: Graph, inputs: Sequence[Extents], values: Mapping[int, Expr]) -> None:
+        self.sizes = sizes
+        self.bodies: dict[Apply, Shapes] = {}
+        self._shapes = dict(zip(graph.inputs, map(self._settled, inputs), strict=True))
+        self._values = {graph.inputs[position]: value for position, value in values.items()}
+        for node in graph.nodes:
+            shapes = self._of_scan(node, node.op) if isinstance(node.op, Scan) else self._of_node(node)
+            self._shapes.update(zip(node.outputs, map(self._settled, shapes), strict=True))
+
+    def __getitem__(self, variable: Variable) -> Extents:
+        return variable.data.shape if isinstance(variable, Constant) else self._shapes[variable]
+
+    def traced(self, variable: Variable) -> tuple[Any, ...]:
+        return tuple(map(self.sizes.traced, self[variable]))
+
+    def traced_sizes(self, node: Apply) -> list[Any]:
+        assert isinstance(node.op, Primitive)
+        return [self.sizes.traced(self.value(node.inputs[position])) for position in node.op.size_inputs(node)]
+
+    def _settled(self, shape: Sequence[Any]) -> Extents:
+        """An empty axis is always known to be empty, so that no loop that is generated runs zero times."""
+        extents = tuple(0 if length == 0 else untraced(length) for length in shape)
+        extents = tuple(0 if self.sizes.decide(operator.eq, extent) else extent for extent in extents)
+        if self.sizes.decide(operator.gt, product(extent for extent in extents if extent != 0) - MAX_ELEMENTS):
+            shown = tuple(map(self.sizes.hint, extents))
+            raise MemoryError(f"A tensor of shape {shown} is too big: the limit is 2**40 elements.")
+        return extents
+
+    def _of_node(self, node: Apply) -> Sequence[Sequence[Any]]:
+        assert isinstance(node.op, Primitive)
+        shapes = node.op.output_shapes(node, list(map(self.traced, node.inputs)), self.traced_sizes(node))
+        assert shapes is not None
+        return shapes
+
+    def _of_scan(self, node: Apply, op: Scan) -> Sequence[Sequence[Any]]:
+        (steps,) = self.traced_sizes(node)
+        op.check_steps(node, list(map(self.traced, node.inputs)), steps)
+        sequences, states, invariants = op.split_inputs(node.inputs[1:])
+        inputs = [*(self[sequence][1:] for sequence in sequences), *(self[v] for v in (*states, *invariants))]
+        values = {position: self.value(node.inputs[1 + position]) for position in sizing_inputs(op.body)}
+        body = self.bodies[node] = Shapes(self.sizes, op.body, inputs, values)
+        new_states, rows = op.split_outputs(op.body.outputs)
+        for position, (state, new_state) in enumerate(zip(states, new_states, strict=True)):
+            op.check_state(position, self.traced(state), body.traced(new_state))
+        return [*(self[state] for state in states), *((steps, *body[row]) for row in rows)]
+
+    def __contains__(self, variable: object) -> bool:
+        """Whether the variable's value is at hand, with no node to evaluate."""
+        assert isinstance(variable, Variable)
+        return variable in self._values or variable.owner is None or isinstance(variable.owner.op, ShapeReader)
+
+    def value(self, variable: Variable) -> Expr:
+        """The value of an integer scalar that depends only on shapes, constants and the sizing inputs."""
+        for node in toposort([variable], stop=self):
+            if is_integer_scalar(node.out):
+                self._values[node.out] = self._computed(node)
+        return self._numbers(variable)[0]
+
+    def _numbers(self, variable: Variable) -> Extents:
+        if variable in self._values:
+            return (self._values[variable],)
+        if isinstance(variable, Constant):
+            return (int(variable.data),)
+        assert variable.owner is not None
+        op, shape = variable.owner.op, self[variable.owner.inputs[0]]
+        return (shape[op.axis],) if isinstance(op, Dim) else shape
+
+    def _computed(self, node: Apply) -> Expr:
+        if isinstance(node.op, Elemwise) and all(is_integer_scalar(v) and v.dtype != "uint64" for v in node.inputs):
+            functions = _INT64_FUNCTIONS if node.out.dtype == "int64" else _COMPARISONS
+            if node.op.scalar.name in functions:
+                operands = [self.sizes.traced(self._numbers(variable)[0]) for variable in node.inputs]
+                return untraced(functions[node.op.scalar.name](*operands))
+        sources = [variable for variable in leaves([node.out], stop=self) if not isinstance(variable, Constant)]
+        graph, numbers = Graph(sources, [node.out]), [self._numbers(source) for source in sources]
+
+        def evaluate(*operands: int) -> int:
+            remaining = iter(operands)
+            arrays = [np.array([next(remaining) for _ in n], v.dtype) for v, n in zip(sources, numbers, strict=True)]
+            arguments = [array if v.ndim else array.reshape(()) for v, array in zip(sources, arrays, strict=True)]
+            return int(evaluate_graph(graph, arguments)[0])
+
+        return self.sizes.derived(evaluate, *(number for group in numbers for number in group))

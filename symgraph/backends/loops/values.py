@@ -1,0 +1,256 @@
+"""The inside of a loop: scalar values, as functions of the loop's position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, substitute, terms_of
+from symgraph.backends.loops.sizes import Sizes
+from symgraph.graph import Apply, is_float
+from symgraph.ops.elemwise import Elemwise, Scalar
+from symgraph.ops.scalar.casts import CASTS
+
+_LARGEST_FOLDED_FACTOR = 2**40
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A flat array of `size` elements. Only temporaries are the program's to place, shrink or drop."""
+
+    dtype: str
+    size: Expr
+    role: Literal["temporary", "input", "result", "constant"] = "temporary"
+
+    @property
+    def item_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def bytes(self) -> Expr:
+        return self.size * self.item_bytes
+
+
+@dataclass(eq=False)
+class Counter(Atom):
+    """An integer from 0 to `extent` - 1 that varies within one call."""
+
+    extent: Expr
+
+
+@dataclass(eq=False)
+class Axis(Counter):
+    """The position along one axis of a loop."""
+
+
+@dataclass(eq=False)
+class Step(Counter):
+    """The step of the scan at nesting level `depth`."""
+
+    depth: int
+
+
+@dataclass(eq=False)
+class Lookup(Counter):
+    """An index that comes from data. `value` is an int64 that is known to be in range."""
+
+    value: Value
+
+
+class Value:
+    """A scalar. Values form a DAG, and compare by identity."""
+
+    dtype: str
+
+    @property
+    def operands(self) -> Sequence[Value]:
+        return ()
+
+    def rebuilt(self, new: Callable[[Value], Value]) -> Value:
+        """This value with `new(operand)` for each operand."""
+        return self
+
+
+def lookups_in(expr: Expr) -> list[Lookup]:
+    return sorted((atom for atom in atoms_of(expr) if isinstance(atom, Lookup)), key=lambda atom: _term_of(expr, atom))
+
+
+def _term_of(expr: Expr, atom: Atom) -> int:
+    # The order of the atoms within a term differs between processes, but that of the terms does not.
+    return next(position for position, monomial in enumerate(terms_of(expr)) if atom in monomial)
+
+
+def with_new_lookups(expr: Expr, new: Callable[[Value], Value]) -> Expr:
+    changed = [atom for atom in lookups_in(expr) if new(atom.value) is not atom.value]
+    return substitute(expr, {atom: Lookup(atom.extent, new(atom.value)).expr for atom in changed}) if changed else expr
+
+
+@dataclass(eq=False)
+class Number(Value):
+    dtype: str
+    number: Any
+
+
+@dataclass(eq=False)
+class Integer(Value):
+    """A position or a size, used as a number. It holds no Lookup."""
+
+    expr: Expr
+    dtype: str = "int64"
+
+
+@dataclass(eq=False)
+class Load(Value):
+    buffer: Buffer
+    offset: Expr
+    dtype: str = field(init=False)
+    _operands: Sequence[Value] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.dtype = self.buffer.dtype
+        self._operands = [atom.value for atom in lookups_in(self.offset)]
+
+    @property
+    def operands(self) -> Sequence[Value]:
+        return self._operands
+
+    def rebuilt(self, new: Callable[[Value], Value]) -> Load:
+        return Load(self.buffer, with_new_lookups(self.offset, new))
+
+
+@dataclass(eq=False)
+class Compute(Value):
+    """A function from the scalar table, on operands that already have the dtypes it takes."""
+
+    dtype: str
+    scalar: Scalar
+    arguments: tuple[Value, ...]
+    node: Apply | None = None
+
+    @property
+    def operands(self) -> Sequence[Value]:
+        return self.arguments
+
+    def rebuilt(self, new: Callable[[Value], Value]) -> Value:
+        return Compute(self.dtype, self.scalar, tuple(map(new, self.arguments)), self.node)
+
+    @property
+    def integer_divisor(self) -> Value | None:
+        """The operand that makes the call fail if it is zero."""
+        if self.scalar.integer_divisor is None:
+            return None
+        divisor = self.arguments[self.scalar.integer_divisor]
+        return None if is_float(divisor.dtype) or (isinstance(divisor, Number) and divisor.number) else divisor
+
+
+@dataclass(eq=False)
+class Checked(Value):
+    """An index, counted from the end if negative. Out of range it makes the call fail, and stands in as 0."""
+
+    index: Value
+    extent: Expr
+    node: Apply
+    dtype: str = "int64"
+
+    @property
+    def operands(self) -> Sequence[Value]:
+        return (self.index,)
+
+    def rebuilt(self, new: Callable[[Value], Value]) -> Value:
+        return Checked(new(self.index), self.extent, self.node)
+
+
+def can_fail(value: Value) -> bool:
+    return isinstance(value, Checked) or (isinstance(value, Compute) and value.integer_divisor is not None)
+
+
+def walk(roots: Iterable[Value]) -> list[Value]:
+    """The values that `roots` need, each after its operands."""
+    order: dict[Value, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded:
+            order[value] = None
+        elif value not in order:
+            stack.append((value, True))
+            stack += [(operand, False) for operand in reversed(value.operands)]
+    return list(order)
+
+
+def convert(value: Value, dtype: str, node: Apply | None = None) -> Value:
+    if value.dtype == dtype:
+        return value
+    if isinstance(value, Number):
+        with np.errstate(all="ignore"):
+            return Number(dtype, CASTS[dtype].scalar.numpy(np.array(value.number, value.dtype)).item())
+    return Compute(dtype, CASTS[dtype].scalar, (value,), node)
+
+
+def neutral(kind: str, dtype: str) -> Number:
+    """The value that a reduction starts from."""
+    if kind in ("sum", "prod"):
+        return Number(dtype, int(kind == "prod"))
+    if is_float(dtype):
+        return Number(dtype, -np.inf if kind == "max" else np.inf)
+    low, high = (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return Number(dtype, low if kind == "max" else high)
+
+
+def as_expr(value: Value) -> Expr | None:
+    """An integer value as a polynomial, if it does not depend on data."""
+    if isinstance(value, Integer):
+        return value.expr
+    return int(value.number) if isinstance(value, Number) and not is_float(value.dtype) else None
+
+
+def _folded(name: str, operands: Sequence[Value]) -> Expr | None:
+    """Keeps arithmetic on positions visible to the scheduler, as long as it stays linear."""
+    exprs = [expr for expr in map(as_expr, operands) if expr is not None]
+    if len(exprs) != 2 or len(operands) != 2:
+        return None
+    left, right = exprs
+    if name in ("add", "sub"):
+        result = left + right if name == "add" else left - right
+    elif name == "mul" and not all(any(isinstance(a, Counter) for a in atoms_of(expr)) for expr in exprs):
+        result = left * right
+    else:
+        return None
+    return result if all(abs(factor) < _LARGEST_FOLDED_FACTOR for factor in terms_of(result).values()) else None
+
+
+def compute(op: Elemwise, *operands: Value, node: Apply | None = None, dtype: str | None = None) -> Value:
+    """`op` applied to values. The result's dtype follows the table unless it is given."""
+    given = [operand.dtype for operand in operands]
+    dtype = dtype or op.scalar.result(*given)
+    wanted = op.scalar.operands(given, dtype)
+    arguments = tuple(convert(operand, to, node) for operand, to in zip(operands, wanted, strict=True))
+    if dtype == "int64" and (expr := _folded(op.scalar.name, arguments)) is not None:
+        return Integer(expr)
+    return Compute(dtype, op.scalar, arguments, node)
+
+
+def bounds(sizes: Sizes, expr: Expr, varying: tuple[type[Counter], ...] = (Counter,)) -> tuple[Expr, Expr]:
+    """The least and the greatest value of `expr` as its counters of the given kinds run through their ranges."""
+    counters = [atom for atom in atoms_of(expr) if isinstance(atom, varying)]
+    low = high = substitute(expr, dict.fromkeys(counters, 0))
+    for counter in counters:
+        stride = coefficient(expr, counter)
+        if sizes.traced(stride) >= 0:
+            high = high + stride * (counter.extent - 1)
+        else:
+            low = low + stride * (counter.extent - 1)
+    return low, high
+
+
+def are_adjacent(outer: Axis, inner: Axis, inner_extent: Expr, exprs: Iterable[Expr]) -> bool:
+    """Whether every expression sees the two axes as one longer axis."""
+    return all(coefficient(expr, outer) == coefficient(expr, inner) * inner_extent for expr in exprs)
+
+
+def positions_in(values: Iterable[Value]) -> list[Expr]:
+    """Every expression through which these values, and no others, see the loop's position."""
+    return [v.offset if isinstance(v, Load) else v.expr for v in values if isinstance(v, Load | Integer)]

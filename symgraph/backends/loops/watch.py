@@ -1,0 +1,142 @@
+"""The guard's first stage. It is added after scheduling, so that a guarded run gives the same bits as a plain one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from symgraph.backends.loops.ir import (
+    ABSORBED_SLOT,
+    DECISION_SLOT,
+    FIRST_OUTPUT_SLOT,
+    INTERMEDIATE_SLOT,
+    Array,
+    Kernel,
+    Loop,
+    Member,
+    Program,
+    Repeat,
+    Store,
+    UndoLog,
+    Watch,
+    kernels_in,
+)
+from symgraph.backends.loops.polynomial import Expr, coefficient, substitute
+from symgraph.backends.loops.tensors import flat_offset
+from symgraph.backends.loops.values import Axis, Buffer, Compute, Integer, Load, Number, Value, compute, lookups_in
+from symgraph.graph import is_float
+from symgraph.ops.scalar.arithmetic import add, mul
+
+
+def add_watches(program: Program, strict: bool) -> None:
+    """Watch outputs, decisions and absorbed values, and leave the caller's state recoverable."""
+    program.status_slots = FIRST_OUTPUT_SLOT + len(program.outputs)
+    patches = _log_patches(program)
+    _spare_whole_updates(program)
+    kernels = list(kernels_in(program.body))
+    slots = {buffer: FIRST_OUTPUT_SLOT + k for k, buffer in enumerate(program.outputs) if is_float(buffer.dtype)}
+    writers: dict[Buffer, list[Member]] = {}
+    for member in (member for kernel in kernels for member in kernel.members):
+        for access in member.accesses:
+            if access.writes:
+                writers.setdefault(access.buffer, []).append(member)
+    once = {member for step in program.body if isinstance(step, Kernel) for member in step.members}
+    in_passing = {
+        buffer: slot
+        for buffer, slot in slots.items()
+        if buffer.role == "result" and _is_stored_once(buffer, writers.get(buffer, []), once)
+    }
+    for kernel in kernels:
+        kernel.members = [_watched(m, in_passing, strict) if isinstance(m, Loop) else m for m in kernel.members]
+
+    afterwards = [(b, slot) for b, slot in slots.items() if b.role == "result" and b not in in_passing]
+    if strict:
+        inputs = [array.buffer for array in program.inputs if is_float(array.buffer.dtype)]
+        program.body[:0] = [_pass_over(buffer, INTERMEDIATE_SLOT) for buffer in inputs if buffer.size != 0]
+    program.body += [_pass_over(buffer, slot) for buffer, slot in afterwards if buffer.size != 0]
+    for loop, store in patches:
+        if store.place.buffer in slots:
+            program.body.append(Kernel([Loop(loop.axes, (Watch(slots[store.place.buffer], store.place),), loop.row)]))
+
+
+def _is_stored_once(buffer: Buffer, writers: list[Member], outside_scans: set[Member]) -> bool:
+    """Whether the values on their way into the buffer are exactly those that it ends up with."""
+    if len(writers) != 1 or not isinstance(writers[0], Loop) or writers[0] not in outside_scans:
+        return False
+    return all(isinstance(statement, Store) for statement in writers[0].writes if statement.place.buffer is buffer)
+
+
+def _watched(loop: Loop, outputs: dict[Buffer, int], strict: bool) -> Loop:
+    watched: list[tuple[int, Value]] = []
+    for value in loop.values:
+        if isinstance(value, Compute):
+            watched += [(DECISION_SLOT, value.arguments[position]) for position in value.scalar.decides]
+            watched += [(ABSORBED_SLOT, value.arguments[position]) for position in value.scalar.absorbs]
+        if strict:
+            watched.append((INTERMEDIATE_SLOT, value))
+    watched += [(outputs[s.place.buffer], s.value) for s in loop.writes if s.place.buffer in outputs]
+    watches = [
+        Watch(slot, value)
+        for slot, value in dict.fromkeys(watched)
+        if is_float(value.dtype) and not (slot < INTERMEDIATE_SLOT and _is_finite_number(value))
+    ]
+    return replace(loop, statements=(*loop.statements, *watches))
+
+
+def _is_finite_number(value: Value) -> bool:
+    return isinstance(value, Number) and value.number - value.number == 0
+
+
+def _pass_over(buffer: Buffer, slot: int) -> Kernel:
+    if buffer.size == 1:
+        return Kernel([Loop((), (Watch(slot, Load(buffer, 0)),), None)])
+    axis = Axis(buffer.size)
+    return Kernel([Loop((axis,), (Watch(slot, Load(buffer, axis.expr)),), axis)])
+
+
+def _spare_whole_updates(program: Program) -> None:
+    spares: dict[Buffer, Buffer] = {}
+    for kernel in kernels_in(program.body):
+        for position, loop in enumerate(kernel.members):
+            if isinstance(loop, Loop) and loop.commits == "whole":
+                statements = []
+                for statement in loop.writes:
+                    buffer = statement.place.buffer
+                    if buffer.role == "input":
+                        buffer = spares.setdefault(buffer, Buffer(buffer.dtype, buffer.size, "result"))
+                    statements.append(replace(statement, place=Load(buffer, statement.place.offset)))
+                kernel.members[position] = replace(loop, statements=tuple(statements), commits="")
+    program.outputs = [spares.get(buffer, buffer) for buffer in program.outputs]
+    program.results += [Array(spares[buffer], shape) for buffer, shape in program.inputs if buffer in spares]
+
+
+def _log_patches(program: Program) -> list[tuple[Loop, Store]]:
+    """Before each patch, save what it will overwrite."""
+    inputs = [array.buffer for array in program.inputs]
+    patches = []
+    body: list[Kernel | Repeat] = []
+    for step in program.body:
+        loop = step.members[0] if isinstance(step, Kernel) else None
+        if isinstance(loop, Loop) and loop.commits == "patch":
+            (store,) = loop.statements
+            assert isinstance(store, Store)
+            patches.append((loop, store))
+            count = len(program.results)
+            program.undo_logs.append(UndoLog(inputs.index(store.place.buffer), count, count + 1))
+            shape = tuple(axis.extent for axis in loop.axes)
+            offset = flat_offset([axis.expr for axis in loop.axes], shape)
+            saves = []
+            for value in (_as_value(store.place.offset), store.place):
+                program.results.append(Array(Buffer(value.dtype, loop.positions, "result"), shape))
+                saves.append(Store(Load(program.results[-1].buffer, offset), value))
+            body.append(Kernel([Loop(loop.axes, tuple(saves), loop.axes[0] if loop.axes else None)]))
+        body.append(step)
+    program.body = body
+    return patches
+
+
+def _as_value(offset: Expr) -> Value:
+    lookups = lookups_in(offset)
+    value: Value = Integer(substitute(offset, dict.fromkeys(lookups, 0)))
+    for lookup in lookups:
+        value = compute(add, value, compute(mul, lookup.value, Integer(coefficient(offset, lookup))))
+    return value

@@ -1,0 +1,1 @@
+"""Runs a graph as compiled segments, with steps on the host between them."""

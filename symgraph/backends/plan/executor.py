@@ -1,0 +1,109 @@
+"""Runs the steps of a plan. Control flow that depends on data is driven from here, over plans of its own."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from symgraph.backends.interface import Array, Executable, KernelInfo, Options, Watched
+from symgraph.backends.plan.device import Device, on_host
+from symgraph.backends.plan.partition import partition
+from symgraph.backends.plan.segment import Segment
+from symgraph.backends.watching import HostWatch
+from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_node
+from symgraph.ops.branch import Branch
+from symgraph.ops.scan import Scan
+
+
+def make_plan(graph: Graph, options: Options, device: Device) -> Executable:
+    steps = partition(graph, [graph.inputs[position] for position in options.updates.values()])
+    return Segment(graph, options, device) if steps == [graph] else Plan(graph, steps, options, device)
+
+
+class Plan:
+    """The `Executable` for a graph that has steps on the host."""
+
+    def __init__(self, graph: Graph, steps: Sequence[Graph | Apply], options: Options, device: Device) -> None:
+        self.graph, self.steps, self.options, self.device = graph, steps, options, device
+        self._seconds: dict[Apply, float] = defaultdict(float)
+        self._parts: dict[Graph | Apply, list[Executable]] = {}
+        inner = replace(options, updates={})
+        for step in steps:
+            if step is steps[-1]:
+                updates = {k: step.inputs.index(graph.inputs[position]) for k, position in options.updates.items()}
+                assert isinstance(step, Graph)
+                self._parts[step] = [Segment(step, replace(options, updates=updates), device)]
+            elif isinstance(step, Graph):
+                self._parts[step] = [Segment(step, inner, device)]
+            elif isinstance(step.op, Scan | Branch):
+                self._parts[step] = [make_plan(body, inner, device) for body in step.op.graphs]
+            else:
+                self._parts[step] = []
+                device.announce_host_step(str(step.op))
+        last_reader = {variable: step for step in steps for variable in step.inputs}
+        self._dead_after: dict[Graph | Apply, list[Variable]] = defaultdict(list)
+        for variable, step in last_reader.items():
+            self._dead_after[step].append(variable)
+
+    def run(self, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
+        watch = None if self.options.watch == "off" else HostWatch(strict=self.options.watch == "strict")
+        values = dict(zip(self.graph.inputs, arguments, strict=True))
+        for step in self.steps[:-1]:
+            given = [v.data if isinstance(v, Constant) and v not in values else values[v] for v in step.inputs]
+            if isinstance(step, Graph):
+                results = _run_part(self._parts[step][0], given, watch)
+            else:
+                results = self._run_node(step, given, watch)
+            values.update(zip(step.outputs, results, strict=True))
+            for variable in self._dead_after[step]:
+                values.pop(variable, None)
+        last = self.steps[-1]
+        outputs, watched = self._parts[last][0].run([values[variable] for variable in last.inputs])
+        if watch is None or watched is None:
+            return outputs, None
+        watch.include(watched)
+        return outputs, Watched(watched.magnitudes, watch.suspicious, watch.largest, watch.host_results, watched.undo)
+
+    def _run_node(self, node: Apply, values: list[Array], watch: HostWatch | None) -> Sequence[Array]:
+        op, parts = node.op, self._parts[node]
+        if isinstance(op, Scan):
+            op.check_steps(node, [value.shape for value in values], int(values[0]))
+            return op.run(node, values, lambda step: _run_part(parts[0], step, watch), self.device.stack)
+        if isinstance(op, Branch):
+            condition = np.asarray(values[0])
+            if watch is not None:
+                watch.see(node, [condition], [])
+            return _run_part(parts[0 if condition else 1], values[1:], watch)
+        start, arrays = time.perf_counter(), on_host(values)
+        with np.errstate(all="ignore"):
+            results = evaluate_node(node, arrays)
+        self._seconds[node] += time.perf_counter() - start
+        if watch is not None:
+            watch.see(node, arrays, results)
+        return results
+
+    def shortcut(self) -> None:
+        return None
+
+    def kernels(self) -> list[KernelInfo]:
+        infos = []
+        for step in self.steps:
+            if isinstance(step, Apply):
+                infos.append(KernelInfo(str(step.op), "host", [step], self._seconds[step] * self.options.profile))
+            infos += [info for part in self._parts[step] for info in part.kernels()]
+        native = iter(range(len(infos)))
+        return [info._replace(name=f"kernel {next(native)}") if info.place == "native" else info for info in infos]
+
+    def source(self) -> str:
+        return "\n".join(part.source() for step in self.steps for part in self._parts[step])
+
+
+def _run_part(part: Executable, arguments: Sequence[Array], watch: HostWatch | None) -> list[Array]:
+    outputs, watched = part.run(arguments)
+    if watch is not None and watched is not None:
+        watch.include(watched)
+    return outputs

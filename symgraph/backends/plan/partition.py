@@ -1,0 +1,103 @@
+"""Cuts a graph into segments that can be compiled whole, and the nodes between them that run on the host."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from symgraph.backends.loops.lowering import PATCHES, rule_for
+from symgraph.backends.loops.shapes import is_integer_scalar, size_positions, sizing_inputs
+from symgraph.backends.loops.text import has_code
+from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scan import Scan
+from symgraph.ops.views import ShapeReader
+
+_DEEPEST_NATIVE_SCAN = 16  # SG_MAX_LOOP_DEPTH
+
+
+def is_native(node: Apply, depth: int = 0) -> bool:
+    op = node.op
+    if isinstance(op, Elemwise):
+        return has_code(op.scalar, op.operand_dtypes(node)[-1])
+    if not isinstance(op, Scan):
+        return rule_for(op) is not None or isinstance(op, PATCHES)
+    if op.until or depth >= _DEEPEST_NATIVE_SCAN or not all(is_native(inner, depth + 1) for inner in op.body.nodes):
+        return False
+    # Every step must have the same shapes.
+    fixed_from = op.n_sequences + op.n_states
+    return not any(_stages(op.body, set()).values()) and all(k >= fixed_from for k in sizing_inputs(op.body))
+
+
+def _has_effects(node: Apply) -> bool:
+    op = node.op
+    if isinstance(op, Nested) and any(_has_effects(inner) for graph in op.graphs for inner in graph.nodes):
+        return True
+    return not isinstance(op, Primitive) or op.has_effects
+
+
+def _stages(graph: Graph, on_host: set[Apply]) -> dict[Apply, int]:
+    """For each node, the earliest segment that it can be in or, on the host, follow."""
+    stages: dict[Apply, int] = {}
+    ready: dict[Variable, int] = defaultdict(int)  # the first segment that can read it
+    computed: set[Variable] = set()  # by a segment, as opposed to given to it
+    foreseen: set[Variable] = set()  # before the segment that computes it is launched
+    latest_effect = 0
+
+    def is_foreseen(variable: Variable, stage: int) -> bool:
+        if variable in computed and ready[variable] == stage:
+            return variable in foreseen
+        return isinstance(variable, Constant) or is_integer_scalar(variable)
+
+    for node in graph.nodes:
+        stage = max((ready[variable] for variable in node.inputs), default=0)
+        if node in on_host:
+            if _has_effects(node):
+                stage = latest_effect = max(stage, latest_effect)
+            ready.update(dict.fromkeys(node.outputs, stage + 1))
+        else:
+            if not all(is_foreseen(node.inputs[position], stage) for position in size_positions(node)):
+                stage += 1
+            from_sizes = not isinstance(node.op, Nested) and all(is_foreseen(v, stage) for v in node.inputs)
+            if from_sizes or isinstance(node.op, ShapeReader):
+                foreseen.update(node.outputs)
+            computed.update(node.outputs)
+            ready.update(dict.fromkeys(node.outputs, stage))
+        stages[node] = stage
+    return stages
+
+
+def partition(graph: Graph, state: Iterable[Variable] = ()) -> list[Graph | Apply]:
+    """The steps, in order. The last is a segment that reads `state` and has exactly the graph's outputs."""
+    on_host = {node for node in graph.nodes if not is_native(node)}
+    stages = _stages(graph, on_host)
+    last = max((stage + (node in on_host) for node, stage in stages.items()), default=0)
+    if last == 0:
+        return [graph]
+    _delay_patches(graph, stages, on_host, last)
+    members: list[list[Apply]] = [[] for _ in range(last + 1)]
+    crossing = set(graph.outputs)
+    for node, stage in stages.items():
+        members[stage].append(node)
+        crossing.update(v for v in node.inputs if node in on_host or (v.owner in stages and stages[v.owner] < stage))
+    steps: list[Graph | Apply] = []
+    for stage, nodes in enumerate(members):
+        native = [node for node in nodes if node not in on_host]
+        made = [output for node in native for output in node.outputs]
+        outputs = graph.outputs if stage == last else [variable for variable in made if variable in crossing]
+        read = [*(variable for node in native for variable in node.inputs), *outputs, *(state if stage == last else ())]
+        own = set(made)
+        inputs = [v for v in dict.fromkeys(read) if v not in own and not isinstance(v, Constant)]
+        if outputs or stage == last:
+            steps.append(Graph(inputs, outputs))
+        steps += [node for node in nodes if node in on_host]
+    return steps
+
+
+def _delay_patches(graph: Graph, stages: dict[Apply, int], on_host: set[Apply], last: int) -> None:
+    """Indexed updates move to the last segment, which alone may write state in place."""
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, PATCHES):
+            readers = graph.readers.get(node.out, [])
+            if all(reader not in on_host and isinstance(reader.op, PATCHES) for reader in readers):
+                stages[node] = min((stages[reader] for reader in readers), default=last)
