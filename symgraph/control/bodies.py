@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable, substitute
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import ShapeReader
+
+_DEAR = 20  # the cost of an exp
 
 
 def descendants(nodes: Iterable[Apply], sources: Iterable[Variable]) -> set[Variable]:
@@ -28,6 +31,28 @@ def closed(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Graph:
     """A copy of the graph from `inputs` to `outputs`, on new inputs that have no owner."""
     fresh = [variable.type(variable.name) for variable in inputs]
     return Graph(fresh, substitute(outputs, dict(zip(inputs, fresh, strict=True))))
+
+
+def rebuild(node: Apply, new: dict[Variable, Variable], transform: Callable[[Graph], Graph] | None = None) -> None:
+    """Enter in `new` the node's outputs on its inputs from `new`, with `transform` applied to any graphs it holds."""
+    inputs, op = [new.get(variable, variable) for variable in node.inputs], node.op
+    if isinstance(op, Nested) and transform is not None:
+        graphs = [transform(inner) for inner in op.graphs]
+        op = op if graphs == list(op.graphs) else op.with_graphs(graphs)
+    if op is not node.op or inputs != node.inputs:
+        for old, output in zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True):
+            new.setdefault(old, output)
+
+
+def with_outputs_from(graph: Graph, new: dict[Variable, Variable]) -> Graph:
+    """The graph with its outputs looked up in `new`; `graph` itself if none has changed."""
+    outputs = tuple(new.get(variable, variable) for variable in graph.outputs)
+    return graph if outputs == graph.outputs else Graph(graph.inputs, outputs)
+
+
+def is_dear_function(node: Apply) -> bool:
+    """Whether the node is elementwise, and costs more than storing its result and reading that back."""
+    return isinstance(node.op, Elemwise) and node.op.scalar.cost >= _DEAR
 
 
 def has_effects(node: Apply) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.control.bodies import closed, free_variables
-from symgraph.graph import Apply, Graph, Nested, Primitive, Variable, describe, inheriting
+from symgraph.control.bodies import closed, free_variables, rebuild, with_outputs_from
+from symgraph.graph import Apply, Graph, Primitive, Variable, describe, inheriting
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import as_variable
 from symgraph.ops.views import with_pattern
@@ -102,18 +102,15 @@ class _Region:
 def make_lazy(graph: Graph, pinned: Callable[[Apply], bool] | None = None) -> Graph:
     """Turn each ifelse into a Branch that holds the work that only one side needs. `pinned` nodes are not moved."""
     sides = _find_sides(graph, pinned) if any(isinstance(node.op, IfElse) for node in graph.nodes) else {}
-    new: dict[Variable, Variable] = {}
+    new = {variable: variable for variable in graph.inputs}
     for node in graph.nodes:
-        inputs, op = [new.get(variable, variable) for variable in node.inputs], node.op
-        if isinstance(op, Nested):
-            graphs = [make_lazy(inner) for inner in op.graphs]
-            op = op if graphs == list(op.graphs) else op.with_graphs(graphs)
-        elif isinstance(op, IfElse):
+        if isinstance(node.op, IfElse):
             op, inputs = _branch(node, sides[node], new)
-        if op is not node.op or inputs != node.inputs:
-            pairs = zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True)
-            new.update((old, output) for old, output in pairs if old not in graph.inputs)
-    return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs]) if new else graph
+            for old, output in zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True):
+                new.setdefault(old, output)
+        else:
+            rebuild(node, new, make_lazy)
+    return with_outputs_from(graph, new)
 
 
 def _find_sides(graph: Graph, pinned: Callable[[Apply], bool] | None) -> dict[Apply, tuple[_Region, _Region]]:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 
-from symgraph.control.bodies import descendants
+from symgraph.control.bodies import descendants, rebuild, with_outputs_from
 from symgraph.control.conditional import make_lazy
 from symgraph.control.equivalence import Numbering
 from symgraph.control.transient import Alias, Marker
 from symgraph.gradient.backward import backpropagate
 from symgraph.gradient.deferred import Gradient, Request
 from symgraph.gradient.markers import Barrier, Override, is_barrier
-from symgraph.graph import Apply, Constant, Graph, Nested, Variable, inheriting, substitute, toposort
+from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, substitute, toposort
 from symgraph.ops.constants import like
 from symgraph.ops.views import conform, zeros_like
 
@@ -27,22 +27,6 @@ def expand_gradients(graph: Graph, stabilize: Stabilize | None = None) -> Graph:
     return _without_markers(_Expansion(graph, stabilize).run())
 
 
-def _rebuild(node: Apply, new: dict[Variable, Variable], transform: Callable[[Graph], Graph]) -> None:
-    """Enter in `new` the node's outputs on new inputs, with `transform` applied to any graphs that it holds."""
-    inputs, op = [new.get(variable, variable) for variable in node.inputs], node.op
-    if isinstance(op, Nested):
-        graphs = [transform(inner) for inner in op.graphs]
-        op = op if graphs == list(op.graphs) else op.with_graphs(graphs)
-    if op is not node.op or inputs != node.inputs:
-        for old, output in zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True):
-            new.setdefault(old, output)
-
-
-def _replaced(graph: Graph, new: dict[Variable, Variable]) -> Graph:
-    outputs = tuple(new.get(variable, variable) for variable in graph.outputs)
-    return graph if outputs == graph.outputs else Graph(graph.inputs, outputs)
-
-
 def _without_markers(graph: Graph) -> Graph:
     new = {variable: variable for variable in graph.inputs}
     for node in graph.nodes:
@@ -50,8 +34,8 @@ def _without_markers(graph: Graph) -> Graph:
             for output, value in zip(node.outputs, node.inputs, strict=False):
                 new.setdefault(output, new.get(value, value))
         else:
-            _rebuild(node, new, _without_markers)
-    return _replaced(graph, new)
+            rebuild(node, new, _without_markers)
+    return with_outputs_from(graph, new)
 
 
 class _Expansion:
@@ -74,11 +58,11 @@ class _Expansion:
     def run(self) -> Graph:
         for node in self.graph.nodes:
             if not isinstance(node.op, Gradient):
-                _rebuild(node, self.new, lambda inner: _Expansion(inner, self.stabilize).run())
+                rebuild(node, self.new, lambda inner: _Expansion(inner, self.stabilize).run())
             elif group := self.groups.pop(node.op.split(node.inputs)._replace(wrt=()), None):
                 self._expand(group)
             self.lasting_now.update(self.new.get(output, output) for output in node.outputs if output in self.lasting)
-        return _replaced(self.graph, self.new)
+        return with_outputs_from(self.graph, self.new)
 
     def _expand(self, group: Sequence[Apply]) -> None:
         requests = [node.op.split([self.new.get(v, v) for v in node.inputs]) for node in group]  # type: ignore[attr-defined]
@@ -160,7 +144,7 @@ class _Forward:
                 source = node.inputs[1 if node.out in overrides else 0]
                 self.new[node.out] = self.new.get(source, source)
             else:
-                _rebuild(node, self.new, lambda inner: inner)
+                rebuild(node, self.new)
             for output in node.outputs:
                 if output in cuts:
                     self.new.pop(output, None)

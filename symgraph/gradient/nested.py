@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from symgraph.control.bodies import closed, descendants, has_effects, ragged, varying
+from symgraph.control.bodies import closed, descendants, has_effects, is_dear_function, ragged, varying
 from symgraph.control.conditional import make_lazy
 from symgraph.gradient.summation import as_scatter, sum_terms
 from symgraph.graph import Apply, Graph, Primitive, Variable, is_float, toposort
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import constant, like, scalar_value
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.products import MatMul
 from symgraph.ops.scalar.arithmetic import add, sub
 from symgraph.ops.scalar.logic import eq, maximum, switch
@@ -30,9 +29,6 @@ from symgraph.ops.views import (
 
 Gradients = Sequence[Variable | None]
 Backpropagate = Callable[..., list[Variable | None]]
-
-# An elementwise function of at least this cost is stored for the backward loop rather than computed again.
-_DEAR = 20
 
 
 def _float_dtype(variable: Variable) -> str:
@@ -182,9 +178,9 @@ def _worth_saving(op: Scan, backward_outputs: Sequence[Variable]) -> list[Variab
 
 
 def _is_dear(node: Apply) -> bool:
-    if isinstance(node.op, Elemwise):
-        return node.op.scalar.cost >= _DEAR
-    return has_effects(node) or type(node.op).expand is not Primitive.expand if isinstance(node.op, Primitive) else True
+    if not isinstance(node.op, Primitive) or has_effects(node):
+        return True
+    return is_dear_function(node) or type(node.op).expand is not Primitive.expand
 
 
 def _run_saving(node: Apply, op: Scan, saved: Sequence[Variable]) -> tuple[Variable, Sequence[Variable]]:

@@ -1,0 +1,32 @@
+"""Making loops fast: as little as possible is done step by step, and as little as possible is stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from symgraph.graph import Graph, Nested
+from symgraph.rewrites.engine import Firing, Rule, rewrite
+from symgraph.rewrites.loops import hoisting, results, sinking
+from symgraph.rewrites.loops.sharing import merge_loops, prune_loops
+
+__all__ = ["LOOP_RULES", "optimize_loops"]
+
+_READING = [results.last_step, results.length_of_row]
+# For one node, rules are tried in this order.
+LOOP_RULES = [
+    *_READING,
+    hoisting.hoist_invariants,
+    sinking.sink_accumulations,
+    hoisting.hoist_sequence_work,
+    sinking.sink_products,
+]
+
+
+def optimize_loops(graph: Graph, chosen: Sequence[Rule], simplifying: Sequence[Rule], log: list[Firing]) -> Graph:
+    """Apply those of `LOOP_RULES` that are `chosen`, with the `simplifying` rules to tidy up between them."""
+    if not chosen or not any(isinstance(node.op, Nested) for node in graph.nodes):
+        return graph
+    # Loops are merged while they are still alike, and pruned before any work is moved for an output that none reads.
+    graph = rewrite(merge_loops(graph), [*simplifying, *(rule for rule in chosen if rule in _READING)], log)
+    graph = rewrite(prune_loops(merge_loops(graph)), [*simplifying, *chosen], log)
+    return prune_loops(graph)

@@ -1,0 +1,177 @@
+"""Moving work to after the loop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from symgraph.control.bodies import ragged
+from symgraph.gradient.summation import is_zeros
+from symgraph.graph import Apply, Constant, Variable, inheriting, substitute, toposort
+from symgraph.ops.products import MatMul, matmul, transposed
+from symgraph.ops.reduction import Reduce, reduce
+from symgraph.ops.scalar.arithmetic import add, neg
+from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scan import Scan
+from symgraph.ops.views import DimShuffle, Rebroadcast, with_pattern
+from symgraph.rewrites.engine import Context, rule
+from symgraph.rewrites.loops.batching import batched, is_shared_product, merge_steps, repeated
+from symgraph.rewrites.loops.editing import Built, Loop, State
+from symgraph.rewrites.loops.hoisting import TAGS, fixed_values
+from symgraph.rewrites.simplify.matching import lengths
+
+
+def _is_view(node: Apply) -> bool:
+    return isinstance(node.op, DimShuffle | Rebroadcast)
+
+
+def _is_linear(node: Apply) -> bool:
+    """Whether the sum over the steps can be taken before the node."""
+    is_sum = isinstance(node.op, Reduce) and node.op.kind == "sum"
+    return is_sum or _is_view(node) or node.op in (neg, CASTS["float32"], CASTS["float64"])
+
+
+def _behind(variable: Variable, test: Callable[[Apply], bool]) -> Variable:
+    while variable.owner is not None and test(variable.owner):
+        variable = variable.owner.inputs[0]
+    return variable
+
+
+class _Stacks:
+    """The stacks of variables of the body, once the loop has run. A view is stacked as what it is a view of."""
+
+    def __init__(self, loop: Loop, context: Context) -> None:
+        self.loop, self.fixed = loop, fixed_values(loop)
+        self.stacks = {row: loop.visited(outer, lengths(context)) for row, outer in loop.sequences.items()}
+
+    def is_kept(self, variable: Variable) -> bool:
+        return variable in self.stacks or variable in self.loop.rows
+
+    def keep(self, variable: Variable) -> None:
+        base = _behind(variable, _is_view)
+        if not (self.is_kept(base) or base in self.fixed or isinstance(base, Constant)):
+            self.loop.rows.append(base)
+
+    def build(self) -> Built:
+        built = self.loop.build()
+        self.stacks = {**built.stacks, **self.stacks}
+        return built
+
+    def of(self, variable: Variable) -> Variable:
+        if variable in self.fixed or isinstance(variable, Constant):
+            return repeated(self.fixed.get(variable, variable), self.loop.steps)
+        for node in toposort([variable], stop={*self.stacks, *self.fixed}):
+            stack = batched(node, self.stacks, self.fixed)
+            assert stack is not None
+            self.stacks[node.out] = stack
+        return self.stacks[variable]
+
+
+@rule(Scan, tags=TAGS)
+def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
+    """A weight's gradient, summed step by step, is one product over the stacked rows. A bias's is one sum.
+
+    Only derivatives are regrouped: a sum that the user wrote keeps its order.
+    """
+    loop = Loop(node)
+    if loop.op.until or not node.origin.gradient:
+        return None
+    body, uneven = loop.op.body, ragged(loop.op)
+    uses = Counter([*body.outputs, *(variable for inner in body.nodes for variable in inner.inputs)])
+    totals = {state: terms for state in loop.states if (terms := _terms_added(loop, state, uses))}
+    stacks = _Stacks(loop, context)
+
+    sunk: set[Variable] = set()
+    bases = {term: _behind(term, _is_linear) for terms in totals.values() for term in terms}
+    for term, base in bases.items():
+        if _is_product(base) and base not in stacks.fixed and uses[base] == 1:
+            assert base.owner is not None
+            if uneven.isdisjoint(base.owner.inputs):
+                sunk.add(term)
+                for operand in base.owner.inputs:
+                    stacks.keep(operand)
+    sunk.update(term for term, base in bases.items() if stacks.is_kept(base))
+    if not sunk:
+        return None
+
+    initials = {state: loop.states[state].initial for state in totals}
+    for state, terms in totals.items():
+        if sunk.issuperset(terms):
+            del loop.states[state]
+        elif not sunk.isdisjoint(terms):
+            loop.states[state] = State(initials[state], add(state, *(term for term in terms if term not in sunk)))
+    built = stacks.build()
+    for state, terms in totals.items():
+        sums = [_summed(term, bases[term], stacks) for term in terms if term in sunk]
+        rest = built.finals.get(state, initials[state])
+        built.finals[state] = add(*sums) if is_zeros(rest) else add(rest, *sums)
+    return loop.replacement(built)
+
+
+def _terms_added(loop: Loop, state: Variable, uses: Counter[Variable]) -> list[Variable]:
+    """What a step adds to a state that is a running total and that nothing reads. Otherwise, no terms."""
+    new = loop.states[state].new
+    if uses[state] != 1 or uses[new] != 1:
+        return []
+    terms, unsplit = [], [new]
+    while unsplit:
+        term = unsplit.pop()
+        if term.owner is not None and term.owner.op == add and uses[term] == 1:
+            if all(operand.type == state.type for operand in term.owner.inputs):
+                unsplit += term.owner.inputs
+                continue
+        terms.append(term)
+    return [term for term in reversed(terms) if term is not state] if state in terms else []
+
+
+def _is_product(variable: Variable) -> bool:
+    return variable.owner is not None and isinstance(variable.owner.op, MatMul) and variable.ndim == 2
+
+
+def _summed(term: Variable, base: Variable, stacks: _Stacks) -> Variable:
+    if base in stacks.stacks:
+        return reduce("sum", stacks.of(term), 0)
+    assert base.owner is not None
+    a, b = map(stacks.of, base.owner.inputs)
+    with inheriting(base.owner.origin):
+        total = with_pattern(matmul(transposed(merge_steps(transposed(a))), merge_steps(b)), base.broadcastable)
+    return substitute([term], {base: total})[0]
+
+
+@rule(Scan, tags=TAGS)
+def sink_products(node: Apply, context: Context) -> list[Variable] | None:
+    """An output that multiplies by a fixed matrix, and that no later step reads, is computed for all steps at once."""
+    loop = Loop(node)
+    if loop.op.until:
+        return None
+    stacks, uneven = _Stacks(loop, context), ragged(loop.op)
+    staying = {*loop.op.body.inputs, *stacks.fixed, *loop.read_by(state.new for state in loop.states.values())}
+    tails = {row: _tail(row, staying, stacks.fixed, uneven) for row in loop.rows}
+    sunk = {row: tail for row, tail in tails.items() if tail}
+    if not sunk:
+        return None
+    loop.rows = [row for row in loop.rows if row not in sunk]
+    for tail in sunk.values():
+        made = {inner.out for inner in tail}
+        for variable in (variable for inner in tail for variable in inner.inputs if variable not in made):
+            stacks.keep(variable)
+    built = stacks.build()
+    built.stacks.update({row: stacks.of(row) for row in sunk})
+    return loop.replacement(built)
+
+
+def _tail(
+    row: Variable, staying: set[Variable], fixed: dict[Variable, Variable], uneven: set[Variable]
+) -> Sequence[Apply]:
+    """The nodes from the first products on that only `row` needs, if they can all be done for all steps at once."""
+    tail: list[Apply] = []
+    made: set[Variable] = set()
+    for node in toposort([row], stop=staying):
+        if is_shared_product(node, fixed) or not made.isdisjoint(node.inputs):
+            changing = [v for v in node.inputs if v not in fixed and not isinstance(v, Constant)]
+            trial = {v: v.type.clone(broadcastable=(False, *v.broadcastable))() for v in changing}
+            if not uneven.isdisjoint(node.inputs) or batched(node, trial, fixed) is None:
+                return []
+            tail.append(node)
+            made.add(node.out)
+    return tail
