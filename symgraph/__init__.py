@@ -1,83 +1,75 @@
-"""symgraph: a symbolic graph compiler that explains NaNs."""
+"""symgraph: a symbolic graph compiler that explains NaNs.
 
+Only the flags and the graph are imported at once. Each other name loads its package when it is first used.
+"""
+
+# ruff: noqa: F401
 import importlib as _importlib
-import typing as _typing
+from collections.abc import Mapping as _Mapping
+from typing import TYPE_CHECKING
+from typing import Any as _Any
 
-from symgraph import gradient, guard, printing, tensor
-from symgraph.analysis.symbolic import from_sympy, latex, to_sympy
-from symgraph.compile import (
-    CompareMode,
-    In,
-    Mode,
-    NanGuardMode,
-    Out,
-    SharedVariable,
-    UnusedInputError,
-    function,
-    get_default_mode,
-    get_mode,
-    shared,
-)
-from symgraph.control import OpFromGraph, OrderedUpdates, foldl, foldr, ifelse, reduce, scan, until
-from symgraph.control import map as map  # public, but `import *` must not hide the builtin
 from symgraph.flags import config
-from symgraph.gradient import Lop, Rop, clone, grad
-from symgraph.graph import Apply, Constant, MissingInputError, Op, Variable
-from symgraph.guard import NanGuardError
-from symgraph.ops.foreign import as_op
-from symgraph.printing import debugprint, pp, pydotprint, to_networkx
-from symgraph.rewrites.auditing import audit
+from symgraph.graph import Apply, Constant, MissingInputError, Op, SharedVariable, Variable
+from symgraph.graph import extends_variable as _extends_variable
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Apply",
-    "CompareMode",
-    "Constant",
-    "In",
-    "Lop",
-    "MissingInputError",
-    "Mode",
-    "NanGuardError",
-    "NanGuardMode",
-    "Op",
-    "OpFromGraph",
-    "OrderedUpdates",
-    "Out",
-    "Rop",
-    "SharedVariable",
-    "UnusedInputError",
-    "Variable",
-    "as_op",
-    "audit",
-    "clone",
-    "config",
-    "debugprint",
-    "foldl",
-    "foldr",
-    "from_sympy",
-    "function",
-    "get_default_mode",
-    "get_mode",
-    "grad",
-    "gradient",
-    "guard",
-    "ifelse",
-    "latex",
-    "pp",
-    "printing",
-    "pydotprint",
-    "reduce",
-    "scan",
-    "shared",
-    "tensor",
-    "to_networkx",
-    "to_sympy",
-    "until",
-]
+_PACKAGES = ("compat", "compile", "distributed", "gradient", "guard", "printing", "tensor")
+_EXPORTS = {
+    "analysis.symbolic": ("from_sympy", "latex", "to_sympy"),
+    "compile": ("In", "Out", "UnusedInputError", "function"),
+    "compile.mode": ("CompareMode", "Mode", "NanGuardMode", "get_default_mode", "get_mode"),
+    "control": ("OpFromGraph", "OrderedUpdates", "foldl", "foldr", "ifelse", "map", "reduce", "scan", "until"),
+    "gradient": ("Lop", "Rop", "clone", "grad"),
+    "graph.shared": ("shared",),
+    "guard": ("NanGuardError",),
+    "ops.foreign": ("as_op",),
+    "printing": ("debugprint", "pp", "pydotprint", "to_networkx"),
+    "rewrites.auditing": ("audit",),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = ["Apply", "Constant", "MissingInputError", "Op", "SharedVariable", "Variable", "config"]
+__all__ += [name for name in _HOMES if name != "map"]  # `import *` must not hide the builtin
+
+if TYPE_CHECKING:  # the same names, for editors and type checkers
+    from symgraph.analysis.symbolic import from_sympy, latex, to_sympy
+    from symgraph.compile import In, Out, UnusedInputError, function
+    from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_default_mode, get_mode
+    from symgraph.control import OpFromGraph, OrderedUpdates, foldl, foldr, ifelse, map, reduce, scan, until
+    from symgraph.gradient import Lop, Rop, clone, grad
+    from symgraph.graph.shared import shared
+    from symgraph.guard import NanGuardError
+    from symgraph.ops.foreign import as_op
+    from symgraph.printing import debugprint, pp, pydotprint, to_networkx
+    from symgraph.rewrites.auditing import audit
 
 
-def __getattr__(name: str) -> _typing.Any:
-    if name in ("compat", "distributed"):  # imported at their first use
+def __getattr__(name: str) -> _Any:
+    if name not in _HOMES and name not in _PACKAGES:
+        raise AttributeError(f"module 'symgraph' has no attribute {name!r}")
+    if name in _PACKAGES:
         return _importlib.import_module(f"symgraph.{name}")
-    raise AttributeError(f"module 'symgraph' has no attribute {name!r}")
+    _importlib.import_module("symgraph.tensor")  # gives variables their methods
+    globals()[name] = getattr(_importlib.import_module(f"symgraph.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_PACKAGES})
+
+
+@_extends_variable
+class _NeedingUpperLayers:
+    def eval(self: _Any, inputs_to_values: _Mapping[_Any, _Any] | None = None) -> _Any:
+        """The variable's value, given values for its inputs, which may be keyed by name. It is computed on NumPy."""
+        from symgraph.compile.evaluating import evaluate
+
+        return evaluate(self, inputs_to_values or {})
+
+    def _repr_svg_(self: _Any) -> str | None:
+        """Jupyter shows a small expression as a picture."""
+        from symgraph.printing.pictures import small_svg
+
+        return small_svg(self, [self])

@@ -24,6 +24,11 @@ class Binder:
 
     def __init__(self, inputs: Sequence[In], title: str, on_device: bool) -> None:
         self.inputs, self.title, self.on_device = inputs, title, on_device
+        self._scalars = [
+            (position, np.dtype(entry.variable.dtype), _safe_ranges(entry))
+            for position, entry in enumerate(inputs)
+            if entry.variable.ndim == 0 and not entry.strict
+        ]
 
     def bind(self, positional: Sequence[Any], keywords: Mapping[str, Any], trusted: bool) -> list[Array]:
         if keywords or len(positional) != len(self.inputs):
@@ -80,11 +85,7 @@ class Binder:
 
     def accepting_numbers(self, shortcut: Shortcut) -> Shortcut:
         """`shortcut`, which takes only arrays, extended to the plain numbers that `bind` would surely accept."""
-        scalars = [
-            (position, np.dtype(entry.variable.dtype), _safe_ranges(entry))
-            for position, entry in enumerate(self.inputs)
-            if entry.variable.ndim == 0 and not entry.strict
-        ]
+        scalars = self._scalars
         if not scalars:
             return shortcut
         count, array = len(self.inputs), np.array

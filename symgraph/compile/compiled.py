@@ -21,7 +21,6 @@ from symgraph.compile.theano_view import FunctionGraph, Maker
 from symgraph.flags import config
 from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, serial
 from symgraph.guard import Comparer, Guard, Subject
-from symgraph.printing.pictures import small_svg
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Settings, prepare
 
@@ -272,6 +271,8 @@ class Function:
 
     def _repr_svg_(self) -> str | None:
         """Jupyter shows a small function as a picture."""
+        from symgraph.printing.pictures import small_svg
+
         return small_svg(self.graph, self.graph.outputs)
 
     def __repr__(self) -> str:

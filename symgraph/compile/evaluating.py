@@ -8,20 +8,17 @@ from typing import Any
 from symgraph.compile.compiled import Function, function
 from symgraph.compile.mode import get_default_mode
 from symgraph.flags import config
-from symgraph.graph import Variable, extends_variable, leaves
+from symgraph.graph import Variable, leaves
 
 
-@extends_variable
-class _Eval:
-    def eval(self: Any, inputs_to_values: Mapping[Variable | str, Any] | None = None) -> Any:
-        """The variable's value, given values for its inputs, which may be keyed by name. It is computed on NumPy."""
-        values = {_input_for(self, key): value for key, value in (inputs_to_values or {}).items()}
-        key = (tuple(values), tuple(config.to_dict().values()))
-        cached_key, compiled = vars(self).get("_eval_cache", (None, None))
-        if cached_key != key:
-            compiled = _compile(list(values), self)
-            self._eval_cache = key, compiled
-        return compiled(*values.values())
+def evaluate(output: Variable, inputs_to_values: Mapping[Variable | str, Any]) -> Any:
+    values = {_input_for(output, key): value for key, value in inputs_to_values.items()}
+    key = (tuple(values), tuple(config.to_dict().values()))
+    cached_key, compiled = vars(output).get("_eval_cache", (None, None))
+    if cached_key != key:
+        compiled = _compile(list(values), output)
+        vars(output)["_eval_cache"] = key, compiled
+    return compiled(*values.values())
 
 
 def _compile(inputs: list[Variable], output: Variable) -> Function:

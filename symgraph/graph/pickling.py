@@ -17,7 +17,15 @@ import numpy as np
 
 from symgraph.graph.op import Apply, Op, Primitive
 from symgraph.graph.origin import Origin
-from symgraph.graph.serial import VERSION, check_version, find_primitive, is_stored_by_fields, op_fields
+from symgraph.graph.serial import (
+    VERSION,
+    check_version,
+    find_primitive,
+    find_scalar,
+    is_stored_by_fields,
+    op_fields,
+    scalar_name,
+)
 from symgraph.graph.state import Container, state_lock
 from symgraph.graph.traversal import Graph, toposort
 from symgraph.graph.types import TensorType, to_host
@@ -61,6 +69,7 @@ class _Pickling:
 
 def load_leaf(version: int, kind: type[Variable], essential: dict[str, Any]) -> Variable:
     check_version(version, "variable")
+    importlib.import_module("symgraph.tensor")  # gives variables their methods, in a process that only unpickles
     variable = object.__new__(kind)
     Variable.__init__(variable, essential["type"])
     vars(variable).update(essential)
@@ -100,14 +109,17 @@ def load_graph(version: int, ancestry: Any, inputs: Sequence[Reference], outputs
 def _reduce_primitive(op: Primitive, protocol: Any) -> Any:
     if not is_stored_by_fields(op) or not type(op).__module__.startswith("symgraph."):
         return object.__reduce_ex__(op, protocol)
-    return load_primitive, (VERSION, type(op).__name__, type(op).__module__, op_fields(op))
+    fields = op_fields(op)
+    scalars = {key: name for key, value in fields.items() if (name := scalar_name(value)) is not None}
+    others = {key: value for key, value in fields.items() if key not in scalars}
+    return load_primitive, (VERSION, type(op).__name__, type(op).__module__, others, scalars)
 
 
-def load_primitive(version: int, name: str, module: str, fields: dict[str, Any]) -> Primitive:
+def load_primitive(version: int, name: str, module: str, fields: dict[str, Any], scalars: dict[str, str]) -> Primitive:
     check_version(version, "op")
     with contextlib.suppress(ModuleNotFoundError):  # the class may have moved
         importlib.import_module(module)
-    return find_primitive(name, module)(**fields)
+    return find_primitive(name, module)(**fields, **{key: find_scalar(value) for key, value in scalars.items()})
 
 
 def _reduce_container(container: Container) -> tuple[Any, ...]:

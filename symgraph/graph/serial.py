@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import graphlib
+import importlib
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -19,8 +21,10 @@ from symgraph.graph.variable import Constant, TensorVariable, Variable
 
 VERSION = 1
 
-# Records that an op's fields may hold, such as scalar functions, which are stored by name: their class -> the table.
-NAMED_RECORDS: dict[type, Mapping[str, Any]] = {}
+# Stored data names ops and scalar functions, which must be imported before they can be looked up. That is done by
+# this fixed list, and only when loading, so that the graph depends on no layer above it.
+_PACKAGES_WITH_OPS = ("symgraph.ops", "symgraph.control", "symgraph.gradient")
+_SCALAR_MODULE = "symgraph.ops.elemwise"
 
 
 class GraphFormatError(ValueError):
@@ -43,8 +47,33 @@ def op_fields(op: Any) -> dict[str, Any]:
     return {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.init}
 
 
+@functools.cache
+def _import_all_ops() -> None:
+    import pkgutil
+
+    for package in map(importlib.import_module, _PACKAGES_WITH_OPS):
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+
+
+def scalar_name(value: Any) -> str | None:
+    """The name of an entry of the table of scalar functions, or None for anything else."""
+    if type(value).__module__ != _SCALAR_MODULE or not hasattr(value, "name"):
+        return None
+    return value.name if importlib.import_module(_SCALAR_MODULE).SCALARS.get(value.name) is value else None
+
+
+def find_scalar(name: str) -> Any:
+    _import_all_ops()
+    table = importlib.import_module(_SCALAR_MODULE).SCALARS
+    if name not in table:
+        raise GraphFormatError(f"The graph uses the function {name!r:.80}, which is not known here.")
+    return table[name]
+
+
 def find_primitive(name: str, module: str) -> type[Primitive]:
     """An imported Primitive, by name. `module` only settles a tie, so that a class may move."""
+    _import_all_ops()
     kinds = [Primitive]
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -175,8 +204,8 @@ class _Writer:
             position = self.graphs.position(value, value)
             self.nested.add(position)
             return {"graph": position}
-        if type(value) in NAMED_RECORDS and NAMED_RECORDS[type(value)].get(value.name) is value:
-            return {"named": [type(value).__name__, value.name]}
+        if (name := scalar_name(value)) is not None:
+            return {"scalar": name}
         raise TypeError(f"An op holds {value!r:.80}, which cannot be stored as data.")
 
 
@@ -240,7 +269,7 @@ class _Reader:
             "origin": lambda position: _at(self.origins, position),
             "op": self.op,
             "graph": self.graphs.__getitem__,
-            "named": _named_record,
+            "scalar": find_scalar,
         }
         return readers[kind](content)
 
@@ -254,11 +283,3 @@ def _at(rows: Sequence[Any], position: int) -> Any:
 def _location(filename: str, lineno: int, function: str, text: str, *columns: int | None) -> Location:
     start, end = (None if column is None else int(column) for column in columns)
     return Location(str(filename), int(lineno), str(function), str(text), start, end)
-
-
-def _named_record(content: Sequence[str]) -> Any:
-    kind, name = content
-    for record_class, table in NAMED_RECORDS.items():
-        if record_class.__name__ == kind and name in table:
-            return table[name]
-    raise GraphFormatError(f"The graph uses the function {name!r:.80}, which is not known here.")

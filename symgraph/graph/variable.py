@@ -51,6 +51,7 @@ class Variable:
         """A variable of the same kind, type and name, with no owner."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), owner=None, index=0, tag=copy.copy(self.tag))
+        vars(twin).pop("_eval_cache", None)
         return twin
 
     def __repr__(self) -> str:

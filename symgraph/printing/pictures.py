@@ -7,7 +7,7 @@ import shutil
 from itertools import pairwise
 from typing import Any
 
-from symgraph.graph import extends_variable, toposort
+from symgraph.graph import toposort
 from symgraph.printing.diagram import Box, Diagram, diagram
 from symgraph.printing.layout import lay_out
 
@@ -127,12 +127,6 @@ def small_svg(subject: Any, outputs: Any) -> str | None:
         return None
     drawing = diagram(subject)
     return Picture(drawing).svg() if len(drawing.boxes) <= 3 * _LARGEST_DRAWN_UNASKED else None
-
-
-@extends_variable
-class _Jupyter:
-    def _repr_svg_(self: Any) -> str | None:
-        return small_svg(self, [self])
 
 
 def _text(box: Box) -> tuple[str, str]:

@@ -263,8 +263,8 @@ def test_memory_is_steady_over_calls_and_shapes(on_cpu, mode):
     allocated_after(range(2, 50))
     tracemalloc.start()
     try:
-        settled = allocated_after(range(50, 450))
-        assert allocated_after(range(450, 850)) - settled < 20_000
+        settled = allocated_after(range(50, 700))
+        assert allocated_after(range(700, 1100)) - settled < 20_000
     finally:
         tracemalloc.stop()
 
