@@ -72,6 +72,11 @@ def audit_graph(
     if any(risk.node.origin.rules for risk in risks):
         for risk in find_risks(written, _ranges_over_all_calls(written, given, states)):
             as_written.setdefault(_fault(risk), risk)
+        # A rule may recompute what a switch tests, and so hide that the switch protects a derivative.
+        lines = {frames for frames, _, _ in as_written}
+        risks = [
+            r for r in risks if not (r.node.origin.rules and r.node.origin.gradient) or r.node.origin.frames in lines
+        ]
 
     # One finding for an expression, apart from its emptiness: that of its value, if its gradient can fail as well.
     first: dict[tuple[Location, bool], Finding] = {}

@@ -52,7 +52,7 @@ def facts_from(condition: Variable, truth: bool, range_of: Callable[[Variable], 
             relation = name if value else _OPPOSITE[name]
             # Every comparison but != is false for a NaN.
             excludes_nan = value != (name == "neq")
-            for x, y, read_as in ((*inputs, relation), (*reversed(inputs), _MIRRORED[relation])):
+            for x, y, read_as in ((inputs[0], inputs[1], relation), (inputs[1], inputs[0], _MIRRORED[relation])):
                 other = range_of(y)
                 if _is_exact(x, range_of(x)) and _is_exact(y, other):
                     if excludes_nan or not other.may_be_nan:

@@ -10,7 +10,8 @@ from symgraph.analysis.ranges import Ranges
 from symgraph.analysis.shapes import Axis
 from symgraph.graph import Apply, Graph, Variable, is_float
 from symgraph.ops.products import MatMul
-from symgraph.ops.scalar.arithmetic import mul, pow_, sqr, true_div
+from symgraph.ops.scalar.arithmetic import mul, pow_, sqr, sqrt, true_div
+from symgraph.ops.scalar.transcendental import log, log1p
 
 
 class Runaway(NamedTuple):
@@ -32,6 +33,8 @@ def find_runaways(graph: Graph, ranges: Ranges, feedback: Sequence[tuple[Variabl
 
     flow = networkx.DiGraph((new, state) for state, new in feedback)
     for node in graph.nodes:
+        if node.op in (sqrt, log, log1p):  # these damp what passes through them
+            continue
         sources, results = filter(is_unbounded, node.inputs), list(filter(is_unbounded, node.outputs))
         flow.add_edges_from((source, result) for source in sources for result in results)
     for cycle in networkx.strongly_connected_components(flow):

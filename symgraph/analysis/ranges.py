@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from symgraph.analysis.conditions import Facts, facts_from, seen
 from symgraph.analysis.fixed_point import fixed_point
-from symgraph.analysis.interval import Hazard, Interval, Numbers, join_all, padded
+from symgraph.analysis.interval import Hazard, Interval, Numbers, join_all
+from symgraph.analysis.relations import behind_views, related_bound
 from symgraph.analysis.scalar_ranges import Outcome, scalar_range
 from symgraph.analysis.shapes import Axis, equal_lengths, index_axes
-from symgraph.analysis.tensor_ranges import count, opaque_range, tensor_range
+from symgraph.analysis.tensor_ranges import opaque_range, tensor_range
 from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable, describe, inheriting, is_float
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import SCALARS, Elemwise
 from symgraph.ops.gathering import Take
-from symgraph.ops.reduction import Reduce
-from symgraph.ops.scalar.arithmetic import mul, sqr, sub, true_div
+from symgraph.ops.scalar.arithmetic import mul, sqr
 from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import Slice
-from symgraph.ops.views import Dim, DimShuffle, Iota, Movement, Rebroadcast
+from symgraph.ops.views import Dim, DimShuffle, Iota, Movement
 
 __all__ = ["Interval", "Numbers", "Ranges"]
 
@@ -138,6 +135,7 @@ class Ranges:
             return self._nested(node, of)
         elif isinstance(op, Primitive) and len(node.outputs) == 1:
             outcome = tensor_range(node, of, self.numbers)
+            outcome = outcome and (self._related(node, outcome[0], of), outcome[1])
         if outcome is not None:
             self._hazards[node] = outcome[1]
             return [outcome[0]]
@@ -158,37 +156,16 @@ class Ranges:
         interval, hazards = scalar_range(scalar, operands, dtypes, dtype, numbers)
         if scalar.name == "pow" and not is_float(node.inputs[1].dtype):  # a whole power takes any base
             hazards = tuple(hazard for hazard in hazards if hazard.kind != "domain")
-        narrower = self._relation(node, of) if is_float(dtype) else None
-        if narrower is not None and not (both := interval.meet(narrower._replace(may_be_nan=True))).is_empty:
-            interval = both
-        return interval, hazards
+        return self._related(node, interval, of), hazards
+
+    def _related(self, node: Apply, interval: Interval, of: Callable[[Key], Interval]) -> Interval:
+        bound = related_bound(node, of, self.numbers) if is_float(node.out.dtype) else None
+        return interval if bound is None else _narrowed(interval, bound._replace(may_be_nan=True))
 
     def _converted(self, interval: Interval, variable: Variable, dtype: str) -> Interval:
         if variable.dtype == dtype:
             return interval
         return scalar_range(SCALARS[f"cast_{dtype}"], (interval,), (variable.dtype,), dtype, self.numbers)[0]
-
-    def _relation(self, node: Apply, of: Callable[[Key], Interval]) -> Interval | None:
-        """A bound that holds because two operands are related, which their intervals alone do not show."""
-        if node.op == sub and (extreme := _reduction_of(node.inputs[1], node.inputs[0])) in ("max", "min"):
-            return Interval(hi=0.0) if extreme == "max" else Interval(lo=0.0)
-        if node.op != true_div:
-            return None
-        if _reduction_of(node.inputs[1], node.inputs[0]) == "sum" and of(node.inputs[0]).lo >= 0:
-            return Interval(0.0, 1.0)
-        total = _behind_views(node.inputs[0]).owner
-        if total is None or not isinstance(total.op, Reduce) or total.op.kind != "sum":
-            return None
-        x, axes = total.inputs[0], total.op.axes
-        if self.numbers is Numbers.FLOATS and not of(total.out).is_finite:
-            return None
-        if _counted_axes(node.inputs[1]) != Counter(Axis(x, axis) for axis in axes if not x.broadcastable[axis]):
-            return None
-        mean = of(x)._replace(skips_zero=False)
-        if self.numbers is Numbers.FLOATS:
-            error = 1e-5 + count(x, axes, of).hi * float(np.finfo("float64").eps)
-            return self.numbers.stored(padded(mean, error), node.out.dtype) if error < 0.5 else None
-        return self.numbers.stored(mean, node.out.dtype)
 
     def _switch(self, node: Apply) -> Interval:
         of = self._lookup
@@ -293,40 +270,8 @@ def _lengths_passed(
     }
 
 
-def _behind_views(variable: Variable) -> Variable:
-    while variable.owner is not None and isinstance(variable.owner.op, DimShuffle | Rebroadcast):
-        variable = variable.owner.inputs[0]
-    return variable
-
-
 def _counts_rows(index: Variable) -> bool:
-    node = _behind_views(index).owner
+    node = behind_views(index).owner
     while node is not None and (isinstance(node.op, Movement) or str(node.op).startswith("cast_")):
         node = node.inputs[0].owner
     return node is not None and isinstance(node.op, Iota)
-
-
-def _reduction_of(reduced: Variable, x: Variable) -> str | None:
-    """The kind of reduction, if each element of `reduced` lines up with the elements of `x` that it came from."""
-    source, view = seen(reduced, None)
-    node = source.owner
-    if node is None or not isinstance(node.op, Reduce) or node.inputs[0] is not x:
-        return None
-    kept = iter(range(x.ndim))
-    restored = tuple("x" if axis in node.op.axes else next(kept) for axis in range(x.ndim))
-    return node.op.kind if source.ndim == 0 or (view is not None and view.order == restored) else None
-
-
-def _counted_axes(size: Variable) -> Counter[Axis] | None:
-    """The axes whose lengths `size` is the product of."""
-    axes: Counter[Axis] = Counter()
-    factors = [size]
-    for factor in factors:
-        node = _behind_views(factor).owner
-        if node is not None and isinstance(node.op, Dim):
-            axes[Axis(node.inputs[0], node.op.axis)] += 1
-        elif node is not None and len(factors) < 64 and (node.op == mul or str(node.op).startswith("cast_float")):
-            factors += node.inputs
-        elif not (isinstance(factor, Constant) and (factor.data == 1).all()):
-            return None
-    return axes

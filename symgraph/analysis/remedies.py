@@ -81,7 +81,7 @@ def emptied_by(risk: Risk) -> Variable | None:
         if not (is_view or (node.op == mul and not is_float(size.dtype))):
             return None
         size = max(node.inputs, key=lambda factor: risk.ranges.of(factor).holds(0))
-    if node is None:
+    if node is None or not isinstance(node.op, Dim):
         return None
     with inheriting(node.origin):
         source = Lengths().source(Axis(node.inputs[0], node.op.axis))

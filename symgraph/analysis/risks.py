@@ -42,7 +42,8 @@ def find_risks(outermost: Graph, outermost_ranges: Ranges) -> Iterator[Risk]:
         shifted: set[Variable] = set()
         for node in graph.nodes:
             # A stability rule shifts, scales or widens so that nothing rounds away, which intervals cannot show.
-            if node.origin.rules and (node.op == held or not shifted.isdisjoint(node.inputs)):
+            passes_on = node.origin.rules or getattr(node.op, "moves_data", False)
+            if node.op == held or (passes_on and not shifted.isdisjoint(node.inputs)):
                 shifted.update(node.outputs)
             is_stabilized = node.outputs[0] in shifted or (node.origin.rules and node.op in CASTS.values())
             if any(is_float(output.dtype) for output in node.outputs):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from symgraph.analysis.interval import FINITE, INF, Hazard, Interval, Numbers, join_all, point
+from symgraph.analysis.interval import FINITE, INF, Hazard, Interval, Numbers, join_all, padded, point
 from symgraph.graph import is_float
 from symgraph.ops.elemwise import SCALARS, Scalar
 
@@ -43,13 +43,18 @@ def scalar_range(
         return _float_range(scalar, operands, dtypes, result, numbers)
 
 
+def _image(scalar: Scalar) -> Interval:
+    return Interval(float(scalar.image[0]), float(scalar.image[1]))
+
+
 def _declared_range(
     scalar: Scalar, operands: Sequence[Interval], dtypes: Sequence[str], result: str, numbers: Numbers
 ) -> Interval:
     """The image in the table, for a function of which no more is known."""
     whole = Interval() if numbers is Numbers.FLOATS else FINITE
     may_fail = numbers is Numbers.FLOATS and any(map(is_float, dtypes))
-    interval = numbers.stored(whole.meet(Interval(*map(float, scalar.image))), result)
+    image = padded(_image(scalar), 1e-6 if may_fail else 0)
+    interval = numbers.stored(whole.meet(image), result)
     return interval._replace(may_be_nan=may_fail or any(x.may_be_nan for x in operands))
 
 
@@ -86,10 +91,10 @@ def _float_range(
     grid, approached = [], np.zeros((), bool)
     for position, (x, dtype) in enumerate(zip(operands, dtypes, strict=True)):
         probe = (is_rounded and position == scalar.arity - 1) or (dtype, result) == ("float64", "float32")
-        values, is_open = _points(x, _marks(x, splits, dtype, numbers, probe), numbers is Numbers.FLOATS)
+        points, is_open = _points(x, _marks(x, splits, dtype, numbers, probe), numbers is Numbers.FLOATS)
         shape = [-1 if axis == position else 1 for axis in range(scalar.arity)]
         working = dtype if is_float(dtype) and numbers is not Numbers.REALS else "float64"
-        grid.append(np.array(values, working).reshape(shape))
+        grid.append(np.array(points, working).reshape(shape))
         approached = approached | np.array(is_open).reshape(shape)
     is_cast = scalar.name.startswith("cast_")
     values = np.asarray(grid[0] if is_cast and numbers is Numbers.REALS else scalar.numpy(*grid), "float64")
@@ -102,6 +107,9 @@ def _float_range(
         approached = np.zeros_like(approached)
     elif numbers is Numbers.ORDINARY:
         approached = approached | blown_up
+    else:
+        hazards = tuple(hazard for hazard in hazards if hazard.kind != "overflow")
+        approached = approached | _out_of_range(scalar, grid, values, from_finite)
     if scalar.derivative is None or scalar.selects is not None:  # flat in places, so a limit can be reached
         approached = approached & np.isinf(values)
 
@@ -120,9 +128,19 @@ def _float_range(
             base = scalar_range(SCALARS["abs"], operands[:1], dtypes[:1], result, numbers)[0]
             sizes = scalar_range(scalar, (base, operands[1]), dtypes, result, numbers)[0]
             interval = sizes.join(sizes.negated())
-    interval = numbers.stored(interval.meet(Interval(*map(float, scalar.image))), result)
+    interval = numbers.stored(interval.meet(_image(scalar)), result)
     makes_nan = numbers is not Numbers.ORDINARY and any(hazard.makes_nan for hazard in hazards)
     return interval._replace(may_be_nan=makes_nan or any(x.may_be_nan for x in operands)), hazards
+
+
+def _out_of_range(
+    scalar: Scalar, grid: Sequence[np.ndarray], values: np.ndarray, from_finite: np.ndarray
+) -> np.ndarray:
+    """Where a real result is neither 0 nor infinite, although float64 makes it so."""
+    is_plain = functools.reduce(np.logical_and, [(axis != 0) & ~np.isin(axis, scalar.poles) for axis in grid])
+    is_exponential = scalar.cost > _EXACT_COST and scalar.image[0] == 0 and scalar.domain == (-INF, INF)
+    underflows = is_exponential or scalar.name in ("mul", "true_div", "inv", "pow", "sqr", "times_exp")
+    return from_finite & is_plain & (np.isinf(values) | (underflows & (values == 0)))
 
 
 def _error(dtype: str, numbers: Numbers) -> float:

@@ -119,7 +119,7 @@ class _Pass:
         return signature, replacement
 
     def _apply_rules(self, node: Apply) -> Sequence[Variable] | None:
-        key = node.op.key if isinstance(node.op, Primitive) else type(node.op)
+        key: Any = node.op.key if isinstance(node.op, Primitive) else type(node.op)
         candidates = self.rules_by_key.get(key)
         if candidates is None:
             kinds = {key, type(node.op)}

@@ -6,7 +6,7 @@ Each guard is a switch, so every other value passes through to the bit.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +100,7 @@ def _guarded(risk: Risk, inputs: list[Variable], epsilon: str | float) -> tuple[
 
 
 def _guarded_base(
-    x: Variable, power: Variable, kinds: set[str], powers: Interval, sizes: _Sizes
+    x: Variable, power: Variable, kinds: Collection[str], powers: Interval, sizes: _Sizes
 ) -> tuple[Variable, list[str]]:
     changes = []
     if "domain" in kinds:

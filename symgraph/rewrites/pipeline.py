@@ -12,6 +12,7 @@ from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
 from symgraph.graph import Apply, Graph, Primitive, Variable
 from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule
+from symgraph.rewrites.loops import LOOP_RULES, optimize_loops
 from symgraph.rewrites.selection import Settings
 from symgraph.rewrites.simplify import CANONICAL_RULES, SPECIAL_RULES
 from symgraph.rewrites.stability import AFTER_GRADIENT_RULES, STABILITY_RULES
@@ -20,12 +21,6 @@ if TYPE_CHECKING:
     from symgraph.rewrites.epsilon import Insertion
 
 __all__ = ["Prepared", "Settings", "prepare"]
-
-
-try:
-    from symgraph.rewrites.loops import LOOP_RULES
-except ModuleNotFoundError:
-    LOOP_RULES = []
 
 
 @rule(tags=())
@@ -88,7 +83,8 @@ class Prepared:
         """Simplified, and in the primitives that the back ends know."""
         select = self.settings.select
         rules = [*select(CANONICAL_RULES, "canonicalize"), *select(SPECIAL_RULES, "specialize")]
-        return rewrite(self.stabilized, [*rules, *select(LOOP_RULES, "scan"), expand], self._log)
+        graph = optimize_loops(self.stabilized, select(LOOP_RULES, "scan"), rules, self._log)
+        return rewrite(graph, [*rules, expand], self._log)
 
     @cached_property
     def firings(self) -> list[Firing]:

@@ -44,7 +44,13 @@ def assert_holds(interval, values, context):
     assert not outside, f"{interval} misses {outside[:3]} of {context}"
 
 
-@pytest.mark.parametrize("name", sorted(SCALARS))
+# The others raise errors for most arguments.
+TOTAL = [
+    name for name, scalar in SCALARS.items() if (scalar.code or "quantile" not in name) and name != "no_derivative"
+]
+
+
+@pytest.mark.parametrize("name", sorted(TOTAL))
 def test_each_scalar_function_stays_in_its_range(name):
     rng, op, checked = np.random.default_rng(0), Elemwise(SCALARS[name]), 0
     for dtype in ["float32", "float64"] * 14 + ["int8", "uint8", "int32", "int64", "bool"] * 3:
@@ -80,6 +86,9 @@ STEPS = [
     lambda a, b: a - b,
     lambda a, b: a * b,
     lambda a, b: a / b,
+    lambda a, b: -0.1 * a * b * a / b,
+    lambda a, b: a * abs(b) / a,
+    lambda a, b: T.dot(a[0], a[0]) * T.ones_like(b),
     lambda a, b: a**b,
     lambda a, b: T.maximum(a, b),
     lambda a, b: T.dot(a, b),

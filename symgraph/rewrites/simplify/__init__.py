@@ -19,6 +19,7 @@ CANONICAL_RULES = [
     arithmetic.cancel_signs,
     arithmetic.negate_fewer,
     arithmetic.constant_truth,
+    arithmetic.truth_of_mask,
     arithmetic.drop_markers,
     arithmetic.useless_cast,
     arithmetic.useless_switch,

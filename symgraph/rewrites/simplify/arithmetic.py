@@ -11,7 +11,7 @@ from symgraph.ops.constants import like
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
 from symgraph.ops.scalar.casts import CASTS, cast
-from symgraph.ops.scalar.logic import and_, invert, or_, switch
+from symgraph.ops.scalar.logic import and_, invert, neq, or_, switch
 from symgraph.ops.scalar.stable import MARKERS, logistic
 from symgraph.ops.scalar.transcendental import sigmoid
 from symgraph.ops.views import broadcast_like
@@ -92,6 +92,16 @@ def constant_truth(node: Apply, context: Context) -> Variable | None:
                 return x
             return broadcast_like(other, x) if node.origin.gradient else None
     return None
+
+
+@rule(neq, switch, tags=_TAGS)
+def truth_of_mask(node: Apply, context: Context) -> Variable | None:
+    """A truth value that was cast to a number is asked for itself again."""
+    mask, *others = node.inputs
+    if mask.owner is None or mask.owner.op not in _CASTS or mask.owner.inputs[0].dtype != "bool":
+        return None
+    (truth,) = mask.owner.inputs
+    return switch(truth, *others) if node.op == switch else truth if number(others[0]) == 0 else None
 
 
 @rule(identity, logistic, *MARKERS, tags=_TAGS)
