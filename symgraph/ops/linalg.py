@@ -1,0 +1,383 @@
+"""Linear algebra on the last two axes of float tensors, by LAPACK on the host.
+
+A matrix that holds NaN or Inf gives NaN, and not LAPACK's error, so that the guard can trace it to its source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Apply, Length, Primitive, Shape, TensorType, Variable, describe
+from symgraph.ops.assembly import concatenate
+from symgraph.ops.constants import as_variable, like
+from symgraph.ops.elemwise import common_length, to_float
+from symgraph.ops.products import matmul, transposed
+from symgraph.ops.reduction import reduce, restore_axes, sum_to
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.logic import eq, only_where, switch
+from symgraph.ops.slicing import along, take_slice
+from symgraph.ops.views import dimshuffle, iota, length_of, pad_left, with_pattern, zeros_like
+
+_Variables = Sequence[Variable]
+
+
+def _offsets(x: Variable) -> Variable:
+    """Column minus row, for each place in the matrices of `x`."""
+    return dimshuffle(iota(length_of(x, -1)), ["x", 0]) - dimshuffle(iota(length_of(x, -2)), [0, "x"])
+
+
+def _triangle(x: Variable, lower: bool, strict: bool = False) -> Variable:
+    return only_where((_offsets(x) if lower else -_offsets(x)) <= -int(strict), x)
+
+
+def _folded(gradient: Variable, lower: bool) -> Variable:
+    """The gradient for the one triangle that is read, given that for the symmetric matrix that it stands for."""
+    return _triangle(gradient, lower) + _triangle(transposed(gradient), lower, strict=True)
+
+
+def symmetrized(x: Variable, lower: bool) -> Variable:
+    """The symmetric matrices that one triangle of `x` stands for."""
+    return _triangle(x, lower) + transposed(_triangle(x, lower, strict=True))
+
+
+def _as_row(vector: Variable) -> Variable:
+    return restore_axes(vector, [vector.ndim - 1])
+
+
+def _as_column(vector: Variable) -> Variable:
+    return restore_axes(vector, [vector.ndim])
+
+
+def _off_diagonal_quotient(numerator: Variable, values: Variable) -> Variable:
+    """numerator[i, j] / (values[j] - values[i]), and 0 on the diagonal. Equal values do no harm to a 0."""
+    gaps = _as_row(values) - _as_column(values)
+    numerator = only_where(~eq(_offsets(numerator), 0), numerator)
+    return numerator / switch(eq(gaps, 0) & eq(numerator, 0), like(1, gaps), gaps)
+
+
+def _with_diagonal(x: Variable, diagonal: Variable) -> Variable:
+    return switch(eq(_offsets(x), 0), _as_row(diagonal), x)
+
+
+def _chain(*factors: Variable) -> Variable:
+    result = factors[0]
+    for factor in factors[1:]:
+        result = matmul(result, factor)
+    return result
+
+
+class MatrixOp(Primitive):
+    """An op on one matrix, or on each of a stack."""
+
+    square = True
+
+    def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
+        """The outputs' shapes for one matrix."""
+        return [(rows, columns)]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        """The results for finite inputs."""
+        raise NotImplementedError
+
+    def _matrices(self, x: Any) -> Variable:
+        x = as_variable(x)
+        if x.ndim < 2:
+            raise TypeError(f"{self} needs a matrix, but {describe(x)} has {x.ndim} dimensions.")
+        return cast(x, to_float(x.dtype))
+
+    def make_node(self, x: Any) -> Apply:
+        x = self._matrices(x)
+        patterns = [(*x.broadcastable[:-2], *[False] * len(shape)) for shape in self.result_shapes(2, 2)]
+        return Apply(self, [x], [TensorType(x.dtype, pattern)() for pattern in patterns])
+
+    def _check_square(self, node: Apply, shape: Shape) -> None:
+        if self.square and shape[-2] != shape[-1]:
+            raise ValueError(f"{self} needs a square matrix, but {describe(node.inputs[0])} has shape {shape}.")
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        self._check_square(node, shapes[0])
+        return [(*shapes[0][:-2], *shape) for shape in self.result_shapes(*shapes[0][-2:])]
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
+        broken = ~np.isfinite(values[0]).all(axis=(-2, -1))
+        stand_in = np.eye(*values[0].shape[-2:], dtype=values[0].dtype)
+        results = self.compute(np.where(broken[..., None, None], stand_in, values[0]), *values[1:])
+        results = map(np.asarray, results if isinstance(results, tuple) else [results])
+        return [np.where(np.expand_dims(broken, tuple(range(broken.ndim - r.ndim, 0))), np.nan, r) for r in results]
+
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
+
+
+def _each(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:
+    """`function` of each matrix in turn, for one whose result has the shape of its last argument."""
+    batch = np.broadcast_shapes(*(stack.shape[:-2] for stack in stacks))
+    stacks = tuple(np.broadcast_to(stack, batch + stack.shape[-2:]) for stack in stacks)
+    result = np.empty(stacks[-1].shape, stacks[-1].dtype)
+    for position in np.ndindex(*batch) if result.size else ():
+        result[position] = function(*(stack[position] for stack in stacks))
+    return result
+
+
+@dataclass(frozen=True)
+class Inverse(MatrixOp):
+    def compute(self, *matrices: np.ndarray) -> Any:
+        return np.linalg.inv(matrices[0])
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        z = transposed(outputs[0])
+        return [-_chain(z, grads[0], z)]
+
+
+@dataclass(frozen=True)
+class PseudoInverse(MatrixOp):
+    square = False
+
+    def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
+        return [(columns, rows)]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        return np.linalg.pinv(matrices[0], rtol=None)
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        (a,), (z,), (g,) = inputs, outputs, grads
+        zt, gt = transposed(z), transposed(g)
+        left, right = _chain(gt, z, zt), _chain(zt, z, gt)
+        return [left - _chain(a, z, left) + right - _chain(right, z, a) - _chain(zt, g, zt)]
+
+
+def _per_matrix(scalars: Variable) -> Variable:
+    return restore_axes(scalars, [scalars.ndim, scalars.ndim + 1])
+
+
+@dataclass(frozen=True)
+class Det(MatrixOp):
+    def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
+        return [()]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        return np.linalg.det(matrices[0])
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        return [_per_matrix(grads[0]) * Cofactors()(inputs[0])]
+
+
+@dataclass(frozen=True)
+class Cofactors(MatrixOp):
+    """The gradient of the determinant, which a singular matrix has too."""
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        u, values, vt = np.linalg.svd(matrices[0])
+        others = np.where(np.eye(values.shape[-1], dtype=bool), 1, values[..., None, :]).prod(-1)
+        sign = np.sign(np.linalg.det(u) * np.linalg.det(vt))
+        return (u * (sign[..., None] * others)[..., None, :]) @ vt
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        (z,), (g,), inverse = outputs, grads, transposed(Inverse()(inputs[0]))
+        return [reduce("sum", g * z, (-2, -1), keepdims=True) * inverse - _chain(z, transposed(g), inverse)]
+
+
+@dataclass(frozen=True)
+class SLogDet(MatrixOp):
+    """The determinant's sign, and the logarithm of its absolute value."""
+
+    def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
+        return [(), ()]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        return np.linalg.slogdet(matrices[0])
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        return [_per_matrix(grads[1]) * transposed(Inverse()(inputs[0]))]
+
+
+@dataclass(frozen=True)
+class Cholesky(MatrixOp):
+    """The factor that lies in the triangle that is read. If there is none, `on_error` says to "raise" or give "nan"."""
+
+    lower: bool = True
+    on_error: str = "raise"
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ("raise", "nan"):
+            raise ValueError(f"on_error must be 'raise' or 'nan', not {self.on_error!r}.")
+
+    def _factor(self, matrix: np.ndarray) -> np.ndarray:
+        try:
+            return np.linalg.cholesky(matrix) if self.lower else np.linalg.cholesky(matrix.T).T
+        except np.linalg.LinAlgError:
+            if self.on_error == "raise":
+                raise
+            return np.full_like(matrix, np.nan)
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        return _each(self._factor, matrices[0])
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        factor, g = (x if self.lower else transposed(x) for x in (outputs[0], grads[0]))
+        inner = matmul(transposed(factor), g)
+        inner = _triangle(inner, True) - only_where(eq(_offsets(inner), 0), inner / 2)
+        divided = Solve("upper")
+        whole = divided(transposed(factor), transposed(divided(transposed(factor), inner)))
+        return [_folded(whole, self.lower)]
+
+
+@dataclass(frozen=True)
+class Solve(MatrixOp):
+    """x with a x = b, for matrices. `structure` is "general", or "lower" or "upper" to read only that triangle."""
+
+    structure: str = "general"
+
+    def make_node(self, a: Any, b: Any) -> Apply:  # type: ignore[override]
+        a, b = self._matrices(a), self._matrices(b)
+        dtype, ndim = to_float(a.dtype, b.dtype), max(a.ndim, b.ndim)
+        a, b = pad_left(cast(a, dtype), ndim), pad_left(cast(b, dtype), ndim)
+        batch = [first and second for first, second in zip(a.broadcastable[:-2], b.broadcastable[:-2], strict=True)]
+        return self._node([a, b], dtype, [*batch, *b.broadcastable[-2:]])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        a, b = shapes
+        self._check_square(node, a)
+        if a[-1] != b[-2]:
+            raise ValueError(f"Cannot solve {a[-1]} equations for {describe(node.inputs[1])}, which has {b[-2]} rows.")
+        return [(*(common_length(node.inputs, shapes, axis) for axis in range(len(a) - 2)), *b[-2:])]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        if self.structure == "general":
+            return np.linalg.solve(*matrices)
+        from scipy.linalg import solve_triangular
+
+        return _each(
+            lambda a, b: solve_triangular(a, b, lower=self.structure == "lower", check_finite=False), *matrices
+        )
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        a, b = inputs
+        mirrored = {"general": "general", "lower": "upper", "upper": "lower"}[self.structure]
+        for_b = Solve(mirrored)(transposed(a), grads[0])
+        for_a = -matmul(for_b, transposed(outputs[0]))
+        if self.structure != "general":
+            for_a = _triangle(for_a, self.structure == "lower")
+        return [sum_to(for_a, a), sum_to(for_b, b)]
+
+
+@dataclass(frozen=True)
+class Eigh(MatrixOp):
+    """The ascending eigenvalues, and the eigenvectors as columns, of the symmetric matrix in one triangle."""
+
+    lower: bool = True
+
+    def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
+        return [(rows,), (rows, columns)]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        return np.linalg.eigh(matrices[0], "L" if self.lower else "U")
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        values, vectors = outputs
+        inner = _with_diagonal(_off_diagonal_quotient(matmul(transposed(vectors), grads[1]), values), grads[0])
+        return [_folded(_chain(vectors, inner, transposed(vectors)), self.lower)]
+
+
+@dataclass(frozen=True)
+class Eig(MatrixOp):
+    """The eigenvalues, which must be real, and the eigenvectors as columns of length 1."""
+
+    def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
+        return [(rows,), (rows, columns)]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        values, vectors = np.linalg.eig(matrices[0])
+        if np.iscomplex(values).any():
+            raise ValueError("The matrix has complex eigenvalues, which no dtype holds. If it is symmetric, use eigh.")
+        return values.real, vectors.real
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        values, vectors = outputs
+        across = grads[1] - vectors * reduce("sum", vectors * grads[1], -2, keepdims=True)
+        inner = _with_diagonal(_off_diagonal_quotient(matmul(transposed(vectors), across), values), grads[0])
+        return [Solve()(transposed(vectors), matmul(inner, transposed(vectors)))]
+
+
+def _leading(x: Variable, axis: int, count: Variable) -> Variable:
+    return take_slice(x, along(axis % x.ndim, slice(None, count)))
+
+
+@dataclass(frozen=True)
+class SVD(MatrixOp):
+    """u, the descending singular values, and v transposed. The gradient leaves out the vectors that `full` adds."""
+
+    full: bool = False
+    square = False
+
+    def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
+        rank = min(rows, columns)
+        return [(rows, rows if self.full else rank), (rank,), (columns if self.full else rank, columns)]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        return np.linalg.svd(matrices[0], full_matrices=self.full)
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        values, rank = outputs[1], length_of(outputs[1], -1)
+        u, for_u = (_leading(x, -1, rank) for x in (outputs[0], grads[0]))
+        v, for_v = (transposed(_leading(x, -2, rank)) for x in (outputs[2], grads[2]))
+        within_u, within_v = matmul(transposed(u), for_u), matmul(transposed(v), for_v)
+        turning = (within_u - transposed(within_u)) * _as_row(values) + _as_column(values) * (
+            within_v - transposed(within_v)
+        )
+        inner = _with_diagonal(_off_diagonal_quotient(turning, values * values), grads[1])
+
+        def divided(outside: Variable) -> Variable:
+            return outside / switch(eq(outside, 0) & eq(_as_row(values), 0), like(1, values), _as_row(values))
+
+        left, right = divided(for_u - matmul(u, within_u)), divided(for_v - matmul(v, within_v))
+        return [matmul(matmul(u, inner) + left, transposed(v)) + matmul(u, transposed(right))]
+
+
+@dataclass(frozen=True)
+class QR(MatrixOp):
+    """Orthonormal columns, and an upper triangle. The gradient leaves out the columns that `full` adds."""
+
+    full: bool = False
+    square = False
+
+    def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
+        inner = rows if self.full else min(rows, columns)
+        return [(rows, inner), (inner, columns)]
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        return np.linalg.qr(matrices[0], "complete" if self.full else "reduced")
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        (a,), last = inputs, inputs[0].ndim - 1
+        rows, columns = length_of(a, -2), length_of(a, -1)
+        q, for_q = (_leading(x, -1, columns) for x in (outputs[0], grads[0]))
+        r, for_r = (_leading(x, -2, columns) for x in (outputs[1], grads[1]))
+        # The columns of a wide matrix beyond the square ones are only projected on q.
+        rest, for_rest = (take_slice(x, along(last, slice(rows, None))) for x in (a, for_r))
+        r, for_r = _leading(r, -1, rows), _leading(for_r, -1, rows)
+        for_q = for_q + matmul(rest, transposed(for_rest))
+        inner = symmetrized(matmul(r, transposed(for_r)) - matmul(transposed(for_q), q), lower=True)
+        for_square = transposed(Solve("upper")(r, transposed(for_q + matmul(q, inner))))
+        return [concatenate([for_square, matmul(q, for_rest)], last)]
+
+
+@dataclass(frozen=True)
+class Expm(MatrixOp):
+    """The matrix exponential."""
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        from scipy.linalg import expm
+
+        return _each(expm, matrices[0])
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        # The derivative in a direction is a corner of the exponential of a block matrix.
+        a, n, last = transposed(inputs[0]), length_of(inputs[0], -1), inputs[0].ndim - 1
+        top, bottom = concatenate([a, grads[0]], last), concatenate([zeros_like(a), a], last)
+        corner = take_slice(self(concatenate([top, bottom], last - 1)), [*along(last - 1, slice(n)), slice(n, None)])
+        return [with_pattern(corner, inputs[0].broadcastable)]
