@@ -1,36 +1,28 @@
-"""The NaN guard. The public names here are being filled in; their signatures are fixed."""
+"""The NaN guard: stops a call whose bad value matters, before any state changes, and says where it came from and why.
 
-import numpy as np
+guard       the cheap verdict on each call, and the actions
+inquest     what follows a trip: `replay` the call, decide by `marks` whether it matters, `tracing` it to its birth
+explaining  the report: `causes`, `upstream` and `rounding` say why, `journals` what has grown, `advice` what to try
+ours        finding a faulty rule or kernel, also for `compare`
+"""
 
-from symgraph.guard.report import NanGuardError, Report
+from symgraph.guard.command import replay_bundle, replay_command
+from symgraph.guard.compare import CompareError, Comparer
+from symgraph.guard.evidence import BundleError
+from symgraph.guard.guard import Guard
+from symgraph.guard.journals import Reading, history
+from symgraph.guard.report import NanGuardError, NanGuardWarning, Report
 from symgraph.guard.subject import GuardOptions, Subject
 
-
-class Guard:
-    def __init__(self, subject, options):
-        self.subject, self.options = subject, options
-
-    def judge(self, arguments, outputs, watched, call_number):
-        if np.isfinite(watched.magnitudes).all():
-            return None
-        if watched.undo is not None:
-            for output, position in self.subject.updates.items():
-                if outputs[output] is arguments[position]:
-                    outputs[output] = np.array(outputs[output])
-            watched.undo()
-        return Report(f"NaN or Inf in call {call_number}.")
-
-    def act(self, report):
-        raise NanGuardError(report)
-
-
-class Comparer:
-    def __init__(self, subject):
-        self.subject = subject
-
-    def check(self, arguments, outputs, host_results=()):
-        return None
-
-
-def replay_command(args):
-    raise NotImplementedError
+__all__ = [
+    "BundleError",
+    "CompareError",
+    "NanGuardError",
+    "NanGuardWarning",
+    "Reading",
+    "Report",
+    "history",
+    "replay_bundle",
+]
+# For the compiler's own use.
+_INTERNAL = (Comparer, Guard, GuardOptions, Subject, replay_command)

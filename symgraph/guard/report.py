@@ -1,12 +1,244 @@
-class Report:
-    def __init__(self, text: str) -> None:
-        self.text = text
+"""The report: plain data, and its layout as text."""
+
+from __future__ import annotations
+
+import os
+import sys
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, TextIO
+
+from symgraph.graph import Location
+from symgraph.guard import evidence as bundles
+from symgraph.guard.naming import shorten
+
+WIDTH = 110
+_MARGIN = 9
+# The most lines for each section. With the headline and the source they come to 50.
+_ROOM = {"Why": 13, "Inputs": 4, "Subgraph": 10, "Reaches": 2, "History": 4, "Try": 6}
+_CALLERS = 4
+_BOLD, _RED, _CYAN, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[1;36m", "\x1b[0m"
+HERE = "<-- here"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One input of the offending node. `value` is its element that went into the bad one, where there is just one."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    index: tuple[int, ...] | None
+    value: float | None
+    minimum: float | None  # of the finite elements
+    maximum: float | None
+    nans: int
+    infs: int
+    zeros: int
+    text: str
 
     def __str__(self) -> str:
         return self.text
 
 
+@dataclass(frozen=True)
+class Report:
+    """What the guard found. `str(report)` is the text, at most 50 lines."""
+
+    kind: str  # "nan", "inf" or "big", at birth
+    phase: str  # "input", "forward" or "gradient"
+    function: str
+    call_number: int
+    headline: str
+    # Where the bad value was born, then the callers of that line.
+    stack: Sequence[Location] = ()
+    variable: str | None = None  # for the phase "input"
+    op: str | None = None
+    index: tuple[int, ...] | None = None  # of the bad element
+    scan_steps: tuple[int, ...] = ()  # outermost first
+    causes: tuple[str, ...] = ()  # short tags, such as "empty" or "overflow"; "host" if a host step returned it
+    why: Sequence[str] = ()
+    inputs: Sequence[Summary] = ()
+    subgraph: str = ""
+    reaches: str = ""
+    history: Sequence[str] = ()
+    advice: Sequence[str] = ()
+    outcome: str = "No update was applied."
+    rank: int | None = None  # under MPI, the rank that made the bad value
+    bundle: str | None = None  # where `nanguard.dump` saved the call
+    # For the HTML page: boxes as (title, detail, role), and arrows between their positions.
+    boxes: Sequence[tuple[str, str, str]] = field(default=(), repr=False)
+    arrows: Sequence[tuple[int, int]] = field(default=(), repr=False)
+    evidence: bundles.Evidence | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def filename(self) -> str | None:
+        return self.stack[0].filename if self.stack else None
+
+    @property
+    def lineno(self) -> int | None:
+        return self.stack[0].lineno if self.stack else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in JSON's types. A non-finite number is the string "nan", "inf" or "-inf"."""
+        data = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "evidence"}
+        data.update(stack=[place._asdict() for place in self.stack], inputs=[asdict(item) for item in self.inputs])
+        return _plain({**data, "filename": self.filename, "lineno": self.lineno, "text": str(self)})
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Report:
+        known = {item.name: data[item.name] for item in fields(cls) if item.name != "evidence"}
+        stack, inputs = [Location(**row) for row in data["stack"]], [Summary(**row) for row in data["inputs"]]
+        return cls(**{**known, "stack": stack, "inputs": inputs})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph, the inputs and the state to a bundle, for `symgraph replay`. It holds your data."""
+        if self.evidence is None:
+            raise ValueError(
+                "This report no longer holds the call's data: it was pickled, or memory ran out. "
+                "Save it in the process that raised it, or set the flag nanguard.dump to a folder."
+            )
+        bundles.save(path, self.evidence, self.to_dict())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"evidence": None}
+
+    def __str__(self) -> str:
+        return self.render()
+
+    def render(self, colour: bool = False) -> str:
+        def paint(style: str, text: str) -> str:
+            return f"{style}{text}{_PLAIN}" if colour else text
+
+        lines = [paint(_BOLD, self.title), ""]
+        lines += [paint(_RED, line) if line.strip().startswith("^") else line for line in self.source_lines()]
+        for heading, rows in self.sections().items():
+            for position, row in enumerate(rows):
+                margin = paint(_CYAN, heading.ljust(_MARGIN)) if position == 0 else " " * _MARGIN
+                lines.append(margin + (paint(_RED, row) if row.endswith(HERE) else row))
+        if self.bundle is not None:
+            lines.append(paint(_CYAN, "Saved".ljust(_MARGIN)) + shorten(self.bundle, 4096))
+        return "\n".join(lines)
+
+    @property
+    def title(self) -> str:
+        rank = "" if self.rank is None else f" on rank {self.rank}"
+        return f"{self.headline}{rank} in {self.function}, call {self.call_number}. {self.outcome}".strip()
+
+    def source_lines(self) -> list[str]:
+        if not self.stack:
+            return []
+        place = self.stack[0]
+        lead = {"gradient": "in the gradient of ", "input": "first read at "}.get(self.phase, "")
+        steps = "".join(f", scan step {step}" for step in self.scan_steps)
+        lines = [f"  {lead}{_place(place)}{steps}", *_underlined(place)]
+        callers = _callers(self.stack)
+        return lines + [shorten_row(f"  called from {_place(caller)}: {shorten(caller.text, WIDTH)}") for caller in callers]
+
+    def sections(self) -> dict[str, list[str]]:
+        found = {
+            "Why": _wrapped(self.why, _ROOM["Why"]),
+            "Inputs": _cut([summary.text for summary in self.inputs], _ROOM["Inputs"]),
+            "Subgraph": self.subgraph.splitlines(),
+            "Reaches": _wrapped([self.reaches], _ROOM["Reaches"]),
+            "History": _wrapped(self.history, _ROOM["History"]),
+            "Try": _wrapped(self.advice, _ROOM["Try"]),
+        }
+        return {heading: rows for heading, rows in found.items() if rows}
+
+    def to_html(self) -> str:
+        """One self-contained page, with the graph drawn and the bad value's path marked."""
+        from symgraph.guard.page import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        from symgraph.guard.page import fragment
+
+        return fragment(self)
+
+    def with_outcome(self, outcome: str) -> Report:
+        return replace(self, outcome=outcome)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and value - value != 0 else value
+
+
+def shorten_row(row: str, width: int = WIDTH) -> str:
+    return row if len(row) <= width else row[: width - 3] + "..."
+
+
+def _place(location: Location) -> str:
+    return shorten(f"{location}" + ("" if location.function == "<module>" else f" in {location.function}"), 200)
+
+
+def _is_installed(location: Location) -> bool:
+    prefixes = ("<frozen", os.path.dirname(os.__file__) + os.sep)
+    return "-packages" + os.sep in location.filename or location.filename.startswith(prefixes)
+
+
+def _callers(stack: Sequence[Location]) -> list[Location]:
+    """The nearest callers. Frames of libraries are left out, but for the one that the user's code called."""
+    own = [position for position, place in enumerate(stack) if position and not _is_installed(place)]
+    entry = [own[0] - 1] if own and own[0] > 1 else []
+    return [stack[position] for position in [*entry, *own][:_CALLERS]] or list(stack[1:_CALLERS])
+
+
+def _underlined(place: Location) -> list[str]:
+    raw = place.text.encode()
+    text = "".join(c if c.isprintable() else " " for c in place.text)
+    if not text.strip():
+        return []
+    indent = len(text) - len(text.lstrip())
+    if place.start_column is None or place.end_column is None:
+        return [shorten_row("      " + text[indent:])]
+    start, end = (len(raw[:column].decode(errors="ignore")) for column in (place.start_column, place.end_column))
+    left = indent if end - indent <= WIDTH - 10 else max(indent, start - 20)
+    shown = shorten_row("      " + ("... " if left > indent else "") + text[left:])
+    offset = 6 + 4 * (left > indent) + max(start - left, 0)
+    return [shown, " " * offset + "^" * max(min(end - start, len(shown) - offset), 1)]
+
+
+def _cut(rows: list[str], room: int) -> list[str]:
+    return rows if len(rows) <= room else [*rows[: room - 1], f"... and {len(rows) - room + 1} more"]
+
+
+def _wrapped(sentences: Sequence[str], room: int) -> list[str]:
+    """Each sentence on lines of its own. If they do not fit, the middle ones go."""
+    options: dict[str, Any] = {"subsequent_indent": "  ", "max_lines": min(room, 3), "break_on_hyphens": False}
+    groups = [textwrap.wrap(shorten(text, 1000), WIDTH - _MARGIN, **options) for text in sentences if text]
+    while sum(map(len, groups)) > room:
+        del groups[len(groups) // 2 if len(groups) > 2 else -1]
+    return [line for group in groups for line in group]
+
+
+def wants_colour(stream: TextIO | None) -> bool:
+    is_terminal = stream is not None and hasattr(stream, "isatty") and stream.isatty()
+    return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 class NanGuardError(AssertionError):
+    """A bad value mattered. `report` holds the findings, and `str(error)` is their text."""
+
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
+
+    def __str__(self) -> str:
+        # Only the interpreter's own printing of an uncaught error is coloured: it sets sys.last_value just before.
+        is_uncaught = getattr(sys, "last_value", None) is self and sys._getframe().f_back is None
+        return self.report.render(colour=is_uncaught and wants_colour(sys.stderr))
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter show in place of a traceback."""
+        return f"{_RED}NanGuardError{_PLAIN}: {self.report.render(colour=True)}".splitlines()
+
+
+class NanGuardWarning(RuntimeWarning):
+    """A bad value that the guard was told to let through or skip, or growth that is heading for an overflow."""

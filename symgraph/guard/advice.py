@@ -1,0 +1,143 @@
+"""The "Try" of a report: remedies for the causes found, and what trial replays showed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from symgraph.guard import blocks
+from symgraph.guard.arithmetic import Wide
+from symgraph.guard.evidence import Evidence
+from symgraph.guard.hosts import ReplayError, all_nodes
+from symgraph.guard.naming import listing, number
+from symgraph.guard.replay import Replay
+from symgraph.guard.tracing import Examination, Fault
+from symgraph.guard.upstream import Step
+
+# Above this many elements in one array, a float64 replay would need too much memory beside the step's own.
+_LARGEST_WIDENED = 1 << 24
+
+# By cause. Of those found, the earliest here are the most useful to hear of. {} is the step's subject.
+_REMEDIES = {
+    "empty": "Skip batches where {} is empty, or divide a sum by T.maximum(size, 1).",
+    "zero mask": "0 * nan and 0 * inf are nan. Select instead of multiplying: T.switch(T.eq(weight, 0), 0, weight * x).",
+    "bad data": "Check where '{}' is loaded. If such values are meant, replace them first: T.switch(T.isnan(x), 0, x).",
+    "bad state": "Check how '{}' is initialised or loaded, and any unguarded function that updates it.",
+    "wrapped": "Use a wider dtype than {}, or convert to float before the arithmetic.",
+    "truncated": "Convert to float before dividing or scaling.",
+    "constant": "Use an epsilon that survives in this dtype: in float32, 1e-7 or more beside 1, and 1e-37 beside 0.",
+    "absorbed": "Use an epsilon that is large enough to count, or add it after the subtraction.",
+    "cancellation": "Avoid subtracting large, nearly equal numbers, or clamp the result to the range that it should have.",
+    "masked row": "Keep one entry in every row, or mask with a large finite number such as -1e9 and zero that row afterwards.",
+    "infinity": "Apply an infinite mask with T.switch rather than by arithmetic, or use a large finite number such as -1e9.",
+    "written": "Use a finite constant, or select this value away with T.switch before it reaches a result.",
+    "literal": "Use a constant that the dtype can hold.",
+    "loop": "Scale down the recurrent weights, or bound the state (tanh, or symgraph.gradient.grad_clip for a gradient).",
+    "large data": "Rescale '{}', or clean out its extreme values.",
+    "underflow": "Work with logarithms (log_softmax, logsumexp, sums of logs) instead of taking them afterwards.",
+    "saturated": "Compute from the scores before they are squashed, or clip the result away from its limit.",
+    "steep": "Keep the argument of {} off that point with a small epsilon, as in T.sqrt(x + 1e-8).",
+    "singular gradient": "Keep the arguments off that point with a small epsilon, or select such elements away with T.switch.",
+    "barely": "Clip just before the call, as in T.clip(x, {}), or a little inside that if you need the gradient.",
+    "rounding": "Clamp the value to the range that it should have.",
+    "domain": "If such a value is legitimate, bound it first (T.maximum, T.clip). If not, mend it where it arises.",
+    "pole": "Keep the argument of {} off that point with an epsilon, or select such elements away with T.switch.",
+    "zero divisor": "Add an epsilon to the divisor ({}), or handle the case where it is 0 with T.switch.",
+    "overflow": "Keep what goes into this {} smaller: rescale or clip it, or work with logarithms.",
+    "host": "Look inside that op: its inputs are shown above.",
+}
+_GROWTH = "Lower the learning rate or clip the gradients: the overflow only ends a divergence that began earlier."
+_COUNTER = "If '{}' counts steps, start it at 1 or advance it before it is used."
+_SINGULAR = {"steep", "singular gradient", "barely", "domain", "pole", "zero divisor"}
+
+
+class Trials:
+    """The failing call, replayed with one thing changed."""
+
+    def __init__(self, evidence: Evidence, fault: Fault) -> None:
+        self._evidence, self._fault = evidence, fault
+        graph = fault.replay.graph
+        self._can_vary = evidence.hosts.all_finite(graph)
+        self._has_float32 = any(v.dtype == "float32" for node in all_nodes(graph) for v in node.outputs)
+        self._fits = fault.replay.largest_size <= _LARGEST_WIDENED
+
+    @cached_property
+    def wide(self) -> Replay | None:
+        if not (self._has_float32 and self._fits):
+            return None
+        try:
+            return Replay(self._fault.replay.graph, self._evidence.arguments, self._evidence.hosts, Wide())
+        except (MemoryError, ReplayError, ValueError, IndexError, ZeroDivisionError):
+            return None
+
+    def float64(self, is_diverging: bool) -> str:
+        if not self._has_float32 or not self._can_vary:
+            return ""
+        if self.wide is None:
+            return "" if self._fits else "A float64 replay was not tried, to spare memory."
+        outputs = self.wide.outputs[: len(self._evidence.output_labels)]
+        is_bad = any(blocks.find(output, self._evidence.options.forbids) is not None for output in outputs)
+        if self._fault.lost_at is not None or not self._fault.reached:
+            try:
+                is_bad |= bool(self._evidence.options.forbids(self._fault.trail.birth.within(self.wide).value))
+            except (ValueError, IndexError):
+                return ""
+        if is_bad:
+            return "float64 does not help: replayed in it, this call still fails."
+        if is_diverging:
+            return "Replayed in float64, this call is finite, but that only postpones the overflow while the growth lasts."
+        return f"Replayed in float64 (floatX=float64), this call is finite{self._outcome(outputs)}."
+
+    def epsilon(self) -> str:
+        evidence = self._evidence
+        if evidence.with_epsilons is None or not self._can_vary:
+            return ""
+        try:
+            trial = Examination(evidence.with_epsilons, evidence.arguments, evidence.hosts, evidence.options)
+            if not trial.is_clean:
+                return "epsilon=auto does not help: replayed with it, this call still fails."
+        except (MemoryError, ReplayError, ValueError, IndexError, ZeroDivisionError):
+            return ""
+        return f"Replayed with epsilon=auto, which changes the maths, this call is finite{self._outcome(trial.replay.outputs)}."
+
+    def _outcome(self, outputs: Sequence[blocks.Value]) -> str:
+        """What a finite trial gave: its first number, and whether the state moved."""
+        evidence = self._evidence
+        scalars = [p for p in self._fault.reached if p not in evidence.updates and outputs[p].shape == ()]
+        text = f" ({evidence.output_labels[scalars[0]]} is {number(outputs[scalars[0]])})" if scalars else ""
+        moves = {}
+        for output, position in evidence.updates.items():
+            old, new = evidence.arguments[position], outputs[output]
+            if old.dtype.kind == "f" and old.shape == new.shape and old.size:
+                gaps = (np.abs(block - old[key]).max() for key, block in blocks.blocks(new))
+                moves[f"'{evidence.names.inputs[position]}'"] = max(gaps)
+        still = [name for name, move in moves.items() if move == 0]
+        if still:
+            return f"{text}, but {listing(still)} {'does' if len(still) == 1 else 'do'} not move at all"
+        if moves:
+            name, move = next(iter(moves.items()))
+            return f"{text}, and {'every updated variable moves, ' * (len(moves) > 1)}{name} {'moves ' * (len(moves) == 1)}by up to {number(move)}"
+        return text
+
+
+def advise(steps: Sequence[Step], evidence: Evidence, trials: Trials, has_grown: bool) -> list[str]:
+    subjects = {step.cause: step.subject for step in reversed(steps)}
+    remedies = [text.replace("{}", subjects[cause]) for cause, text in _REMEDIES.items() if cause in subjects]
+    is_diverging = has_grown and not subjects.keys().isdisjoint({"overflow", "underflow", "saturated"})
+    if is_diverging:
+        remedies = [_GROWTH]
+    elif "zero divisor" in subjects and _is_unstarted_counter(subjects.get("given", ""), evidence):
+        remedies = [_COUNTER.format(subjects["given"])]
+    is_given = not subjects.keys().isdisjoint({"bad data", "bad state", "written", "host"})
+    advice = remedies[: 2 if is_given else 1]
+    if not is_given and subjects.keys().isdisjoint({"wrapped", "truncated"}):
+        advice += [trials.epsilon() if subjects.keys() & _SINGULAR else ""]
+        advice += [trials.float64(is_diverging) if subjects.keys().isdisjoint({"empty", "masked row", "infinity"}) else ""]
+    return [text for text in advice if text]
+
+
+def _is_unstarted_counter(name: str, evidence: Evidence) -> bool:
+    updated = [evidence.arguments[p] for p in evidence.updates.values() if evidence.names.inputs[p] == name]
+    return any(value.shape == () and value == 0 for value in updated)

@@ -1,0 +1,148 @@
+"""Large arrays, a block at a time: a replay must not need much more memory than the fused step did."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Apply
+from symgraph.graph.evaluation import NodeEvaluator
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.reduction import Reduce
+from symgraph.ops.views import ShapeReader
+
+Index = tuple[int, ...]
+Key = tuple[int | slice, ...]  # one entry per axis; a slice takes the whole axis or has both its bounds
+Value = Any  # a NumPy array or a Deferred
+
+LARGE = 1 << 22  # elements
+_BLOCK = 1 << 18
+_MOST_NODES = 12
+_MOST_LARGE_OPERANDS = 2
+
+
+class Deferred:
+    """A large elementwise result that is computed where it is indexed, as a fused kernel would compute it."""
+
+    def __init__(self, node: Apply, operands: Sequence[Value], shape: Index, evaluate: NodeEvaluator) -> None:
+        self.node, self.operands, self.shape, self.evaluate = node, operands, shape, evaluate
+        self.ndim, self.size = len(shape), math.prod(shape)
+        earlier = [part for operand in operands if isinstance(operand, Deferred) for part in (*operand.chain, operand)]
+        self.chain: list[Deferred] = list(dict.fromkeys(earlier))
+        self.dtype = self[(0,) * self.ndim].dtype
+
+    def arrays(self) -> list[np.ndarray]:
+        """The arrays that this keeps alive."""
+        held = [operand for part in (*self.chain, self) for operand in part.operands]
+        return list({id(operand): operand for operand in held if isinstance(operand, np.ndarray)}.values())
+
+    def __getitem__(self, key: Key) -> np.ndarray:
+        spans = [slice(entry, entry + 1) if isinstance(entry, int) else entry for entry in key]
+        done: dict[Deferred, np.ndarray] = {}
+        for part in (*self.chain, self):
+            operands = [done[x] if isinstance(x, Deferred) else x[stretched(spans, x.shape)] for x in part.operands]
+            typed = [np.asarray(operand) for operand in operands]
+            with np.errstate(all="ignore"):
+                (done[part],) = part.evaluate(part.node, typed)
+        return done[self][tuple(0 if isinstance(entry, int) else slice(None) for entry in key)]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        result = np.empty(self.shape, self.dtype)
+        for key in block_keys(self.shape):
+            result[key] = self[key]
+        return result
+
+
+def stretched(key: Sequence[Any], shape: Index) -> tuple[Any, ...]:
+    """The part of a broadcast operand of `shape` that lies under `key`."""
+    return tuple(
+        entry if length != 1 else slice(None) if isinstance(entry, slice) else 0
+        for entry, length in zip(key, shape, strict=False)
+    )
+
+
+def whole(shape: Index) -> Key:
+    return (slice(None),) * len(shape)
+
+
+def block_keys(shape: Index, region: Key | None = None) -> Iterator[tuple[slice, ...]]:
+    """Slices that cover a region in C order, in pieces of bounded size."""
+    entries = whole(shape) if region is None else region
+    spans = [range(e, e + 1) if isinstance(e, int) else range(n)[e] for e, n in zip(entries, shape, strict=True)]
+    pending = [spans]
+    while pending:
+        spans = pending.pop()
+        if math.prod(map(len, spans)) <= _BLOCK:
+            yield tuple(slice(span.start, span.stop) for span in spans)
+            continue
+        axis = next(axis for axis, span in enumerate(spans) if len(span) > 1)
+        middle = len(spans[axis]) // 2
+        pending += [[*spans[:axis], half, *spans[axis + 1 :]] for half in (spans[axis][middle:], spans[axis][:middle])]
+
+
+def blocks(value: Value, region: Key | None = None) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
+    for key in block_keys(value.shape, region):
+        block = np.asarray(value[key])
+        if block.size:
+            yield key, block
+
+
+def index_in(key: Sequence[slice], block: np.ndarray, flat: Any) -> Index:
+    return tuple(int(span.start + i) for span, i in zip(key, np.unravel_index(flat, block.shape), strict=True))
+
+
+def find(value: Value, test: Callable[[np.ndarray], Any], region: Key | None = None) -> Index | None:
+    """The index of the first element that passes."""
+    for key, block in blocks(value, region):
+        found = np.asarray(test(block))
+        if found.any():
+            return index_in(key, block, found.argmax())
+    return None
+
+
+def count(value: Value, test: Callable[[np.ndarray], Any], region: Key | None = None) -> int:
+    return sum(int(np.count_nonzero(test(block))) for _, block in blocks(value, region))
+
+
+def best(value: Value, score: Callable[[np.ndarray], Any], region: Key | None = None) -> Index | None:
+    """The index of the element that scores highest. NaN never does."""
+    top, place = -math.inf, None
+    for key, block in blocks(value, region):
+        scores = np.nan_to_num(score(block.astype("float64")), nan=-math.inf, posinf=math.inf, neginf=-math.inf)
+        if place is None or scores.max() > top:
+            top, place = scores.max(), index_in(key, block, np.argmax(scores))
+    return place
+
+
+def evaluate_frugally(node: Apply, values: Sequence[Value], evaluate: NodeEvaluator) -> Sequence[Value]:
+    """Evaluate a node, leaving a large elementwise result unstored and reducing such a result block by block."""
+    op = node.op
+    if isinstance(op, Elemwise):
+        shape = np.broadcast_shapes(*(value.shape for value in values))
+        if math.prod(shape) >= LARGE:
+            # Operands that are stretched are stored, so that all in a chain have one shape.
+            operands = [value if value.shape == shape else np.asarray(value) for value in values]
+            result = Deferred(node, operands, shape, evaluate)
+            large = sum(array.size >= LARGE for array in result.arrays())
+            return [result if len(result.chain) < _MOST_NODES and large <= _MOST_LARGE_OPERANDS else np.asarray(result)]
+    elif values and isinstance(values[0], Deferred):
+        if isinstance(op, ShapeReader):
+            return evaluate(node, [np.broadcast_to(0, values[0].shape)])
+        if isinstance(op, Reduce):
+            return [_reduce_blocks(op, values[0])]
+    return evaluate(node, [np.asarray(value) for value in values])
+
+
+def _reduce_blocks(op: Reduce, value: Deferred) -> np.ndarray:
+    combine = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[op.kind]
+    is_float = value.dtype.kind == "f"
+    accumulator = value.dtype if op.kind in ("max", "min") else np.dtype("float64" if is_float else "int64")
+    total = np.empty(op.kept(value.shape), accumulator)
+    for key, block in blocks(value):
+        part, place = combine.reduce(block, op.axes, accumulator), (*op.kept(key), ...)
+        is_first = all(key[axis].start == 0 for axis in op.axes)
+        total[place] = part if is_first else combine(total[place], part)
+    return total.astype(value.dtype) if is_float else total

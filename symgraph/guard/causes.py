@@ -1,0 +1,262 @@
+"""The "Why" of a report: what went wrong at the birth, by the scalar table's facts, and what led up to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Apply, Constant, Nested
+from symgraph.guard import blocks
+from symgraph.guard.hosts import StandIn, all_nodes
+from symgraph.guard.naming import Names, formula, listing, number, op_name, shorten, source_of, where
+from symgraph.guard.replay import Element, Replay
+from symgraph.guard.rounding import follow_error
+from symgraph.guard.sources import copies, operands, regions
+from symgraph.guard.subject import BIG
+from symgraph.guard.tracing import Fault, Trail, is_written_infinity, kind_of
+from symgraph.guard.upstream import Concern, Step, describe_term, follow, label, largest_term
+from symgraph.ops.elemwise import Elemwise, Scalar
+from symgraph.ops.normalizers import Normalizer
+from symgraph.ops.products import MatMul
+
+KINDS = {"nan": "NaN", "inf": "Inf", "big": f"A value above {BIG:g}"}
+_MOST_PLAIN_STEPS = 4
+
+
+def blamed(trail: Trail) -> Element:
+    """The birth or, if that is a constant, the first result to hold it."""
+    path = list(trail.path)
+    if not isinstance(trail.birth.variable, Constant):
+        return trail.birth
+    holders = [element for element in reversed(path) if element.node is not None]
+    written = [element for element in holders if not getattr(element.node.op, "is_relabelling", False)]  # type: ignore[union-attr]
+    return next(iter(written or holders), trail.birth)
+
+
+class Explanation:
+    """`wide` gives the same call replayed in float64, or None if there is no such replay."""
+
+    def __init__(self, fault: Fault, names: Names, wide: Callable[[], Replay | None]) -> None:
+        self._fault, self._names, self._wide = fault, names, wide
+        self.is_rounding = False
+        self.steps = [*self._birth(fault.trail), *self._aftermath()]
+
+    def _birth(self, trail: Trail) -> list[Step]:
+        birth, node = trail.birth, trail.birth.node
+        if node is None:
+            return [self._given(birth)]
+        if trail.infinity is not None:
+            return self._from_infinity(birth, node, trail.infinity)
+        if isinstance(node.op, StandIn):
+            whose = "Your op" if node.op.is_users else "The step"
+            return [Step(f"{whose} {shorten(node.op.label)} returned {number(birth.value)} from finite inputs.", "host")]
+        if isinstance(node.op, Elemwise):
+            return self._elementwise(birth, node, node.op.scalar)
+        return self._combination(birth, node)
+
+    def _given(self, birth: Element) -> Step:
+        frame, variable, value = birth.frame, birth.variable, birth.value
+        position = self._names.input_position(frame, variable)
+        if isinstance(variable, Constant) and not is_written_infinity(birth) and kind_of(value) == "inf":
+            return Step(f"The constant {variable.written:g} is too large for {variable.dtype}, so it is inf.", "literal")
+        subject = "a constant in the graph" if position is None else self._names.of_input(position)
+        if variable.ndim == 0:
+            text = f"{subject} is {number(value)}"
+        else:
+            test: Any = {"nan": np.isnan, "inf": np.isinf, "big": lambda x: np.abs(x) > BIG}[kind_of(value)]
+            array = frame.value(variable)
+            first = blocks.find(array, test) or birth.at
+            text = f"{subject} holds {number(array[first])} at [{', '.join(map(str, first))}]"
+            total = blocks.count(array, test)
+            text += f", the first of {total} such elements among {array.size}" if total > 1 else ", and nowhere else"
+            text += f". The one followed here is at [{', '.join(map(str, birth.at))}]" if first != birth.at else ""
+        if position is None:
+            return Step(f"{text}, and nothing downstream removes it.", "written")
+        cause = "bad data" if position < self._names.first_shared else "bad state"
+        return Step(f"{text}. It was there when the call began.", cause, self._names.inputs[position])
+
+    def _from_infinity(self, birth: Element, node: Apply, infinity: Trail) -> list[Step]:
+        source, names = blamed(infinity), self._names
+        if is_written_infinity(infinity.birth) and source.node is None:
+            origin = "is written into this expression"
+        elif is_written_infinity(infinity.birth):
+            origin = f"was put into {names.of(source.frame, source.variable)} as a constant{where(source)}"
+        elif (position := names.input_position(source.frame, source.variable)) is not None:
+            origin = f"came in with {names.of_input(position)}"
+        else:
+            origin = f"was made by {self._working(source)}{where(source)}"
+        steps = [Step(f"The {number(infinity.birth.value)} {origin}.")]
+        if isinstance(node.op, Normalizer) and infinity.birth.value < 0:
+            (row,) = regions(birth)
+            key = ", ".join(":" if isinstance(i, slice) else str(i) for i in row.key)
+            scores = f"{names.of(row.frame, row.variable)}[{key}]"
+            text = f"Every score in {scores} is -inf: the whole row is masked, so its {op_name(node)} is 0 / 0."
+            return [Step(text, "masked row"), *steps, *self._selector(source)]
+        return [Step(f"{self._working(birth)} has no value.", "infinity"), *steps]
+
+    def _selector(self, element: Element) -> list[Step]:
+        if element.node is None or op_name(element.node) != "switch":
+            return []
+        condition = operands(element)[0]
+        return [Step(f"The switch chose it because {label(condition, self._names)} is {number(condition.value)}.")]
+
+    def _working(self, element: Element) -> str:
+        """The op with the numbers that went into it, such as `0 * -inf`."""
+        node = element.node
+        assert node is not None
+        if isinstance(node.op, Elemwise):
+            return formula(node, [number(operand.value) for operand in operands(element)])
+        signs = [t for t in (np.isposinf, np.isneginf) if any(region.first(t) for region in regions(element))]
+        if len(signs) == 2:
+            return f"a {op_name(node)} of both inf and -inf"
+        return f"a {op_name(node)} with an infinite operand" if signs else f"a {op_name(node)}"
+
+    def _elementwise(self, birth: Element, node: Apply, scalar: Scalar) -> list[Step]:
+        given = operands(birth)
+        values, result = [operand.value for operand in given], birth.value
+        said, x = f"{self._working(birth)} is {number(result)}", values[0]
+        low, high = scalar.domain
+        if kind_of(result) == "big":
+            return self._overflow(birth, f"{said}, which is above {BIG:g}.")
+        if scalar.arity == 1 and not low <= x <= high:
+            return self._out_of_domain(node, scalar, given[0], said)
+        if scalar.arity == 1 and x in scalar.poles:
+            return self._singular(birth, given[0], Step(f"{said}.", "pole", op_name(node)))
+        if scalar.name == "pow" and x < 0 and np.isnan(result):
+            step = Step(f"{said}: a negative number has no fractional power.", "domain", "0")
+            return self._singular(birth, given[0], step, "low")
+        if zero := next((given[i] for i in scalar.absorbs if values[i] == 0), None):
+            steps = self._singular(birth, zero, Step(f"{said}.", "zero divisor", self._names.of(zero.frame, zero.variable)))
+            if any(step.cause == "empty" for step in steps) and np.isnan(result) and not node.origin.gradient:
+                mean = node.origin.call if node.origin.call in ("mean", "var", "std") else ""
+                return [Step(f"The {mean} of an empty array is 0 / 0." if mean else f"{said}."), *steps[1:]]
+            if np.isnan(result) and not node.origin.gradient and scalar.symbol == "/" and given[0] != zero:
+                steps.append(Step(f"The numerator, {label(given[0], self._names)}, is 0 as well."))
+            return steps
+        if np.isinf(result):
+            return self._overflow(birth, f"{self._working(birth)} {self._too_large(birth)}")
+        return [Step(f"{said}: {scalar.name} is not defined there.", "undefined")]
+
+    def _out_of_domain(self, node: Apply, scalar: Scalar, operand: Element, said: str) -> list[Step]:
+        (low, high), x = scalar.domain, operand.value
+        bound = low if x < low else high
+        limits = f"at least {low:g}" if high == math.inf else f"at most {high:g}" if low == -math.inf else ""
+        function = scalar.name
+        if node.origin.rules and (written := source_of(node.origin.location)):
+            # A stable form stands in for what the user wrote, and its name would mean nothing to them.
+            function = f"`{shorten(written)}` (computed as {scalar.name})"
+        text = f"{said}: {function} needs a value {f'of {limits}' if limits else f'from {low:g} to {high:g}'}."
+        is_barely = bound != 0 and abs(x - bound) < 100 * np.finfo(node.out.dtype).eps
+        if is_barely:
+            text += f" This one is only {number(abs(x - bound))} beyond, the size of a rounding error."
+        step = Step(text, "barely" if is_barely else "domain", f"{low:g}" if high == math.inf else f"{low:g}, {high:g}")
+        return self._singular(None, operand, step, "low" if x < low else "high", bound)
+
+    def _singular(
+        self, birth: Element | None, operand: Element, first: Step, concern: Concern = "exact", bound: float = 0.0
+    ) -> list[Step]:
+        """The birth, and why its operand is at a bad point: rounding if float64 puts it elsewhere, or else the maths."""
+        if birth is not None and birth.node is not None and birth.node.origin.gradient:
+            first = self._in_forward_terms(birth, birth.node, first)
+        truth = self._in_float64(operand)
+        is_sound = truth is not None and {"low": truth >= bound, "high": truth <= bound}.get(concern, truth != operand.value)
+        wide = self._wide() if is_sound else None
+        if wide is None:
+            return [first, *_abridged(follow(operand, concern, self._names))]
+        self.is_rounding = True
+        gap = f"{label(operand, self._names)} is {number(operand.value)} only through rounding"
+        verdict = Step(f"{gap}: in float64 it is {number(truth)}.")
+        return [first, verdict, *_abridged(follow_error(operand, wide, self._names))]
+
+    def _in_float64(self, element: Element) -> Any:
+        wide = self._wide() if element.variable.dtype == "float32" else None
+        try:
+            value = None if wide is None else element.within(wide).value
+        except (ValueError, IndexError):  # a loop or a selection came out with another length
+            return None
+        return value if value is not None and np.isfinite(value) else None
+
+    def _in_forward_terms(self, birth: Element, node: Apply, step: Step) -> Step:
+        """The user wrote the function, not its derivative."""
+        written = shorten(source_of(node.origin.location))
+        subject = f"`{written}`" if written else "this line"
+        family = [n for n in all_nodes(birth.frame.replay.graph) if n.origin.frames == node.origin.frames]
+        scalars = [n.op.scalar for n in family if isinstance(n.op, Elemwise) and not n.origin.gradient]
+        text = f"The derivative of {subject} is {'infinite' if np.isinf(birth.value) else 'undefined'} here: {step.text}"
+        for scalar in scalars:
+            if scalar.steep or (scalar.name == "pow" and op_name(node) == "pow"):
+                points = listing([f"{point:g}" for point in scalar.steep or [0]])
+                what = scalar.name if scalar.steep else "a power below 1"
+                text = f"The value of {subject} is finite, but {what} has an infinite slope at {points}"
+                return Step(f"{text}: its gradient {step.text.replace(' is ', ' = ').join(['is ', ''])}", "steep", scalar.name)
+        return Step(text, "singular gradient")
+
+    def _too_large(self, birth: Element) -> str:
+        dtype, truth = birth.variable.dtype, self._in_float64(birth)
+        limit = f"{dtype}, which ends at {np.finfo(dtype).max:.2g}"
+        is_cast = birth.node is not None and op_name(birth.node).startswith("cast")
+        return f"overflows {limit}." if truth is None or is_cast else f"is {number(truth)}, which overflows {limit}."
+
+    def _overflow(self, birth: Element, text: str) -> list[Step]:
+        assert birth.node is not None
+        if birth.node.origin.gradient:
+            text = f"In the gradient of this line, {text}"
+        # The birth's own step only repeats `text`, but it knows which operand to ask about.
+        steps = follow(birth, "large", self._names)
+        is_own = bool(steps) and steps[0].text.startswith(f"{label(birth, self._names)} is ")
+        return [Step(text, "overflow", op_name(birth.node)), *_abridged(steps[is_own:])]
+
+    def _combination(self, birth: Element, node: Apply) -> list[Step]:
+        near, names = regions(birth), self._names
+        source = listing(list(dict.fromkeys(names.of(region.frame, region.variable) for region in near)), 2)
+        if not sum(region.count() for region in near):
+            steps = follow(birth, "exact", names)
+            return [Step(f"The {op_name(node)} of no elements is {number(birth.value)}."), *steps]
+        problem = f"is {number(birth.value)}, above {BIG:g}." if kind_of(birth.value) == "big" else self._too_large(birth)
+        text = f"The {'product' if isinstance(node.op, MatMul) else op_name(node)} of {source} {problem}"
+        text = f"In the gradient of this line, t{text[1:]}" if node.origin.gradient else text
+        if isinstance(node.op, MatMul):
+            factors = largest_term(birth)
+            text, top = f"{text} {describe_term(factors, names)}", factors[0]
+        else:
+            top = max(filter(None, (region.best(np.abs) for region in near)), key=lambda term: abs(term.value))
+        return [Step(text, "overflow", op_name(node)), *_abridged(follow(top, "large", names))]
+
+    def _aftermath(self) -> list[Step]:
+        """What the bad value did on its way: turned into a NaN, survived a mask, or was lost in a finite result."""
+        fault, steps = self._fault, []
+        if (turned := fault.trail.turned) is not None and turned.node is not None:
+            phase = " in the gradient" if turned.node.origin.gradient else ""
+            steps.append(Step(f"The Inf then became NaN{phase}, in {self._working(turned)}{where(turned)}."))
+        for element in reversed(fault.trail.path):
+            if element.node is not None and op_name(element.node) == "mul" and not element.node.origin.gradient:
+                zeros = [operand for operand in operands(element) if operand.value == 0]
+                if zeros and not isinstance(copies(zeros[0])[-1].variable, Constant):
+                    text = f"Multiplying by {label(zeros[0], self._names)}, which is 0, does not remove it"
+                    steps.append(Step(f"{text}{where(element)}." if element != turned else "", "zero mask"))
+                    break
+        if fault.lost_at is not None and fault.lost is not None and fault.lost_at.node is not None:
+            steps.append(self._loss(fault.lost_at, fault.lost_at.node, fault.lost))
+        return steps
+
+    def _loss(self, site: Element, node: Apply, lost: Element) -> Step:
+        if np.isinf(lost.value) and site.variable.dtype.startswith("float"):
+            truth = self._in_float64(site)
+            should = "" if truth is None else f", where float64 gives {number(truth)}"
+            return Step(f"The Inf was then absorbed: {self._working(site)} gives {number(site.value)}{where(site)}{should}.")
+        what = KINDS[kind_of(lost.value)]
+        if isinstance(node.op, Nested):
+            return Step(f"The {what} then decided which way {op_name(node)} went{where(site)}.")
+        working = self._working(site) if isinstance(node.op, Elemwise) else op_name(node)
+        return Step(f"The {what} then decided a result: {working} gave {number(site.value)}{where(site)}.")
+
+
+def _abridged(steps: list[Step]) -> list[Step]:
+    """Every step that names a cause, and the first and last of the others."""
+    plain = [position for position, step in enumerate(steps) if not step.cause]
+    dropped = set(plain[_MOST_PLAIN_STEPS // 2 : -_MOST_PLAIN_STEPS // 2])
+    kept = [step for position, step in enumerate(steps) if position not in dropped]
+    return kept if len(kept) <= 6 else [*kept[:3], *kept[-3:]]

@@ -1,0 +1,48 @@
+"""`symgraph replay`: the report of a saved call, made again without the program that made the call."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from symgraph.guard.evidence import BundleError, load
+from symgraph.guard.hosts import ReplayError
+from symgraph.guard.report import Report, wants_colour
+
+
+def replay_bundle(path: str | os.PathLike[str]) -> Report:
+    """Replay a bundle on NumPy and explain it again. Raises BundleError if the file is damaged."""
+    from symgraph.guard.explaining import explain
+    from symgraph.guard.tracing import Examination
+
+    evidence, data = load(path)
+    try:
+        saved = Report.from_dict(data)
+        saved.to_html()  # shows that its parts have the right types
+        fault = Examination(evidence.graph, evidence.arguments, evidence.hosts, evidence.options).fault()
+        if fault is None or set(saved.causes) & {"rule", "kernel", "unknown"}:
+            finding = "is clean" if fault is None else "fails too"
+            note = f"Replayed here on NumPy, the call {finding}. This report is the one that was saved with it."
+            return replace(saved, why=[*saved.why, note], evidence=evidence)
+        return replace(explain(fault, evidence), outcome=saved.outcome, rank=saved.rank, evidence=evidence)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, ReplayError) as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise BundleError(f"{os.fspath(path)} is damaged: its parts do not fit together ({problem:.200}).") from error
+
+
+def replay_command(args: Any) -> int:
+    """Print the report for `args.file`, and write its page to `args.html` if that is set. Returns the exit status."""
+    try:
+        report = replay_bundle(args.file)
+        print(report.render(colour=wants_colour(sys.stdout)))
+        if args.html:
+            if os.path.exists(args.html) and os.path.samefile(args.html, args.file):
+                raise BundleError(f"--html {args.html} would overwrite the bundle itself.")
+            Path(args.html).write_text(report.to_html(), encoding="utf-8")
+    except (BundleError, OSError) as error:
+        print(f"symgraph replay: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,190 @@
+"""The guard of one function: a verdict on each call that costs next to nothing, and what to do about a bad one."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import sys
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from time import perf_counter_ns
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from symgraph.backends.interface import Array, Watched
+from symgraph.graph import SharedVariable, current_origin, is_float
+from symgraph.guard.journals import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
+from symgraph.guard.naming import shorten
+from symgraph.guard.report import NanGuardError, NanGuardWarning, Report, wants_colour
+from symgraph.guard.subject import BIG, GuardOptions, Subject
+
+if TYPE_CHECKING:
+    from symgraph.guard.inquest import Inquest
+
+_MOST_DUMPS = 10
+
+
+class Guard:
+    """`report` is that of the latest call, or None if it was clean. `skips` counts the calls skipped so far."""
+
+    def __init__(self, subject: Subject, options: GuardOptions) -> None:
+        self.subject, self.options = subject, options
+        self.report: Report | None = None
+        self.skips = 0
+        place = current_origin().location
+        unnamed = f"the function compiled at {place}" if place else "an unnamed function"
+        self._function = unnamed if subject.name is None else f"function '{shorten(subject.name)}'"
+        self._journal = Journal(self._function, options.history)
+        self._remember = self._journal.entries.append
+        self._updated = {
+            output: variable
+            for output, position in subject.updates.items()
+            if isinstance(variable := subject.graph.inputs[position], SharedVariable) and is_float(variable.dtype)
+        }
+        for output, variable in self._updated.items():
+            record_of(variable).attach(self, self._journal, output)
+        self._limit = BIG if options.big_is_error else math.inf
+        self._next_review = dict.fromkeys(self._updated, RUNAWAY_SIZE)
+        self._pending: tuple[int, int, list[float]] | None = None
+        self._call = self._last_skipped = self._skips_in_a_row = self._dumps = 0
+        self._repeats: dict[object, int] = {}
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the latest call's updates were dropped under `action=skip`."""
+        return self._last_skipped == self._call > 0
+
+    def history(self) -> dict[SharedVariable, list[Reading]]:
+        """For each float shared variable that the function reads, what guarded functions have lately written to it."""
+        shared = [v for v in self.subject.graph.inputs if isinstance(v, SharedVariable) and is_float(v.dtype)]
+        return {variable: record_of(variable).readings() for variable in shared}
+
+    def judge(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched, call_number: int) -> Report | None:
+        """The report on a call, or None if nothing bad mattered.
+
+        To replay, it takes back the updates that were made in place, and puts copies of their results in `outputs`.
+        """
+        self._call, self.report = call_number, None
+        magnitudes = watched.magnitudes.tolist()
+        entry = (perf_counter_ns(), call_number, magnitudes)
+        # A NaN makes the sum NaN, and the comparison false.
+        if sum(magnitudes, watched.largest_intermediate) < RUNAWAY_SIZE and not watched.suspicious:
+            self._remember(entry)
+            return None
+        if watched.suspicious or not all(size < self._limit for size in (*magnitudes, watched.largest_intermediate)):
+            self._take_back(arguments, outputs, watched)
+            self.report = self._inquest.hold(arguments, outputs, watched, call_number)
+            if self.report is not None:
+                self._pending = entry
+                return self.report
+        self._remember(entry)
+        self._review_growth(magnitudes)
+        return None
+
+    @cached_property
+    def _inquest(self) -> Inquest:
+        from symgraph.guard.inquest import Inquest  # most programs never need it
+
+        return Inquest(self.subject, self.options, self._function)
+
+    def _take_back(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched) -> None:
+        if watched.undo is not None:
+            for output, position in self.subject.updates.items():
+                if outputs[output] is arguments[position]:
+                    outputs[output] = np.array(outputs[output])
+            watched.undo()
+
+    def _review_growth(self, magnitudes: list[float]) -> None:
+        for output, threshold in self._next_review.items():
+            if threshold <= magnitudes[output] < math.inf:
+                self._next_review[output] = 1.5 * magnitudes[output]
+                variable = self._updated[output]
+                record = record_of(variable)
+                if not record.has_warned and is_runaway(readings := record.readings()):
+                    self._warn_of_growth(self.subject.updates[output], readings)
+                    return
+
+    def _warn_of_growth(self, position: int, readings: list[Reading]) -> None:
+        found = growth(self._inquest.names.inputs[position], readings, self._function)
+        if found is not None:
+            # When one variable runs away the others follow, and one warning says it all.
+            for variable in self._updated.values():
+                record_of(variable).has_warned = True
+            _warn(f"In {self._function}, {found[1]} It is heading for an overflow. Is the learning rate too high?")
+
+    def act(self, report: Report) -> bool:
+        """Raise, warn, skip or open the debugger. Returns whether the call's updates are to be committed."""
+        action, pending, self._pending = self.options.action, self._pending, None
+        if action == "warn":
+            self._tell(report.with_outcome("The updates were applied all the same (action=warn)."), "let through")
+            if pending is not None:
+                self._remember(pending)
+            return True
+        if action == "skip":
+            self._skips_in_a_row = self._skips_in_a_row + 1 if self._last_skipped == self._call - 1 else 1
+            if self._skips_in_a_row <= self.options.max_skips:
+                self._last_skipped, self.skips = self._call, self.skips + 1
+                self._tell(report.with_outcome("Its updates were skipped."), "skipped")
+                return False
+            run = f"The {self.options.max_skips} calls before it were skipped, which is all that nanguard.max_skips allows."
+            report = report.with_outcome(f"{report.outcome} {run}" if self.options.max_skips else report.outcome)
+        self.report = report = self._dumped(report)
+        if action == "pdb":
+            _debug(report)
+        raise NanGuardError(report)
+
+    def _tell(self, report: Report, fate: str) -> None:
+        """The whole report once for each place of birth, then one line at the 2nd, 10th, 100th... time."""
+        place = (report.kind, report.phase, report.variable, report.filename, report.lineno)
+        count = self._repeats[place] = self._repeats.get(place, 0) + 1
+        self.report = self._dumped(report) if count == 1 else report
+        if count == 1:
+            _warn(str(self.report))
+        elif count == 2 or re.fullmatch("10+", str(count)):
+            source = f" at {report.stack[0]}" if report.stack and report.variable is None else ""
+            again = f"{report.headline}{source} again in {self._function}, call {report.call_number}"
+            _warn(f"{again}: {count} calls {fate} for it so far.")
+
+    def _dumped(self, report: Report) -> Report:
+        folder = self.options.dump
+        if not folder or report.evidence is None or self._dumps >= _MOST_DUMPS:
+            return report
+        self._dumps += 1
+        name = re.sub(r"\W+", "_", self.subject.name or "function", flags=re.ASCII)[:40]
+        try:
+            os.makedirs(folder, exist_ok=True)
+            descriptor, path = tempfile.mkstemp(".zip", f"{name}-call{report.call_number}-", folder)
+            os.close(descriptor)
+            try:
+                report.save(path)
+            except BaseException:
+                os.unlink(path)
+                raise
+        except (OSError, MemoryError) as error:
+            return replace(report, advice=[*report.advice, f"The call could not be saved in {folder}: {error}."])
+        return replace(report, bundle=path)
+
+
+def _warn(message: str) -> None:
+    """Warn from the user's own line."""
+    package, frame, level = os.path.dirname(os.path.dirname(__file__)) + os.sep, sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, NanGuardWarning, stacklevel=level)
+
+
+def _debug(report: Report) -> None:
+    """Open the debugger with `report` and `values` in scope. The error is raised when it is left."""
+    import pdb
+
+    evidence = report.evidence
+    values = dict(zip(evidence.names.inputs, evidence.arguments, strict=True)) if evidence else {}
+    print(report.render(colour=wants_colour(sys.stderr)), file=sys.stderr)
+    print(f"\n`report` is this report, and `values` holds the {len(values)} inputs by name.", file=sys.stderr)
+    pdb.set_trace()
+    return

@@ -1,0 +1,102 @@
+"""Host steps, such as users' ops and collectives, which a replay must not run a second time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from symgraph.graph import Apply, Graph, Nested, Primitive, Variable, evaluate_node
+from symgraph.ops.scalar.arithmetic import identity
+
+Results = Sequence[np.ndarray]
+
+
+class ReplayError(Exception):
+    """A call cannot be run again."""
+
+
+@dataclass(frozen=True)
+class StandIn(Primitive):
+    """Takes the place of a host step. Its results are those that `HostLog` holds under `number`."""
+
+    label: str
+    number: int
+    is_users: bool
+    has_effects = True
+
+    def __str__(self) -> str:
+        return self.label
+
+
+def all_nodes(graph: Graph) -> Iterator[Apply]:
+    """The nodes of a graph and of those nested in it."""
+    graphs = [graph]
+    for current in graphs:
+        for node in current.nodes:
+            yield node
+            if isinstance(node.op, Nested):
+                graphs += node.op.graphs
+
+
+def is_host_step(node: Apply) -> bool:
+    return not isinstance(node.op, Primitive) or node.op.has_effects
+
+
+class HostLog:
+    """What the host steps of one call returned: for each step, the results of each of its runs."""
+
+    def __init__(self, host_results: Sequence[tuple[Apply, Results]] = ()) -> None:
+        by_node: dict[Apply, list[Results]] = {}
+        for node, results in host_results:
+            by_node.setdefault(node, []).append([np.array(result) for result in results])
+        self._nodes = list(by_node)
+        self.runs = list(by_node.values())
+        # Users' ops that the compiled function merged or left out. They have not run, so a replay may run them.
+        self._unrecorded: dict[int, Apply] = {}
+
+    def results(self, op: StandIn, run: int, values: Sequence[np.ndarray]) -> Results:
+        runs = self.runs[op.number]
+        if run >= len(runs) and op.number in self._unrecorded:
+            runs.append(evaluate_node(self._unrecorded[op.number], values))
+        if not runs:
+            raise ReplayError(f"the replay reached {op}, which did not run in the call itself")
+        return runs[min(run, len(runs) - 1)]  # a step that was moved out of its loop ran only once
+
+    def all_finite(self, graph: Graph) -> bool:
+        """Whether the results that `graph` would be handed are finite. If not, no change to it can show a cure."""
+        numbers = {node.op.number for node in all_nodes(graph) if isinstance(node.op, StandIn)}
+        return all(np.isfinite(result).all() for n in numbers for results in self.runs[n] for result in results)
+
+    def stand_in(self, graph: Graph) -> Graph:
+        """`graph`, which is any stage of the function's, with a StandIn for each host step."""
+        return self._replace(graph, set())
+
+    def _replace(self, graph: Graph, claimed: set[int]) -> Graph:
+        if not any(map(is_host_step, all_nodes(graph))):
+            return graph
+        new: dict[Variable, Variable] = {}
+        for node in graph.nodes:
+            op = node.op
+            if isinstance(op, Nested):
+                op = op.with_graphs([self._replace(inner, claimed) for inner in op.graphs])
+            elif getattr(op, "moves_data", False) and is_host_step(node) and len(node.inputs) == len(node.outputs) == 1:
+                op = identity  # it only shows its input, as Print does
+            elif is_host_step(node):
+                op = StandIn(str(op), self._number(node, claimed), not isinstance(op, Primitive))
+            rebuilt = node.rebuilt([new.get(variable, variable) for variable in node.inputs], op)
+            new.update(zip(node.outputs, rebuilt.outputs, strict=True))
+        return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs])
+
+    def _number(self, node: Apply, claimed: set[int]) -> int:
+        """Passes rebuild nodes but keep their ops and origins, so those tell which record belongs to `node`."""
+        alike = [n for n, ran in enumerate(self._nodes) if ran.op == node.op and ran.origin[:3] == node.origin[:3]]
+        if not alike:
+            self.runs.append([])
+            if not isinstance(node.op, Primitive):
+                self._unrecorded[len(self.runs) - 1] = node
+            return len(self.runs) - 1
+        number = min(alike, key=lambda n: (self._nodes[n].origin is not node.origin, n in claimed))
+        claimed.add(number)
+        return number

@@ -1,0 +1,221 @@
+"""The guard's second stage: what to make of a call that tripped the first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from symgraph.backends import Options, make_executable
+from symgraph.backends.interface import Array, Executable, Watched
+from symgraph.graph import Apply, Graph, SharedVariable, is_float
+from symgraph.guard import blocks, ours
+from symgraph.guard.arithmetic import Arithmetic, Native
+from symgraph.guard.causes import KINDS
+from symgraph.guard.evidence import Evidence
+from symgraph.guard.explaining import explain
+from symgraph.guard.journals import history
+from symgraph.guard.hosts import HostLog, all_nodes
+from symgraph.guard.marks import Marking
+from symgraph.guard.naming import Names, assigned_name, input_name, listing, shorten
+from symgraph.guard.report import Report
+from symgraph.guard.subject import GuardOptions, Subject
+from symgraph.guard.tracing import Examination, Fault, kind_of
+from symgraph.rewrites.pipeline import prepare
+
+_TRIPS_BEFORE_COMPILING = 2
+
+
+class Inquest:
+    def __init__(self, subject: Subject, options: GuardOptions, function: str) -> None:
+        self.subject, self.options, self.function = subject, options, function
+        self._harmless_trips = 0
+        self._harmless_sites: set[Apply] = set()
+        self._checker: Executable | None = None
+
+    def hold(self, arguments: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int) -> Report | None:
+        """The report, or None if nothing bad mattered. If outputs are bad, there is a report whatever else happens."""
+        bad = self._bad_outputs(outputs, watched)
+        if not (bad or watched.suspicious or self.options.strict):
+            return None
+        try:
+            if not bad and self._checker is not None and not np.asarray(self._checker.run(arguments)[0][0]):
+                return None
+            return self._investigate(arguments, outputs, watched, call, bad)
+        except Exception as error:
+            if isinstance(error, MemoryError):
+                problem = "The guard ran out of memory while replaying the call, so it cannot say where or why."
+            else:
+                problem = f"The guard could not replay the call ({type(error).__name__}: {shorten(str(error), 160)})."
+        if not bad:
+            problem += " A NaN or an Inf was lost in a finite result, and may have spoilt it."
+        advice = ["Call the function on a smaller batch that shows the same fault."] * ("memory" in problem)
+        return replace(self._bare_report(bad, call), why=[problem], advice=advice, causes=("unexplained",))
+
+    def _bad_outputs(self, outputs: Sequence[Array], watched: Watched) -> dict[int, str]:
+        """By position, the kind of bad value in each output that has one."""
+        bad = {}
+        for position, magnitude in enumerate(watched.magnitudes.tolist()):
+            if self.options.forbids(magnitude):
+                bad[position] = kind_of(magnitude)
+            elif not np.isfinite(magnitude):  # an allowed NaN hides whatever else is there
+                output = np.asarray(outputs[position])
+                if (at := blocks.find(output, self.options.forbids)) is not None:
+                    bad[position] = kind_of(output[at])
+        return bad
+
+    def _investigate(
+        self, given: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int, bad: dict[int, str]
+    ) -> Report | None:
+        arguments, hosts = [np.asarray(argument) for argument in given], HostLog(watched.host_results)
+        examination = Examination(hosts.stand_in(self.subject.prepared.stabilized), arguments, hosts, self.options)
+        fault = examination.fault()
+        if fault is None and not bad and (examination.sites or not _differ(outputs, examination)):
+            self._learn(examination)
+            return None
+        evidence = self._evidence(examination.replay.graph, arguments, hosts, call)
+        report = None if fault is None else self._explained(fault, evidence, bad)
+        del examination, fault  # their arrays go before another replay starts
+        report = self._look_closer(evidence, bad) if report is None else self._check_rules(report, evidence)
+        return None if report is None else replace(report, evidence=_own_copy(evidence))
+
+    def _examine(self, graph: Graph, evidence: Evidence, arithmetic: Arithmetic | None = None) -> Examination:
+        return Examination(evidence.hosts.stand_in(graph), evidence.arguments, evidence.hosts, self.options, arithmetic)
+
+    def _explained(self, fault: Fault, evidence: Evidence, bad: dict[int, str]) -> Report:
+        try:
+            return explain(fault, evidence)
+        except MemoryError:
+            birth = fault.trail.birth
+        origin = birth.variable.origin if birth.node is None else birth.node.origin
+        position = evidence.names.input_position(birth.frame, birth.variable)
+        return replace(
+            self._bare_report(bad, evidence.call_number),
+            phase="input" if position is not None else "gradient" if origin.gradient else "forward",
+            variable=None if position is None else evidence.names.inputs[position],
+            stack=origin.stack,
+            why=["The bad value was born here. The guard ran out of memory while finding out why."],
+            causes=("unexplained",),
+        )
+
+    def _check_rules(self, report: Report, evidence: Evidence) -> Report:
+        """A stability rule is to blame if the graph as written would have been fine."""
+        if report.phase == "input" or not any(node.origin.rules for node in all_nodes(evidence.graph)):
+            return report
+        try:
+            if not self._examine(self.subject.prepared.written, evidence).is_clean:
+                return report
+            culprit = ours.find_rule(self.subject, lambda other: self._examine(other.stabilized, evidence).is_clean)
+        except Exception:  # the rules cannot be shown to be at fault, so the explanation stands
+            return report
+        return _blaming(report, "The formula as you wrote it is finite on this call.", culprit)
+
+    def _look_closer(self, evidence: Evidence, bad: dict[int, str]) -> Report | None:
+        """NumPy's replay is clean and the call was not. Suspect the later rules, then kernels, then rounding."""
+        subject = self.subject
+        final = self._examine(subject.prepared.final, evidence)
+        culprit: ours.Culprit | None
+        if not final.is_clean:
+            culprit = ours.find_rule(subject, lambda other: self._examine(other.final, evidence).is_clean)
+        else:
+            culprit = ours.find_kernel(subject, final.replay, evidence.hosts, self.options.watch)
+            culprit = culprit or ours.find_op(subject, final.replay.graph, evidence.arguments, evidence.hosts)
+        if culprit is None:
+            fault = self._examine(subject.prepared.final, evidence, Native(subject.target)).fault()
+            if fault is not None:
+                report = self._explained(fault, evidence, bad)
+                note = f"This hangs on the last digit: NumPy rounds otherwise than the {subject.target} code, and escapes."
+                return replace(report, why=[*report.why, note])
+            if not bad:
+                return None
+        report = self._bare_report(bad, evidence.call_number)
+        return _blaming(report, "Replayed op by op on NumPy, this call is clean.", culprit or ours.unreproduced(subject))
+
+    def _learn(self, examination: Examination) -> None:
+        """For a function that keeps tripping harmlessly, compile the test of whether the loss matters."""
+        graph = examination.replay.graph
+        self._harmless_trips += 1
+        is_news = not examination.sites <= self._harmless_sites
+        if graph is not self.subject.prepared.stabilized or self.options.strict:
+            return  # host steps must not run again, and what strict forbids is not a matter of marks
+        self._harmless_sites |= examination.sites
+        if self._harmless_trips >= _TRIPS_BEFORE_COMPILING and (is_news or self._checker is None):
+            verdict = Marking(graph, self._harmless_sites, self.options, alarms=True).verdict
+            settings = replace(self.subject.settings, epsilon="off", excluding=(*self.subject.settings.excluding, "stabilize", "epsilon"))
+            checker = prepare(Graph(graph.inputs, [verdict]), settings).final
+            self._checker = make_executable(checker, Options(), self.subject.target)
+
+    @cached_property
+    def names(self) -> Names:
+        subject = self.subject
+        is_shared = [isinstance(variable, SharedVariable) for variable in subject.graph.inputs]
+        names = [input_name(subject.graph, i, v, is_shared[i]) for i, v in enumerate(subject.input_variables)]
+        return Names(names, is_shared.count(False))
+
+    @cached_property
+    def _with_epsilons(self) -> Graph | None:
+        if self.subject.settings.epsilon_size != "off":
+            return None
+        trial = prepare(self.subject.graph, replace(self.subject.settings, epsilon="auto"))
+        return trial.stabilized if trial.insertions else None
+
+    @cached_property
+    def _output_labels(self) -> list[str]:
+        """The function's labels, with the names that the source gives where the variables have none."""
+        subject, labels = self.subject, list(self.subject.output_labels)
+        for position, variable in enumerate(subject.graph.outputs):
+            if position in subject.updates:
+                labels[position] = f"the update of '{self.names.inputs[subject.updates[position]]}'"
+            elif labels[position] == f"output {position}" and variable.owner is not None:
+                name = assigned_name(variable.owner.origin)
+                labels[position] += f" '{name}'" if name else ""
+        return labels
+
+    def _evidence(self, graph: Graph, arguments: Sequence[np.ndarray], hosts: HostLog, call: int) -> Evidence:
+        floats = [(position, v) for position, v in enumerate(self.subject.graph.inputs) if is_float(v.dtype)]
+        return Evidence(
+            function=self.function,
+            call_number=call,
+            graph=graph,
+            with_epsilons=self._with_epsilons and hosts.stand_in(self._with_epsilons),
+            arguments=arguments,
+            hosts=hosts,
+            options=self.options,
+            names=self.names,
+            output_labels=self._output_labels,
+            updates=self.subject.updates,
+            histories={position: history(v) for position, v in floats if isinstance(v, SharedVariable)},
+        )
+
+    def _bare_report(self, bad: dict[int, str], call: int) -> Report:
+        """What the first stage alone knows."""
+        kind = next(iter(bad.values()), "nan")
+        reaches = f"{listing([self._output_labels[position] for position in bad])}." if bad else ""
+        return Report(kind, "forward", self.function, call, KINDS[kind], reaches=reaches)
+
+
+def _blaming(report: Report, finding: str, culprit: ours.Culprit) -> Report:
+    return replace(
+        report,
+        headline=f"{KINDS[report.kind]} made by symgraph",
+        phase="gradient" if culprit.origin.gradient else "forward",
+        stack=culprit.origin.stack or report.stack,
+        causes=(culprit.cause,),
+        why=[finding, culprit.text],
+        advice=[culprit.advice, f"{ours.PLEASE_REPORT} report.save(path) writes what is needed."],
+    )
+
+
+def _differ(outputs: Sequence[Array], examination: Examination) -> bool:
+    """Whether finite outputs are not the replay's: a kernel may have made a NaN and then lost it."""
+    return any(map(ours.kernel_difference, outputs, examination.replay.outputs))
+
+
+def _own_copy(evidence: Evidence) -> Evidence | None:
+    """The caller may reuse its arrays before the report is saved."""
+    try:
+        return replace(evidence, arguments=[argument.copy() for argument in evidence.arguments])
+    except MemoryError:
+        return None

@@ -1,0 +1,209 @@
+"""The user's own words for variables and numbers. Few variables are named, so most names are read from the source."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph import Apply, Constant, Graph, Location, Origin, Variable
+from symgraph.guard.replay import Element, Frame
+from symgraph.guard.sources import state_number
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.products import MatMul
+
+_LONGEST_NAME = 48
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+
+
+def number(value: Any, exact: bool = False) -> str:
+    """Four digits, or all of them if they are asked for or if four would pass the number off as a whole one."""
+    value = np.asarray(value)[()]
+    if value.dtype.kind != "f":
+        return str(value)
+    if np.isnan(value):
+        return "nan"
+    short = f"{float(value) + 0.0:.4g}"
+    if abs(value) < 1e10 and value == int(value) and (exact or abs(value) < 1e6):
+        return str(int(value))
+    is_misleading = abs(value) < 10 and float(short).is_integer()
+    return str(value) if (exact or is_misleading) and math.isfinite(value) else short
+
+
+def shorten(text: str, width: int = _LONGEST_NAME) -> str:
+    """One line of bounded length."""
+    text = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def listing(items: Sequence[str], most: int = 3) -> str:
+    shown = [*items[:most], f"{len(items) - most} more"] if len(items) > most else list(items)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def op_name(node: Apply) -> str:
+    return shorten(str(node.op).partition("{")[0].partition("[")[0])
+
+
+def source_of(location: Location | None) -> str:
+    """The expression that a location spans, if it lies on one line."""
+    if location is None or location.start_column is None:
+        return ""
+    text = location.text.encode()[location.start_column : location.end_column].decode(errors="replace")
+    return text if _parse(text) is not None else ""
+
+
+def _parse(text: str) -> ast.stmt | None:
+    try:
+        statements = ast.parse(text.strip()).body
+    except (SyntaxError, ValueError):
+        return None
+    return statements[0] if len(statements) == 1 else None
+
+
+def assigned_name(origin: Origin) -> str:
+    """`x`, for an expression that is the whole right side of `x = ...`."""
+    location = origin.location
+    statement, expression = _parse(location.text if location else ""), source_of(location)
+    if not expression or not isinstance(statement, ast.Assign) or not isinstance(statement.targets[0], ast.Name):
+        return ""
+    return statement.targets[0].id if ast.unparse(statement.value) == ast.unparse(ast.parse(expression)) else ""
+
+
+def _name_at_use(graph: Graph, variable: Variable) -> str:
+    """The Python name under which the source passes a variable to an operator or a function."""
+    views = [variable]
+    for view in views:
+        for node in graph.readers.get(view, ()):
+            if getattr(node.op, "is_relabelling", False):
+                views += node.outputs if node.origin.call != "dimshuffle" else ()
+            elif isinstance(node.op, Elemwise | MatMul) and not node.origin.gradient and not node.origin.rules:
+                written = _written_operands(node)
+                if len(written) == len(node.inputs) and isinstance(name := written[node.inputs.index(view)], ast.Name):
+                    return name.id
+    return ""
+
+
+def _written_operands(node: Apply) -> Sequence[ast.expr]:
+    match getattr(_parse(source_of(node.origin.location)), "value", None):
+        case ast.BinOp(left, operator, right) if isinstance(node.op, Elemwise):
+            return [left, right] if _OPERATORS.get(type(operator)) == node.op.scalar.symbol else []
+        case ast.Call(ast.Attribute(attr=function) | ast.Name(id=function), arguments) if function == str(node.op):
+            return arguments
+    return []
+
+
+def input_name(graph: Graph, position: int, given: Variable, is_shared: bool) -> str:
+    name = given.name or assigned_name(given.origin) or _name_at_use(graph, graph.inputs[position])
+    if name or not is_shared:
+        return name or f"argument {position}"
+    return f"shared variable at {given.origin.location}" if given.origin.frames else f"shared variable {position}"
+
+
+class Names:
+    """Names within one function. `inputs` are those of its inputs, of which the last are shared from `first_shared`."""
+
+    def __init__(self, inputs: Sequence[str], first_shared: int) -> None:
+        self.inputs, self.first_shared = [shorten(name) for name in inputs], first_shared
+
+    def input_position(self, frame: Frame, variable: Variable) -> int | None:
+        """Which input of the function a variable is, if it is one."""
+        return frame.graph.inputs.index(variable) if frame.parent is None and variable in frame.arguments else None
+
+    def of_input(self, position: int) -> str:
+        kind = "the shared variable" if position >= self.first_shared else "the argument"
+        name = self.inputs[position]
+        return f"the {name}" if name.startswith(("argument ", "shared variable ")) else f"{kind} '{name}'"
+
+    def short(self, frame: Frame, variable: Variable) -> str:
+        """A name that the user gave, in the graph or in Python, or nothing."""
+        if (position := self.input_position(frame, variable)) is not None:
+            return self.inputs[position]
+        if variable in frame.arguments:
+            return shorten(_name_at_use(frame.graph, variable) or variable.name or self._outer_name(frame, variable))
+        node = variable.owner
+        if variable.name or node is None:
+            return shorten(variable.name or "")
+        if not node.origin.gradient and _ends_expression(frame.graph, node) and len(node.outputs) == 1:
+            return assigned_name(node.origin)
+        return ""
+
+    def _outer_name(self, frame: Frame, variable: Variable) -> str:
+        if frame.parent is None or state_number(frame, variable) is not None:
+            return ""
+        return self.short(frame.parent, frame.path[-1][0].inputs[1 + frame.graph.inputs.index(variable)])
+
+    def of(self, frame: Frame, variable: Variable) -> str:
+        """A name, or failing that the expression or a description."""
+        while not (name := self.short(frame, variable)):
+            node = None if variable in frame.arguments else variable.owner
+            if node is None and isinstance(variable, Constant):
+                return number(variable.data.flat[0]) if variable.data.size == 1 else "a constant array"
+            if node is None:
+                return "the scan's state" if state_number(frame, variable) is not None else "an input of the inner graph"
+            if not _is_plumbing(frame.graph, node):
+                return self._describe(frame.graph, node)
+            variable = node.inputs[0]
+        return name
+
+    def _describe(self, graph: Graph, node: Apply) -> str:
+        text = shorten(source_of(node.origin.location))
+        expression = f"`{text}`" if text else f"the expression at {node.origin.location or 'an unknown line'}"
+        if node.origin.gradient:
+            return f"a term in the gradient of {expression}"
+        if text and _ends_expression(graph, node):
+            return expression
+        return f"the {_NOUNS.get(op_name(node), op_name(node))} in {expression}"
+
+    def element(self, element: Element) -> str:
+        """Such as `ratio[1, 0]`."""
+        frame, variable, at = element
+        # Broadcasting adds axes that the user's variable does not have.
+        while not self.short(frame, variable) and (node := Element(frame, variable, at).node):
+            if not _is_plumbing(frame.graph, node):
+                break
+            order = getattr(node.op, "order", range(len(at)))
+            variable = node.inputs[0]
+            at = tuple(at[order.index(axis)] if axis in order else 0 for axis in range(variable.ndim))
+        name = self.of(frame, variable)
+        if not at or (isinstance(variable, Constant) and variable.data.size == 1):
+            return name
+        return f"{name}{' at ' if ' ' in name else ''}[{', '.join(map(str, at))}]"
+
+
+_NOUNS = {"shape": "length", "true_div": "quotient", "mul": "product", "add": "sum", "sub": "difference", "sqr": "square"}
+
+
+def _ends_expression(graph: Graph, node: Apply) -> bool:
+    """Whether a node gives the value of its source expression, rather than a part of how that is computed."""
+    if node.origin.gradient:
+        return False
+    readers = [reader for output in node.outputs for reader in graph.readers.get(output, ())]
+    same = [r for r in readers if r.origin.frames == node.origin.frames and not r.origin.gradient]
+    # A helper that is called in a loop feeds its own line, but it then does so with the same op.
+    return all(reader.op == node.op and not node.origin.call for reader in same)
+
+
+def _is_plumbing(graph: Graph, node: Apply) -> bool:
+    return getattr(node.op, "is_relabelling", False) and not _ends_expression(graph, node)
+
+
+def formula(node: Apply, operands: Sequence[str]) -> str:
+    """An elementwise node, written out on the given operands."""
+    symbol = getattr(getattr(node.op, "scalar", None), "symbol", "")
+    if not symbol or len(operands) == 1:
+        return f"{symbol or op_name(node)}({', '.join(operands)})"
+    left, right = operands
+    left = f"({left})" if left.startswith("-") and symbol == "**" else left
+    return f"{left} {symbol} " + (f"({right})" if right.startswith("-") and symbol in "+-" else right)
+
+
+def where(element: Element) -> str:
+    """Such as " (model.py:12, step 3)"."""
+    node = element.node
+    parts = [str(node.origin.location)] if node is not None and node.origin.frames else []
+    parts += [f"step {step}" for outer, step in element.frame.path if hasattr(outer.op, "n_states")]
+    return f" ({', '.join(parts)})" if parts else ""

@@ -1,0 +1,215 @@
+"""Deciding whether a bad value matters, and following it back to its birth."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from symgraph.graph import Apply, Constant, Graph, Nested, Variable
+from symgraph.guard import blocks
+from symgraph.guard.arithmetic import Arithmetic
+from symgraph.guard.blocks import Value
+from symgraph.guard.hosts import HostLog
+from symgraph.guard.marks import Marking, losable_inputs
+from symgraph.guard.replay import Element, Frame, Replay
+from symgraph.guard.sources import Region, Test, chosen_operands, copied_from, regions
+from symgraph.guard.subject import BIG, GuardOptions
+from symgraph.ops.normalizers import Normalizer
+from symgraph.ops.reduction import Reduce
+
+_LONGEST_PATH = 96
+
+
+@dataclass
+class Trail:
+    """The way back from a bad element."""
+
+    # Ends at the birth. Of a long way, only the part nearest to the birth is kept.
+    path: deque[Element] = field(default_factory=lambda: deque(maxlen=_LONGEST_PATH))
+    # Where an infinity became a NaN, if the birth is that infinity's.
+    turned: Element | None = None
+    # If the birth is a NaN made from an infinity that is no fault in itself, the way back from that.
+    infinity: Trail | None = None
+
+    @property
+    def birth(self) -> Element:
+        return self.path[-1]
+
+
+@dataclass
+class Fault:
+    """A bad value that matters."""
+
+    replay: Replay
+    trail: Trail
+    # Positions of the outputs that are bad, or that look finite but were spoilt at `lost_at`.
+    reached: list[int]
+    lost_at: Element | None = None
+    # The element that went into `lost_at`.
+    lost: Element | None = None
+
+
+def kind_of(value: float) -> str:
+    return "nan" if np.isnan(value) else "inf" if np.isinf(value) else "big"
+
+
+class Examination:
+    """A replay, and the verdict on it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        arguments: Sequence[np.ndarray],
+        hosts: HostLog,
+        options: GuardOptions,
+        arithmetic: Arithmetic | None = None,
+    ) -> None:
+        self._arguments, self._options = arguments, options
+        self.sites: set[Apply] = set()
+        self._first_bad: Element | None = None
+        self.replay = Replay(graph, arguments, hosts, arithmetic, self._observe)
+        self._bad = {
+            position: at
+            for position, value in enumerate(self.replay.outputs)
+            if (at := self._find_forbidden(value)) is not None
+        }
+
+    def _find_forbidden(self, value: Value) -> blocks.Index | None:
+        return blocks.find(value, self._options.forbids) if value.dtype.kind == "f" else None
+
+    def _observe(self, frame: Frame, node: Apply, values: Sequence[Value], results: Sequence[Value]) -> None:
+        if node not in self.sites:
+            for positions, test in zip(losable_inputs(node, self._options), (np.isnan, np.isinf), strict=True):
+                if any(blocks.find(values[position], test) is not None for position in positions):
+                    self.sites.add(node)
+        if self._options.strict and self._first_bad is None:
+            made_first = [*zip(node.inputs, values, strict=True), *zip(node.outputs, results, strict=True)]
+            for variable, value in sorted(made_first, key=lambda pair: isinstance(pair[0], Constant)):
+                if self._first_bad is None and (at := self._find_forbidden(value)) is not None:
+                    self._first_bad = Element(frame, variable, at)
+
+    @property
+    def is_clean(self) -> bool:
+        return not self._bad and self._first_bad is None and (not self.sites or self._spoilt() is None)
+
+    def fault(self) -> Fault | None:
+        replay = self.replay
+        if self._bad:
+            # A fault in the forward pass also spoils the gradients, so outputs that need none are followed first.
+            needs_gradient = _downstream_of_gradients(replay.graph)
+            position = min(self._bad, key=lambda position: replay.graph.outputs[position] in needs_gradient)
+            start = Element(replay.root, replay.graph.outputs[position], self._bad[position])
+            return Fault(replay, trace(start, self._options), list(self._bad))
+        if self.sites and (spoilt := self._spoilt()) is not None:
+            marking, replay, reached = spoilt
+            position, at = next(iter(reached.items()))
+            site, lost = _find_site(Element(replay.root, marking.outputs[position], at), marking, self._options)
+            return Fault(replay, trace(lost, self._options), list(reached), site, lost)
+        if self._first_bad is not None:
+            return Fault(replay, trace(self._first_bad, self._options), [])
+        return None
+
+    def _spoilt(self) -> tuple[Marking, Replay, dict[int, blocks.Index]] | None:
+        graph = self.replay.graph
+        marking = Marking(graph, self.sites, self._options)
+        marks = {position: mark for position, mark in enumerate(marking.output_marks) if mark is not None}
+        if not marks:
+            return None
+        marked = Graph(graph.inputs, [*marking.outputs, *marks.values()])
+        replay = Replay(marked, self._arguments, self.replay.hosts, self.replay.arithmetic)
+        found = {position: blocks.find(replay.root.value(mark), np.asarray) for position, mark in marks.items()}
+        reached = {position: at for position, at in found.items() if at is not None}
+        return (marking, replay, reached) if reached else None
+
+
+def _downstream_of_gradients(graph: Graph) -> set[Variable]:
+    found: set[Variable] = set()
+    for node in graph.nodes:
+        if node.origin.gradient or not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def _find_site(element: Element, marking: Marking, options: GuardOptions) -> tuple[Element, Element]:
+    """Follow marks back to the result that lost a bad operand. Returns it and that operand."""
+
+    def marked_in(region: Region) -> Element | None:
+        mark = marking.marks.get(region.variable)
+        found = None if mark is None else region._replace(variable=mark).first(np.asarray)
+        return None if found is None else found._replace(variable=region.variable)
+
+    while True:
+        frame, node, loss = element.frame, element.node, marking.losses.get(element.variable)
+        everything = [Region(frame, v, blocks.whole(frame.shape(v))) for v in node.inputs] if node else []
+        if node is not None and loss is not None and element._replace(variable=loss).value:
+            near = everything if isinstance(node.op, Nested) else regions(element)
+            for positions, test in zip(losable_inputs(node, options), (np.isnan, np.isinf), strict=True):
+                for region in near:
+                    if region.variable in [node.inputs[i] for i in positions] and (lost := region.first(test)):
+                        return element, lost
+        if (copy := copied_from(element)) is not None:
+            candidates = [Region(*copy)]
+        else:
+            candidates = [Region(*chosen) for chosen in chosen_operands(element) or ()] + regions(element)
+        if node is not None and getattr(node.op, "until", False):
+            steps = (frame.enter(node, t) for t in frame.loop(node).times)
+            stops = (Region(step, step.graph.outputs[-1], ()) for step in steps)
+            everything += [stop for stop in stops if marked_in(stop)][:1]
+        element = next(filter(None, map(marked_in, [*candidates, *everything])))
+
+
+def trace(start: Element, options: GuardOptions) -> Trail:
+    """Follow a NaN, an infinity or a big number to the element that was made from sound operands, or was given."""
+    trail = _follow(start)
+    birth = trail.birth
+    if kind_of(birth.value) != "nan" or birth.node is None:
+        return trail
+    is_normalizer = isinstance(birth.node.op, Normalizer)
+    tests = [np.isposinf] if is_normalizer and _bad_operands(birth, np.isposinf) else [np.isposinf, np.isneginf]
+    for operand in [operand for test in tests for operand in _bad_operands(birth, test)]:
+        earlier = _follow(operand)
+        # A -inf that goes into a softmax is a mask, unless it overflowed.
+        is_mask = is_normalizer and operand.value < 0 and not _overflowed(earlier.birth)
+        if options.inf_is_error and not is_mask and not is_written_infinity(earlier.birth):
+            trail.path.extend(earlier.path)
+            return Trail(trail.path, turned=birth)
+        trail.infinity = trail.infinity or earlier
+    return trail
+
+
+def is_written_infinity(element: Element) -> bool:
+    variable = element.variable
+    return isinstance(variable, Constant) and not np.isfinite(np.inf if variable.written is None else variable.written)
+
+
+def _overflowed(element: Element) -> bool:
+    return element.node is not None and all(region.count(lambda x: x == 0) < region.count() for region in regions(element))
+
+
+def _follow(element: Element) -> Trail:
+    trail = Trail()
+    test: Test = {"nan": np.isnan, "inf": np.isinf, "big": lambda x: np.abs(x) > BIG}[kind_of(element.value)]
+    while True:
+        trail.path.append(element)
+        earlier = copied_from(element)
+        if earlier is None and element.node is not None:
+            earlier = next(iter(_bad_operands(element, test)), None)
+        if earlier is None:
+            return trail
+        element = earlier
+
+
+def _bad_operands(element: Element, test: Test) -> list[Element]:
+    """The elements that went into this one and pass `test`, those of the forward pass first."""
+    assert element.node is not None
+    op, value, chosen = element.node.op, element.value, chosen_operands(element)
+    near = regions(element) if chosen is None else [Region(*operand) for operand in chosen]
+    if isinstance(op, Normalizer) and np.isinf(value) and len(element.at) == element.node.inputs[0].ndim:
+        near = [Region(element.frame, element.node.inputs[0], element.at)]
+    elif isinstance(op, Reduce | Normalizer) and np.isinf(value) and getattr(op, "kind", "") != "prod":
+        test = np.isposinf if value > 0 else np.isneginf
+    found = [region.first(test) for region in near if region.variable.dtype.startswith("float")]
+    return sorted(filter(None, found), key=lambda operand: operand.node is not None and operand.node.origin.gradient)
