@@ -103,6 +103,11 @@ class _TensorMethods:
     def __rmatmul__(self: Any, other: Any) -> Variable:
         return products.matmul(as_variable(other), self)
 
+    def __int__(self: Any) -> Any:
+        raise TypeError(f"{describe(self)} is symbolic, and is not a Python number. Use T.cast, or evaluate it first.")
+
+    __float__ = __int__
+
     def __round__(self: Any) -> Variable:
         return elemwise.round(self)
 

@@ -127,7 +127,8 @@ class Convolution:
         images, outputs, extents = self._images(images), self._images(outputs), as_lengths(filter_shape, self.rank)
         patches = self._windows(images, extents)
         (batch, channels, *rest), count = lengths_of(patches), lengths_of(outputs)[1]
-        outputs = alloc(outputs, [batch, count, *rest[self.rank :]])  # checks the number of positions on each axis
+        # These change nothing, and together fail unless the outputs have the convolution's shape.
+        outputs = reshape(alloc(outputs, [batch, count, *rest[self.rank :]]), lengths_of(outputs))
         product = matmul(self._image_matrices(outputs), transposed(self._image_matrices(patches)))
         per_group = channels if self.groups == 1 else channels // self.groups
         return self._flipped(reshape(reduce("sum", product, 0), [count, per_group, *extents]))
