@@ -129,8 +129,10 @@ class DeviceArray:
             raise TypeError("An array with no axes has no length.")
         return self.shape[0]
 
-    def __getitem__(self, index: int | slice) -> DeviceArray:
+    def __getitem__(self, index: Any) -> DeviceArray:
         """A view of one row, or of adjacent rows."""
+        if isinstance(index, tuple) and len(index) == 2 and index[1] is Ellipsis:
+            index = index[0]
         length, row_shape = len(self), self.shape[1:]
         row_bytes = math.prod(row_shape) * self.dtype.itemsize
         if isinstance(index, slice) and index.step in (None, 1):

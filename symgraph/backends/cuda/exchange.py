@@ -15,7 +15,7 @@ from symgraph.backends.cuda.device import Device, open_device
 from symgraph.backends.cuda.module import Kernel, Module, Parameter, Signature
 from symgraph.backends.cuda.toolkit import load_driver
 
-__all__ = ["to_device", "wrap"]
+__all__ = ["put", "to_device", "wrap"]
 
 _PER_THREAD_STREAM = 2  # the default stream waits for this one by itself
 _POINTER_DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -45,6 +45,21 @@ _COMPACT_BODY = """{
         else if (item_size == 2) ((u16 *)to)[i] = *(const u16 *)item;
         else to[i] = *item;
     }
+}"""
+
+_PUT = Signature(
+    "sg_put",
+    (
+        Parameter("char *", "to"),
+        Parameter("const char *", "from"),
+        Parameter("const i64 *", "offsets"),
+        Parameter("i64", "count"),
+        Parameter("i32", "item_size"),
+    ),
+)
+_PUT_BODY = """{
+    for (i64 i = blockIdx.x * (i64)blockDim.x + threadIdx.x; i < count; i += gridDim.x * (i64)blockDim.x)
+        for (i32 byte = 0; byte < item_size; byte++) to[offsets[i] * item_size + byte] = from[i * item_size + byte];
 }"""
 
 
@@ -77,6 +92,17 @@ def wrap(foreign: Any) -> DeviceArray:
     return _compacted(device, shape, dtype, int(address), strides)
 
 
+def put(array: DeviceArray, offsets: DeviceArray, values: DeviceArray) -> None:
+    """Write `values` at flat int64 `offsets`. An offset that repeats must have the same value each time."""
+    kernel, item_size = _utilities(array.device)[_PUT], array.dtype.itemsize
+    with array.device as device:
+        kernel(_grid(device, offsets.size), array.address, values.address, offsets.address, offsets.size, item_size)
+
+
+def _grid(device: Device, elements: int) -> tuple[int]:
+    return (min(-(-elements // _COMPACT.block[0]), device.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR),)
+
+
 def _is_c_order(shape: Sequence[int], strides: Sequence[int], item_size: int) -> bool:
     expected = item_size
     for length, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -91,17 +117,17 @@ def _compacted(
 ) -> DeviceArray:
     result = DeviceArray.empty(device, shape, dtype)
     axes = DeviceArray.from_host(device, np.array([shape, strides], "int64").T[::-1])
-    blocks = min(-(-result.size // _COMPACT.block[0]), device.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
-    kernel = _compacting_kernel(device)
+    kernel, grid = _utilities(device)[_COMPACT], _grid(device, result.size)
     with device:
-        kernel((blocks,), result.address, address, axes.address, result.size, len(shape), dtype.itemsize)
+        kernel(grid, result.address, address, axes.address, result.size, len(shape), dtype.itemsize)
     device.synchronize()  # from here on, the other library may reuse its memory
     return result
 
 
 @functools.cache
-def _compacting_kernel(device: Device) -> Kernel:
-    return Module(device, f"{_COMPACT.declaration} {_COMPACT_BODY}").kernel(_COMPACT)
+def _utilities(device: Device) -> dict[Signature, Kernel]:
+    module = Module(device, f"{_COMPACT.declaration} {_COMPACT_BODY}\n{_PUT.declaration} {_PUT_BODY}")
+    return {signature: module.kernel(signature) for signature in (_COMPACT, _PUT)}
 
 
 def _device_holding(address: int) -> Device:

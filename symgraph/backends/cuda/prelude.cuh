@@ -37,6 +37,74 @@ SG_FROM_LIBRARY(log)
 SG_FROM_LIBRARY(log1p)
 SG_FROM_LIBRARY(tanh)
 SG_FROM_LIBRARY(erf)
+SG_FROM_LIBRARY(sin)
+SG_FROM_LIBRARY(cos)
 
 SG_INLINE f32 sg_powf(f32 x, f32 y) { return powf(x, y); }
 SG_INLINE f64 sg_pow(f64 x, f64 y) { return pow(x, y); }
+
+/* What generated kernels use. Their blocks have 256 threads. */
+
+template <class T, int N> struct alignas(sizeof(T) * N) sg_vector { T items[N]; };
+
+/* Only the first `count` items are in range. */
+template <class T, int N> SG_INLINE void sg_load(sg_vector<T, N> &vector, const T *from, i64 count) {
+    if (count >= N) vector = *(const sg_vector<T, N> *)from;
+    else
+#pragma unroll
+        for (int j = 0; j < N; j++) vector.items[j] = j < count ? from[j] : T();
+}
+
+template <class T, int N> SG_INLINE void sg_store(const sg_vector<T, N> &vector, T *to, i64 count) {
+    if (count >= N) *(sg_vector<T, N> *)to = vector;
+    else
+#pragma unroll
+        for (int j = 0; j < N - 1; j++) if (j < count) to[j] = vector.items[j];
+}
+
+static __shared__ u64 sg_exchange[256];
+
+/* Combines, in a fixed order, the values of LANES threads that are STRIDE apart. The first of them gets the result.
+   Every thread of the block must call it. */
+template <int LANES, int STRIDE, class T, class F> SG_INLINE T sg_combine(T value, F combined) {
+    const int span = LANES * STRIDE, step = STRIDE > 32 ? STRIDE : 32;
+#pragma unroll
+    for (int gap = STRIDE; gap < span && gap < 32; gap *= 2) value = combined(value, (T)__shfl_xor_sync(~0u, value, gap));
+    if (span > 32) {
+        T *values = (T *)sg_exchange + threadIdx.x;
+        *values = value;
+        __syncthreads();
+        if (threadIdx.x % span < STRIDE)
+#pragma unroll
+            for (int gap = step; gap < span; gap += step) value = combined(value, values[gap]);
+        __syncthreads();
+    }
+    return value;
+}
+
+/* As integers, the bits of magnitudes are in order of size, with NaN above infinity. */
+SG_INLINE void sg_watch(u32 &largest, f32 x) { largest = max(largest, sg_to_bitsf(x) & 0x7fffffffu); }
+SG_INLINE void sg_watch(u64 &largest, f64 x) { largest = max(largest, sg_to_bits(x) & 0x7fffffffffffffffull); }
+
+SG_INLINE u32 sg_largest_in_warp(u32 bits) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, bits);
+#else
+    return sg_combine<32, 1>(bits, [](u32 a, u32 b) { return max(a, b); });
+#endif
+}
+
+SG_INLINE void sg_raise_slot(u64 *slot, u64 bits) {
+    if (bits > *(volatile u64 *)slot) atomicMax(slot, bits);
+}
+
+/* A slot holds the bits of a float64. Every thread of the warp must call these. */
+SG_INLINE void sg_record(u64 *slot, u32 bits) {
+    bits = sg_largest_in_warp(bits);
+    if (threadIdx.x % 32 == 0) sg_raise_slot(slot, sg_to_bits(sg_from_bitsf(bits)));
+}
+
+SG_INLINE void sg_record(u64 *slot, u64 bits) {
+    const u32 high = sg_largest_in_warp(bits >> 32), low = sg_largest_in_warp(bits >> 32 == high ? (u32)bits : 0);
+    if (threadIdx.x % 32 == 0) sg_raise_slot(slot, (u64)high << 32 | low);
+}

@@ -49,7 +49,7 @@ def _cannot_cancel(value: Value) -> bool:
     return is_square or value.scalar.image[0] >= 0
 
 
-def _reduced(site: Site, kind: str, x: Tensor, axes: Sequence[int], widen: bool = True) -> Tensor:
+def reduced(site: Site, kind: str, x: Tensor, axes: Sequence[int], widen: bool = True) -> Tensor:
     """A short reduction is written out, so that it fuses with its readers. Any other is a loop."""
     shape = tuple(extent for axis, extent in enumerate(x.shape) if axis not in axes)
     count = product(x.shape[axis] for axis in axes)
@@ -76,7 +76,7 @@ def lower_reduce(site: Site) -> Tensor:
     op, x, dtype = site.node.op, site.input(0), site.node.out.dtype
     assert isinstance(op, Reduce)
     converted = Tensor(dtype, x.shape, lambda index: convert(x.at(index), dtype), x.weight)
-    return _reduced(site, op.kind, converted, op.axes)
+    return reduced(site, op.kind, converted, op.axes)
 
 
 def lower_arg_reduce(site: Site) -> Tensor:
@@ -84,14 +84,14 @@ def lower_arg_reduce(site: Site) -> Tensor:
     op, x = site.node.op, site.input(0)
     assert isinstance(op, ArgReduce)
     axis = op.axis
-    extreme = site.builder.in_memory(_reduced(site, op.kind, x, [axis]), site.node)
+    extreme = site.builder.in_memory(reduced(site, op.kind, x, [axis]), site.node)
 
     def candidate(index: Index) -> Value:
         value = x.at(index)
         found = compute(or_, compute(eq, value, extreme.at(index[:axis] + index[axis + 1 :])), compute(isnan, value))
         return compute(switch, found, Integer(index[axis]), Integer(x.shape[axis]), node=site.node)
 
-    return _reduced(site, "min", Tensor("int64", x.shape, candidate, combined(4, [x.weight] * 2)), [axis])
+    return reduced(site, "min", Tensor("int64", x.shape, candidate, combined(4, [x.weight] * 2)), [axis])
 
 
 def lower_running(site: Site) -> Tensor:
@@ -120,7 +120,7 @@ def lower_matmul(site: Site) -> Tensor:
         shape = (*batch, m, k, n)
         factors = [a.view(shape, lambda index: index[:-1]), b.view(shape, lambda index: (*index[:-3], *index[-2:]))]
         kind = "max" if a.dtype == "bool" and k != 0 else "sum"
-        return _reduced(site, kind, _mapped(site, mul, factors), [len(batch) + 1], widen=False)
+        return reduced(site, kind, _mapped(site, mul, factors), [len(batch) + 1], widen=False)
 
     result = new_tensor(a.dtype, site.shape)
     batch_axes, batch_index = builder.domain(tuple(batch))

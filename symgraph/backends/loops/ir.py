@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -28,6 +28,8 @@ class Target:
     fused_product_bytes: int | None = 320 * 1024
     # A product with no more multiply-adds than this becomes a plain loop.
     looped_product_work: int = 512
+    # Each element of an OverlapAdd gathers its terms, so that any two positions of the loop may run at once.
+    gathers_overlaps: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +102,19 @@ class Loop:
     @property
     def nodes(self) -> list[Apply | None]:
         return [*(v.node for v in self.values if isinstance(v, Compute | Checked)), *(s.node for s in self.writes)]
+
+    def with_values(self, replacements: Mapping[Value, Value]) -> Loop:
+        """This loop with some of its values replaced by equal ones."""
+        new = dict(replacements)
+        for value in self.values:
+            if value not in new:
+                is_changed = any(new[operand] is not operand for operand in value.operands)
+                new[value] = value.rebuilt(new.__getitem__) if is_changed else value
+        statements = [replace(statement, value=new[statement.value]) for statement in self.statements]
+        statements = [
+            s if isinstance(s, Watch) else replace(s, place=s.place.rebuilt(new.__getitem__)) for s in statements
+        ]
+        return replace(self, statements=tuple(statements))
 
     @property
     def positions(self) -> Expr:

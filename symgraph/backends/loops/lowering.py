@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from symgraph.backends.loops import arithmetic, movement
+from symgraph.backends.loops import arithmetic, movement, overlaps
 from symgraph.backends.loops.builder import Builder
 from symgraph.backends.loops.demand import Demands
 from symgraph.backends.loops.ir import Array, Program, Repeat, Target
@@ -44,7 +44,7 @@ RULES: dict[type, Callable[[Site], Tensor]] = {
     Take: movement.lower_take,
     Concatenate: movement.lower_concatenate,
     Windows: movement.lower_windows,
-    OverlapAdd: movement.lower_overlap_add,
+    OverlapAdd: overlaps.lower_overlap_add,
 }
 PATCHES = (SetSlice, Put)
 
@@ -54,7 +54,7 @@ def rule_for(op: Op) -> Callable[[Site], Tensor] | None:
 
 
 def lower(graph: Graph, shapes: Shapes, updates: Mapping[int, int], target: Target, inline: bool = True) -> Program:
-    """`updates` maps outputs to the inputs that they replace. Without `inline`, every value that is computed is stored."""
+    """`updates` maps outputs to the inputs that they replace. Without `inline`, every computed value is stored."""
     builder = Builder(shapes.sizes, target)
     inputs = [Array(Buffer(v.dtype, product(shapes[v]), "input"), shapes[v]) for v in graph.inputs]
     hint = shapes.sizes.hint

@@ -1,0 +1,80 @@
+"""A GPU as the device of a plan."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from symgraph.backends.cuda.array import DeviceArray
+from symgraph.backends.cuda.call import KernelFailure
+from symgraph.backends.cuda.cublas import find_cublas
+from symgraph.backends.cuda.device import Device, get_device
+from symgraph.backends.cuda.exchange import put, to_device
+from symgraph.backends.cuda.program import CudaModule
+from symgraph.backends.interface import Array, KernelInfo, Options, Watched
+from symgraph.backends.loops.ir import Program, Target
+from symgraph.backends.plan.executor import make_plan
+from symgraph.graph import Graph
+
+
+class GpuDevice:
+    # Whole updates go to new arrays: launches can be interrupted, and a swap of arrays cannot.
+    target = Target(overwrites_state=False, fused_product_bytes=None, gathers_overlaps=True)
+    failure: type[Exception] = KernelFailure
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._cublas = device, find_cublas(device)
+        self._announced: set[str] = set()
+
+    def translate(self, program: Program, options: Options) -> CudaModule:
+        return CudaModule(program, options, self._device, self._cublas)
+
+    def place(self, array: Array, copy: bool = False) -> DeviceArray:
+        placed = to_device(self._device, array)
+        return placed.copy() if copy else placed
+
+    def stack(self, rows: list[Array]) -> DeviceArray:
+        if any(row.shape != rows[0].shape for row in rows):
+            raise ValueError("All rows must have the same shape.")
+        stacked = DeviceArray.empty(self._device, (len(rows), *rows[0].shape), rows[0].dtype)
+        for position, row in enumerate(rows):
+            stacked[position].set(row)
+        return stacked
+
+    def put(self, array: Array, offsets: Array, values: Array) -> None:
+        put(array, offsets, values)
+
+    def announce_host_step(self, description: str) -> None:
+        if description not in self._announced:
+            self._announced.add(description)
+            message = (
+                f"{description} has no GPU kernel. It runs on the host, so each call copies its data there and back."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)  # Python's default filter shows each text once
+
+
+class GpuExecutable:
+    """A plan on a GPU. Making one raises CudaUnavailableError if anything that it needs is missing."""
+
+    def __init__(self, graph: Graph, options: Options, target: str) -> None:
+        self._device = get_device(target)
+        self._plan = make_plan(graph, options, GpuDevice(self._device))
+
+    def resident(self, array: np.ndarray) -> DeviceArray:
+        """The form in which a shared variable's value is kept between calls."""
+        return to_device(self._device, array)
+
+    def run(self, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
+        # Host arrays are uploaded by the steps that read them, and some only give a size.
+        return self._plan.run([a if isinstance(a, np.ndarray) else to_device(self._device, a) for a in arguments])
+
+    def shortcut(self) -> None:
+        return None
+
+    def kernels(self) -> list[KernelInfo]:
+        return self._plan.kernels()
+
+    def source(self) -> str:
+        return self._plan.source()

@@ -1,0 +1,254 @@
+"""Prints one loop, as its layout deals it out to threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from symgraph.backends.cuda.dialect import ITEM, CudaBody, block
+from symgraph.backends.cuda.layout import THREADS, WARP, Layout, Run, count, is_multiple, is_total
+from symgraph.backends.cuda.parts import BLOCK, SPLIT
+from symgraph.backends.loops.ir import Loop, Reduction, Store, Watch
+from symgraph.backends.loops.polynomial import Atom, Expr
+from symgraph.backends.loops.text import Dialect, literal, polynomial_text, register_type
+from symgraph.backends.loops.values import Buffer, Load, lookups_in, neutral
+from symgraph.ops.reduction import COMBINERS, accumulator_dtype
+
+TEAM = Atom()  # which of its block's teams a thread is in
+_NAMES = {ITEM: "j", BLOCK: "block", SPLIT: "split", TEAM: "team"}
+_FEWEST_UNROLLED = 65536  # positions; unrolling keeps several loads in flight, but makes compiling slower
+
+
+class Frame(Protocol):
+    """The function that a loop is printed into."""
+
+    dialect: Dialect
+    index_type: str
+    aligned: set[Buffer]
+
+    def address(self, place: Load, row: Atom | None) -> tuple[str, Expr]: ...
+
+    def argument(self, value: Expr, wide: bool = False) -> str:
+        """The name of an integer that the launch passes."""
+
+    def hint(self, expr: Expr) -> int: ...
+
+
+class Accumulator(NamedTuple):
+    """A thread's share of a reduction."""
+
+    reduction: Reduction
+    name: str
+    dialect: Dialect
+
+    @property
+    def dtype(self) -> str:
+        return accumulator_dtype(self.reduction.kind, self.reduction.value.dtype)
+
+    @property
+    def declaration(self) -> str:
+        start = literal(self.dtype, neutral(self.reduction.kind, self.dtype).number)
+        return f"{register_type(self.dtype)} {self.name} = {start};"
+
+    def _combined(self, left: str, right: str) -> str:
+        return self.dialect.apply(COMBINERS[self.reduction.kind].scalar, self.dtype, [left, right])
+
+    def include(self, term: str) -> str:
+        return f"{self.name} = {self._combined(self.name, term)};"
+
+    def combine_across(self, lanes: int, stride: int) -> str:
+        """Leaves, in the first of `lanes` threads that are `stride` apart, the result for them all."""
+        kind = register_type(self.dtype)
+        function = f"[]({kind} a, {kind} b) -> {kind} {{ return {self._combined('a', 'b')}; }}"
+        return f"{self.name} = sg_combine<{lanes}, {stride}>({self.name}, {function});"
+
+
+class Registers:
+    """What each thread gathers over a whole part, and hands in at its end: totals and watched magnitudes."""
+
+    def __init__(self) -> None:
+        self.totals: list[tuple[Accumulator, str]] = []  # with the place of each
+        self.watches: dict[tuple[int, str], str] = {}
+
+    @property
+    def opening(self) -> list[str]:
+        watches = [f"{'u32' if dtype == 'float32' else 'u64'} {name} = 0;" for (_, dtype), name in self.watches.items()]
+        return [*(total.declaration for total, _ in self.totals), *watches]
+
+    @property
+    def closing(self) -> list[str]:
+        lines = [f"sg_record(status + {slot}, {name});" for (slot, _), name in self.watches.items()]
+        for total, place in self.totals:
+            lines += [total.combine_across(THREADS, 1), f"if (thread == 0) {place} = {total.name};"]
+        return lines
+
+
+class NestPrinter:
+    """With a `team`, prints the work on the row named `row`. Without, prints the loop for all of a part's blocks."""
+
+    def __init__(self, frame: Frame, registers: Registers, loop: Loop, layout: Layout, team: int | None) -> None:
+        self.frame, self.registers, self.loop, self.layout, self.team = frame, registers, loop, layout, team
+        self.row = None if team is None else loop.row
+        self.names = {run.axis: f"i{number}" for number, run in enumerate([*layout.kept, *layout.inner])} | _NAMES
+        if self.row is not None:
+            self.names[self.row] = "row"
+        # As an argument, the outermost length leaves the text, and so the compile cache's key, the same for others.
+        self.kept = self._integer(count(layout.kept)) if team else frame.argument(count(layout.kept))
+        self.inner = self._integer(count(layout.inner))
+        self.counter, self.limit = ("r", self.inner) if layout.inner else ("k", self.kept)
+        self.accumulators: list[Accumulator] = []
+
+    def print(self) -> list[str]:
+        body = self._body(self.layout.width)
+        innermost = self._innermost(body)
+        self.frame.aligned |= body.aligned
+        if self.accumulators:
+            return self._reducing(body, innermost)
+        if self.layout.owners > 1:
+            return self._scattering(body, innermost)
+        return self._mapping(body, innermost)
+
+    def _name(self, atom: Atom, wide: bool = False) -> str:
+        if atom not in self.names:
+            return self.frame.argument(atom.expr, wide)
+        return f"(i64){self.names[atom]}" if wide else self.names[atom]
+
+    def _integer(self, expr: Expr) -> str:
+        text = polynomial_text(expr, self._name)
+        return f"({text})" if " " in text else text
+
+    def _body(self, width: int = 1) -> CudaBody:
+        kept, inner = self.layout.kept, self.layout.inner
+        vectorised = (inner or kept)[-1] if width > 1 else None
+        is_whole = vectorised is None or is_multiple(vectorised.extent, width)
+        self.items = str(width) if is_whole else f"{self.limit} - {self.counter}"
+        return CudaBody(
+            self.frame.dialect,
+            {Atom(): 1, **{run.axis: 1 for run in kept}, **{run.axis: 2 for run in inner}},
+            {access.buffer for access in self.loop.accesses if access.writes},
+            self._name,
+            lambda place: self.frame.address(place, self.row),
+            [axis for run in (*kept, *inner) for axis in run.axes[:-1]],
+            vectorised and vectorised.axis,
+            width,
+            self.items,
+        )
+
+    def _innermost(self, body: CudaBody) -> list[str]:
+        """Prints the statements into the body, and returns what follows the lines of its innermost loop."""
+        registers, ending = self.registers, []
+        for statement in self.loop.statements:
+            value = body.name(statement.value)
+            if isinstance(statement, Store):
+                ending.append(f"{body.destination(statement.place)} = {value};")
+            elif isinstance(statement, Watch):
+                key = statement.slot, statement.value.dtype
+                largest = registers.watches.setdefault(key, f"largest{len(registers.watches)}")
+                body.lines[body.level(statement.value)].append(f"sg_watch({largest}, {value});")
+            elif is_total(self.loop, statement):
+                total = Accumulator(statement, f"total{len(registers.totals)}", self.frame.dialect)
+                registers.totals.append((total, body.element(statement.place)))
+                ending.append(total.include(value))
+            else:
+                self.accumulators.append(Accumulator(statement, f"a{len(self.accumulators)}", self.frame.dialect))
+                ending.append(self.accumulators[-1].include(value))
+        if self.layout.width == 1:
+            return ending
+        test = "" if self.items.isdigit() else f" if (j < {self.items})"
+        items = block(f"for (int j = 0; j < {self.layout.width}; j++){test}", [*body.lines[-1], *ending])
+        return ["#pragma unroll", *items, *body.vector_stores]
+
+    def _positions(self, counter: str, runs: Sequence[Run]) -> list[str]:
+        """Defines the runs' positions from one flat count."""
+        lines = []
+        for number, run in enumerate(runs):
+            quotient = counter if run is runs[-1] else f"{counter} / {self._integer(count(runs[number + 1 :]))}"
+            position = f"{quotient} % {self._integer(run.extent)}" if number else quotient
+            lines.append(f"const {self.frame.index_type} {self.names[run.axis]} = {position};")
+        return lines
+
+    def _for(self, counter: str, start: str, end: str, step: str, lines: list[str], unroll: bool = False) -> list[str]:
+        opening = f"for ({self.frame.index_type} {counter} = {start}; {counter} < {end}; {counter} += {step})"
+        is_unrolled = unroll and self.frame.hint(self.loop.positions) >= _FEWEST_UNROLLED
+        return [f"#pragma unroll {4 // min(self.layout.width, 2) if is_unrolled else 1}", *block(opening, lines)]
+
+    def _inner_loop(self, start: str, step: int, body: CudaBody, innermost: list[str]) -> list[str]:
+        lines = [*self._positions("r", self.layout.inner), *body.lines[2], *innermost]
+        return self._for("r", start, self.inner, str(step), lines, unroll=True)
+
+    def _mapping(self, body: CudaBody, innermost: list[str]) -> list[str]:
+        """A thread per kept position, which goes through any ordered ones by itself."""
+        layout, index = self.layout, self.frame.index_type
+        if layout.inner:
+            innermost = self._inner_loop("0", 1, body, innermost)
+        if self.team:
+            start, step = "lane", str(self.team * layout.width)
+        else:
+            start, step = f"(({index})block * {THREADS} + thread)", f"({index})blocks * {THREADS * layout.width}"
+        lines = [*self._positions("k", layout.kept), *body.lines[1], *innermost]
+        only_reads = not any(isinstance(statement, Store) for statement in self.loop.statements)
+        loop = self._for("k", _times(start, layout.width), self.kept, step, lines, unroll=only_reads)
+        return block("if (row < rows)" if self.team else "", [*body.lines[0], *loop])
+
+    def _reducing(self, body: CudaBody, innermost: list[str]) -> list[str]:
+        """Every thread of a block makes the same number of turns, since all must meet in `sg_combine`."""
+        layout, lane = self.layout, "lane" if self.team else "thread"
+        kept_lanes, inner_lanes, splits = layout.kept_lanes, layout.inner_lanes, layout.splits
+        if layout.inner_is_adjacent:
+            kept_lane, inner_lane, stride = f"{lane} / {inner_lanes}", f"{lane} % {inner_lanes}", 1
+        else:
+            kept_lane, inner_lane, stride = f"{lane} % {kept_lanes}", f"{lane} / {kept_lanes}", kept_lanes
+        start = inner_lane if splits == 1 else f"split * {inner_lanes} + {inner_lane}"
+        terms = self._inner_loop(
+            _times(f"({start})", layout.width), inner_lanes * splits * layout.width, body, innermost
+        )
+        places = self._body()
+        stores = [f"{places.element(each.reduction.place)} = {each.name};" for each in self.accumulators]
+        lines = [
+            f"const {self.frame.index_type} k = first + {kept_lane};",
+            f"const bool active = {'row < rows && ' if self.team else ''}k < {self.kept};",
+            *self._positions("k", layout.kept),
+            *(each.declaration for each in self.accumulators),
+            *block("if (active)", [*body.lines[0], *body.lines[1], *terms]),
+            *(each.combine_across(inner_lanes, stride) for each in self.accumulators if inner_lanes > 1),
+            *block(f"if (active && {inner_lane} == 0)", stores),
+        ]
+        if self.team:
+            return self._for("first", "0", self.kept, str(kept_lanes), lines)
+        start, step = f"block / {splits} * {kept_lanes}", f"blocks / {splits} * {kept_lanes}"
+        return [f"const i32 split = block % {splits};", *self._for("first", start, self.kept, step, lines)]
+
+    def _scattering(self, body: CudaBody, innermost: list[str]) -> list[str]:
+        """A warp tests 32 indices at once, and then writes 32 columns for each index that it owns, in order."""
+        layout, index, keys = self.layout, self.frame.index_type, self._body()
+        key = " + ".join(keys.name(lookup.value) for lookup in lookups_in(self.loop.writes[0].place.offset))
+        test = [
+            f"const {index} r = first + thread % {WARP};",
+            *self._positions("r", layout.inner),
+            *(line for lines in keys.lines for line in lines),
+            f"is_owned = (u32)({key}) % {layout.owners} == task % {layout.owners};",
+        ]
+        write = [
+            f"const {index} r = first + __ffs(owned) - 1;",
+            *self._positions("r", layout.inner),
+            *self._positions("k", layout.kept),
+            *(line for lines in body.lines for line in lines),
+            *innermost,
+        ]
+        each_owned = "for (u32 owned = __ballot_sync(~0u, is_owned); owned; owned &= owned - 1)"
+        batch = [
+            "bool is_owned = false;",
+            *block(f"if (first + thread % {WARP} < {self.inner})", test),
+            *block(f"{each_owned} if (k < {self.kept})", write),
+        ]
+        task = [
+            f"const {index} k = task / {layout.owners} * {WARP} + thread % {WARP};",
+            *self._for("first", "0", self.inner, str(WARP), batch),
+        ]
+        warps = THREADS // WARP
+        tasks = f"({self.kept} + {WARP - 1}) / {WARP} * {layout.owners}"
+        return self._for("task", f"block * {warps} + thread / {WARP}", tasks, f"blocks * {warps}", task)
+
+
+def _times(text: str, factor: int) -> str:
+    return text if factor == 1 else f"{text} * {factor}"

@@ -1,0 +1,132 @@
+"""Prints a whole program as one CUDA module, compiles it, and binds it to sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from symgraph.backends.cuda.array import DeviceArray
+from symgraph.backends.cuda.call import Call, Frame, Input, Linear, Start, Turns, launch_of, product_of
+from symgraph.backends.cuda.cublas import Cublas, Strides
+from symgraph.backends.cuda.device import Device
+from symgraph.backends.cuda.dialect import CudaDialect
+from symgraph.backends.cuda.kernels import STATUS, PackPrinter, PrintedPack
+from symgraph.backends.cuda.layout import THREADS
+from symgraph.backends.cuda.module import Kernel as LoadedKernel
+from symgraph.backends.cuda.module import Module, Parameter, Signature
+from symgraph.backends.cuda.packing import Pack, pack_parts
+from symgraph.backends.cuda.parts import Part, cut_into_parts
+from symgraph.backends.cuda.products import Batch, Shape, prepare_product
+from symgraph.backends.interface import Options
+from symgraph.backends.loops.ir import Kernel, Product, Program, Repeat, kernels_in
+from symgraph.backends.loops.memory import plan_arena
+from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, substitute
+from symgraph.backends.loops.sizes import Binding, value_of
+from symgraph.backends.loops.values import Buffer, Load, Step
+
+
+class CudaModule:
+    """The `Module` of a GPU. Its text needs no device."""
+
+    def __init__(self, program: Program, options: Options, device: Device, cublas: Cublas | None) -> None:
+        self.program, self.options, self.device, self.cublas = program, options, device, cublas
+        sizes = program.sizes
+        parts = cut_into_parts(sizes, program.body)
+        # Without undo logs, patches wait until the call is known to have succeeded.
+        patches = [part for part in parts if isinstance(part, Part) and part.is_patch and not program.undo_logs]
+        self._body = pack_parts(sizes, [part for part in parts if part not in patches], options.fuse)
+        self._commits = pack_parts(sizes, patches, options.fuse)
+        self.kernels = list(kernels_in([*self._body, *self._commits]))
+        self._numbers = {kernel: number for number, kernel in enumerate(self.kernels)}
+        self._offsets, self._arena_bytes = plan_arena(sizes, [*self._body, *self._commits])
+        arrays = [*(array.buffer for array in (*program.inputs, *program.results)), STATUS, *program.constants]
+        self._bases = {buffer: position for position, buffer in enumerate(arrays)}  # the arena's comes last
+
+        dialect = CudaDialect()
+        self._printed = {k: PackPrinter(k, sizes, dialect).print() for k in self.kernels if isinstance(k, Pack)}
+        self._signatures: dict[tuple[tuple[Parameter, ...], str], Signature] = {}
+        for kernel, printed in self._printed.items():
+            signature = Signature(f"kernel_{self._numbers[kernel]}", printed.parameters, (THREADS, 1, 1))
+            self._signatures.setdefault((printed.parameters, printed.body), signature)
+        functions = [f"{signature.declaration} {body}\n" for (_, body), signature in self._signatures.items()]
+        self.source = "\n".join([dialect.support, *functions])
+        self._loaded: dict[Signature, LoadedKernel] | None = None
+        self._constants: list[DeviceArray] = []
+
+    def _load(self) -> dict[Signature, LoadedKernel]:
+        if self._loaded is None:
+            self._constants = [DeviceArray.from_host(self.device, data) for data in self.program.constants.values()]
+            module = Module(self.device, self.source) if self._signatures else None
+            self._loaded = {s: module.kernel(s) for s in self._signatures.values()} if module else {}
+        return self._loaded
+
+    def bind(self, sizes: Binding) -> Call:
+        program = self.program
+        self._load()
+        read = {access.buffer for kernel in self.kernels for access in kernel.accesses}
+        aligned = {buffer for printed in self._printed.values() for buffer in printed.aligned}
+        logs = [program.results[log.values].buffer for log in program.undo_logs]
+        writers = {a.buffer: self._numbers[k] for k in self.kernels for a in k.accesses if a.writes}
+        frame = Frame(
+            inputs=[Input(b in read, b in program.outputs, b in aligned) for b, _ in program.inputs],
+            results=[(tuple(value_of(n, sizes) for n in shape), buffer.dtype) for buffer, shape in program.results],
+            status_slots=program.status_slots if program.can_fail or program.status_slots > 1 else 0,
+            constants=self._constants,
+            arena_bytes=value_of(self._arena_bytes, sizes),
+            undo_logs={log: writers[buffer] for log, buffer in zip(program.undo_logs, logs, strict=True)},
+            launches=len(self.kernels),
+        )
+        return Call(self.device, self.options, frame, self._bind(self._body, sizes), self._bind(self._commits, sizes))
+
+    def _bind(self, block: Sequence[Kernel | Repeat], sizes: Binding) -> list[Start | Turns]:
+        steps: list[Start | Turns] = []
+        for step in block:
+            if isinstance(step, Repeat):
+                turns = range(value_of(step.step.extent, sizes))
+                steps.append(
+                    Turns(step.step.depth, turns[::-1] if step.reverse else turns, self._bind(step.body, sizes))
+                )
+            elif isinstance(step, Pack):
+                steps.append(self._bind_pack(self._numbers[step], self._printed[step], sizes))
+            else:
+                assert isinstance(step.members[0], Product)
+                steps.append(self._bind_product(self._numbers[step], step.members[0], sizes))
+        return steps
+
+    def _address(self, buffer: Buffer, sizes: Binding) -> tuple[int, int]:
+        if buffer in self._bases:
+            return self._bases[buffer], 0
+        return len(self._bases), value_of(self._offsets[buffer], sizes)
+
+    def _bind_pack(self, number: int, printed: PrintedPack, sizes: Binding) -> Start:
+        kernel = self._load()[self._signatures[printed.parameters, printed.body]]
+        addresses = [self._address(buffer, sizes) for buffer in printed.buffers]
+        integers = [_in_steps(integer, sizes) for integer in printed.integers]
+        return Start(number, launch_of(kernel, value_of(printed.blocks, sizes), addresses, integers))
+
+    def _bind_product(self, number: int, product: Product, sizes: Binding) -> Start:
+        i, j, k = product.i, product.j, product.k
+        places = product.a, product.b, product.c
+
+        def stride(place: Load, axis: object) -> int:
+            return value_of(coefficient(place.offset, axis), sizes)  # type: ignore[arg-type]
+
+        shape = Shape(
+            product.c.dtype,
+            [Batch(value_of(axis.extent, sizes), *(stride(p, axis) for p in places)) for axis in product.batch],
+            *(value_of(axis.extent, sizes) for axis in (i, j, k)),
+            Strides(stride(product.a, i), stride(product.a, k)),
+            Strides(stride(product.b, k), stride(product.b, j)),
+            Strides(stride(product.c, i), stride(product.c, j)),
+        )
+        operands = []
+        for place in places:
+            base, start = self._address(place.buffer, sizes)
+            first = substitute(place.offset, dict.fromkeys(product.axes, 0))
+            operands.append((base, _in_steps(start + first * place.buffer.item_bytes, sizes)))
+        return Start(number, product_of(prepare_product(self.device, self.cublas, shape), operands))
+
+
+def _in_steps(expr: Expr, sizes: Binding) -> Linear:
+    steps = [atom for atom in atoms_of(expr) if isinstance(atom, Step)]
+    rates = tuple((step.depth, value_of(coefficient(expr, step), sizes)) for step in steps)
+    return Linear(value_of(substitute(expr, dict.fromkeys(steps, 0)), sizes), rates)
