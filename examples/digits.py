@@ -95,9 +95,8 @@ def main():
     predict = symgraph.function([x], prediction, name="predict")
 
     print(f"1. Training on {len(labels)} handwritten digits (Alpaydin and Kaynak, UCI, through scikit-learn).")
-    for firing in train.rewrites():
-        if firing.origin.call == "log" and not firing.origin.gradient:
-            print(f"Rewritten by {firing.rule}: {firing.origin.location.text.strip()}")
+    for rule, origin in train.rewrites(only_stabilizing=True):
+        print(f"Rewritten by {rule}: {origin.location.text.strip()}")
     fit(train, images, labels, args.epochs, rng)
     print(f"Back end: {train.target.upper() if train.source() else 'NumPy'}, {len(train.kernels())} kernels a step.")
     print(f"Held-out accuracy: {np.mean(predict(test_images) == test_labels):.1%} of {len(test_labels)} digits.")

@@ -24,34 +24,44 @@ class Binder:
 
     def __init__(self, inputs: Sequence[In], title: str, on_device: bool) -> None:
         self.inputs, self.title, self.on_device = inputs, title, on_device
-        self._scalars = [
-            (position, np.dtype(entry.variable.dtype), _safe_ranges(entry))
-            for position, entry in enumerate(inputs)
-            if entry.variable.ndim == 0 and not entry.strict
+        self._ranges = [_safe_ranges(entry) for entry in inputs]
+        # What needs no closer look. No array has the rank -1, so one with broadcastable axes always gets that look.
+        self._expected = [
+            (position, np.dtype(kind.dtype), -1 if any(kind.broadcastable) else kind.ndim)
+            for position, kind in enumerate(entry.variable.type for entry in inputs)
         ]
+        self._positions: dict[Any, list[int]] = {}
+        for position, entry in enumerate(inputs):
+            for key in {position, entry.variable, entry.name} - {None}:
+                self._positions.setdefault(key, []).append(position)
 
     def bind(self, positional: Sequence[Any], keywords: Mapping[str, Any], trusted: bool) -> list[Array]:
         if keywords or len(positional) != len(self.inputs):
             positional = self._arrange(positional, keywords)
-        arrays = []
-        for position, (entry, value) in enumerate(zip(self.inputs, positional, strict=True)):
-            # Generated code relies on dtype and rank, so even trusted arguments are checked for those.
-            strict, downcast = (False, True) if trusted else (entry.strict, entry.allow_downcast)
-            try:
-                arrays.append(entry.variable.type.filter(value, strict, downcast, self.on_device))
-            except TypeError as error:
-                where = locate(entry.variable.origin)
-                message = f"Bad argument {position}, {self._label(position)}, of {self.title}: {error}"
-                raise TypeError(message + (f"\nThe input was declared{where}" if where else "")) from None
+        arrays = [*positional]
+        for position, dtype, ndim in self._expected:
+            value = arrays[position]
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.ndim != ndim:
+                arrays[position] = self._convert(position, value, trusted)
         return arrays
+
+    def _convert(self, position: int, value: Any, trusted: bool) -> Array:
+        entry = self.inputs[position]
+        limits = self._ranges[position].get(type(value))
+        if limits is not None and limits[0] <= value <= limits[1]:
+            return np.array(value, entry.variable.dtype)
+        # Generated code relies on dtype and rank, so even trusted arguments are checked for those.
+        strict, downcast = (False, True) if trusted else (entry.strict, entry.allow_downcast)
+        try:
+            return entry.variable.type.filter(value, strict, downcast, self.on_device)
+        except TypeError as error:
+            where = locate(entry.variable.origin)
+            message = f"Bad argument {position}, {self._label(position)}, of {self.title}: {error}"
+            raise TypeError(message + (f"\nThe input was declared{where}" if where else "")) from None
 
     def position_of(self, key: Any) -> int:
         """The position of the input with this name, variable or position."""
-        found = [
-            position
-            for position, entry in enumerate(self.inputs)
-            if entry.variable is key or (isinstance(key, str | int) and key in (entry.name, position))
-        ]
+        found = self._positions.get(key, ())
         if len(found) > 1:
             raise TypeError(f"Several inputs of {self.title} are named {key!r}. Pass them by position.")
         if not found:
@@ -85,7 +95,7 @@ class Binder:
 
     def accepting_numbers(self, shortcut: Shortcut) -> Shortcut:
         """`shortcut`, which takes only arrays, extended to the plain numbers that `bind` would surely accept."""
-        scalars = self._scalars
+        scalars = [(i, dtype, self._ranges[i]) for i, dtype, _ in self._expected if self._ranges[i]]
         if not scalars:
             return shortcut
         count, array = len(self.inputs), np.array
@@ -106,6 +116,8 @@ class Binder:
 
 def _safe_ranges(entry: In) -> dict[type, tuple[Any, Any]]:
     """For each type of number, the values that convert to the input's dtype without complaint."""
+    if entry.variable.ndim or entry.strict:
+        return {}
     dtype = entry.variable.dtype
     ranges: dict[type, tuple[Any, Any]] = {np.dtype(dtype).type: (-math.inf, math.inf)}
     if is_float(dtype):

@@ -23,6 +23,7 @@ from symgraph.graph import Graph, SharedVariable, Variable, current_origin, desc
 from symgraph.guard import Comparer, Guard, Subject
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Settings, prepare
+from symgraph.rewrites.stability import STABILITY_RULES
 
 
 def function(
@@ -153,9 +154,10 @@ class Function:
 
     # What was compiled.
 
-    def rewrites(self) -> list[Firing]:
+    def rewrites(self, only_stabilizing: bool = False) -> list[Firing]:
         """The rules that fired, each with the origin of the expression that it rewrote."""
-        return list(self._prepared.firings)
+        stabilizing = {rule.name for rule in STABILITY_RULES}
+        return [firing for firing in self._prepared.firings if firing.rule in stabilizing or not only_stabilizing]
 
     def epsilons(self) -> list[Any]:
         """The epsilons that were inserted, each with `filename`, `lineno` and `message`."""

@@ -42,6 +42,9 @@ class Runner:
         ops = [node.op for node in all_nodes(graph) if not isinstance(node.op, Primitive) or node.op.has_effects]
         self.participant = next((op for op in ops if isinstance(op, Participant)), None)
         self.repeatable = not ops
+        self._updated = [(output, position, self.containers[position]) for output, position in updates.items()]
+        # A back end with memory of its own keeps the state there, or it would upload it for each call.
+        self._resident = getattr(executable, "resident", None)
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         if self.updates or (self.storages and not self.repeatable):
@@ -76,21 +79,23 @@ class Runner:
 
     def with_state(self, arguments: Sequence[Array]) -> list[Array]:
         """The executable's inputs. Any that it may update in place is safe to write."""
-        # A back end with memory of its own keeps the state there, or it would upload it for each call.
-        if (resident := getattr(self.executable, "resident", None)) is not None:
+        if self._resident is not None:
             for container in self.containers.values():
-                container.move(resident)
-        borrowed = [position for position in self.updates.values() if self.containers[position].is_borrowed()]
+                container.move(self._resident)
+        borrowed = [position for _, position, container in self._updated if container.is_borrowed()]
         inputs = [*arguments, *map(_stored, self.storages)]
-        if not all(_can_update_in_place(inputs, position) for position in borrowed):
+        if borrowed and not all(_can_update_in_place(inputs, position) for position in borrowed):
             for position in self.updates.values():  # all of them, so that one commit writes all
                 inputs[position] = np.array(inputs[position], order="C")
         return inputs
 
     def writes(self, outputs: Sequence[Array]) -> list[Write]:
         """What is left to do for the updates that were not made in place."""
-        pairs = [(self.containers[position], outputs[output]) for output, position in self.updates.items()]
-        return [container.write_for(new) for container, new in pairs if new is not container.storage[0]]
+        return [
+            container.write_for(outputs[output])
+            for output, _, container in self._updated
+            if outputs[output] is not container.storage[0]
+        ]
 
     def shortcut(self, native: Shortcut) -> Shortcut:
         """The executable's shortcut `native`, given the state. It checks for overlapping memory itself."""
