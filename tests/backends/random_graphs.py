@@ -1,5 +1,6 @@
 """Random graphs over every primitive, and a comparison of any back end with the NumPy interpreter."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -44,6 +45,10 @@ class Case(NamedTuple):
     updates: dict
 
 
+class TooBig(Exception):
+    pass
+
+
 class Generator:
     """Grows a graph, and evaluates it as it goes in order to choose operands that fit."""
 
@@ -68,6 +73,8 @@ class Generator:
         if shape is None:
             shape = [self.pick(self.lengths) for _ in range(self.pick([0, 1, 2, 2, 2, 3]))]
             shape = shape if math.prod(shape) <= MOST_ELEMENTS else shape[:2]
+        if math.prod(shape) > MOST_ELEMENTS:
+            raise TooBig
         dtype = dtype or (self.dtype if self.chance(0.85) else self.pick(["int8", "int32", "int64", "uint8"]))
         value = np.array(self.rng.integers(0 if dtype == "uint8" else -3, 4, shape), dtype)
         if self.special and is_float(dtype) and value.size and self.chance(0.3):
@@ -81,8 +88,10 @@ class Generator:
     def made(self, variable, *operands, exact=True):
         known = {item.variable: item.value for item in (*self.inputs, *self.items, *operands)}
         (value,) = evaluate_graph(Graph(known, [variable]), list(known.values()))
+        if value.size > MOST_ELEMENTS:
+            return None
         largest = np.abs(value[np.isfinite(value)].astype("float64")).max(initial=0)
-        if value.size > MOST_ELEMENTS or largest > 1000:
+        if largest > 1000:
             return None
         return Item(variable, value, exact and all(operand.is_exact for operand in operands))
 
@@ -216,13 +225,15 @@ class Generator:
         self.items = [self.fresh()]
         for _ in range(size):
             x = self.pick(self.items[-2:] if self.chance(0.7) else [*self.items, self.fresh()])
-            item = self.pick(moves)(x)
-            self.items += [] if item is None else [item]
+            with contextlib.suppress(TooBig):
+                item = self.pick(moves)(x)
+                self.items += [] if item is None else [item]
         outputs = [item for item in self.items[:-1] if self.chance(0.25)] + self.items[-1:]
         updates = {}
         for position, given in enumerate(list(self.inputs)):
             if is_float(given.variable.dtype) and self.chance(0.3):
-                new = self.write(given) if self.chance(0.4) else self.matching(given.value.shape, given.variable.dtype)
+                may_patch = given.value.size * max(self.lengths) <= MOST_ELEMENTS and self.chance(0.4)
+                new = self.write(given) if may_patch else self.matching(given.value.shape, given.variable.dtype)
                 if new is not None:
                     updates[len(outputs)] = position
                     outputs.append(new)

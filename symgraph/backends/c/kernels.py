@@ -46,6 +46,16 @@ def block(opening: str, lines: Sequence[str]) -> list[str]:
     return [f"{opening} {{".lstrip(), *indented(lines), "}"]
 
 
+def _kept_by_columns(kernel: TiledKernel) -> set[Buffer]:
+    """The row-local buffers that are only ever walked across the rows, and are best stored transposed."""
+    buffers = {buffer for buffer, length in kernel.row_local.items() if length != 1}
+    for member in kernel.members:
+        order = kernel.orders.get(member)
+        if not order or order[-1].axes != (member.row,):
+            buffers -= {access.buffer for access in member.accesses}
+    return buffers
+
+
 class KernelPrinter:
     def __init__(self, kernel: TiledKernel, sizes: Sizes, dialect: Dialect, table: SizeTable) -> None:
         self.kernel, self.sizes, self.dialect, self.table = kernel, sizes, dialect, table
@@ -57,6 +67,7 @@ class KernelPrinter:
         self.names: dict[Atom, str] = {TASK: "task", _FIRST: "first", _ROWS: "rows"}
         self.declarations: list[str] = []
         self.scratch = {buffer: kernel.tile * length * buffer.item_bytes for buffer, length in kernel.row_local.items()}
+        self.by_columns = _kept_by_columns(kernel)
         self.used: list[list[Buffer]] = []  # by each member
         self.watches: dict[tuple[int, str], str] = {}
 
@@ -117,7 +128,12 @@ class KernelPrinter:
             meaning[member.row] = self.first + meaning.get(member.row, member.row.expr)
 
         def address(place: Load) -> tuple[str, Expr]:
-            return self._pointer(place.buffer), place.offset - self.first * self.kernel.row_local.get(place.buffer, 0)
+            length = self.kernel.row_local.get(place.buffer, 0)
+            if place.buffer in self.by_columns:
+                assert member.row is not None
+                column = place.offset - member.row.expr * length
+                return self._pointer(place.buffer), column * self.kernel.tile + member.row.expr - self.first
+            return self._pointer(place.buffer), place.offset - self.first * length
 
         return Body(
             self.dialect,

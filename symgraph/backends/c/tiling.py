@@ -9,20 +9,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from symgraph.backends.c.nests import Run, arrange
+from symgraph.backends.c.staging import stage
 from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Reduction, Repeat, Statement, Store
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Axis, Buffer, Load, convert, neutral
+from symgraph.backends.loops.values import Axis, Buffer, Load, Lookup, convert, neutral
 from symgraph.ops.reduction import accumulator_dtype
 
 TASK = Atom()
 
 _TILE_BYTES = 48 * 1024
 _CACHE_LINE = 64
-_PRODUCT_TILE_ROWS = 96
+_TALLEST_PRODUCT_TILE = 96
+_OPERAND_READS_PER_TILE = 4
+_TASKS_PER_PRODUCT_TILE = 32
 _WORK_PER_TASK = 120_000
-_MOST_TASKS = 256
-_WORK_PER_PARTIAL = 400  # each element of a task's partial result is cleared, and added up afterwards
+_MOST_TASKS = 128
+_WORK_PER_PARTIAL = 2000  # each element of a task's partial result is cleared, and added up afterwards
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +60,17 @@ def _divide_up(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def _rows_per_tile(rows: int, row_bytes: int, fewest: int, tasks: int, granule: int) -> int:
-    """As many rows as fit the cache, but enough tiles for the tasks, and a divisor of `rows` if one is near."""
-    tile = max(_TILE_BYTES // row_bytes, fewest)
+def _rows_per_tile(rows: int, row_bytes: int, operand_bytes: int, tasks: int, granule: int) -> int:
+    """As many rows as fit the cache, but enough tiles for the tasks, and a divisor of `rows` if one is near.
+
+    A matrix product reads its right operand once per tile, so the bigger that is, the taller the tiles.
+    """
+    tile = max(
+        _TILE_BYTES // row_bytes, min(_OPERAND_READS_PER_TILE * operand_bytes // row_bytes, _TALLEST_PRODUCT_TILE)
+    )
     if tasks > 1:
-        tile = min(tile, max(_divide_up(rows, min(tasks, 2 if fewest > granule else tasks)), granule))
+        tile = min(tile, _divide_up(rows, max(2, tasks // _TASKS_PER_PRODUCT_TILE) if operand_bytes else tasks))
+    tile = max(tile, granule)
     if tile >= rows:
         return rows
     step = 64 if tile >= 256 else 16 if tile >= 32 else 8 if tile >= 16 else 1
@@ -84,6 +93,8 @@ class _Tiler:
     def __init__(self, sizes: Sizes, kernel: Kernel) -> None:
         self.sizes, self.kernel = sizes, kernel
         self.tiled = TiledKernel([])
+        self.written = {access.buffer for access in kernel.accesses if access.writes}
+        self.before: list[Loop] = []
         self.combiners: list[Loop] = []
         if kernel.members[0].row is not None:
             self._choose_tile()
@@ -97,9 +108,9 @@ class _Tiler:
         work = sum(member.work for member in members)
         useful = sizes.derived(_useful_tasks, work, sum(s.place.buffer.size for s in reductions))
         granule = max(self._granule(member) for member in members)
-        has_product = any(isinstance(member, Product) and not member.batch for member in members)
-        fewest = max(granule, _PRODUCT_TILE_ROWS * has_product)
-        self.tiled.tile = sizes.derived(_rows_per_tile, rows, self._row_bytes(), fewest, useful, granule)
+        products = [member for member in members if isinstance(member, Product) and not member.batch]
+        operand_bytes = sum(member.k.extent * member.j.extent * member.b.buffer.item_bytes for member in products)
+        self.tiled.tile = sizes.derived(_rows_per_tile, rows, self._row_bytes(), operand_bytes, useful, granule)
         self.tiled.tasks = sizes.derived(_task_count, rows, self.tiled.tile, useful)
 
     def _row_bytes(self) -> Expr:
@@ -108,7 +119,7 @@ class _Tiler:
         for member in self.kernel.members:
             for access in member.accesses:
                 atoms = atoms_of(access.offset)
-                if member.row in atoms or any(not isinstance(atom, Axis) for atom in atoms):
+                if member.row in atoms or any(isinstance(atom, Lookup) for atom in atoms):
                     elements = product(axis.extent for axis in member.axes if axis in atoms and axis is not member.row)
                     # State counts once as read and once as written, as it does under the guard.
                     key = access.buffer, access.writes and access.buffer.role == "input"
@@ -124,9 +135,9 @@ class _Tiler:
         """Where the rows are adjacent in memory, a tile must be wide enough to use whole cache lines."""
         assert member.row is not None
         if isinstance(member, Product):
-            return 1 if member.batch else 8
+            return 1
         for access in member.accesses:
-            is_wide = any(axis is not member.row and axis in atoms_of(access.offset) for axis in member.axes)
+            is_wide = any(isinstance(a, Axis | Lookup) and a is not member.row for a in atoms_of(access.offset))
             if is_wide and coefficient(access.offset, member.row) in (1, -1):
                 return (4 if member.row is not member.axes[0] else 1) * _CACHE_LINE // access.buffer.item_bytes
         return 1
@@ -137,8 +148,10 @@ class _Tiler:
                 self.tiled.members.append(member)
             else:
                 self._add_loop(member)
-        following = [kernel for loop in self.combiners for kernel in _Tiler(self.sizes, Kernel([loop])).kernels()]
-        return [self.tiled, *following]
+        return [*self._alone(self.before), self.tiled, *self._alone(self.combiners)]
+
+    def _alone(self, loops: Sequence[Loop]) -> list[TiledKernel]:
+        return [kernel for loop in loops for kernel in _Tiler(self.sizes, Kernel([loop])).kernels()]
 
     def _append(self, loop: Loop, order: list[Run] | None = None) -> None:
         self.tiled.members.append(loop)
@@ -147,6 +160,10 @@ class _Tiler:
     def _add_loop(self, loop: Loop) -> None:
         """A reduction over the innermost runs needs only a register. Any other accumulates in memory."""
         order = arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
+        loop, shared, transposed = stage(self.sizes, loop, order, self.written)
+        self.before += shared
+        for copy, copy_order in transposed:
+            self._append(copy, copy_order)
         statements: list[Statement] = []
         afterwards: list[Loop] = []
         for statement in loop.statements:

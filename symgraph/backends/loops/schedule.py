@@ -15,7 +15,7 @@ from symgraph.backends.loops.dependencies import Footprint, footprint, relations
 from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Program, Reduction, Repeat, Watch, kernels_in
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Buffer, Load, Value
+from symgraph.backends.loops.values import Buffer, Load
 
 # In values. Compilers take more than linear time over long functions, and registers run out.
 _LARGEST_KERNEL = 800
@@ -115,15 +115,8 @@ def _one_body(first: Member, second: Member) -> Member:
     """The second loop takes the values that the first stores, instead of loading them."""
     assert isinstance(first, Loop) and isinstance(second, Loop)
     stored = {statement.place.buffer: statement.value for statement in first.writes}
-    new: dict[Value, Value] = {}
-    for value in second.values:
-        if isinstance(value, Load) and value.buffer in stored:
-            new[value] = stored[value.buffer]
-        elif any(new[operand] is not operand for operand in value.operands):
-            new[value] = value.rebuilt(new.__getitem__)
-        else:
-            new[value] = value
-    statements = [replace(s, place=s.place.rebuilt(new.__getitem__), value=new[s.value]) for s in second.writes]
+    loads = [value for value in second.values if isinstance(value, Load) and value.buffer in stored]
+    statements = second.with_values({load: stored[load.buffer] for load in loads}).statements
     return replace(first, statements=(*first.statements, *statements), commits=first.commits or second.commits)
 
 

@@ -19,9 +19,12 @@ Launch = Callable[..., list[Array] | None]
 class Module(Protocol):
     """A program in the device's language. It is compiled at the first `bind`."""
 
-    source: str
-    # What is launched, in order. Under Options.profile the last status slots hold each one's nanoseconds.
-    kernels: Sequence[Kernel]
+    @property
+    def source(self) -> str: ...
+
+    @property
+    def kernels(self) -> Sequence[Kernel]:
+        """What is launched, in order. Under Options.profile the last status slots hold each one's nanoseconds."""
 
     def bind(self, sizes: Binding) -> Launch: ...
 

@@ -102,7 +102,7 @@ class Plan:
         return "\n".join(part.source() for step in self.steps for part in self._parts[step])
 
 
-def _run_part(part: Executable, arguments: Sequence[Array], watch: HostWatch | None) -> list[Array]:
+def _run_part(part: Executable, arguments: Sequence[Array], watch: HostWatch | None) -> Sequence[Array]:
     outputs, watched = part.run(arguments)
     if watch is not None and watched is not None:
         watch.include(watched)
