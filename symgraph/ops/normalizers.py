@@ -14,7 +14,8 @@ from symgraph.ops.elemwise import to_float
 from symgraph.ops.reduction import Reduce, normalize_axes, reduce, restore_axes
 from symgraph.ops.scalar.arithmetic import inv
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.scalar.logic import clip
+from symgraph.ops.scalar.logic import clip, only_where
+from symgraph.ops.scalar.stable import reached
 from symgraph.ops.scalar.transcendental import exp, log
 
 __all__ = ["LogSoftmax", "LogSumExp", "Peak", "Softmax", "log_softmax", "logsumexp", "softmax"]
@@ -137,7 +138,8 @@ class LogSumExp(Normalizer):
         return [parts.peak + log(parts.total)]
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
-        return [restore_axes(grads[0], self.axes) * Softmax(self.axes)(inputs[0])]
+        shares = only_where(restore_axes(reached(grads[0], outputs[0]), self.axes), Softmax(self.axes)(inputs[0]))
+        return [restore_axes(grads[0], self.axes) * shares]
 
 
 def _as_float(x: Any) -> Variable:

@@ -50,7 +50,7 @@ logistic: Elemwise = Elemwise(SCALARS["logistic"])
 non_negative = real_function(
     "non_negative",
     lambda x: np.where(x < 0, x.dtype.type(np.nan), x),
-    "$0 < 0 ? ($t)(SG_INFINITY - SG_INFINITY) : $0",
+    "$0 < 0 ? SG_NAN : $0",
     lambda g, z, x: g,
     lambda sp, x: x,
     cost=1,
@@ -104,7 +104,7 @@ SG_INLINE $t sg_log_cosh_$t($t x) {
 
 def _sech_squared(x: np.ndarray) -> Any:
     small = np.exp(-2 * np.abs(x))
-    return 4 * small / ((1 + small) * (1 + small))
+    return np.minimum(4 * small / ((1 + small) * (1 + small)), 1)
 
 
 sech_squared = real_function(
@@ -116,7 +116,8 @@ sech_squared = real_function(
     support="""
 SG_INLINE $t sg_sech_squared_$t($t x) {
     $t small = sg_exp$f(-2 * ${m}fabs$f(x));
-    return 4 * small / ((1 + small) * (1 + small));
+    $t value = 4 * small / ((1 + small) * (1 + small));
+    return value > 1 ? 1 : value;
 }""",
     cost=28,
     monotone=None,

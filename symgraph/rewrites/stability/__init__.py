@@ -9,7 +9,7 @@ The rules are short because they ask questions, which call one another and remem
 """
 
 from symgraph.rewrites.engine import Rule
-from symgraph.rewrites.stability import boundaries, cancellation, closed_forms, logarithms, norms, quotients
+from symgraph.rewrites.stability import boundaries, cancellation, logarithms, norms, quotients
 
 __all__ = ["AFTER_GRADIENT_RULES", "STABILITY_RULES"]
 
@@ -22,6 +22,7 @@ STABILITY_RULES: list[Rule] = [
     logarithms.log_of_power,
     logarithms.inverse_functions,
     cancellation.complement,
+    cancellation.difference_of_softplus,
     cancellation.one_pass_variance,
     norms.power_of_root,
     quotients.handwritten_softmax,
@@ -30,8 +31,7 @@ STABILITY_RULES: list[Rule] = [
     quotients.product_of_exponentials,
     quotients.power_of_exponentials,
     quotients.saturated_argument,
-    quotients.logit_of_sigmoid,
     norms.norm_without_overflow,
     boundaries.exponential_out_of_scan,
 ]
-AFTER_GRADIENT_RULES: list[Rule] = [closed_forms.sum_of_scatter, closed_forms.scatter_into_difference]
+AFTER_GRADIENT_RULES: list[Rule] = [norms.norm_gradient_in_float32]

@@ -34,14 +34,14 @@ def _on_stack(step: Apply, stack: Variable) -> Variable:
         op = Softmax(tuple(axis + 1 for axis in op.axes))
     elif isinstance(op, DimShuffle):
         op = DimShuffle((0, *(axis + 1 if isinstance(axis, int) else axis for axis in op.order)))
-    with inheriting(step.origin.rewritten("exponential_out_of_scan")):
+    with inheriting(step.origin):
         return op(stack)
 
 
 @stability_rule(Scan, tag="logarithm", witness="log(map(sigmoid, x))", at={"x": [-800, 1]})
 def exponential_out_of_scan(node: Apply, inquiry: Inquiry) -> Sequence[Variable] | None:
-    """A softmax, sigmoid, softplus or exp that ends a step of `scan`, and that the loop has no other use for, is applied
-    after the loop, where a `log` can meet it."""
+    """A softmax, sigmoid, softplus or exp that ends a step of `scan`, and that the loop has no other use for, is
+    applied after the loop, where a `log` can meet it."""
     op = node.op
     assert isinstance(op, Scan)
     outputs, moved = list(op.body.outputs), {}

@@ -7,13 +7,14 @@ import numpy as np
 from symgraph.graph import Apply, Variable, is_float
 from symgraph.ops.constants import constant
 from symgraph.ops.reduction import Reduce, reduce, restore_axes
-from symgraph.ops.scalar.arithmetic import add, sqr, sub
+from symgraph.ops.scalar.arithmetic import add, mul, sqr, sub
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import maximum, only_where
-from symgraph.ops.views import DimShuffle
+from symgraph.ops.scalar.transcendental import softplus
+from symgraph.ops.views import DimShuffle, length_of
 from symgraph.rewrites.stability.gaps import without_cancellation
 from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
-from symgraph.rewrites.stability.spelling import affine, count, monomial, scaled, shifted
+from symgraph.rewrites.stability.spelling import affine, monomial, reduced_axes, scaled, shifted
 
 
 @stability_rule(add, sub, tag="cancellation", witness="1 - cos(x)", at={"x": 1e-9})
@@ -22,6 +23,26 @@ def complement(node: Apply, inquiry: Inquiry) -> Variable | None:
     `1 - sigmoid(x)`, `1 - tanh(x) ** 2`, `1 + erf(x)`, `1 - cos(x)`, `(1 + r) ** n - 1`, and 1 minus a product or a
     mean of probabilities."""
     return inquiry.ask(without_cancellation, node.out, False)
+
+
+@stability_rule(add, sub, tag="cancellation", witness="softplus(x) - x", at={"x": 30})
+def difference_of_softplus(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`softplus(x) - x` is `softplus(-x)`. `softplus(x) - softplus(-x)`, the logit of a sigmoid, is x."""
+    left, right = (inquiry.ask(affine, term) for term in node.inputs)
+    if left.offset or right.offset:
+        return None
+    right = right._replace(scale=-right.scale) if node.op == sub else right
+    for own, other in ((left, right), (right, left)):
+        if (x := inquiry.argument(own.core, softplus)) is None:
+            continue
+        line, x = inquiry.ask(affine, x), cast(x, node.out.dtype)
+        if line == (-other.scale / own.scale, other.core, 0):
+            return scaled(softplus(-x), own.scale)
+        mirrored = inquiry.argument(other.core, softplus)
+        if mirrored is not None and other.scale == -own.scale:
+            if inquiry.ask(affine, mirrored) == (-line.scale, line.core, -line.offset):
+                return scaled(x, own.scale)
+    return None
 
 
 class _Sums:
@@ -71,8 +92,8 @@ def _as_covariance(inquiry: Inquiry, products: _Sums, means: _Sums) -> Variable 
     written, wanted = inquiry.ask(monomial, joint.inputs[0]), inquiry.ask(monomial, x * y)
     if written.powers != wanted.powers or not x.broadcastable == y.broadcastable == joint.inputs[0].broadcastable:
         return None
-    axes, dtype = joint.op.axes, joint.out.dtype  # type: ignore[attr-defined]
-    n = maximum(count(joint), 1)
+    axes, dtype = reduced_axes(joint, "sum") or (), joint.out.dtype
+    n = cast(maximum(mul(*(length_of(x, axis) for axis in axes)), 1), "float64")
     sum_x, sum_y = (cast(node.out, dtype) for node, _ in means.sums)
     centred_x, centred_y = (v - restore_axes(s / cast(n, dtype), axes) for v, s in ((x, sum_x), (y, sum_y)))
     spread = reduce("sum", sqr(centred_x) if x is y else centred_x * centred_y, axes)

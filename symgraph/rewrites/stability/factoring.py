@@ -11,12 +11,13 @@ import numpy as np
 from symgraph.graph import Apply, Variable, is_float
 from symgraph.ops.assembly import Concatenate, concatenate
 from symgraph.ops.constants import like
-from symgraph.ops.elemwise import SCALARS, Elemwise
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.normalizers import LogSoftmax, Softmax
 from symgraph.ops.products import MatMul, matmul
 from symgraph.ops.reduction import Cumulative, Reduce, restore_axes
 from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sqr, sub, true_div
 from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.gamma import gamma, gammaln
 from symgraph.ops.scalar.logic import maximum, minimum, only_where, switch
 from symgraph.ops.scalar.special import erfc, erfcx
 from symgraph.ops.scalar.stable import log_cosh, log_erfc, logistic, saturating, sech_squared, settled, times_exp
@@ -43,7 +44,6 @@ def _erfc(x: Variable) -> Scaled:
 
 def _gamma(x: Variable) -> Scaled:
     # In float64, because gammaln is large where a ratio of gammas is not.
-    gamma, gammaln = (Elemwise(SCALARS[name]) for name in ("gamma", "gammaln"))
     is_large, one = x > 4, like(1, x)
     mantissa = gamma(switch(is_large, one, x))
     return Scaled(x.dtype, settled(mantissa), gammaln(cast(switch(is_large, x, one), "float64")))
@@ -59,6 +59,7 @@ _FUNCTIONS: dict[Elemwise, Callable[[Variable], Scaled]] = {
     sinh: lambda x: Scaled(x.dtype, settled(tanh(x)), log_cosh(x)),
     sech_squared: lambda x: Scaled.exp(scaled(log_cosh(x), -2)),
     erfc: _erfc,
+    gamma: _gamma,
 }
 
 
@@ -98,8 +99,6 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     op, first, dtype = node.op, node.inputs[0], node.out.dtype
     if op in _FUNCTIONS:
         return _FUNCTIONS[op](cast(first, dtype))  # type: ignore[index]
-    if str(op) == "gamma":
-        return _gamma(cast(first, dtype))
     if op in SLOPES_AT_ZERO:
         return (yield from _of_function_through_zero(node))
     if (fixed := (yield as_power, node.out)) is not None:

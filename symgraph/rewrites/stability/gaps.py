@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -16,9 +17,19 @@ from symgraph.ops.scalar.logic import eq, isinf, only_where, switch
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, sech_squared, settled
 from symgraph.ops.scalar.transcendental import cos, cosh, exp, exp2, expm1, log, log1p, sigmoid, sin, sinh, tanh
-from symgraph.ops.views import conform
+from symgraph.ops.views import DimShuffle, conform
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
-from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, count, covers, moved, number, scaled
+from symgraph.rewrites.stability.spelling import (
+    MOVES,
+    affine,
+    as_power,
+    covers,
+    lengths_in,
+    moved,
+    number,
+    reduced_axes,
+    scaled,
+)
 
 Spelling = Callable[[Variable], Variable]
 
@@ -50,6 +61,8 @@ GAPS_OF_SQUARES: dict[object, Spelling] = {
     cosh: lambda x: -sqr(sinh(x)),
 }
 _KNOWN = tuple(dict.fromkeys(function for function, _ in GAPS))
+# Following other levels through a graph would find nothing, and could take quadratic time.
+_LEVELS = (0.5, 1, 2)
 _SATURATING = (exp, sigmoid, logistic, erfc, sech_squared)
 
 
@@ -80,6 +93,8 @@ def _gap_of_node(inquiry: Inquiry, node: Apply, level: float, thorough: bool) ->
     if core is not variable:
         inner = yield gap, core, level / scale, thorough
         return None if inner is None else scaled(cast(inner, variable.dtype), scale)
+    if abs(level) not in _LEVELS:
+        return None
     if isinstance(op, MOVES):
         inner = yield gap, node.inputs[0], level, thorough
         return None if inner is None else moved(node, inner)
@@ -96,6 +111,8 @@ def _gap_of_node(inquiry: Inquiry, node: Apply, level: float, thorough: bool) ->
         return None
     if isinstance(op, Softmax):
         return _gap_of_softmax(variable, op.axes) if thorough else None
+    if thorough and (axes := reduced_axes(node, "sum")) is not None:
+        return _gap_of_expectation(inquiry, node.inputs[0], axes)
     if isinstance(op, Reduce) and op.kind == "prod":
         return (yield from _gap_of_prod(inquiry, node, op.axes))
     if op in (pow_, exp2) or (yield as_power, variable) is not None:
@@ -113,7 +130,7 @@ def is_probability(inquiry: Inquiry, variable: Variable, top: float = 1.0) -> bo
 def _where_close(variable: Variable, close_gap: Variable) -> Variable:
     """For a spelling that is sound only near 1. Elsewhere the subtraction is harmless."""
     plain = 1 - settled(variable)
-    return switch(abs(plain) < 0.5, close_gap, plain)
+    return switch(abs(plain) < 0.5, settled(close_gap), plain)
 
 
 def _gap_of_choice(node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
@@ -133,6 +150,8 @@ def _gap_of_sum(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> 
         halves = (yield gap, left, level / 2, False), (yield gap, right, level / 2, False)
         if None not in halves and all(is_probability(inquiry, term, level / 2) for term in node.inputs):
             return halves[0] + halves[1]
+        if (blend := (yield from _gap_of_blend(inquiry, left, right, level))) is not None:
+            return blend
     # In 1 + a + b, the 1 may be in either term. A smaller term beside it is an epsilon, and leaves no digits to save.
     if not thorough or not (covers(left, node.out) and covers(right, node.out)):
         return None
@@ -144,6 +163,24 @@ def _gap_of_sum(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> 
     return None
 
 
+def _gap_of_blend(inquiry: Inquiry, left: Variable, right: Variable, level: float) -> Asking[Variable | None]:
+    """For w * p + (1 - w) * q, the same blend of the gaps."""
+    if not inquiry.op(left) == inquiry.op(right) == mul:
+        return None
+    for (w, p), (v, q) in itertools.product(*(itertools.permutations(inquiry.operands(x)) for x in (left, right))):
+        if (yield from _is_one_minus(inquiry, v, w)) or (yield from _is_one_minus(inquiry, w, v)):
+            gaps = (yield gap, p, level, False), (yield gap, q, level, False)
+            if None not in gaps:
+                return w * gaps[0] + v * gaps[1]
+    return None
+
+
+def _is_one_minus(inquiry: Inquiry, rest: Variable, part: Variable) -> Asking[bool]:
+    if inquiry.op(rest) == sub and inquiry.operands(rest)[1] is part:  # labels may be integers
+        return (yield number, inquiry.operands(rest)[0]) == 1
+    return (yield affine, rest) == (-1, part, 1)
+
+
 def _holds_constant(inquiry: Inquiry, term: Variable, level: float) -> Asking[bool]:
     line = yield affine, term
     return line.offset == level if line.offset else inquiry.op(term) in (add, sub)
@@ -151,21 +188,25 @@ def _holds_constant(inquiry: Inquiry, term: Variable, level: float) -> Asking[bo
 
 def _gap_of_mean(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
     total, divisor = node.inputs
-    reduction = inquiry.node(total)
-    if reduction is None or not isinstance(reduction.op, Reduce) or reduction.op.kind != "sum" or divisor.ndim:
+    view = inquiry.node(total) if isinstance(inquiry.op(total), DimShuffle) else None
+    reduction = inquiry.node(total if view is None else view.inputs[0])
+    if reduction is None or (axes := reduced_axes(reduction, "sum")) is None:
         return None
-    terms = yield gap, reduction.inputs[0], level, thorough
-    if terms is None or not is_probability(inquiry, reduction.inputs[0], level) or not is_count(inquiry, divisor):
+    (terms,) = reduction.inputs
+    if (yield lengths_in, divisor) != {(terms, axis) for axis in axes if not terms.broadcastable[axis]}:
         return None
-    # If the divisor counts something else, the surplus makes up for it.
-    surplus = cast(divisor - count(reduction), node.out.dtype)
-    return (reduction.op(terms) + scaled(surplus, level)) / divisor
+    gaps = yield gap, terms, level, thorough
+    if gaps is None or not is_probability(inquiry, terms, level):
+        return None
+    return (reduction.op(gaps) if view is None else view.op(reduction.op(gaps))) / divisor
 
 
-def is_count(inquiry: Inquiry, variable: Variable) -> bool:
-    """Whether a variable is an integer, or one cast to a float."""
-    operands = inquiry.operands(variable)
-    return not is_float(variable.dtype) or (len(operands) == 1 and not is_float(operands[0].dtype))
+def _gap_of_expectation(inquiry: Inquiry, terms: Variable, axes: tuple[int, ...]) -> Variable | None:
+    """1 - sum(w * softmax) is sum((1 - w) * softmax), as when w is one-hot."""
+    for weights, shares in itertools.permutations(inquiry.operands(terms)) if inquiry.op(terms) == mul else ():
+        if inquiry.op(shares) == Softmax(axes) and covers(shares, terms):
+            return reduce("sum", (1 - cast(weights, terms.dtype)) * shares, axes)
+    return None
 
 
 def _gap_of_softmax(shares: Variable, axes: tuple[int, ...]) -> Variable:
@@ -190,7 +231,7 @@ def _gap_of_prod(inquiry: Inquiry, node: Apply, axes: tuple[int, ...]) -> Asking
         return None
     close = abs(gaps) < 0.5
     logs = reduce("sum", log1p(settled(-only_where(close, gaps))), axes)
-    return switch(reduce("sum", ~close, axes) < 1, 0 - expm1(logs), 1 - settled(node.out))
+    return switch(reduce("sum", ~close, axes) < 1, settled(0 - expm1(logs)), 1 - settled(node.out))
 
 
 def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
@@ -219,7 +260,7 @@ def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
     usable = base > 0 if inner is None else abs(inner) < 0.5
     logs = log(switch(usable, base, like(1, base))) if inner is None else log1p(settled(-only_where(usable, inner)))
     power = exponent * logs
-    return switch(usable & (abs(power) < 0.5), 0 - expm1(power), 1 - settled(variable))
+    return switch(usable & (abs(power) < 0.5), settled(0 - expm1(power)), 1 - settled(variable))
 
 
 def times_log(exponent: Variable, logarithm: Variable) -> Variable:

@@ -42,7 +42,7 @@ class Inquiry:
             key, steps = stack[-1]
             node = self.node(key[1])
             try:
-                with inheriting(node.origin.rewritten(asker.rules[-1]) if node and asker.rules else asker):
+                with inheriting(node.origin if node else asker):
                     further = steps.send(answer)
                     while further in self._answers:
                         further = steps.send(self._answers[further])

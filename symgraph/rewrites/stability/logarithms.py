@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from symgraph.graph import Apply, Variable, inheriting, is_float
+from symgraph.ops.scalar.arithmetic import true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import only_where, switch
 from symgraph.ops.scalar.stable import log1mexp, non_negative, settled
@@ -66,7 +67,8 @@ def log_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
         return None
     number = inquiry.ask(factored, x)
     result = number.logarithm()
-    if number.log is None or number.coefficient != 1:
+    # A quotient is most often a mean, whose distance from 1 would cost a second pass.
+    if (number.log is None or number.coefficient != 1) and inquiry.op(x) != true_div:
         result = _accurate_near_one(inquiry, x, result)
     return _in_base(node, result)
 
@@ -92,8 +94,7 @@ def log_near_one(node: Apply, inquiry: Inquiry) -> Variable | None:
     if below_one is None:
         return None
     if inquiry.ask(affine, inquiry.ask(unmoved, x)).offset == 1:
-        scale, core, _ = inquiry.ask(affine, -below_one)
-        return _in_base(node, log1p(settled(core if scale == 1 and core.type == x.type else -below_one)))
+        return _in_base(node, log1p(-below_one))
     return _in_base(node, _accurate_near_one(inquiry, x, log(settled(x))))
 
 
@@ -137,6 +138,6 @@ def inverse_functions(node: Apply, inquiry: Inquiry) -> Variable | None:
     if inner is None or (node.op, inner.op) not in _COMPOSITIONS:
         return None
     x = cast(inner.inputs[0], inner.out.dtype)
-    with inheriting(inner.origin.rewritten("inverse_functions")):
+    with inheriting(inner.origin):
         checked = _above(x, inner.op.scalar.domain[0])  # type: ignore[attr-defined]
     return _COMPOSITIONS[node.op, inner.op](checked)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from symgraph.graph import Apply, Variable, is_float
 from symgraph.ops.assembly import Concatenate, concatenate
-from symgraph.ops.constants import like
+from symgraph.ops.constants import like, scalar_value
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.products import MatMul, matmul
 from symgraph.ops.reduction import Reduce
-from symgraph.ops.scalar.arithmetic import add, mul, pow_, sqr, sqrt, true_div
-from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqr, sqrt, true_div
+from symgraph.ops.scalar.casts import CASTS, cast
+from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scalar.stable import non_negative, root_scale, settled
-from symgraph.ops.views import DimShuffle, conform, dimshuffle
-from symgraph.rewrites.stability.gaps import is_count
+from symgraph.ops.views import Alloc, DimShuffle, Rebroadcast, conform, dimshuffle
+from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry, stability_rule
 from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, moved, scaled, shifted, unmoved
 
@@ -47,7 +49,7 @@ def widened(inquiry: Inquiry, variable: Variable) -> Asking[Variable | None]:
         return None
     # A tensor that is added to the squares has a range of its own, as in a running average of squared gradients.
     if node.op == add and any(
-        wide is None and not _is_epsilon(inquiry, x, node) for x, wide in zip(node.inputs, operands, strict=True)
+        wide is None and not _is_epsilon(inquiry, x) for x, wide in zip(node.inputs, operands, strict=True)
     ):
         return None
     return node.op(
@@ -55,13 +57,13 @@ def widened(inquiry: Inquiry, variable: Variable) -> Asking[Variable | None]:
     )
 
 
-def _is_epsilon(inquiry: Inquiry, term: Variable, node: Apply) -> bool:
+def _is_epsilon(inquiry: Inquiry, term: Variable) -> bool:
     """Whether a term is a scalar that is not itself computed."""
     return term.ndim == 0 and inquiry.node(term) is None
 
 
 def rescaled(inquiry: Inquiry, variable: Variable, scale: Variable) -> Asking[Variable | None]:
-    """The variable divided by scale**2, if it is a sum of squares. `scale` broadcasts against it."""
+    """The variable times scale**2, if it is a sum of squares. `scale` broadcasts against it."""
     node = inquiry.node(variable)
     if node is None or not is_float(variable.dtype):
         return None
@@ -72,13 +74,13 @@ def rescaled(inquiry: Inquiry, variable: Variable, scale: Variable) -> Asking[Va
     op, first = node.op, node.inputs[0] if node.inputs else variable
     power = yield as_power, variable
     if power is not None:
-        return sqr(cast(power[0], "float64") / scale) if power[1] == 2 else None
+        return sqr(cast(power[0], "float64") * scale) if power[1] == 2 else None
     if op == add:
         terms = []
         for term in node.inputs:
             terms.append((yield rescaled, term, scale) if term.broadcastable == variable.broadcastable else None)
         return None if None in terms else add(*terms)
-    if op == true_div and node.inputs[1].ndim == 0 and is_count(inquiry, node.inputs[1]):
+    if op == true_div and node.inputs[1].ndim == 0:
         inner = yield rescaled, first, scale
         return None if inner is None else inner / node.inputs[1]
     if isinstance(op, Reduce) and op.kind == "sum":
@@ -94,7 +96,7 @@ def rescaled(inquiry: Inquiry, variable: Variable, scale: Variable) -> Asking[Va
         return None if None in parts else concatenate(parts, op.axis)
     elif scale.ndim == 0 and isinstance(op, MatMul):
         is_inner = (yield unmoved, first) is (yield unmoved, node.inputs[1]) and all(variable.broadcastable)
-        return matmul(*(x / scale for x in node.inputs)) if is_inner else None
+        return matmul(*(x * scale for x in node.inputs)) if is_inner else None
     elif scale.ndim == 0 and isinstance(op, MOVES):
         inner = yield rescaled, first, scale
     else:
@@ -102,7 +104,7 @@ def rescaled(inquiry: Inquiry, variable: Variable, scale: Variable) -> Asking[Va
     return None if inner is None else moved(node, inner)
 
 
-def _root(node: Apply, inquiry: Inquiry, radicand: Variable) -> Variable:
+def _root(node: Apply, radicand: Variable) -> Variable:
     """The node's function of another argument."""
     return sqrt(radicand) if node.op == sqrt else radicand ** cast(node.inputs[1], radicand.dtype)
 
@@ -119,14 +121,17 @@ def norm_without_overflow(node: Apply, inquiry: Inquiry) -> Variable | None:
         return abs(cast(square[0], node.out.dtype))
     if radicand.dtype == "float32":
         wide = inquiry.ask(widened, radicand)
-        return None if wide is None else _root(node, inquiry, settled(wide))
+        if wide is None:
+            return None
+        # With a constant in it, the sum is not taken for a float64 norm, and `sqrt(1 + x**2) - 1` can still see the 1.
+        return _root(node, wide if inquiry.ask(affine, wide).offset else settled(wide))
     if abs(exponent) != 0.5 or radicand.dtype != "float64":
         return None
     scale = root_scale(radicand)
-    smaller = inquiry.ask(rescaled, radicand, scale)
+    smaller = inquiry.ask(rescaled, radicand, inv(scale))
     if smaller is None:
         return None
-    root = _root(node, inquiry, settled(smaller))
+    root = _root(node, settled(smaller))
     return scale * root if exponent > 0 else root / scale
 
 
@@ -173,3 +178,26 @@ def power_of_root(node: Apply, inquiry: Inquiry) -> Variable | None:
     the gradient. A negative argument still gives NaN."""
     power = inquiry.ask(as_power, node.out)
     return None if power is None or not 2 <= power[1] <= 16 else inquiry.ask(raised, *power)
+
+
+def _operands(variable: Variable, op: Elemwise) -> list[Variable]:
+    return variable.owner.inputs if variable.owner is not None and variable.owner.op == op else []
+
+
+@rule(CASTS["float32"], tags=["norm"])
+def norm_gradient_in_float32(node: Apply, context: Context) -> Variable | None:
+    """The gradient of a float32 norm is its input times one float64 for each sum. That number is split into two float32
+    factors, so that the work for each element stays in float32."""
+    match [_operands(factor, mul) or _operands(factor, CASTS["float64"]) for factor in _operands(node.inputs[0], mul)]:
+        case [[slope, two], [x]] if node.origin.gradient and scalar_value(two) == 2 and x.type == node.out.type:
+            pass
+        case _:
+            return None
+    while slope.owner is not None and isinstance(slope.owner.op, Alloc | Rebroadcast):
+        slope = slope.owner.inputs[0]
+    if slope.broadcastable == x.broadcastable:
+        return None
+    slope = 2 * slope
+    tiny, huge = like(2.0**-120, slope), like(2.0**120, slope)
+    scale = switch(abs(slope) < tiny, tiny, switch(abs(slope) > huge, huge, like(1, slope)))
+    return x * cast(scale, "float32") * cast(slope / scale, "float32")

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from symgraph.graph import Apply, Variable
 from symgraph.ops.normalizers import Softmax
-from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, sub, true_div
-from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, true_div
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, saturating
-from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, softplus, tanh
+from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, tanh
 from symgraph.rewrites.stability.factoring import factored, operand
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry, stability_rule
+from symgraph.rewrites.stability.norms import widened
 from symgraph.rewrites.stability.scaled import Scaled
 from symgraph.rewrites.stability.spelling import affine, as_power, reduction_in_place, scaled, shifted
 from symgraph.rewrites.stability.tails import Purity, Tails, shifted_by_peak, tails
@@ -41,14 +41,13 @@ def _share_of(numerator: Scaled, share: Variable) -> Variable:
 def handwritten_softmax(node: Apply, inquiry: Inquiry) -> Variable | None:
     """`exp(x) / sum(exp(x))` is a softmax, over any axes, with or without the usual `x - max(x)`."""
     reduction = reduction_in_place(inquiry, node.inputs[1], "sum")
-    if reduction is None or reduction.inputs[0] is not node.inputs[0] or not inquiry.ask(tails, node.inputs[0]):
+    if reduction is None or reduction.terms is not node.inputs[0] or not inquiry.ask(tails, node.inputs[0]):
         return None
-    terms, axes = inquiry.ask(factored, node.inputs[0]), reduction.op.axes  # type: ignore[attr-defined]
+    terms, axes = inquiry.ask(factored, node.inputs[0]), reduction.axes
     if terms.log is None or terms.log.broadcastable != node.out.broadcastable:
         return None
     peak = shifted_by_peak(inquiry, terms.log)
-    is_redundant = peak is not None and set(peak.op.axes) >= set(axes)  # type: ignore[attr-defined]
-    return Softmax(axes)(peak.inputs[0] if peak and is_redundant else terms.log)
+    return Softmax(axes)(peak.terms if peak is not None and set(peak.axes) >= set(axes) else terms.log)
 
 
 def _two_terms(inquiry: Inquiry, variable: Variable, dtype: str) -> tuple[Scaled, Scaled] | None:
@@ -106,7 +105,7 @@ def product_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
     if node.inputs[0] is node.inputs[1] or not ((left.large and right.small) or (left.small and right.large)):
         return None
     purities = left.purity, right.purity
-    if left.incidental or right.incidental or min(purities) == Purity.MIXED or max(purities) < Purity.EXPONENTIAL:
+    if left.incidental or right.incidental or min(purities) < Purity.POWER or max(purities) < Purity.EXPONENTIAL:
         return None
     return inquiry.ask(factored, node.out).value()
 
@@ -118,6 +117,8 @@ def power_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
     power = inquiry.ask(as_power, node.out)
     if not base or base.incidental or base.purity == Purity.MIXED:
         return None
+    if base.purity == Purity.WEIGHTED and inquiry.ask(widened, node.inputs[0]) is not None:
+        return None  # a norm, which has a cheaper cure
     if power is not None and power[1] % 1 == 0 and (power[1] > 0 or not (base.large and _is_exponential(base))):
         return None
     return inquiry.ask(factored, node.out).value()
@@ -135,16 +136,3 @@ def saturated_argument(node: Apply, inquiry: Inquiry) -> Variable | None:
     if node.op in (exp, expm1) and inquiry.range(x).lo > -math.inf:
         return None
     return node.op(saturating(x))
-
-
-@stability_rule(sub, add, tag="cancellation", witness="log(sigmoid(x)) - log(1 - sigmoid(x))", at={"x": 1e-10})
-def logit_of_sigmoid(node: Apply, inquiry: Inquiry) -> Variable | None:
-    """`softplus(x) - softplus(-x)`, which is what the logit or the odds of a sigmoid come to, is x."""
-    left, right = (inquiry.ask(affine, term) for term in node.inputs)
-    first, second = inquiry.argument(left.core, softplus), inquiry.argument(right.core, softplus)
-    if first is None or second is None or left.offset or right.offset:
-        return None
-    x, mirrored = inquiry.ask(affine, first), inquiry.ask(affine, second)
-    if left.scale != (right.scale if node.op == sub else -right.scale) or mirrored != (-x.scale, x.core, -x.offset):
-        return None
-    return scaled(cast(first, node.out.dtype), left.scale)

@@ -13,9 +13,9 @@ from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Take
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
-from symgraph.ops.scalar.casts import CASTS, cast
+from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.slicing import Slice
-from symgraph.ops.views import Alloc, DimShuffle, Rebroadcast, Reshape, length_of, with_pattern
+from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, Reshape, with_pattern
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
 
 # The ops that commute with every elementwise function of their first input.
@@ -160,7 +160,12 @@ def unmoved(inquiry: Inquiry, variable: Variable) -> Asking[Variable]:
     return variable
 
 
-def reduction_in_place(inquiry: Inquiry, variable: Variable, kind: str) -> Apply | None:
+class Reduction(NamedTuple):
+    terms: Variable
+    axes: tuple[int, ...]
+
+
+def reduction_in_place(inquiry: Inquiry, variable: Variable, kind: str) -> Reduction | None:
     """The reduction that the variable is, if it broadcasts against the reduced tensor as with keepdims=True."""
     result, axes = variable, list(range(variable.ndim))  # where each axis of `result` is in `variable`
     while (node := inquiry.node(result)) is not None and isinstance(node.op, DimShuffle | Rebroadcast | Reshape):
@@ -177,12 +182,25 @@ def reduction_in_place(inquiry: Inquiry, variable: Variable, kind: str) -> Apply
         return None
     rank = node.inputs[0].ndim
     in_place = variable.ndim in (0, rank) and tuple(axes) == node.op.kept(range(rank))
-    return node if in_place else None
+    return Reduction(node.inputs[0], node.op.axes) if in_place else None
 
 
-def count(reduction: Apply) -> Variable:
-    """How many elements go into each result of a reduction, as a float64."""
-    return cast(mul(*(length_of(reduction.inputs[0], axis) for axis in reduction.op.axes)), "float64")  # type: ignore[attr-defined]
+def reduced_axes(node: Apply, kind: str) -> tuple[int, ...] | None:
+    """The axes, if the node is a reduction of this kind."""
+    return node.op.axes if isinstance(node.op, Reduce) and node.op.kind == kind else None
+
+
+def lengths_in(inquiry: Inquiry, variable: Variable) -> Asking[set[tuple[Variable, int]] | None]:
+    """The tensors and axes, if the variable is a product of different lengths, such as the divisor of a mean."""
+    op, operands = inquiry.op(variable), inquiry.operands(variable)
+    if isinstance(op, Dim):
+        return {(operands[0], op.axis)}
+    if op in FLOAT_CASTS:
+        return (yield lengths_in, operands[0])
+    if op == mul:
+        left, right = (yield lengths_in, operands[0]), (yield lengths_in, operands[1])
+        return None if left is None or right is None or left & right or len(left | right) > 32 else left | right
+    return set() if (yield number, variable) == 1 else None
 
 
 def scaled(x: Variable, scale: float) -> Variable:

@@ -17,13 +17,14 @@ from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Cumulative, Reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sub, true_div
+from symgraph.ops.scalar.gamma import gamma
 from symgraph.ops.scalar.logic import maximum, minimum, switch
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, saturating, sech_squared, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log1p, sigmoid, sinh, softplus, tanh
 from symgraph.rewrites.stability.gaps import without_cancellation
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
-from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, number, reduction_in_place, unmoved
+from symgraph.rewrites.stability.spelling import MOVES, Reduction, affine, as_power, number, reduction_in_place, unmoved
 
 _HARMLESS_EXPONENT = 20
 _STEEP_POWER = 8
@@ -35,8 +36,9 @@ LIMITS = {sigmoid: (0.0, 1.0), logistic: (0.0, 1.0), tanh: (-1.0, 1.0), erf: (-1
 
 class Purity(IntEnum):
     MIXED = 0  # a sum with ordinary numbers in it, such as a layer's input or a residual
-    POWER = 1  # a power or a long product of ordinary numbers, which is often exact as written
-    EXPONENTIAL = 2
+    WEIGHTED = 1  # a weighted sum of exponentials, such as a mixture or a gate
+    POWER = 2  # a power or a long product of ordinary numbers, which is often exact as written
+    EXPONENTIAL = 3
 
 
 class Tails(NamedTuple):
@@ -67,7 +69,8 @@ def tails(inquiry: Inquiry, variable: Variable) -> Asking[Tails]:
         inner = yield tails, line.core
         respelled = yield without_cancellation, variable, True
         small = respelled is not None and (yield tails, respelled).small
-        return _sum_of([inner])._replace(small=small)
+        result = _sum_of([inner])._replace(small=small)
+        return result._replace(purity=(yield tails, respelled).purity) if small else result
     if line.core is not variable:
         return (yield tails, line.core)
     if isinstance(node.op, Elemwise):
@@ -83,13 +86,11 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
         return _of_exp(inquiry, node.inputs[1])._replace(weighted=True)
     if op in (sigmoid, logistic, softplus, erfc, sech_squared):
         return _SMALL
-    if op in (cosh, sinh):
-        return _LARGE
-    if str(op) == "gamma":
+    if op in (cosh, sinh, gamma):
         return _LARGE
     if op in SLOPES_AT_ZERO:
         inner = yield tails, first
-        small = inner.small and inner.purity > Purity.MIXED and not inner.incidental
+        small = inner.small and inner.purity >= Purity.POWER and not inner.incidental
         return Tails(small, op == expm1 and _of_exp(inquiry, first).large, weighted=small and inner.weighted)
     if op in (abs_, saturating):
         return (yield tails, first)
@@ -119,13 +120,13 @@ def _of_exp(inquiry: Inquiry, exponent: Variable) -> Tails:
     return Tails(small=bounds.lo < -_HARMLESS_EXPONENT, large=large)
 
 
-def shifted_by_peak(inquiry: Inquiry, variable: Variable) -> Apply | None:
+def shifted_by_peak(inquiry: Inquiry, variable: Variable) -> Reduction | None:
     """The reduction, if the variable is `x - max(x)`."""
     if inquiry.op(variable) != sub:
         return None
     x, shift = inquiry.operands(variable)
     peak = reduction_in_place(inquiry, shift, "max")
-    return peak if peak is not None and peak.inputs[0] is x else None
+    return peak if peak is not None and peak.terms is x else None
 
 
 def _of_variable_power(base: Variable) -> Asking[Tails]:
@@ -153,7 +154,9 @@ def _product_of(node: Apply, left: Tails, right: Tails) -> Tails:
 
 def _sum_of(terms: Sequence[Tails]) -> Tails:
     terms = [NONE if term.incidental else term for term in terms]
-    purity = min(term.purity if term and not term.weighted else Purity.MIXED for term in terms)
+    purity = min(term.purity if term else Purity.MIXED for term in terms)
+    if any(term.weighted for term in terms):
+        purity = min(purity, Purity.WEIGHTED)
     return Tails(all(term.small for term in terms), any(term.large for term in terms), purity)
 
 
@@ -195,14 +198,14 @@ def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
         return (yield from _of_choices(node.inputs))
     if isinstance(op, MatMul):
         left, right = (yield tails, node.inputs[0]), (yield tails, node.inputs[1])
-        return _sum_of([_product_of(node, left, right)._replace(weighted=True)])
+        return _sum_of([_product_of(node, left, right)._replace(purity=Purity.MIXED)])
     if not isinstance(op, Reduce | Cumulative):
         return NONE
     inner = yield tails, node.inputs[0]
     if op.kind == "prod":
-        return inner if inner and not inner.weighted and inner.purity > Purity.MIXED else _POWER
+        return inner if inner and not inner.weighted and inner.purity >= Purity.POWER else _POWER
     exponent = inquiry.argument(node.inputs[0], exp)
     peak = None if exponent is None else shifted_by_peak(inquiry, exponent)
-    if peak is not None and op == Reduce("sum", peak.op.axes):  # type: ignore[attr-defined]
+    if peak is not None and op == Reduce("sum", peak.axes):
         return NONE
     return _sum_of([inner])
