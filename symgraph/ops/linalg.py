@@ -141,7 +141,8 @@ class PseudoInverse(MatrixOp):
         return [(columns, rows)]
 
     def compute(self, *matrices: np.ndarray) -> Any:
-        return np.linalg.pinv(matrices[0], rtol=None)
+        (a,) = matrices
+        return np.linalg.pinv(a, rtol=max(a.shape[-2:]) * float(np.finfo(a.dtype).eps))
 
     def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
         (a,), (z,), (g,) = inputs, outputs, grads

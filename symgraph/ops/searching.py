@@ -113,7 +113,7 @@ class RepeatedPositions(_Positions):
         counts, n = values
         if len(counts) not in (1, n) or (counts < 0).any():
             raise ValueError(f"repeat needs a count, not negative, for each of {n} elements, but got {counts}.")
-        return np.repeat(np.arange(n), counts.astype("int64"))
+        return np.repeat(np.arange(int(n)), counts.astype("int64"))
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False], [False]]

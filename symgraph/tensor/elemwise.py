@@ -64,6 +64,7 @@ from symgraph.ops.scalar.logic import (
     xor,
 )
 from symgraph.ops.scalar.special import erf, erfc, erfcinv, erfcx, erfinv
+from symgraph.ops.scalar.stable import log1mexp, logaddexp
 from symgraph.ops.scalar.transcendental import (
     arccos,
     arccosh,
@@ -97,7 +98,8 @@ __all__ = [
     "lt", "le", "gt", "ge", "eq", "neq", "isnan", "isinf", "isfinite", "isclose",
     "and_", "or_", "xor", "invert", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not",
     "switch", "where", "clip", "maximum", "minimum", "largest", "smallest",
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfcx", "erfinv", "erfcinv",
+    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "log1mexp", "logaddexp",
+    "erf", "erfc", "erfcx", "erfinv", "erfcinv",
     "gamma", "gammaln", "psi", "digamma", "tri_gamma", "polygamma",
     "gammainc", "gammaincc", "gammal", "gammau", "chi2sf", "j0", "j1", "jv", "i0", "i1", "iv",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "deg2rad", "rad2deg",

@@ -163,7 +163,7 @@ def unravel_index(indices: Any, dims: Any, order: str = "C", ndim: int | None = 
     rest = _within(_integers(indices, "Indices"), product_of(lengths))
     coordinates = {}
     for axis in _fastest_first(len(lengths), order):
-        rest, coordinates[axis] = divmod(rest, lengths[axis])
+        rest, coordinates[axis] = rest // lengths[axis], rest % lengths[axis]
     return tuple(coordinates[axis] for axis in range(len(lengths)))
 
 

@@ -80,6 +80,10 @@ class _TensorMethods:
     def compress(self: Any, condition: Any, axis: int | None = None) -> Variable:
         return extra_ops.compress(condition, self, axis)
 
+    def transfer(self: Any, target: Any) -> Variable:
+        """The variable itself: values move to wherever a function needs them."""
+        return self
+
     def copy(self: Any, name: str | None = None) -> Variable:
         """The same value as a variable of its own, which can have another name."""
         twin = elemwise.tensor_copy(self)
@@ -107,6 +111,9 @@ class _TensorMethods:
         raise TypeError(f"{describe(self)} is symbolic, and is not a Python number. Use T.cast, or evaluate it first.")
 
     __float__ = __int__
+
+    def __rdivmod__(self: Any, other: Any) -> tuple[Variable, Variable]:
+        return elemwise.divmod(other, self)
 
     def __round__(self: Any) -> Variable:
         return elemwise.round(self)

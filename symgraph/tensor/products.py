@@ -17,12 +17,12 @@ from symgraph.tensor.shapes import flatten, shape_padleft, shape_padright, squee
 __all__ = ["batched_dot", "batched_tensordot", "dot", "matmul", "outer", "tensordot"]
 
 
-def _merged(x: Variable, groups: Sequence[Sequence[int]], lengths: Sequence[Variable]) -> Variable:
+def _merged(x: Variable, groups: Sequence[Sequence[Any]]) -> Variable:
     """`x` with one axis for each group of its axes."""
-    x = dimshuffle(x, [axis for group in groups for axis in group or ["x"]])
+    ordered = dimshuffle(x, [axis for group in groups for axis in group or ["x"]])
     if all(len(group) <= 1 for group in groups):
-        return x
-    return reshape(x, lengths)
+        return ordered
+    return reshape(ordered, [product_of(length_of(x, axis) for axis in group) for group in groups])
 
 
 def _contract(a: Variable, b: Variable, a_summed: Sequence[int], b_summed: Sequence[int], batched: bool) -> Variable:
@@ -30,11 +30,7 @@ def _contract(a: Variable, b: Variable, a_summed: Sequence[int], b_summed: Seque
     a_free = [axis for axis in range(len(batch), a.ndim) if axis not in a_summed]
     b_free = [axis for axis in range(len(batch), b.ndim) if axis not in b_summed]
     lead = [batch] if batched else []
-
-    def as_matrices(x: Variable, groups: Sequence[Sequence[int]]) -> Variable:
-        return _merged(x, groups, [product_of(length_of(x, axis) for axis in group) for group in groups])
-
-    product = products.matmul(as_matrices(a, [*lead, a_free, a_summed]), as_matrices(b, [*lead, b_summed, b_free]))
+    product = products.matmul(_merged(a, [*lead, a_free, a_summed]), _merged(b, [*lead, b_summed, b_free]))
     if len(a_free) <= 1 and len(b_free) <= 1:
         rows, columns = len(batch), len(batch) + 1
         return dimshuffle(product, [*batch, *[rows] * len(a_free), *[columns] * len(b_free)])
@@ -71,7 +67,7 @@ def _summed_axes(a: Variable, b: Variable, axes: Any, first: int) -> tuple[list[
         if not 0 <= axes <= min(a.ndim, b.ndim) - first:
             raise ValueError(f"Cannot sum over {axes} axes of tensors with {a.ndim} and {b.ndim} dimensions.")
         return list(range(a.ndim - axes, a.ndim)), list(range(first, first + axes))
-    if len(axes) != 2:
+    if len(list(axes)) != 2:
         raise ValueError(f"`axes` must be a number, or one list of axes for each tensor, not {axes!r}.")
     chosen = []
     for x, given in zip((a, b), axes, strict=True):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from symgraph.gradient import undefined_grad
 from symgraph.graph import Constant, TensorType, Variable, describe, dtype_name, is_float
 from symgraph.ops.constants import as_size, as_variable, constant, like, scalar_value
 from symgraph.ops.elemwise import to_float
@@ -49,8 +50,6 @@ def _drawn(state: Variable, value: Variable, dtype: Any) -> Draw:
 
 def _parameter(value: Any, dtype: str | None = None) -> Variable:
     """A draw is not a differentiable function of its parameters, so a gradient through one is an error."""
-    from symgraph.gradient import undefined_grad
-
     if type(value) in (int, float):
         return constant(value, dtype=dtype)
     variable = as_variable(value)

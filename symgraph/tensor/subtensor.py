@@ -35,6 +35,7 @@ from symgraph.tensor.shapes import addbroadcast, flatten
 
 __all__ = [
     "set_subtensor", "inc_subtensor", "take", "take_along_axis", "newaxis",
+    "advanced_inc_subtensor1", "advanced_set_subtensor1",
     "nonzero", "flatnonzero", "nonzero_values", "Subtensor", "IncSubtensor", "AdvancedSubtensor", "AdvancedSubtensor1",
 ]  # fmt: skip
 
@@ -197,6 +198,14 @@ def inc_subtensor(
 ) -> Variable:
     """For x = a[key], a copy of `a` with `y` added in that place. A repeated index adds up."""
     return _write(x, y, "set" if set_instead_of_inc else "inc")
+
+
+def advanced_inc_subtensor1(x: Any, y: Any, ilist: Any) -> Variable:
+    return inc_subtensor(take(x, ilist, axis=0), y)
+
+
+def advanced_set_subtensor1(x: Any, y: Any, ilist: Any) -> Variable:
+    return set_subtensor(take(x, ilist, axis=0), y)
 
 
 def take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") -> Variable:

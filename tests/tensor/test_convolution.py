@@ -169,6 +169,11 @@ def test_pooling(layout, mode):
     assert_same(run(lambda x: function(x, *layout, mode), x), expected)
     assert Pool.out_shape(x.shape, *layout, ndim=len(layout[0])) == list(expected.shape)
     check_gradient(lambda x: function(x, *layout, mode), x)
+    ws, ignore_border, stride, pad = layout
+    symbolic = run(
+        lambda x, ws, st: function(x, ws, ignore_border, st, pad, mode), x, np.array(ws), np.array(stride or ws)
+    )
+    assert_same(symbolic, expected)
 
 
 def test_pooling_of_integers_and_with_old_names():
@@ -215,7 +220,14 @@ def test_on_each_back_end(backend):
     options = CONVOLUTIONS[4][1]
 
     def build(x, w, plain):
-        results = [conv2d(x, w, **options), conv2d(x, plain), pool_2d(x, *POOLS[1]), pool_2d(x, *POOLS[5], MODES[3])]
+        whole = pool_2d(x, x.shape[2:], True, mode="sum")
+        results = [
+            whole,
+            conv2d(x, w, **options),
+            conv2d(x, plain),
+            pool_2d(x, *POOLS[1]),
+            pool_2d(x, *POOLS[5], MODES[3]),
+        ]
         return [*results, *T.grad(sum(T.tanh(result).sum() for result in results), [x, w, plain])]
 
     arrays = *operands(2, options), operands(2, {})[1]

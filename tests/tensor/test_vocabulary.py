@@ -32,6 +32,7 @@ N.take(m, [5, 0]); t.take([[0, 1], [2, 2]], 1); N.take(v, [-7, 9], mode="wrap");
 N.take_along_axis(m, N.argsort(-m, 0), 0); N.compress([0, 1, 1], m, 0); m.compress([1, 0, 1]); N.unique(N.tile(v, 2))
 N.choose([0, 2, 1, 0], m); N.choose([[0], [5]], [v, -v], mode="wrap"); N.bincount([3, 0, 3, 1], v, 6)
 N.where(m > 0, m, v); m.clip(-0.5, 0.5); N.maximum(m, v); abs(m) ** v; m % v; N.deg2rad(v); N.rad2deg(v); -m / v
+N.logaddexp(m, v); N.sin(m) + N.cos(v); divmod(2, v)[1]
 """
 WITHOUT_GRADIENT = """
 t.argmax(); t.argmax(1); t.argmin(-1, keepdims=True); t.argmin(keepdims=True); v[0].argmax(); N.argsort(t, 1)

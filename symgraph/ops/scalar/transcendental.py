@@ -106,10 +106,10 @@ softplus = real_function(
 )
 
 sin: Elemwise = real_function(
-    "sin", np.sin, "${m}sin$f($0)", lambda g, z, x: g * cos(x), "sin", monotone=None, image=UNIT
+    "sin", np.sin, "sg_sin$f($0)", lambda g, z, x: g * cos(x), "sin", monotone=None, image=UNIT
 )
 cos: Elemwise = real_function(
-    "cos", np.cos, "${m}cos$f($0)", lambda g, z, x: -(g * sin(x)), "cos", monotone=None, image=UNIT
+    "cos", np.cos, "sg_cos$f($0)", lambda g, z, x: -(g * sin(x)), "cos", monotone=None, image=UNIT
 )
 tan = real_function("tan", np.tan, "${m}tan$f($0)", lambda g, z, x: g * (1 + sqr(z)), "tan", monotone=None)
 arcsin = real_function(

@@ -6,7 +6,6 @@ from typing import Any
 
 from symgraph.graph import Variable
 from symgraph.ops.views import dimshuffle, iota, lengths_of, reshape
-from symgraph.ops.windows import OverlapAdd
 from symgraph.tensor.elemwise import and_, eq
 from symgraph.tensor.lengths import as_lengths, product_of
 from symgraph.tensor.nnet.sliding import padded, per_axis, windows, with_rank
@@ -27,12 +26,12 @@ def images2neibs(ten4: Any, neib_shape: Any, neib_step: Any = None, mode: str = 
     if mode not in _MODES:
         raise ValueError(f"The mode must be one of {_MODES}, not {mode!r}.")
     x = with_rank(ten4, 4, "batch, channels, rows, columns")
-    extents = per_axis(neib_shape, 2, "neib_shape")
-    strides = extents if neib_step is None else per_axis(neib_step, 2, "neib_step")
+    extents = per_axis(neib_shape, 2, "neib_shape", symbolic=True)
+    strides = extents if neib_step is None else per_axis(neib_step, 2, "neib_step", symbolic=True)
     if mode in ("half", "full"):
         x = padded(x, [(extent // 2,) * 2 if mode == "half" else (extent - 1,) * 2 for extent in extents])
     elif mode == "wrap_centered":
-        if not all(extent % 2 for extent in extents):
+        if any(isinstance(extent, int) and extent % 2 == 0 for extent in extents):
             raise ValueError(f"A centred patch needs odd lengths, not {extents}.")
         for axis, length, extent in zip((2, 3), lengths_of(x)[2:], extents, strict=True):
             x = take(x, iota(length + extent - 1) - extent // 2, axis, mode="wrap")
@@ -48,9 +47,9 @@ def neibs2images(neibs: Any, neib_shape: Any, original_shape: Any, mode: str = "
     """The inverse of `images2neibs` for patches that do not overlap. Borders that were dropped are zeros."""
     if mode not in ("valid", "ignore_borders"):
         raise NotImplementedError(f"neibs2images has the modes 'valid' and 'ignore_borders', not {mode!r}.")
-    extents = per_axis(neib_shape, 2, "neib_shape")
+    extents = per_axis(neib_shape, 2, "neib_shape", symbolic=True)
     batch, channels, rows, columns = as_lengths(original_shape, 4)
-    patches = reshape(
-        with_rank(neibs, 2, "patch, cell"), [batch, channels, rows // extents[0], columns // extents[1], *extents]
-    )
-    return OverlapAdd(extents, (1, 1))(dimshuffle(patches, [0, 1, 4, 5, 2, 3]), rows, columns)
+    down, across = rows // extents[0], columns // extents[1]
+    patches = reshape(with_rank(neibs, 2, "patch, cell"), [batch, channels, down, across, *extents])
+    image = reshape(dimshuffle(patches, [0, 1, 2, 4, 3, 5]), [batch, channels, down * extents[0], across * extents[1]])
+    return padded(image, [(0, rows % extents[0]), (0, columns % extents[1])])

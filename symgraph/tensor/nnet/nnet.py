@@ -13,16 +13,17 @@ from symgraph.ops.scalar import logic
 from symgraph.ops.scalar.transcendental import sigmoid, softplus
 from symgraph.ops.views import iota, lengths_of, normalize_axis, pad_left, reshape, with_pattern
 from symgraph.tensor.elemwise import abs_, as_float, cast, clip, eq, expm1, log, switch
+from symgraph.tensor.extra_ops import unique
 from symgraph.tensor.products import batched_dot, dot
 from symgraph.tensor.reductions import argmax, logsumexp, sum
-from symgraph.tensor.shapes import flatten
+from symgraph.tensor.shapes import concatenate, flatten
 
 __all__ = [
     "sigmoid", "ultra_fast_sigmoid", "hard_sigmoid", "softplus", "softsign", "relu", "elu", "selu",
     "softmax", "logsoftmax", "log_softmax", "logsumexp", "softmax_with_bias", "h_softmax",
     "binary_crossentropy", "sigmoid_binary_crossentropy", "categorical_crossentropy", "confusion_matrix",
     "crossentropy_categorical_1hot", "crossentropy_softmax_1hot", "crossentropy_softmax_1hot_with_bias",
-    "crossentropy_softmax_argmax_1hot_with_bias",
+    "crossentropy_softmax_argmax_1hot_with_bias", "softmax_op", "softmax_graph", "logsoftmax_op",
 ]  # fmt: skip
 
 # The exact function is vectorised, so an approximation would gain nothing.
@@ -85,7 +86,8 @@ def logsoftmax(c: Any, axis: int | None = None) -> Variable:
     return normalizers.log_softmax(*_rows(c, axis))
 
 
-log_softmax = logsoftmax
+log_softmax = logsoftmax_op = logsoftmax
+softmax_op = softmax_graph = softmax
 
 
 def softmax_with_bias(x: Any, b: Any) -> Variable:
@@ -177,9 +179,6 @@ def h_softmax(
 
 def confusion_matrix(actual: Any, pred: Any) -> list[Variable]:
     """How often each actual class (row) got each prediction (column), and the sorted classes that occur."""
-    from symgraph.tensor.extra_ops import unique
-    from symgraph.tensor.shapes import concatenate
-
     actual, pred = as_variable(actual), as_variable(pred)
     if actual.ndim != 1 or pred.ndim != 1:
         raise ValueError("The actual and the predicted classes must both be vectors.")

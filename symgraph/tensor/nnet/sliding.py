@@ -12,7 +12,7 @@ from symgraph.ops.constants import as_variable, like
 from symgraph.ops.slicing import set_slice, take_slice
 from symgraph.ops.views import alloc, lengths_of
 from symgraph.ops.windows import Windows
-from symgraph.tensor.lengths import as_length, extract_constant
+from symgraph.tensor.lengths import as_length, as_lengths, extract_constant
 
 __all__: list[str] = []
 
@@ -27,15 +27,18 @@ def with_rank(x: Any, ndim: int, layout: str) -> Variable:
     return x
 
 
-def per_axis(value: Any, rank: int, name: str, least: int = 1) -> tuple[int, ...]:
-    """An option that has one integer for each axis, or one for all, and is known when the graph is built."""
-    is_single = value.ndim == 0 if isinstance(value, Variable) else not np.iterable(value)
+def per_axis(value: Any, rank: int, name: str, least: int = 1, symbolic: bool = False) -> tuple[Any, ...]:
+    """An option that has one integer for each axis, or one for all. Those that are known become ints."""
+    if isinstance(value, Variable) and value.ndim:
+        value = as_lengths(value, rank)
+    is_single = isinstance(value, Variable) or not np.iterable(value)
     numbers = [extract_constant(number) for number in ([value] * rank if is_single else value)]
-    if any(isinstance(number, Variable) for number in numbers):
+    known = [number for number in numbers if not isinstance(number, Variable)]
+    if len(known) < len(numbers) and not symbolic:
         raise TypeError(f"{name} must be known when the graph is built, but it is symbolic.")
-    if len(numbers) != rank or any(number != int(number) or number < least for number in numbers):
+    if len(numbers) != rank or any(number != int(number) or number < least for number in known):
         raise ValueError(f"{name} must be {rank} integers of at least {least}, not {value!r}.")
-    return tuple(int(number) for number in numbers)
+    return tuple(as_length(number, name) if isinstance(number, Variable) else int(number) for number in numbers)
 
 
 def _is_empty(margins: Margins) -> bool:
@@ -65,6 +68,11 @@ def cropped(x: Variable, image: Sequence[Variable], margins: Margins) -> Variabl
     return x if _is_empty(margins) else take_slice(x, _interior(x.ndim, image, margins))
 
 
-def windows(x: Variable, extents: Sequence[Any], strides: Sequence[int], dilations: Sequence[int] = ()) -> Variable:
+def windows(x: Variable, extents: Sequence[Any], strides: Sequence[Any], dilations: Sequence[int] = ()) -> Variable:
     """A view of `x` whose trailing axes are those of a window, then those of the window's positions."""
-    return Windows(tuple(strides), tuple(dilations) or (1,) * len(strides))(x, *map(as_length, extents))
+    rank = len(strides)
+    known = tuple(1 if isinstance(stride, Variable) else stride for stride in strides)
+    view = Windows(known, tuple(dilations) or (1,) * rank)(x, *map(as_length, extents))
+    # A stride that is not known yet is a step through the windows at every position.
+    steps = [slice(None, None, stride if isinstance(stride, Variable) else None) for stride in strides]
+    return view if all(step.step is None for step in steps) else take_slice(view, [slice(None)] * x.ndim + steps)

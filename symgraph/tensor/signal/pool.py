@@ -15,6 +15,7 @@ from symgraph.ops.scalar.logic import only_where
 from symgraph.ops.views import iota, lengths_of, with_pattern
 from symgraph.ops.windows import OverlapAdd
 from symgraph.tensor.elemwise import as_float, cast, maximum, minimum, mul
+from symgraph.tensor.lengths import product_of
 from symgraph.tensor.nnet.sliding import padded, per_axis, windows
 from symgraph.tensor.shapes import shape_padright
 
@@ -27,24 +28,24 @@ def _at_least_zero(n: Any) -> Any:
     return maximum(n, 0) if isinstance(n, Variable) else max(n, 0)
 
 
-def _positions(length: Any, extent: int, stride: int, margin: int, ignore_border: bool) -> Any:
+def _positions(length: Any, extent: Any, stride: Any, margin: Any, ignore_border: bool) -> Any:
     """How many windows an axis has. Unless the border is ignored, the last may reach past the end."""
     if ignore_border:
         return _at_least_zero((length + 2 * margin - extent) // stride + 1)
-    if stride >= extent:
-        return (length - 1) // stride + 1
-    return _at_least_zero((length - 1 - extent + stride) // stride) + 1
+    # The last is the first that covers the end, unless that one would start beyond it.
+    covering, last_inside = _at_least_zero((length - extent + stride - 1) // stride), (length - 1) // stride
+    return covering - _at_least_zero(covering - last_inside) + 1
 
 
 def _lowest(dtype: str) -> Any:
     return -math.inf if is_float(dtype) else 0 if dtype == "bool" else np.iinfo(dtype).min
 
 
-def _options(rank: int, ws: Any, stride: Any, pad: Any) -> tuple[tuple[int, ...], ...]:
+def _options(rank: int, ws: Any, stride: Any, pad: Any) -> tuple[tuple[Any, ...], ...]:
     if ws is None:
         raise TypeError("Pooling needs the window's shape, `ws`.")
-    extents = per_axis(ws, rank, "The window's shape")
-    strides = extents if stride is None else per_axis(stride, rank, "The stride")
+    extents = per_axis(ws, rank, "The window's shape", symbolic=True)
+    strides = extents if stride is None else per_axis(stride, rank, "The stride", symbolic=True)
     return extents, strides, per_axis(0 if pad is None else pad, rank, "The padding", least=0)
 
 
@@ -77,8 +78,10 @@ class Pool:
         """The shape of the result. Lengths may be ints, variables, or None for unknown."""
         lengths = list(imgshape)
         options = _options(ndim, _either(ws, ds), _either(stride, st), _either(pad, padding))
-        axes = zip(lengths[-ndim:], *options, strict=True)
-        return lengths[:-ndim] + [None if axis[0] is None else _positions(*axis, ignore_border) for axis in axes]
+        return lengths[:-ndim] + [
+            None if length is None else _positions(length, extent, step, margin, ignore_border)
+            for length, extent, step, margin in zip(lengths[-ndim:], *options, strict=True)
+        ]
 
     def __call__(self, x: Any, ws: Any, stride: Any = None, pad: Any = None) -> Variable:
         x, rank = as_variable(x), self.ndim
@@ -87,7 +90,7 @@ class Pool:
         extents, strides, pads = _options(rank, ws, stride, pad)
         if any(pads) and not self.ignore_border:
             raise NotImplementedError("Padding needs ignore_border=True.")
-        if any(margin >= extent for margin, extent in zip(pads, extents, strict=True)):
+        if any(isinstance(extent, int) and margin >= extent for margin, extent in zip(pads, extents, strict=True)):
             raise ValueError(f"The padding {pads} must be smaller than the window {extents}.")
 
         image = lengths_of(x)[-rank:]
@@ -95,7 +98,7 @@ class Pool:
         if not self.ignore_border:
             for axis, (length, extent, step) in enumerate(zip(image, extents, strides, strict=True)):
                 reach = (_positions(length, extent, step, 0, False) - 1) * step + extent
-                margins[axis] = (0, maximum(reach - length, 0) if extent > 1 else 0)
+                margins[axis] = (0, maximum(reach - length, 0) if extent != 1 else 0)
 
         cells = range(x.ndim - rank, x.ndim)
         if self.mode == "max":
@@ -105,7 +108,7 @@ class Pool:
         if self.mode == "sum":
             return total
         if self.ignore_border and (self.mode == "average_inc_pad" or not any(pads)):
-            return total / cast(math.prod(extents), x.dtype)
+            return total / cast(product_of(extents), x.dtype)
         present = []
         for axis, positions in enumerate(lengths_of(total)[-rank:]):
             start = iota(positions) * strides[axis] - pads[axis]
