@@ -15,7 +15,7 @@ class Numbering:
     def __init__(self, transparent: tuple[type, ...] = ()) -> None:
         self._transparent = transparent
         self._numbers: dict[Hashable, int] = {}
-        self._ops: dict[Nested, int] = {}
+        self._graphs: dict[Graph, tuple[int, ...]] = {}
 
     def number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -39,7 +39,9 @@ class Numbering:
         return tuple(map(lookup, outputs))
 
     def of_graph(self, graph: Graph) -> tuple[int, ...]:
-        return self.of(graph.outputs, {v: ("input", position, v.type) for position, v in enumerate(graph.inputs)})
+        if graph not in self._graphs:
+            self._graphs[graph] = self.of(graph.outputs, _by_position(graph.inputs))
+        return self._graphs[graph]
 
     def _of_leaf(self, leaf: Variable) -> int:
         if isinstance(leaf, Constant) and leaf.data.size <= _LARGEST_COMPARED_CONSTANT:
@@ -49,14 +51,16 @@ class Numbering:
     def _of_op(self, node: Apply) -> int:
         op: Op = node.op
         if isinstance(op, Nested):
-            if op not in self._ops:
-                settings = [value for value in vars(op).values() if not isinstance(value, Graph)]
-                self._ops[op] = self.number((type(op), *settings, *map(self.of_graph, op.graphs)))
-            return self._ops[op]
+            settings = [value for value in vars(op).values() if not isinstance(value, Graph)]
+            return self.number((type(op), *settings, *map(self.of_graph, op.graphs)))
         try:
             return self.number(op)
         except TypeError:  # a user's op that defines __eq__ alone
             return self.number(("unhashable", id(op)))
+
+
+def _by_position(inputs: Sequence[Variable]) -> dict[Variable, Hashable]:
+    return {variable: ("input", position, variable.type) for position, variable in enumerate(inputs)}
 
 
 def equal_computations(
@@ -67,5 +71,4 @@ def equal_computations(
 ) -> bool:
     """Whether `xs` and `ys` are the same expressions, with `in_xs` in the place of `in_ys`."""
     numbering = Numbering()
-    first = numbering.of(xs, {v: ("input", position, v.type) for position, v in enumerate(in_xs or ())})
-    return first == numbering.of(ys, {v: ("input", position, v.type) for position, v in enumerate(in_ys or ())})
+    return numbering.of(xs, _by_position(in_xs or ())) == numbering.of(ys, _by_position(in_ys or ()))

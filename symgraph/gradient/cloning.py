@@ -7,9 +7,9 @@ from typing import Any
 
 from symgraph.control.bodies import descendants
 from symgraph.control.transient import Alias
-from symgraph.gradient.deferred import Gradient
+from symgraph.gradient.deferred import Gradient, request_of
 from symgraph.gradient.markers import Override
-from symgraph.graph import Apply, Constant, TensorType, Variable, describe, inheriting, leaves, toposort
+from symgraph.graph import Apply, Constant, Variable, describe, inheriting, leaves, toposort
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.views import with_pattern
@@ -55,7 +55,7 @@ def _fitted(new: Any, old: Variable, strict: bool) -> Variable:
 
 def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
     nodes = toposort(outputs, stop=replacements)
-    requests = [node.op.split(node.inputs) for node in nodes if isinstance(node.op, Gradient)]
+    requests = [request_of(node) for node in nodes if isinstance(node.op, Gradient)]
     new = dict(replacements)
     aliased: list[Variable] = []
     overridden: list[Variable] = []
@@ -76,13 +76,11 @@ def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Var
     pending = set(overridden)
     for node in nodes:
         inputs = [new.get(variable, variable) for variable in node.inputs]
-        if inputs != node.inputs:
-            if isinstance(node.op, Gradient):
-                overrides = [new[variable] for variable in overridden if variable not in pending]
-                rebuilt = _rebuilt_gradient(node, inputs, [new[variable] for variable in aliased], overrides)
-            else:
-                rebuilt = _rebuilt(node, inputs)
-            for old, output in zip(node.outputs, rebuilt.outputs, strict=True):
+        if inputs != node.inputs and isinstance(node.op, Gradient):
+            overrides = [new[variable] for variable in overridden if variable not in pending]
+            new[node.out] = _rebuilt_gradient(node, inputs, [new[variable] for variable in aliased], overrides)
+        elif inputs != node.inputs:
+            for old, output in zip(node.outputs, _rebuilt(node, inputs).outputs, strict=True):
                 new.setdefault(old, output)
         for old in pending.intersection(node.outputs):
             pending.remove(old)
@@ -101,13 +99,9 @@ def _rebuilt(node: Apply, inputs: Sequence[Variable]) -> Apply:
 
 def _rebuilt_gradient(
     node: Apply, inputs: Sequence[Variable], constants: Sequence[Variable], overrides: Sequence[Variable]
-) -> Apply:
+) -> Variable:
     assert isinstance(node.op, Gradient)
     request = node.op.split(inputs)
     request = request._replace(constants=(*request.constants, *constants), overrides=(*request.overrides, *overrides))
-    types = [TensorType(old.dtype, v.broadcastable) for old, v in zip(node.outputs, request.wrt, strict=True)]
     with inheriting(node.origin):
-        rebuilt = request.node(types)
-    for old, output in zip(node.outputs, rebuilt.outputs, strict=True):
-        output.name = old.name
-    return rebuilt
+        return request.deferred(node.out.dtype, node.out.name)

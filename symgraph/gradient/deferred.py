@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.control.bodies import descendants
 from symgraph.control.transient import Deferred
-from symgraph.graph import Apply, Length, Shape, TensorType, Variable, toposort
+from symgraph.graph import Apply, Length, Shape, Variable, toposort
 
 
 class Request(NamedTuple):
@@ -32,14 +32,16 @@ class Request(NamedTuple):
         """The variables whose identity matters, and not only their value."""
         return (*self.known, *self.wrt, *self.constants, *self.overrides)
 
-    def node(self, types: Sequence[TensorType]) -> Apply:
-        inputs = [variable for part in self for variable in part]
-        return Apply(Gradient(tuple(map(len, self))), inputs, [output_type() for output_type in types])
+    def deferred(self, dtype: str, name: str | None = None) -> Variable:
+        """The gradient for the only variable in `wrt`."""
+        (variable,) = self.wrt
+        inputs = [item for part in self for item in part]
+        return Apply(Gradient(tuple(map(len, self))), inputs, [variable.type.clone(dtype=dtype)(name)]).out
 
 
 @dataclass(frozen=True)
 class Gradient(Deferred):
-    """Inputs: the fields of a `Request`, joined. Outputs: the gradient for each of its `wrt`."""
+    """Inputs: the fields of a `Request`, joined. Its `wrt` is one variable, whose gradient is the output."""
 
     counts: tuple[int, ...]
 
@@ -56,7 +58,7 @@ class Gradient(Deferred):
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         request = self.split(node.inputs)
         reached = len(request.ends) + len(request.seeds)
-        return [[position < reached] * len(node.outputs) for position in range(len(node.inputs))]
+        return [[position < reached] for position in range(len(node.inputs))]
 
     def spanned(self, node: Apply) -> list[Apply]:
         request = self.split(node.inputs)
@@ -66,3 +68,8 @@ class Gradient(Deferred):
 
     def __str__(self) -> str:
         return "grad"
+
+
+def request_of(node: Apply) -> Request:
+    assert isinstance(node.op, Gradient)
+    return node.op.split(node.inputs)

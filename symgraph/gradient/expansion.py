@@ -10,7 +10,7 @@ from symgraph.control.conditional import make_lazy
 from symgraph.control.equivalence import Numbering
 from symgraph.control.transient import Alias, Marker
 from symgraph.gradient.backward import backpropagate
-from symgraph.gradient.deferred import Gradient, Request
+from symgraph.gradient.deferred import Gradient, Request, request_of
 from symgraph.gradient.markers import Barrier, Override, is_barrier
 from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, substitute, toposort
 from symgraph.ops.constants import like
@@ -44,13 +44,13 @@ class _Expansion:
     def __init__(self, graph: Graph, stabilize: Stabilize | None) -> None:
         self.graph, self.stabilize = graph, stabilize
         self.new = {variable: variable for variable in graph.inputs}
-        requests = {node: node.op.split(node.inputs) for node in graph.nodes if isinstance(node.op, Gradient)}
+        requests = {node: request_of(node) for node in graph.nodes if isinstance(node.op, Gradient)}
         # Calls of `grad` that differ only in `wrt` are expanded together.
         self.groups: dict[Request, list[Apply]] = defaultdict(list)
         for node, request in requests.items():
             self.groups[request._replace(wrt=())].append(node)
         # What a gradient of a gradient names, and where the function cuts the graph, must outlive every expansion.
-        derived = descendants(graph.nodes, (output for node in requests for output in node.outputs))
+        derived = descendants(graph.nodes, (node.out for node in requests))
         outer = [request for request in requests.values() if not derived.isdisjoint(request.ends)]
         self.lasting = {*graph.inputs, *(variable for request in outer for variable in request.named)}
         self.lasting_now = set(graph.inputs)
@@ -59,20 +59,22 @@ class _Expansion:
         for node in self.graph.nodes:
             if not isinstance(node.op, Gradient):
                 rebuild(node, self.new, lambda inner: _Expansion(inner, self.stabilize).run())
-            elif group := self.groups.pop(node.op.split(node.inputs)._replace(wrt=()), None):
+            elif group := self.groups.pop(request_of(node)._replace(wrt=()), None):
                 self._expand(group)
             self.lasting_now.update(self.new.get(output, output) for output in node.outputs if output in self.lasting)
         return with_outputs_from(self.graph, self.new)
 
     def _expand(self, group: Sequence[Apply]) -> None:
-        requests = [node.op.split([self.new.get(v, v) for v in node.inputs]) for node in group]  # type: ignore[attr-defined]
-        wrt = tuple(dict.fromkeys(variable for request in requests for variable in request.wrt))
-        with inheriting(group[0].origin.differentiated()):
-            gradients = _differentiate(requests[0]._replace(wrt=wrt), self.lasting_now, self.stabilize)
-        for node, request in zip(group, requests, strict=True):
-            with inheriting(node.origin.differentiated()):
-                for output, variable in zip(node.outputs, request.wrt, strict=True):
-                    self.new.setdefault(output, self._result(output, variable, gradients[variable]))
+        def current(variables: Iterable[Variable]) -> tuple[Variable, ...]:
+            return tuple(self.new.get(variable, variable) for variable in variables)
+
+        wrt = current(request_of(node).wrt[0] for node in group)
+        request = Request(*map(current, request_of(group[0])))._replace(wrt=tuple(dict.fromkeys(wrt)))
+        with inheriting(group[0].origin):
+            gradients = _differentiate(request, self.lasting_now, self.stabilize)
+        for node, variable in zip(group, wrt, strict=True):
+            with inheriting(node.origin):
+                self.new.setdefault(node.out, self._result(node.out, variable, gradients[variable]))
 
     def _result(self, output: Variable, variable: Variable, gradient: Variable | None) -> Variable:
         result = conform(zeros_like(variable, output.dtype) if gradient is None else gradient, output.type)

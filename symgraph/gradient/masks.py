@@ -17,7 +17,7 @@ from symgraph.ops.assembly import Concatenate
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Normalizer
-from symgraph.ops.reduction import Cumulative, Reduce, reduce, reduce_to, restore_axes
+from symgraph.ops.reduction import Cumulative, Recurrence, Reduce, reduce, restore_axes
 from symgraph.ops.scalar import arithmetic
 from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import and_, neq, only_where
@@ -54,13 +54,12 @@ def _any_to(mask: Variable, operand: Variable) -> Variable:
     """Whether any of the elements that `operand` is broadcast to is selected."""
     if mask.ndim == 0:
         return mask
-    axes = [a for a in range(mask.ndim) if not mask.broadcastable[a] and (not operand.ndim or operand.broadcastable[a])]
-    if operand.ndim == 0:
-        return neq(reduce_to("sum", mask, operand), 0)
-    return _any(mask, axes)
+    axes = [axis for axis in range(mask.ndim) if operand.ndim == 0 or operand.broadcastable[axis]]
+    return _any(mask, axes) if operand.ndim else dimshuffle(_any(mask, axes), [])
 
 
 def _any(mask: Variable, axes: Sequence[int]) -> Variable:
+    axes = [axis for axis in axes if not mask.broadcastable[axis]]
     # A sum, because the maximum over an empty axis is an error.
     return neq(reduce("sum", cast(mask, "float32"), axes, keepdims=True), 0) if axes else mask
 
@@ -76,12 +75,13 @@ def through_tensor_op(node: Apply, parts: Sequence[Variable | None], mask: Mask)
     if isinstance(op, DimShuffle):
         order = [op.order.index(axis) if axis in op.order else "x" for axis in range(node.inputs[0].ndim)]
         return [(parts[0], dimshuffle(mask, order))]
-    if isinstance(op, Reduce | Normalizer | Cumulative) and parts[0] is not None:
-        axes = (op.axis,) if isinstance(op, Cumulative) else op.axes
-        kind = getattr(op, "kind", None)
-        if (kind, type(op)) != ("sum", Cumulative):
-            lanes = restore_axes(mask, axes) if mask.ndim < parts[0].ndim else _any(mask, axes)
-            return [(parts[0] if kind in ("sum", "max", "min") else only_where(lanes, parts[0]), lanes)]
+    if isinstance(op, Reduce) and op.kind != "prod":
+        return [(parts[0], restore_axes(mask, op.axes))]
+    if isinstance(op, Reduce | Normalizer | Recurrence) or (isinstance(op, Cumulative) and op.kind == "prod"):
+        # Each result depends on a whole lane of the input, so only lanes with no selected result are masked.
+        axes = (op.axis,) if isinstance(op, Cumulative | Recurrence) else op.axes
+        lanes = restore_axes(mask, axes) if mask.ndim < node.inputs[0].ndim else _any(mask, axes)
+        return [(None if part is None else only_where(lanes, part), lanes) for part in parts]
     if isinstance(op, Movement | SetSlice | Put | Concatenate | OverlapAdd | Cumulative):
         # These add up elements of the gradient with weight one, so the same op counts the selected ones.
         counts = op.L_op(node.inputs, node.outputs, [broadcast_like(cast(mask, "float32"), node.out)])

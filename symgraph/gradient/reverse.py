@@ -59,9 +59,12 @@ def grad(
     variables = as_variables(wrt, "wrt")
     request = _request(cost, known_grads, as_variables(consider_constant or (), "consider_constant"))
     statuses = _statuses(request)
+    # A constant that the gradient never meets must not become something that the function needs.
+    request = request._replace(constants=tuple(v for v in request.constants if v in statuses or v in request.costs))
 
     results: dict[Variable, Variable | None] = {}
-    dtypes = {}
+    deferred = {}
+    origin = current_origin().differentiated()
     for variable in variables:
         status = request.costs[0].dtype if variable in request.costs else statuses.get(variable)
         if status is None:
@@ -75,13 +78,11 @@ def grad(
         elif status == ZERO or not is_float(status):
             results[variable] = _zeros(variable)
         else:
-            dtypes[variable] = upcast(status, variable.dtype) if is_float(variable.dtype) else status
-    if dtypes:
-        with inheriting(current_origin().differentiated()):
-            node = request._replace(wrt=tuple(dtypes)).node([v.type.clone(dtype=d) for v, d in dtypes.items()])
-        results.update(zip(dtypes, node.outputs, strict=True))
-        if config.compute_test_value != "off":
-            _compute_test_values(node.outputs)
+            dtype = upcast(status, variable.dtype) if is_float(variable.dtype) else status
+            with inheriting(origin):
+                results[variable] = deferred[variable] = request._replace(wrt=(variable,)).deferred(dtype)
+    if config.compute_test_value != "off":
+        _compute_test_values(list(deferred.values()))
 
     for variable, result in results.items():
         if add_names and result is not None and cost is not None and cost.name and variable.name:

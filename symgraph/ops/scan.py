@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from symgraph.graph import Apply, Graph, Length, Nested, Shape, TensorType, Variable, describe, evaluate_graph
+from symgraph.graph import Apply, Graph, Length, Nested, Shape, TensorType, Variable, blame, describe, evaluate_graph
 
 Item = TypeVar("Item")
 
@@ -58,11 +58,16 @@ class Scan(Nested):
         return (0,)
 
     def check_steps(self, node: Apply, shapes: Sequence[Shape], steps: Length) -> None:
+        problems: list[Exception] = [
+            ValueError(f"scan was asked for {steps} steps, but {describe(variable)} has {shape[0]} rows.")
+            for variable, shape in zip(node.inputs[1 : 1 + self.n_sequences], shapes[1:], strict=False)
+            if shape[0] < steps
+        ]
         if steps < 0:
-            raise IndexError(f"scan was asked for {steps} steps. To run backwards, use go_backwards=True.")
-        for variable, shape in zip(node.inputs[1 : 1 + self.n_sequences], shapes[1:], strict=False):
-            if shape[0] < steps:
-                raise ValueError(f"scan was asked for {steps} steps, but {describe(variable)} has {shape[0]} rows.")
+            problems = [IndexError(f"scan was asked for {steps} steps. To run backwards, use go_backwards=True.")]
+        if problems:
+            blame(problems[0], node, shapes)
+            raise problems[0]
 
     def check_state(self, position: int, before: Shape, after: Shape) -> None:
         if before != after:
@@ -92,7 +97,11 @@ class Scan(Nested):
             results = step([*(sequence[t, ...] for sequence in sequences), *states, *invariants])
             new_states, rows = self.split_outputs(results)
             for position, (state, new_state) in enumerate(zip(states, new_states, strict=True)):
-                self.check_state(position, state.shape, new_state.shape)
+                try:
+                    self.check_state(position, state.shape, new_state.shape)
+                except ValueError as error:
+                    blame(error, node, [value.shape for value in values])
+                    raise
             states = new_states
             rows_by_step.append(rows)
             if self.until and results[-1]:

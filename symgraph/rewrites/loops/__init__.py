@@ -9,7 +9,10 @@ from symgraph.rewrites.engine import Firing, Rule, rewrite
 from symgraph.rewrites.loops import hoisting, results, sinking
 from symgraph.rewrites.loops.sharing import merge_loops, prune_loops
 
-__all__ = ["LOOP_RULES", "optimize_loops"]
+__all__ = ["EXPOSING_RULES", "LOOP_RULES", "optimize_loops"]
+
+# These run with the stability rules, and bring together the two halves of a formula that a loop's edge divides.
+EXPOSING_RULES = [hoisting.hoist_logarithms, sinking.sink_exponentials]
 
 _READING = [results.last_step, results.length_of_row]
 # For one node, rules are tried in this order.

@@ -13,7 +13,7 @@ from symgraph.ops.gathering import Take
 from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.products import MatMul, matmul, transposed
 from symgraph.ops.reduction import ArgReduce, Cumulative, Reduce
-from symgraph.ops.slicing import WHOLE, Slice
+from symgraph.ops.slicing import INDEX, WHOLE, Slice
 from symgraph.ops.views import (
     Alloc,
     DimShuffle,
@@ -21,6 +21,7 @@ from symgraph.ops.views import (
     Reshape,
     alloc,
     dimshuffle,
+    iota,
     length_of,
     lengths_of,
     pad_left,
@@ -87,10 +88,8 @@ def _batched(node: Apply, operands: Sequence[Variable], changes: Sequence[bool])
     if isinstance(op, Concatenate):
         parts = [v if c else repeated(v, steps) for v, c in zip(operands, changes, strict=True)]
         return Concatenate(op.axis + 1)(*parts)
-    if isinstance(op, Take) and list(changes) == [False, True]:
-        return op(*operands)
-    if isinstance(op, Slice) and list(changes) == [False, True] and op.entries == (None, *[WHOLE] * (ndim - 1)):
-        return Take()(*operands)
+    if (gathered := _gathered(node, operands, changes)) is not None:
+        return gathered
     if any(changes[1:]):
         return None
     x, *others = operands
@@ -110,6 +109,21 @@ def _batched(node: Apply, operands: Sequence[Variable], changes: Sequence[bool])
     if isinstance(op, Reshape) and all(map(is_non_negative, others)):
         return reshape(x, [steps, *others])
     return None
+
+
+def _gathered(node: Apply, operands: Sequence[Variable], changes: Sequence[bool]) -> Variable | None:
+    """Indexing of the leading axes, where an index or the tensor changes from step to step, as one gather."""
+    op, (x, *indices) = node.op, operands
+    if isinstance(op, Slice):
+        leading, trailing = op.entries[: len(indices)], op.entries[len(indices) :]
+        if not any(changes[1:]) or set(leading) != {INDEX} or not set(trailing) <= {WHOLE}:
+            return None
+    elif not isinstance(op, Take):
+        return None
+    ndim = node.inputs[1].ndim + 1
+    if changes[0]:
+        indices.insert(0, _steps_first(iota(length_of(x, 0)), ndim))
+    return Take()(x, *(pad_left(index, ndim) for index in indices))
 
 
 def _steps_first(stack: Variable, ndim: int) -> Variable:

@@ -9,9 +9,18 @@ from typing import NamedTuple
 from symgraph.analysis.shapes import Axis, Lengths
 from symgraph.control.bodies import closed
 from symgraph.graph import Apply, Constant, Variable, substitute, toposort
+from symgraph.ops.assembly import Concatenate
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.gathering import Put
+from symgraph.ops.normalizers import LogSoftmax, Softmax
+from symgraph.ops.products import MatMul
+from symgraph.ops.reduction import Cumulative
 from symgraph.ops.scalar.logic import minimum
 from symgraph.ops.scan import Scan
-from symgraph.ops.slicing import take_slice
+from symgraph.ops.slicing import SetSlice, take_slice
+from symgraph.ops.views import Movement
+
+_KEEPING_SIZE = (Elemwise, Movement, MatMul, Softmax, LogSoftmax, Concatenate, SetSlice, Put, Cumulative)
 
 
 class State(NamedTuple):
@@ -43,6 +52,17 @@ class Loop:
         outputs = list(outputs)
         nodes = toposort(outputs, stop={*self.sequences, *self.invariants})
         return {*outputs, *(variable for node in nodes for variable in node.inputs)}
+
+    def unreduced(self) -> set[Variable]:
+        """The variables that reach a state or an output whole.
+
+        Only these are worth a stack. A loop that reduces a large product at once may have been written to save memory.
+        """
+        found = {*self.rows, *(state.new for state in self.states.values())}
+        for node in reversed(self.op.body.nodes):
+            if isinstance(node.op, _KEEPING_SIZE) and not found.isdisjoint(node.outputs):
+                found.update(node.inputs)
+        return found
 
     def build(self) -> Built:
         """A new node, without the inputs that the body does not read, or reads twice, or that are single numbers."""

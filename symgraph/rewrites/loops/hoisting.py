@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from symgraph.control.bodies import has_effects, is_dear_function
-from symgraph.graph import Apply, Constant, Variable
+from symgraph.graph import Apply, Constant, Variable, toposort
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.products import MatMul
+from symgraph.ops.scalar.transcendental import log, log1p, log2, log10
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, length_of
 from symgraph.rewrites.engine import Context, rule
@@ -12,6 +17,7 @@ from symgraph.rewrites.loops.editing import Loop
 from symgraph.rewrites.simplify.matching import lengths
 
 TAGS = ["loop"]
+_LOGARITHMS = (log, log1p, log2, log10)
 
 
 def fixed_values(loop: Loop) -> dict[Variable, Variable]:
@@ -46,6 +52,35 @@ def hoist_invariants(node: Apply, context: Context) -> list[Variable] | None:
 @rule(Scan, tags=TAGS)
 def hoist_sequence_work(node: Apply, context: Context) -> list[Variable] | None:
     """Products, dear functions and outputs that need no state are computed for all steps at once."""
+    unreduced = Loop(node).unreduced()
+
+    def is_worth_it(inner: Apply, fixed: dict[Variable, Variable]) -> bool:
+        return (is_shared_product(inner, fixed) and inner.out in unreduced) or _is_dear(inner, fixed)
+
+    return _hoist(node, context, is_worth_it, with_outputs=True)
+
+
+def is_open_to_stabilizing(node: Apply) -> bool:
+    """Whether work may leave the loop before it is differentiated. Outside, its gradient would not be truncated."""
+    return isinstance(node.op, Scan) and node.op.truncate_gradient < 0 and not node.origin.gradient
+
+
+@rule(Scan, tags=TAGS)
+def hoist_logarithms(node: Apply, context: Context) -> list[Variable] | None:
+    """The log of a sequence's rows is taken before the loop, where the stability rules see what the sequence is."""
+    loop = Loop(node)
+    if not is_open_to_stabilizing(node) or all(sequence.owner is None for sequence in loop.sequences.values()):
+        return None
+    if not any(inner.op in _LOGARITHMS for inner in loop.op.body.nodes):
+        return None
+    return _hoist(
+        node, context, lambda inner, fixed: inner.op in _LOGARITHMS and _is_dear(inner, fixed), with_outputs=False
+    )
+
+
+def _hoist(
+    node: Apply, context: Context, is_worth_it: Callable[[Apply, dict[Variable, Variable]], bool], with_outputs: bool
+) -> list[Variable] | None:
     loop = Loop(node)
     if loop.op.until:  # the later rows may never be needed, and may not be valid
         return None
@@ -57,17 +92,19 @@ def hoist_sequence_work(node: Apply, context: Context) -> list[Variable] | None:
     for inner in loop.op.body.nodes:
         if inner.out in fixed or not any(variable in stacks for variable in inner.inputs):
             continue
+        if isinstance(inner.op, MatMul) and not is_worth_it(inner, fixed):
+            continue
         if (stack := batched(inner, stacks, fixed)) is not None:
             stacks[inner.out] = stack
             if not checked.isdisjoint(inner.inputs):
                 checked.add(inner.out)
-            if is_shared_product(inner, fixed) or _is_dear_and_no_larger(inner, fixed):
+            if is_worth_it(inner, fixed):
                 moved[inner.out] = stack
 
     finished = {row: stacks[row] for row in loop.rows if row in stacks and row not in checked}
     if loop.states:
         finished.update({row: repeated(fixed[row], loop.steps) for row in loop.rows if row in fixed})
-    if not moved and not finished:
+    if not moved and not (finished and with_outputs):
         return None
     loop.sequences.update(moved)
     loop.rows = [row for row in loop.rows if row not in finished]
@@ -76,12 +113,13 @@ def hoist_sequence_work(node: Apply, context: Context) -> list[Variable] | None:
     return loop.replacement(built)
 
 
-def _is_dear_and_no_larger(node: Apply, fixed: dict[Variable, Variable]) -> bool:
-    """A dear function is vectorised over the steps, but only where its stack is no larger than a sequence."""
-    if not is_dear_function(node):
-        return False
-    sources = [node.out]
-    for source in sources:  # grows as it goes
-        if source.owner is not None and len(sources) < 16:
-            sources += [v for v in source.owner.inputs if v not in fixed and v.broadcastable == node.out.broadcastable]
-    return any(source.owner is None and not isinstance(source, Constant) for source in sources)
+def _is_dear(node: Apply, fixed: dict[Variable, Variable]) -> bool:
+    """Whether the node is a dear function of something no larger than a row. An outer product is not worth storing."""
+
+    def grows(inner: Apply) -> bool:
+        changing = [v for v in inner.inputs if v not in fixed and not isinstance(v, Constant)]
+        if isinstance(inner.op, Elemwise):
+            return all(variable.broadcastable != inner.out.broadcastable for variable in changing)
+        return isinstance(inner.op, Alloc)
+
+    return is_dear_function(node) and not any(map(grows, toposort(node.outputs, stop=fixed)))

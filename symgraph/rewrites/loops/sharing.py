@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 from symgraph.control.bodies import rebuild, with_outputs_from
 from symgraph.control.equivalence import Numbering
@@ -13,9 +14,10 @@ from symgraph.ops.scan import Scan
 from symgraph.rewrites.loops.editing import Loop
 
 
-def merge_loops(graph: Graph) -> Graph:
+def merge_loops(graph: Graph, numbering: Numbering | None = None) -> Graph:
     """Loops that go through the same states become one, such as a forward loop and its copy that saves residuals."""
-    numbering = Numbering()
+    numbering = numbering or Numbering()
+    merge_inside = partial(merge_loops, numbering=numbering)
     nested = [node for node in graph.nodes if isinstance(node.op, Scan | Branch)]
     if not nested:
         return graph
@@ -29,9 +31,9 @@ def merge_loops(graph: Graph) -> Graph:
     new = {variable: variable for variable in graph.inputs}
     for node in graph.nodes:
         if node in led_by:
-            _merge(led_by[node], new)
+            _merge(led_by[node], new, merge_inside)
         elif node.out not in new:
-            rebuild(node, new, merge_loops)
+            rebuild(node, new, merge_inside)
     return with_outputs_from(graph, new)
 
 
@@ -45,7 +47,7 @@ def _course(node: Apply, numbering: Numbering) -> Hashable:
     return op.n_sequences, op.n_states, op.reverse, numbering.of_graph(Graph(op.body.inputs, driving))
 
 
-def _merge(group: Sequence[Apply], new: dict[Variable, Variable]) -> None:
+def _merge(group: Sequence[Apply], new: dict[Variable, Variable], merge_inside: Callable[[Graph], Graph]) -> None:
     first = group[0]
     op, positions = first.op, [list(range(len(first.outputs))) for _ in group]
     if isinstance(op, Scan):
@@ -59,7 +61,7 @@ def _merge(group: Sequence[Apply], new: dict[Variable, Variable]) -> None:
         op = op.with_graphs([Graph(op.body.inputs, [*outputs, *([op.body.outputs[-1]] if op.until else [])])])
     assert isinstance(op, Scan | Branch)
     with inheriting(first.origin):
-        op = op.with_graphs([merge_loops(inner) for inner in op.graphs])
+        op = op.with_graphs([merge_inside(inner) for inner in op.graphs])
         merged = op.make_node(*(new.get(variable, variable) for variable in first.inputs))
     for node, own in zip(group, positions, strict=True):
         for output, position in zip(node.outputs, own, strict=True):

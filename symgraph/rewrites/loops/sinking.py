@@ -8,17 +8,21 @@ from collections.abc import Callable, Sequence
 from symgraph.control.bodies import ragged
 from symgraph.gradient.summation import is_zeros
 from symgraph.graph import Apply, Constant, Variable, inheriting, substitute, toposort
+from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import MatMul, matmul, transposed
 from symgraph.ops.reduction import Reduce, reduce
 from symgraph.ops.scalar.arithmetic import add, neg
 from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.transcendental import exp, sigmoid
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import DimShuffle, Rebroadcast, with_pattern
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.loops.batching import batched, is_shared_product, merge_steps, repeated
 from symgraph.rewrites.loops.editing import Built, Loop, State
-from symgraph.rewrites.loops.hoisting import TAGS, fixed_values
+from symgraph.rewrites.loops.hoisting import TAGS, fixed_values, is_open_to_stabilizing
 from symgraph.rewrites.simplify.matching import lengths
+
+_Start = Callable[[Apply, dict[Variable, Variable]], bool]
 
 
 def _is_view(node: Apply) -> bool:
@@ -40,9 +44,14 @@ def _behind(variable: Variable, test: Callable[[Apply], bool]) -> Variable:
 class _Stacks:
     """The stacks of variables of the body, once the loop has run. A view is stacked as what it is a view of."""
 
-    def __init__(self, loop: Loop, context: Context) -> None:
+    def __init__(self, loop: Loop, context: Context, is_checked: bool) -> None:
+        """Unless another loop `is_checked` for it, a sequence that may be too short is still read through this one."""
         self.loop, self.fixed = loop, fixed_values(loop)
-        self.stacks = {row: loop.visited(outer, lengths(context)) for row, outer in loop.sequences.items()}
+        self.stacks = {
+            row: loop.visited(outer, lengths(context))
+            for row, outer in loop.sequences.items()
+            if is_checked or loop.is_long_enough(outer, lengths(context))
+        }
 
     def is_kept(self, variable: Variable) -> bool:
         return variable in self.stacks or variable in self.loop.rows
@@ -79,7 +88,7 @@ def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
     body, uneven = loop.op.body, ragged(loop.op)
     uses = Counter([*body.outputs, *(variable for inner in body.nodes for variable in inner.inputs)])
     totals = {state: terms for state in loop.states if (terms := _terms_added(loop, state, uses))}
-    stacks = _Stacks(loop, context)
+    stacks = _Stacks(loop, context, is_checked=True)
 
     sunk: set[Variable] = set()
     bases = {term: _behind(term, _is_linear) for terms in totals.values() for term in terms}
@@ -141,12 +150,26 @@ def _summed(term: Variable, base: Variable, stacks: _Stacks) -> Variable:
 @rule(Scan, tags=TAGS)
 def sink_products(node: Apply, context: Context) -> list[Variable] | None:
     """An output that multiplies by a fixed matrix, and that no later step reads, is computed for all steps at once."""
+    return _sink_tails(node, context, is_shared_product)
+
+
+@rule(Scan, tags=TAGS)
+def sink_exponentials(node: Apply, context: Context) -> list[Variable] | None:
+    """An output that is a softmax, sigmoid or exp is finished after the loop, where a log of it can be stabilised."""
+    if not is_open_to_stabilizing(node):
+        return None
+    return _sink_tails(node, context, lambda inner, _: inner.op in (exp, sigmoid) or isinstance(inner.op, Softmax))
+
+
+def _sink_tails(node: Apply, context: Context, starts: _Start) -> list[Variable] | None:
     loop = Loop(node)
     if loop.op.until:
         return None
-    stacks, uneven = _Stacks(loop, context), ragged(loop.op)
+    stacks, uneven = _Stacks(loop, context, is_checked=False), ragged(loop.op)
     staying = {*loop.op.body.inputs, *stacks.fixed, *loop.read_by(state.new for state in loop.states.values())}
-    tails = {row: _tail(row, staying, stacks.fixed, uneven) for row in loop.rows}
+    unreduced = loop.unreduced()
+    first = {inner for inner in loop.op.body.nodes if inner.out in unreduced and starts(inner, stacks.fixed)}
+    tails = {row: _tail(row, first, staying, stacks.fixed, uneven) for row in loop.rows}
     sunk = {row: tail for row, tail in tails.items() if tail}
     if not sunk:
         return None
@@ -161,13 +184,13 @@ def sink_products(node: Apply, context: Context) -> list[Variable] | None:
 
 
 def _tail(
-    row: Variable, staying: set[Variable], fixed: dict[Variable, Variable], uneven: set[Variable]
+    row: Variable, first: set[Apply], staying: set[Variable], fixed: dict[Variable, Variable], uneven: set[Variable]
 ) -> Sequence[Apply]:
-    """The nodes from the first products on that only `row` needs, if they can all be done for all steps at once."""
+    """The nodes between any of `first` and `row`, if they can all be done for all steps at once."""
     tail: list[Apply] = []
     made: set[Variable] = set()
     for node in toposort([row], stop=staying):
-        if is_shared_product(node, fixed) or not made.isdisjoint(node.inputs):
+        if node in first or not made.isdisjoint(node.inputs):
             changing = [v for v in node.inputs if v not in fixed and not isinstance(v, Constant)]
             trial = {v: v.type.clone(broadcastable=(False, *v.broadcastable))() for v in changing}
             if not uneven.isdisjoint(node.inputs) or batched(node, trial, fixed) is None:
