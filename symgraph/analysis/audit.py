@@ -66,17 +66,18 @@ def audit_graph(
 
     `given` has ranges for inputs. The last outputs are the next values of `states`.
     """
-    ranges = _ranges_over_all_calls(graph, given, states)
+    written_ranges = _ranges_over_all_calls(written, given, states)
     as_written: dict[tuple[Any, ...], Risk] = {}
-    risks = list(find_risks(graph, ranges))
-    if any(risk.node.origin.rules for risk in risks):
-        for risk in find_risks(written, _ranges_over_all_calls(written, given, states)):
-            as_written.setdefault(_fault(risk), risk)
-        # A rule may recompute what a switch tests, and so hide that the switch protects a derivative.
-        lines = {frames for frames, _, _ in as_written}
-        risks = [
-            r for r in risks if not (r.node.origin.rules and r.node.origin.gradient) or r.node.origin.frames in lines
-        ]
+    for risk in find_risks(written, written_ranges):
+        as_written.setdefault(_fault(risk), risk)
+    risky_as_written = {frames for frames, _, _ in as_written}
+
+    def is_false_alarm(origin: Origin) -> bool:
+        """A rule may recompute what a switch tests, and so hide that the switch protects a derivative."""
+        return bool(origin.rules) and origin.gradient and origin.frames not in risky_as_written
+
+    ranges = _ranges_over_all_calls(graph, given, states)
+    risks = [risk for risk in find_risks(graph, ranges) if not is_false_alarm(risk.node.origin)]
 
     # One finding for an expression, apart from its emptiness: that of its value, if its gradient can fail as well.
     first: dict[tuple[Location, bool], Finding] = {}
@@ -85,7 +86,7 @@ def audit_graph(
         key = (origin.location or _NOWHERE, emptied_by(risk) is not None)
         if key not in first:
             first[key] = Finding.at(origin, explain(as_written.get(_fault(risk), risk) if origin.rules else risk))
-    for finding in (*_bad_state(graph), *_runaways(graph, ranges, _feedback(graph, given, states))):
+    for finding in (*_bad_state(graph), *_runaways(written, written_ranges, _feedback(written, given, states))):
         first.setdefault((finding.location, False), finding)
     return sorted(first.values(), key=lambda finding: (finding.filename, finding.lineno))
 

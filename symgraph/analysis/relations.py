@@ -13,8 +13,9 @@ from symgraph.analysis.tensor_ranges import Lookup, count
 from symgraph.graph import Apply, Constant, Variable, is_float
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Reduce
-from symgraph.ops.scalar.arithmetic import mul, neg, sub, true_div
+from symgraph.ops.scalar.arithmetic import add, mul, neg, sub, true_div
 from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.transcendental import exp
 from symgraph.ops.views import Dim, DimShuffle, Rebroadcast
 
 _MAX_FACTORS = 16
@@ -23,13 +24,17 @@ _NON_NEGATIVE, _NON_POSITIVE = Interval(lo=0.0), Interval(hi=0.0)
 
 def related_bound(node: Apply, of: Lookup, numbers: Numbers) -> Interval | None:
     """A bound on the node's float result, NaN aside."""
+    if node.op in (add, sub) and numbers is not Numbers.FLOATS and (between := _interpolated(node, of)):
+        return between
     if node.op == sub:
         x, y = node.inputs
         kinds = _reduction_of(y, x), _reduction_of(x, y)
         return {("max", None): _NON_POSITIVE, ("min", None): _NON_NEGATIVE, (None, "max"): _NON_NEGATIVE}.get(kinds)
     if isinstance(node.op, MatMul):  # of a vector with itself
-        a, b = map(behind_views, node.inputs)
+        a, b = (behind_views(_before_widening(x)) for x in node.inputs)
         return _NON_NEGATIVE if a is b and a.ndim == 1 and all(node.out.broadcastable) else None
+    if isinstance(node.op, Reduce) and node.op.kind == "sum":
+        return Interval(lo=1.0) if _sums_shifted_exponentials(node.inputs[0], node.op.axes) else None
     if node.op == true_div:
         x, y = node.inputs
         if _reduction_of(y, x) == "sum" and of(x).lo >= 0:
@@ -42,6 +47,31 @@ def behind_views(variable: Variable) -> Variable:
     while variable.owner is not None and isinstance(variable.owner.op, DimShuffle | Rebroadcast):
         variable = variable.owner.inputs[0]
     return variable
+
+
+def _interpolated(node: Apply, of: Lookup) -> Interval | None:
+    """The moving average `a + k * (b - a)`, or `a - k * (a - b)`, lies between `a` and `b` for k in [0, 1]."""
+    for a, move in (node.inputs, node.inputs[::-1]) if node.op == add else (node.inputs,):
+        factors = move.owner.inputs if move.owner is not None and move.owner.op == mul else []
+        for k, gap in zip(factors, reversed(factors), strict=True):
+            if gap.owner is not None and gap.owner.op == sub and 0 <= of(k).lo and of(k).hi <= 1:
+                b, start = gap.owner.inputs if node.op == add else gap.owner.inputs[::-1]
+                if start is a:
+                    return of(a).join(of(b))._replace(skips_zero=False, open_lo=False, open_hi=False)
+    return None
+
+
+def _sums_shifted_exponentials(terms: Variable, axes: tuple[int, ...]) -> bool:
+    """Whether the terms are `exp(x - max(x))`, of which one is then 1."""
+    shifted = terms.owner.inputs[0].owner if terms.owner is not None and terms.owner.op == exp else None
+    if shifted is None or shifted.op != sub or _reduction_of(shifted.inputs[1], shifted.inputs[0]) != "max":
+        return False
+    peak = behind_views(shifted.inputs[1]).owner
+    return peak is not None and peak.op == Reduce("max", axes)
+
+
+def _before_widening(x: Variable) -> Variable:
+    return x.owner.inputs[0] if x.owner is not None and x.owner.op == CASTS["float64"] else x
 
 
 def _sign_of_product(node: Apply, of: Lookup) -> Interval | None:

@@ -126,13 +126,12 @@ def _sizes(risk: Risk, epsilon: str | float) -> _Sizes:
     info = np.finfo(node.out.dtype)
     # A derivative may multiply the excess, as that of arccos does in (1 - x) * (1 + x).
     slack = SLACK[node.out.dtype] * (4 if node.origin.gradient else 1)
-    if isinstance(epsilon, str):
+    if isinstance(epsilon, str) or epsilon < float(info.tiny):
         # Only zeros and subnormals are moved, so a small operand with a finite result keeps it.
         distance = float(info.eps)
         is_root = _is_root(node.inputs[risk.hazard.operand])
         return _Sizes(float(info.tiny), math.sqrt(distance) if is_root else distance, slack)
-    distance = max(epsilon, float(info.tiny))
-    return _Sizes(distance, distance, slack)
+    return _Sizes(epsilon, epsilon, max(slack, epsilon))
 
 
 def _is_root(x: Variable) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
@@ -102,9 +102,3 @@ class Prepared:
 
 def prepare(graph: Graph, settings: Settings) -> Prepared:
     return Prepared(graph, settings)
-
-
-def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] | None = None) -> Any:
-    from symgraph.rewrites.auditing import audit
-
-    return audit(outputs, updates=updates, ranges=ranges)

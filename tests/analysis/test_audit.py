@@ -43,15 +43,16 @@ def findings_for(path, monkeypatch):
     return caught.value.args[0]
 
 
-def test_the_casebook_is_there():
-    assert len(CASES) >= 21
-
-
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_the_culprit_line_is_flagged(path, monkeypatch):
-    marked = [n for n, line in enumerate(path.read_text().splitlines(), 1) if line.endswith("# culprit")]
-    flagged = [f for f in findings_for(path, monkeypatch) if f.filename == str(path) and f.lineno in marked]
-    assert load(path).PHASE in {finding.phase for finding in flagged}
+def test_each_culprit_line_of_the_casebook_is_flagged(monkeypatch):
+    others = []
+    for path in CASES:
+        marked = [n for n, line in enumerate(path.read_text().splitlines(), 1) if line.endswith("# culprit")]
+        findings = findings_for(path, monkeypatch)
+        flagged = [f for f in findings if f.filename == str(path) and f.lineno in marked]
+        assert load(path).PHASE in {finding.phase for finding in flagged}, path.stem
+        others += [finding for finding in findings if finding not in flagged]
+    # The figures in docs/audit.md.
+    assert (len(CASES), len(others), sum("is empty" in finding.message for finding in others)) == (21, 22, 18)
 
 
 def adam(loss, parameters, first_step=1):
@@ -94,6 +95,7 @@ SAFE = {
     "softplus": lambda x: T.log(1 + T.exp(x)),
     "log-softmax": lambda x: T.log(T.exp(x) / T.exp(x).sum(1, keepdims=True)),
     "shifted softmax": lambda x: (e := T.exp(x - x.max(1, keepdims=True))) / e.sum(1, keepdims=True),
+    "shifted logsumexp": lambda x: T.log(T.exp(x - x.max(1, keepdims=True)).sum(1)),
     "entropy": lambda x: (p := T.nnet.softmax(x)) * T.log(p),
     "softmax with an epsilon": lambda x: T.log(T.nnet.softmax(x) + 1e-8),
     "guarded log": lambda x: T.switch(x > 0, T.log(x), 0),
@@ -157,6 +159,8 @@ def test_an_intermediate_result_can_have_a_range():
 def test_state_is_followed_through_its_updates():
     x, v = T.vector(), symgraph.shared(np.zeros(3, "float32"))
     assert symgraph.audit(T.sqrt(v), updates=[(v, 0.9 * v + x * x)]) == []
+    assert symgraph.audit(T.sqrt(v), updates=[(v, v + 0.1 * (x * x - v))]) == []
+    assert len(symgraph.audit(T.sqrt(v), updates=[(v, v + 2 * (x * x - v))])) > 0
     assert len(symgraph.audit(T.sqrt(v), updates=[(v, 0.9 * v + x)])) == 1
     assert len(symgraph.audit(T.sqrt(v))) == 1  # something else may update it
 

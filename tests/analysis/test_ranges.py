@@ -81,6 +81,7 @@ STEPS = [
     lambda a: T.cumsum(a, 1),
     lambda a: T.cumprod(a, 0),
     lambda a: a - a.max(1, keepdims=True),
+    lambda a: T.exp(a - a.max(1, keepdims=True)).sum(1) + T.zeros_like(a),
     lambda a: a / a.sum(1, keepdims=True),
     lambda a, b: a + b,
     lambda a, b: a - b,

@@ -103,6 +103,11 @@ def test_auto_keeps_every_finite_result_and_a_number_is_a_floor():
     np.testing.assert_array_equal(compiled([x], 1 / x, 0.5)([-0.1, 0.1]), [-2, 2])
 
 
+def test_a_number_too_small_for_the_dtype_falls_back_on_auto():
+    x = T.fvector()
+    np.testing.assert_array_equal(compiled([x], 5 / x, 1e-50)([0]), [5 * 2**23])
+
+
 def test_a_variable_power_is_guarded_only_where_it_needs_it():
     x, y = T.dvector(), T.dvector()
     results = compiled([x, y], x**y)([0, 0, 0, -1e-12, -1e-12, -2], [2, 0, -1, 0.5, 1, 0.5])
