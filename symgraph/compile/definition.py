@@ -69,7 +69,7 @@ class Definition:
         updates = dict(zip(graph.inputs, graph.outputs[count:], strict=True))
         return cls([In(**fields) for fields in state["inputs"]], outputs, updates, state["packing"])
 
-    def with_shared(self, swap: Mapping[SharedVariable, SharedVariable]) -> Definition:
+    def with_shared(self, swap: Mapping[Any, SharedVariable]) -> Definition:
         """The same computation on other shared variables of the same types."""
         count = len(self.outputs)
         results = substitute(self.graph.outputs, swap)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
+import struct
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from symgraph.backends.interface import Array, Executable
+from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.compile.arguments import Shortcut
 from symgraph.graph import Graph, Primitive, SharedVariable, all_nodes
 from symgraph.graph.state import Write, state_lock, state_token, write_at_once
@@ -127,16 +131,13 @@ class GuardedRunner(Runner):
     def __init__(self, graph: Graph, executable: Executable, updates: Mapping[int, int], guard: Guard) -> None:
         super().__init__(graph, executable, updates)
         self.guard = guard
-        self.calls = 0
-        self.repeatable = False
+        self._call_numbers = itertools.count(1)
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         return _exclusively(self.run, arguments)
 
     def run(self, arguments: Sequence[Array]) -> list[Array]:
-        self.calls += 1
-        watched, report = None, None
-        # The guard takes back in-place updates when it replays, and then `outputs` no longer holds their arrays.
+        number, watched = next(self._call_numbers), None
         committed = [False]
         try:
             try:
@@ -145,7 +146,7 @@ class GuardedRunner(Runner):
                 assert watched is not None
                 if watched.undo is not None:
                     watched = watched._replace(undo=_once(watched.undo))
-                report = self.guard.judge(inputs, outputs, watched, self.calls)
+                report = self.guard.judge(inputs, outputs, watched, number)
             except BaseException as error:
                 self.failed(error)
                 raise
@@ -160,6 +161,33 @@ class GuardedRunner(Runner):
             if not committed[0] and watched is not None and watched.undo is not None:
                 watched.undo()
         return outputs[: self.result_count]
+
+    def shortcut(self, native: Shortcut) -> Shortcut:
+        """Under watch, `native` writes nothing in place, and gives all outputs and then what the kernels saw."""
+        from symgraph.backends.loops.ir import ABSORBED_SLOT, DECISION_SLOT, FIRST_OUTPUT_SLOT, INTERMEDIATE_SLOT
+
+        guard, storages, updates, numbers = self.guard, self.storages, self.updates, self._call_numbers
+        unpack = struct.Struct(f"{FIRST_OUTPUT_SLOT + self.result_count + len(updates)}d").unpack_from
+
+        def run(*arguments: Any) -> list[Array] | None:
+            outputs = native(*arguments, *map(_stored, storages)) if storages else native(*arguments)
+            if outputs is None:
+                return None
+            seen, number = unpack(outputs.pop()), next(numbers)
+            magnitudes, largest = seen[FIRST_OUTPUT_SLOT:], seen[INTERMEDIATE_SLOT]
+            suspicious = math.isnan(seen[DECISION_SLOT]) or not math.isfinite(seen[ABSORBED_SLOT])
+            if suspicious or not hasattr(guard, "passes") or not guard.passes(magnitudes, largest, number):
+                with state_lock:
+                    inputs = [*arguments, *map(_stored, storages)]
+                    report = guard.judge(inputs, outputs, Watched(np.array(magnitudes), suspicious, largest), number)
+                    if report is not None and not guard.act(report):
+                        return outputs[: self.result_count]
+            if updates:
+                write_at_once(self.writes(outputs))
+                del outputs[self.result_count :]
+            return outputs
+
+        return partial(_exclusively, run) if storages else run
 
 
 class ComparingRunner(Runner):
@@ -183,11 +211,11 @@ class ComparingRunner(Runner):
         return outputs[: self.result_count]
 
 
-def _exclusively(run: Callable[[Sequence[Array]], Result], arguments: Sequence[Array]) -> Result:
+def _exclusively(run: Callable[..., Result], *arguments: Any) -> Result:
     with state_lock:
         state_token[0] = None
         try:
-            return run(arguments)
+            return run(*arguments)
         finally:
             state_token[0] = object()
 

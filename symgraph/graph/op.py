@@ -124,7 +124,7 @@ class Primitive(Op):
     @property
     def key(self) -> Hashable:
         """What rewrite rules are indexed by."""
-        return type(self)
+        return type(self)  # type: ignore[return-value]
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
         """The reference result: an array, or a list for several outputs. It may be a view; inputs stay unwritten."""

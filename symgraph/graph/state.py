@@ -89,8 +89,8 @@ class Container:
 
     def write_for(self, new: Any) -> Write:
         """The write that makes `new` the value."""
-        old = self.storage[0]
-        if self._borrowed and isinstance(new, np.ndarray) and isinstance(old, np.ndarray):
+        if self._borrowed and self.is_borrowed() and isinstance(new, np.ndarray):
+            old = self.storage[0]
             if old.shape == new.shape and old.flags.writeable:
                 return old, ..., new
         return self.storage, 0, new

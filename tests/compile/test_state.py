@@ -320,3 +320,20 @@ def test_an_op_can_take_part_in_verdicts_and_errors(on_cpu):
         f(1, [0])
     assert collective.errors == [IndexError, TypeError]
     assert_array_equal(table.get_value(), [1, 0])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_guard_judges_repeated_calls_like_the_first(on_cpu):
+    x, a = T.dvector("x"), shared(np.zeros(2), "a")
+    ones, bad = np.ones(2), np.array([1, np.nan])
+    skipping = function([x], x.sum(), updates={a: a + x}, mode=symgraph.NanGuardMode(action="skip"))
+    for value in (ones, ones, bad, ones, bad, ones):
+        assert_array_equal(skipping(value), value.sum())
+        assert skipping.skipped == (value is bad)
+    assert_array_equal(a.get_value(), [4, 4])
+    deciding = function([x], x > 0, mode="nanguard")
+    for _ in range(3):
+        assert deciding(np.array([1, np.inf])).all()
+    with pytest.raises(symgraph.NanGuardError) as caught:
+        deciding(bad)
+    assert (caught.value.report.call_number, caught.value.report.variable) == (4, "x")

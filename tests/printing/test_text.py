@@ -107,5 +107,5 @@ def test_50000_nodes_print_in_linear_space():
         y = T.cos(y) * y
     lines = tree(y)
     assert len(lines) < 100_000 and max(map(len, lines)) < 130
-    assert sum("cos [id" in line and "continued" not in line for line in lines) >= 24_000
+    assert len(set(re.findall(r"\[id \w+\]", "".join(lines)))) == 50_001
     assert len(pp(y)) < 2_000_000
