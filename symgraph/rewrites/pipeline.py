@@ -12,7 +12,7 @@ from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
 from symgraph.graph import Apply, Graph, Primitive, Variable
 from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule
-from symgraph.rewrites.loops import LOOP_RULES, optimize_loops
+from symgraph.rewrites.loops import EXPOSING_RULES, LOOP_RULES, optimize_loops
 from symgraph.rewrites.selection import Settings
 from symgraph.rewrites.simplify import CANONICAL_RULES, SPECIAL_RULES
 from symgraph.rewrites.stability import AFTER_GRADIENT_RULES, STABILITY_RULES
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from symgraph.rewrites.epsilon import Insertion
 
 __all__ = ["Prepared", "Settings", "prepare"]
+
+_BEFORE_GRADIENT = [*STABILITY_RULES, *EXPOSING_RULES]
+# The outputs themselves are stabilised in this pass.
+_AFTER_GRADIENT = list(dict.fromkeys([*_BEFORE_GRADIENT, *AFTER_GRADIENT_RULES]))
 
 
 @rule(tags=())
@@ -31,7 +35,7 @@ def expand(node: Apply, context: Context) -> Sequence[Variable] | None:
 
 def all_rules() -> list[Rule]:
     """Every rule that can be named in `optimizer_including` and `optimizer_excluding`."""
-    return list(dict.fromkeys([*STABILITY_RULES, *AFTER_GRADIENT_RULES, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]))
+    return [*_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
 
 
 @contextmanager
@@ -66,16 +70,15 @@ class Prepared:
     @_collector_paused()
     def stabilized(self) -> Graph:
         """Stabilised, differentiated, and with any epsilons. Composite primitives are kept. The guard replays this."""
-        before = self.settings.select(STABILITY_RULES, "stabilize")
-        after = self.settings.select(dict.fromkeys([*STABILITY_RULES, *AFTER_GRADIENT_RULES]), "stabilize")
+        before = self.settings.select(_BEFORE_GRADIENT, "stabilize")
+        after = self.settings.select(_AFTER_GRADIENT, "stabilize")
         graph = expand_gradients(self.graph, (lambda forward: rewrite(forward, before, self._log)) if before else None)
-        if after:
-            graph = rewrite(graph, after, self._log)
+        graph = make_lazy(rewrite(graph, after, self._log) if after else graph)
         if self.settings.epsilon_size != "off":
             from symgraph.rewrites.epsilon import insert_epsilons
 
             graph, self._insertions = insert_epsilons(graph, self.settings.epsilon_size)
-        return make_lazy(graph)
+        return graph
 
     @cached_property
     @_collector_paused()
