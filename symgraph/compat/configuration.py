@@ -1,0 +1,132 @@
+"""`theano.config`, and the readers of `THEANO_FLAGS` and `.theanorc`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from symgraph import flags
+from symgraph.compat.theano_flags import OBSOLETE_FLAGS, OBSOLETE_SECTIONS, OBSOLETE_TAG_PREFIXES
+from symgraph.flags import FLAGS, Setting, UnknownFlagError, find_flag, parse_flags, parse_rc
+from symgraph.graph.origin import user_stacklevel
+from symgraph.rewrites.selection import split_names
+
+_SECTIONS = {name.rpartition(".")[0] for name in (*FLAGS, *OBSOLETE_FLAGS)} | OBSOLETE_SECTIONS | {"NanGuardMode"}
+
+_obsolete_values = dict(OBSOLETE_FLAGS)
+_noticed: set[str] = set()
+
+
+class TheanoConfig:
+    """symgraph's flags under Theano's names, and Theano's other flags, which hold a value and do nothing."""
+
+    def __init__(self, prefix: str = "") -> None:
+        vars(self)["_prefix"] = prefix
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        name = self._prefix + name
+        if name in _SECTIONS:
+            return TheanoConfig(f"{name}.")
+        if name in ("cxx", "compiledir"):
+            return flags.config.cc if name == "cxx" else flags.config.base_compiledir
+        if name in _obsolete_values and not find_flag(name):
+            return _obsolete_values[name]
+        return flags.config.get(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        name = self._prefix + name
+        _notice(_apply(Setting(name, value, f"an assignment to theano.config.{name}")))
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"The flag {self._prefix}{name} cannot be deleted.")
+
+    @contextlib.contextmanager
+    def change_flags(self, changes: Any = (), /, **more: Any) -> Iterator[None]:
+        """Set flags for a `with` block or a decorated function."""
+        changes = {name.replace("__", "."): value for name, value in dict(changes, **more).items()}
+        ours = [found for name in changes if (found := "cc" if name == "cxx" else find_flag(name))]
+        before = {name: value for name, value in _obsolete_values.items() if name in changes}
+        try:
+            with flags.config.preserved(ours):
+                _notice([text for item in changes.items() for text in _apply(Setting(*item, "change_flags"))])
+                yield
+        finally:
+            _obsolete_values.update(before)
+
+    def __repr__(self) -> str:
+        return repr(flags.config)
+
+
+config = TheanoConfig()
+change_flags = config.change_flags
+
+
+def read_environment(environ: Mapping[str, str] = os.environ) -> None:
+    """Apply Theano's rc files and then `THEANO_FLAGS`. symgraph's own rc file and variable each win over its twin."""
+    sources = {name: source for name in FLAGS if (source := flags.config.source(name))}
+    from_our_rc = {name for name, source in sources.items() if re.search(r", line \d+$", source)}
+    from_files = [setting for path in _rc_paths(environ) for setting in parse_rc(path)]
+    from_variable = parse_flags(environ.get("THEANO_FLAGS", ""), "THEANO_FLAGS")
+
+    ignored = []
+    for settings, kept in ((from_files, set(sources)), (from_variable, set(sources) - from_our_rc)):
+        with flags.config.preserved(kept):
+            for setting in settings:
+                try:
+                    ignored += _apply(setting)
+                except UnknownFlagError as error:
+                    # Theano ran with flags that it did not know. But whoever misplaced the guard believes it is on.
+                    if "nanguard" in setting.name.lower().replace("_", ""):
+                        raise
+                    warnings.warn(f"{error} It is ignored.", stacklevel=user_stacklevel())
+    _notice(ignored)
+
+
+def _rc_paths(environ: Mapping[str, str]) -> list[str]:
+    names = environ["THEANORC"].split(os.pathsep) if "THEANORC" in environ else ["~/.theanorc", "~/.theanorc.txt"]
+    return [path for path in map(os.path.expanduser, names) if os.path.isfile(path)]
+
+
+def _apply(setting: Setting) -> list[str]:
+    """Set the flag of ours that `setting` means. Return the parts of it that no longer apply."""
+    name, value, source = setting
+    ignored = []
+    if name == "cxx":
+        if value:
+            return [name]
+        name = "cc"
+    elif name in OBSOLETE_FLAGS or name.partition(".")[0] in OBSOLETE_SECTIONS and not _means_ours(name):
+        _obsolete_values[name] = value
+        return [name]
+    elif name == "device" and isinstance(value, str):
+        value = re.sub(r"(?i)^\s*gpu", "cuda", value)
+    elif name == "mode" and value in ("ProfileMode", "PROFILE_MODE"):
+        name, value = "profile", True
+    elif name in ("warn_float64", "compute_test_value") and value == "pdb":
+        value = "raise"
+    elif name in ("optimizer_including", "optimizer_excluding"):
+        tags = split_names(value or ())
+        ignored = [f"{name}={tag}" for tag in tags if tag.startswith(OBSOLETE_TAG_PREFIXES)]
+        value = [tag for tag in tags if not tag.startswith(OBSOLETE_TAG_PREFIXES)]
+    flags.config.set(name, value, source)
+    return ignored
+
+
+def _means_ours(name: str) -> bool:
+    """Whether a line in an obsolete section, such as `floatX` below `[nvcc]`, was meant for `[global]`."""
+    key = name.rpartition(".")[2]
+    return key in ("mode", "device", "floatX") or "nanguard" in key.lower()
+
+
+def _notice(ignored: list[str]) -> None:
+    new = [text for text in dict.fromkeys(ignored) if text not in _noticed]
+    _noticed.update(new)
+    if new:
+        message = f"These Theano flags do not apply to symgraph, and are ignored: {', '.join(new)}."
+        warnings.warn(message, stacklevel=user_stacklevel())

@@ -1,0 +1,142 @@
+"""Theano's modules, and where symgraph keeps what they held.
+
+An entry is a module of ours. Alone, it stands for all of its public names. After a colon comes a choice of names,
+each written `name` or `theirs=ours`. Later entries win.
+"""
+
+_GRAPH = "graph: Apply Constant Op Variable MissingInputError Type=TensorType"
+_TENSOR_TYPES = "tensor: TensorType TensorVariable TensorConstant Variable Constant"
+_TENSOR = (
+    "tensor",
+    "graph: Apply Op",
+    ": shared _shared=shared",
+    "compat.configuration: config",
+    "compat.legacy.scalar: Elemwise",
+    "compat.legacy.general: _tensor_py_operators",
+)
+_NNET = ("tensor.nnet",)
+_SCAN = ("control: scan map reduce foldl foldr until", "gradient: clone")
+_MODES = (
+    "compile: Mode get_mode get_default_mode DebugMode=CompareMode",
+    "compat.legacy.general: FAST_RUN FAST_COMPILE predefined_modes",
+)
+_IN_OUT = ("compile: In Out SymbolicInput=In SymbolicOutput=Out", "compat.legacy.general: Param")
+_FUNCTION = (*_IN_OUT, "compile: function Function UnusedInputError pfunc=function")
+_SHARED = ("compile: shared SharedVariable",)
+_OPS = ("ops.foreign: as_op FromFunctionOp", "compat.legacy.general: view_op deep_copy_op")
+_CONFIG = ("compat.configuration: config change_flags", "compat.legacy.general: local_bitwidth")
+_GPU = ("compat.legacy.gpu",)
+_DNN = ("compat.legacy.dnn", "compat.legacy.gpu: gpu_contiguous gpu_alloc_empty")
+_LINEAR_ALGEBRA = ("tensor.nlinalg", "tensor.slinalg")
+
+_SAME_PATH = """
+    extra_ops fft nlinalg opt raw_random shared_randomstreams sharedvar slinalg subtensor xlogx
+    nnet.abstract_conv nnet.bn nnet.conv nnet.conv3d2d nnet.neighbours nnet.nnet
+    signal signal.conv signal.downsample signal.pool
+"""
+
+_BELOW_THEANO: dict[str, tuple[str, ...]] = {
+    **{f"tensor.{path}": (f"tensor.{path}",) for path in _SAME_PATH.split()},
+    "tensor": _TENSOR,
+    "tensor.basic": _TENSOR,
+    "tensor.blas": ("tensor: batched_dot",),
+    "tensor.elemwise": ("tensor: DimShuffle", "compat.legacy.scalar: Elemwise"),
+    "tensor.nnet": _NNET,
+    "tensor.nnet.sigm": ("tensor.nnet: sigmoid hard_sigmoid ultra_fast_sigmoid softplus",),
+    "tensor.sort": ("tensor.sorting",),
+    "tensor.type": ("compat.legacy.stored: TensorType",),
+    "tensor.var": (_TENSOR_TYPES, "compat.legacy.general: _tensor_py_operators"),
+    "compile": (*_FUNCTION, *_MODES, *_SHARED, *_OPS, "control: OpFromGraph", "compat.legacy.general: ProfileStats"),
+    "compile.builders": ("control: OpFromGraph",),
+    "compile.debugmode": ("compile: DebugMode=CompareMode",),
+    "compile.function": _FUNCTION,
+    "compile.function_module": _FUNCTION,
+    "compile.io": _IN_OUT,
+    "compile.mode": _MODES,
+    "compile.nanguardmode": ("compile: NanGuardMode",),
+    "compile.ops": (*_OPS, "tensor: shape specify_shape"),
+    "compile.pfunc": _FUNCTION,
+    "compile.profiling": ("compat.legacy.general: ProfileStats",),
+    "compile.sharedvalue": _SHARED,
+    "compat": ("compat.legacy.general: OrderedDict izip imap",),
+    "compat.python2x": ("compat.legacy.general: OrderedDict",),
+    "configdefaults": _CONFIG,
+    "configparser": _CONFIG,
+    "gof": (_GRAPH, "compat.legacy.gof", "compat.legacy.stored: Container"),
+    "gof.fg": ("graph: MissingInputError",),
+    "gof.graph": (_GRAPH, "compat.legacy.gof"),
+    "gof.link": ("compat.legacy.stored: Container",),
+    "gof.op": ("graph: Op PureOp=Op", "compat.legacy.gof: get_test_value get_debug_values"),
+    "gof.utils": ("compat.legacy.stored: scratchpad Scratchpad=scratchpad", "compat.legacy.gof: MethodNotDefined"),
+    "gpuarray": _GPU,
+    "gpuarray.basic_ops": _GPU,
+    "gpuarray.dnn": _DNN,
+    "gradient": ("gradient",),
+    "ifelse": ("control: ifelse",),
+    "misc": (),
+    "misc.safe_asarray": ("compat.legacy.general: _asarray",),
+    "printing": ("printing",),
+    "sandbox": (),
+    "sandbox.cuda": (*_GPU, "compat.legacy.stored: CudaNdarrayType"),
+    "sandbox.cuda.basic_ops": _GPU,
+    "sandbox.cuda.dnn": _DNN,
+    "sandbox.cuda.rng_curand": ("tensor.shared_randomstreams: CURAND_RandomStreams=RandomStreams",),
+    "sandbox.cuda.type": ("compat.legacy.stored: CudaNdarrayType",),
+    "sandbox.cuda.var": ("compat.legacy.stored: CudaNdarraySharedVariable",),
+    "sandbox.gpuarray": _GPU,
+    "sandbox.gpuarray.basic_ops": _GPU,
+    "sandbox.gpuarray.dnn": _DNN,
+    "sandbox.linalg": _LINEAR_ALGEBRA,
+    "sandbox.linalg.ops": _LINEAR_ALGEBRA,
+    "sandbox.neighbours": ("tensor.nnet.neighbours",),
+    "sandbox.rng_mrg": ("tensor.shared_randomstreams: MRG_RandomStreams",),
+    "sandbox.softsign": ("tensor.nnet: softsign",),
+    "scalar": ("compat.legacy.scalar",),
+    "scalar.basic": ("compat.legacy.scalar",),
+    "scan_module": _SCAN,
+    "scan_module.scan": _SCAN,
+    "scan_module.scan_op": ("ops.scan: Scan",),
+    "scan_module.scan_utils": ("control: until equal_computations", "gradient: clone"),
+    "scan_module.scan_views": _SCAN,
+    "tests": (),
+    "tests.unittest_tools": ("gradient: verify_grad",),
+    "updates": ("control: OrderedUpdates",),
+    "version": ("compat.legacy.general: version short_version=version full_version=version",),
+}
+
+MODULES: dict[str, tuple[str, ...]] = {
+    "theano": (
+        _GRAPH,
+        *_FUNCTION,
+        *_SHARED,
+        *_SCAN,
+        ": Mode NanGuardError audit pp pprint=pp",
+        "control: OpFromGraph OrderedUpdates",
+        "gradient: grad Lop Rop subgraph_grad",
+        "ops.foreign: as_op",
+        "tensor: dot get_scalar_constant_value",
+        "compat.configuration: config change_flags",
+        "compat.legacy.general: _asarray __version__=version",
+    ),
+    **{f"theano.{path}": entries for path, entries in _BELOW_THEANO.items()},
+}
+
+# What to use in place of names that symgraph lacks on purpose.
+MISSING = {
+    "sparse sparse_grad": "Use dense tensors: w[indices] and T.inc_subtensor read and update only the rows named.",
+    "typed_list": "Use a Python list of variables, or one padded tensor with a mask.",
+    "d3viz": "Use theano.printing.pydotprint, or symgraph.to_networkx.",
+    "MonitorMode monitormode": "To find a NaN, use mode='nanguard'. To see a value, use theano.printing.Print.",
+    "profilemode ProfileMode": "Pass profile=True to theano.function, or set the flag profile.",
+    "pkl_utils": "Use pickle, which handles graphs of any depth, or np.savez on the values.",
+    "COp OpenMPOp": "symgraph does not run an Op's C code. Subclass theano.Op and write its perform method.",
+    "local_optimizer register_canonicalize register_specialize register_stabilize optdb Optimizer toolbox": (
+        "Theano's optimiser cannot be extended here. Remove the registration, or call theano.clone(replace=...)."
+    ),
+    "FunctionGraph": "Walk a graph with theano.gof.graph.io_toposort, or read f.maker.fgraph.",
+    "inplace": "Use the plain function in theano.tensor: symgraph reuses memory by itself.",
+    "blas GpuCorrMM corr corr3d CorrMM conv3D Conv3D ConvOp fftconv": "Use theano.tensor.nnet.conv2d or conv3d.",
+    "DownsampleFactorMax": "Use theano.tensor.signal.pool.pool_2d.",
+    "complex cscalar cvector cmatrix zscalar zvector zmatrix angle": "Keep real and imaginary parts in two tensors.",
+    "ctc": "Write the CTC recursion with theano.scan and T.logsumexp.",
+}

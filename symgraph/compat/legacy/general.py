@@ -1,0 +1,45 @@
+"""Small names from all over Theano."""
+
+from __future__ import annotations
+
+import struct
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from symgraph.compile import In, Mode
+from symgraph.graph import Variable, dtype_name
+from symgraph.tensor import tensor_copy
+
+__all__ = ["OrderedDict"]
+
+version = "1.0.5"  # the release whose behaviour symgraph follows; libraries choose their code path by it
+
+FAST_RUN = Mode("cvm", "fast_run")
+FAST_COMPILE = Mode("py", "fast_compile")
+predefined_modes = {"FAST_RUN": FAST_RUN, "FAST_COMPILE": FAST_COMPILE}
+
+izip, imap = zip, map
+view_op = deep_copy_op = tensor_copy
+_tensor_py_operators = Variable
+
+
+def _asarray(a: Any, dtype: Any, order: Any = None) -> np.ndarray:
+    return np.asarray(a, dtype_name(dtype) if str(dtype) == "floatX" else dtype, order)
+
+
+def local_bitwidth() -> int:
+    return 8 * struct.calcsize("P")
+
+
+def Param(variable: Variable, default: Any = None, name: str | None = None, **options: Any) -> In:
+    """The older spelling of `In`."""
+    return In(variable, name, default, **options)
+
+
+class ProfileStats:
+    """Given as `profile=`, it turns the function's profile on. Read the result from `f.profile`."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        pass

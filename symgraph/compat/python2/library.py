@@ -1,0 +1,90 @@
+"""The standard library under its Python 2 names."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import os
+import random
+import string
+import sys
+import types
+from collections.abc import Callable, Set
+from functools import cache
+from typing import Any
+
+from symgraph.compat.patches import Patches
+from symgraph.compat.python2 import files
+
+# Only translated code sees these, since installed libraries try such imports to learn which Python they are on.
+RENAMED_MODULES = {
+    "ConfigParser": "configparser",
+    "HTMLParser": "html.parser",
+    "Queue": "queue",
+    "SocketServer": "socketserver",
+    "Tkinter": "tkinter",
+    "UserDict": "collections",
+    "cPickle": "pickle",
+    "commands": "subprocess",
+    "copy_reg": "copyreg",
+    "exceptions": "builtins",
+    "httplib": "http.client",
+    "thread": "_thread",
+    "urlparse": "urllib.parse",
+}
+_URLS = ("urllib.parse", "urllib.error", "urllib.request")
+# For each, the modules whose names it held, and what else.
+_COMPOSED_MODULES: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
+    "StringIO": ((), {"StringIO": files.StringIO}),
+    "cStringIO": ((), {"StringIO": files.StringIO}),
+    "gzip": (("gzip",), {"open": files.open_gzip, "GzipFile": files.GzipFile}),
+    "sets": ((), {"Set": set, "ImmutableSet": frozenset}),
+    "urllib": ((*_URLS, "urllib"), {}),
+    "urllib2": (_URLS, {}),
+}
+REMOVED_MODULES = frozenset({*RENAMED_MODULES, *_COMPOSED_MODULES, "__builtin__"} - sys.stdlib_module_names)
+
+
+@cache
+def old_module(name: str) -> types.ModuleType | None:
+    """What Python 2 had under this name, or None if Python 3's module will do."""
+    if name in RENAMED_MODULES:
+        return importlib.import_module(RENAMED_MODULES[name])
+    if name not in _COMPOSED_MODULES:
+        return None
+    sources, extras = _COMPOSED_MODULES[name]
+    module = types.ModuleType(name)
+    for source in map(importlib.import_module, sources):
+        vars(module).update({key: value for key, value in vars(source).items() if not key.startswith("__")})
+    vars(module).update(extras)
+    return module
+
+
+def restore_library(patches: Patches) -> None:
+    patches.add(sys, maxint=sys.maxsize, setdefaultencoding=lambda encoding: None, exc_clear=lambda: None)
+    patches.add(itertools, izip=zip, imap=map, ifilter=filter)
+    patches.add(itertools, izip_longest=itertools.zip_longest, ifilterfalse=itertools.filterfalse)
+    patches.add(
+        string, letters=string.ascii_letters, lowercase=string.ascii_lowercase, uppercase=string.ascii_uppercase
+    )
+    patches.add(string, **{name: getattr(str, name) for name in "find lower replace split strip upper zfill".split()})
+    patches.add(string, join=lambda words, sep=" ": sep.join(words), maketrans=str.maketrans, atoi=int, atof=float)
+    patches.add(types, IntType=int, LongType=int, FloatType=float, BooleanType=bool, StringType=str, UnicodeType=str)
+    patches.add(types, ListType=list, TupleType=tuple, DictType=dict, StringTypes=(str,), ClassType=type, TypeType=type)
+    patches.add(os, getcwdu=os.getcwd)
+    patches.wrap(os, "fdopen", _fdopen)
+    patches.wrap(random, "sample", _sample)
+
+
+def _fdopen(
+    fdopen: Callable[..., Any], /, fd: int, mode: str = "r", buffering: int = -1, *more: Any, **options: Any
+) -> Any:
+    """Programs make their output unbuffered with `sys.stdout = os.fdopen(sys.stdout.fileno(), "w", 0)`."""
+    if buffering == 0 and "b" not in mode:
+        buffering, options["closefd"] = 1, fd > 2
+    return fdopen(fd, mode, buffering, *more, **options)
+
+
+def _sample(sample: Callable[..., Any], /, population: Any, k: int, **options: Any) -> Any:
+    is_listable = isinstance(population, Set | dict) or hasattr(population, "__array__")
+    return sample(list(population) if is_listable else population, k, **options)

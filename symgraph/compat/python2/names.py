@@ -1,0 +1,145 @@
+"""The built-in names that translated code sees."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import importlib
+import io
+import itertools
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable
+from decimal import ROUND_HALF_UP, Context, Decimal
+from importlib.machinery import PathFinder
+from types import ModuleType
+from typing import Any
+
+from symgraph.compat.python2 import files, operations
+from symgraph.compat.python2.library import old_module
+from symgraph.compat.python2.methods import sort_options
+from symgraph.compat.python2.semantics import translate
+
+
+@functools.cache
+def _builtins_module() -> ModuleType:
+    module = ModuleType("__builtin__")
+    vars(module).update(vars(builtins), **REMOVED_NAMES, **_CHANGED_NAMES, __python2__=operations)
+    return module
+
+
+def python2_builtins() -> dict[str, Any]:
+    return vars(_builtins_module())
+
+
+def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
+    """An import looked in the importer's own package first."""
+    # C code imports through here too, with a list, and then looks in sys.modules for the name that it gave.
+    if level > 0 or isinstance(fromlist, list) and not fromlist:
+        return builtins.__import__(name, globals, locals, fromlist, level)
+    package = sys.modules.get((globals or {}).get("__package__") or "")
+    if package is not None and "absolute_import" not in globals:
+        sibling = PathFinder.find_spec(f"{package.__name__}.{name.partition('.')[0]}", list(package.__path__))
+        if sibling is not None and sibling.loader is not None:  # a folder without __init__.py was no package
+            return builtins.__import__(name, globals, locals, fromlist, 1)
+    if name == "__builtin__":
+        return _builtins_module()
+    return old_module(name) or builtins.__import__(name, globals, locals, fromlist, 0)
+
+
+def _stand_in(name: str, make: Callable[..., Any], kind: Any) -> type:
+    """A name that was both a function and a type."""
+
+    class StandIn(type):
+        def __call__(cls, *arguments: Any, **options: Any) -> Any:
+            return make(*arguments, **options)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, kind)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is kind
+
+        def __hash__(cls) -> int:
+            return hash(kind)
+
+    return StandIn(name, (), {})
+
+
+def _unicode(value: Any = "", encoding: str = "utf-8", errors: str = "strict") -> str:
+    return value.decode(encoding, errors) if isinstance(value, bytes) else str(value)
+
+
+def _map(function: Any, *iterables: Iterable[Any]) -> list[Any]:
+    if len(iterables) == 1:
+        return list(iterables[0] if function is None else map(function, iterables[0]))
+    rows = itertools.zip_longest(*iterables)
+    return list(rows if function is None else itertools.starmap(function, rows))
+
+
+def _filter(function: Any, items: Iterable[Any]) -> Any:
+    kept = list(filter(function, items))
+    return "".join(kept) if isinstance(items, str) else tuple(kept) if isinstance(items, tuple) else kept
+
+
+def _round(number: Any, ndigits: int = 0) -> float:
+    """A float, with halves rounded away from zero."""
+    number = float(operations._scalar(number))
+    if not math.isfinite(number):
+        return number
+    return float(Decimal(number).quantize(Decimal(1).scaleb(-ndigits), ROUND_HALF_UP, Context(prec=1000)))
+
+
+def _extreme(choose: Callable[..., Any]) -> Callable[..., Any]:
+    def _choose(*arguments: Any, **options: Any) -> Any:
+        """None was below everything."""
+        if len(arguments) == 2 and not options and (arguments[0] is None or arguments[1] is None):
+            return choose(arguments, key=lambda value: value is not None)
+        return choose(*arguments, **options)
+
+    return _choose
+
+
+def _execfile(filename: str, globals: Any = None, locals: Any = None) -> None:
+    if globals is None:
+        caller = sys._getframe(1)
+        globals, locals = caller.f_globals, caller.f_locals
+    globals.setdefault("__builtins__", python2_builtins())
+    with open(filename, "rb") as file:
+        code = translate(file.read(), os.path.abspath(filename))
+    exec(code, globals, locals)
+
+
+def _reload(module: ModuleType) -> ModuleType:
+    return module if module is sys else importlib.reload(module)
+
+
+REMOVED_NAMES: dict[str, Any] = {
+    "StandardError": Exception,
+    "apply": lambda function, args=(), kwargs=None: function(*args, **(kwargs or {})),
+    "basestring": str,
+    "cmp": lambda a, b: int(operations._greater(a, b)) - int(operations._less(a, b)),
+    "execfile": _execfile,
+    "file": _stand_in("file", files.open_file, io.IOBase),
+    "intern": sys.intern,
+    "long": int,
+    "raw_input": input,
+    "reduce": functools.reduce,
+    "reload": _reload,
+    "unichr": chr,
+    "unicode": _stand_in("unicode", _unicode, str),
+    "xrange": range,
+}
+_CHANGED_NAMES: dict[str, Any] = {
+    "__import__": _import,
+    "filter": _filter,
+    "map": _map,
+    "max": _extreme(max),
+    "min": _extreme(min),
+    "open": files.open_file,
+    "range": lambda *bounds: list(range(*bounds)),
+    "round": _round,
+    "sorted": lambda items, *arguments, **options: sorted(items, **sort_options(*arguments, **options)),
+    "zip": lambda *iterables, **options: list(zip(*iterables, **options)),  # noqa: B905
+}

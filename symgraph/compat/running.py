@@ -1,0 +1,82 @@
+"""`symgraph run`: a Theano program, run as `python` would run it."""
+
+from __future__ import annotations
+
+import argparse
+import builtins
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
+from types import ModuleType, TracebackType
+
+from symgraph.compat import restoring
+from symgraph.compat.modules import install
+from symgraph.compat.patches import Patches
+
+_OUR_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+
+
+def run_command(args: argparse.Namespace) -> int:
+    """Run `args.script` with `args.arguments`, and return the exit status. A `SystemExit` passes through."""
+    if not os.path.isfile(args.script):
+        print(f"symgraph run: there is no file {args.script!r}.", file=sys.stderr)
+        return 2
+    install()
+    with Patches() as patches:
+        restoring.restore_all(patches)
+        try:
+            _run(args.script, args.arguments or (), args.python2, patches)
+        except Exception as error:
+            if not args.python2:
+                _suggest_python2(error)
+            error.__traceback__ = _without_our_frames(error.__traceback__)
+            sys.excepthook(type(error), error, error.__traceback__)
+            return 1
+        finally:
+            _wait_for_threads()
+    return 0
+
+
+def _run(script: str, arguments: Sequence[str], python2: bool, patches: Patches) -> None:
+    path = os.path.abspath(script)
+    # The first entry is the folder of our own command, or with `python -m` the current one.
+    inherited = sys.path if sys.flags.safe_path else sys.path[1:]
+    loader = SourceFileLoader("__main__", path)
+    if python2:
+        from symgraph.compat.python2 import Python2Loader, enable
+
+        enable(patches, inherited)
+        loader = Python2Loader("__main__", path)
+    main = ModuleType("__main__")
+    vars(main).update(__file__=path, __loader__=loader, __builtins__=builtins)
+    patches.set(sys, "argv", [script, *arguments])
+    patches.set(sys, "path", [os.path.dirname(os.path.realpath(path)), *inherited])
+    patches.set_item(sys.modules, "__main__", main)
+    if python2:
+        loader.exec_module(main)
+    else:
+        exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+
+
+def _wait_for_threads() -> None:
+    """The program's threads need what was restored for as long as they run."""
+    for thread in threading.enumerate():
+        # A pool's idle workers end only when the interpreter does.
+        is_pooled = type(thread).__module__.startswith("concurrent.") or thread.name.startswith("ThreadPoolExecutor")
+        if not thread.daemon and not is_pooled and thread not in (threading.current_thread(), threading.main_thread()):
+            thread.join()
+
+
+def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
+    while entry is not None and entry.tb_frame.f_code.co_filename.startswith((_OUR_FOLDER, "<frozen ")):
+        entry = entry.tb_next
+    return entry
+
+
+def _suggest_python2(error: Exception) -> None:
+    from symgraph.compat.python2.symptoms import looks_like_python2
+
+    if looks_like_python2(error):
+        error.add_note("This looks like Python 2. To translate it as it runs, use: symgraph run --python2 SCRIPT")
