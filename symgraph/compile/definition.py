@@ -22,7 +22,6 @@ from symgraph.graph import (
     describe,
     leaves,
     locate,
-    substitute,
     toposort,
 )
 from symgraph.graph.origin import user_stacklevel
@@ -72,7 +71,7 @@ class Definition:
     def with_shared(self, swap: Mapping[Any, SharedVariable]) -> Definition:
         """The same computation on other shared variables of the same types."""
         count = len(self.outputs)
-        results = substitute(self.graph.outputs, swap)
+        results = clone(self.graph.outputs, replace=swap) if swap else self.graph.outputs
         inputs = [replace(entry, value=swap.get(entry.value, entry.value)) for entry in self.inputs]
         outputs = [replace(old, variable=new) for old, new in zip(self.outputs, results[:count], strict=True)]
         updates = {swap.get(target, target): new for target, new in zip(self.updates, results[count:], strict=True)}

@@ -9,7 +9,8 @@ _MOST_SOURCES = 3
 
 def explain_float64(variable: Variable) -> str:
     """Lines to append to a message, one for each place where `variable` got its float64."""
-    explanations = list(dict.fromkeys(map(_explain, _sources(variable))))
+    sources = sorted(_sources(variable), key=lambda source: not isinstance(source, SharedVariable))
+    explanations = list(dict.fromkeys(map(_explain, sources)))
     more = len(explanations) - _MOST_SOURCES
     return "".join(explanations[:_MOST_SOURCES]) + (f"\nIt comes in at {more} more places." if more > 0 else "")
 
@@ -19,12 +20,24 @@ def _sources(variable: Variable) -> list[Variable]:
     sources, seen, stack = [], {variable}, [variable]
     while stack:
         current = stack.pop()
-        wide = [v for v in current.owner.inputs if v.dtype == "float64"] if current.owner else []
+        wide = _wide_operands(current)
         if not wide:
             sources.append(current)
+        # An operand that the same call widened, to match another, is an effect and not a cause.
+        wide = [v for v in wide if not _is_widened_for(v, current)] or wide
         stack += [v for v in reversed(wide) if v not in seen]
         seen.update(wide)
     return sources
+
+
+def _wide_operands(variable: Variable) -> list[Variable]:
+    return [v for v in variable.owner.inputs if v.dtype == "float64"] if variable.owner else []
+
+
+def _is_widened_for(operand: Variable, result: Variable) -> bool:
+    if operand.owner is None or result.owner is None or operand.owner.origin != result.owner.origin:
+        return False
+    return all(variable.dtype == "float32" for variable in operand.owner.inputs)
 
 
 def _explain(source: Variable) -> str:
@@ -32,7 +45,7 @@ def _explain(source: Variable) -> str:
         node = source.owner
         dtypes = " and ".join(dict.fromkeys(v.dtype for v in node.inputs))
         what = f"where {node.origin.call or node.op} makes it from {dtypes}"
-        advice = "Cast the integer operand or the result, with .astype('float32')."
+        advice = "Cast the result, or an integer operand, with .astype('float32')."
         return f"\nfloat64 comes in {what}:{locate(node.origin)}\n  {advice}"
     if isinstance(source, SharedVariable):
         what = f"the shared variable {describe(source)}"

@@ -99,8 +99,9 @@ def test_float64_update_names_where_it_came_in():
 def test_float64_update_names_a_widened_shared_variable():
     w, line = shared(np.ones(2, "float32") / np.sqrt(6), "w"), this_line()
     b = shared(np.zeros(2, "float32"), "b")
-    with pytest.raises(TypeError, match=f"(?s)'b'.*'w'.*{line}.*NumPy 2"):
-        function([], updates={b: b - T.grad(T.tanh(w + b).sum(), b)})
+    with pytest.raises(TypeError, match=f"(?s)'b'.*'w'.*{line}.*NumPy 2") as caught:
+        function([], updates={b: b - T.grad(T.tanh(T.dot(b, w)), b)})
+    assert str(caught.value).count("comes in") == 1
 
 
 def test_float64_update_names_a_constant():
@@ -158,3 +159,9 @@ def test_warn_float64():
     with pytest.warns(UserWarning, match="float64") as caught:
         T.exp(x / x.shape[0]).sum()
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_common_storage_does_not_join_gradients():
+    a, b = shared(3.0, "a"), shared(5.0, "b")
+    assert function([], T.grad(a * a.clone(), a))() == 3
+    assert function([], T.grad(a * b, a)).copy(swap={b: a})() == 3
