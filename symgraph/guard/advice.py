@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from symgraph.graph import all_nodes
 from symgraph.guard import blocks
 from symgraph.guard.arithmetic import Wide
 from symgraph.guard.evidence import Evidence
-from symgraph.guard.hosts import ReplayError, all_nodes
+from symgraph.guard.hosts import ReplayError
 from symgraph.guard.naming import listing, number
 from symgraph.guard.replay import Replay
 from symgraph.guard.tracing import Examination, Fault
@@ -28,8 +29,8 @@ _REMEDIES = {
     "wrapped": "Use a wider dtype than {}, or convert to float before the arithmetic.",
     "truncated": "Convert to float before dividing or scaling.",
     "constant": "Use an epsilon that survives in this dtype: in float32, 1e-7 or more beside 1, and 1e-37 beside 0.",
-    "absorbed": "Use an epsilon that is large enough to count, or add it after the subtraction.",
     "cancellation": "Avoid subtracting large, nearly equal numbers, or clamp the result to the range that it should have.",
+    "absorbed": "Use an epsilon that is large enough to count, or add it after the subtraction.",
     "masked row": "Keep one entry in every row, or mask with a large finite number such as -1e9 and zero that row afterwards.",
     "infinity": "Apply an infinite mask with T.switch rather than by arithmetic, or use a large finite number such as -1e9.",
     "written": "Use a finite constant, or select this value away with T.switch before it reaches a result.",
@@ -44,12 +45,15 @@ _REMEDIES = {
     "rounding": "Clamp the value to the range that it should have.",
     "domain": "If such a value is legitimate, bound it first (T.maximum, T.clip). If not, mend it where it arises.",
     "pole": "Keep the argument of {} off that point with an epsilon, or select such elements away with T.switch.",
+    "zero over zero": "Add an epsilon to the divisor ({}), and to the numerator too if the ratio should start near 1.",
     "zero divisor": "Add an epsilon to the divisor ({}), or handle the case where it is 0 with T.switch.",
-    "overflow": "Keep what goes into this {} smaller: rescale or clip it, or work with logarithms.",
+    "overflow": "Keep the operands smaller: rescale or clip them, or work with logarithms.",
     "host": "Look inside that op: its inputs are shown above.",
 }
 _GROWTH = "Lower the learning rate or clip the gradients: the overflow only ends a divergence that began earlier."
 _COUNTER = "If '{}' counts steps, start it at 1 or advance it before it is used."
+_EPSILON_FAILS = "epsilon=auto does not help: replayed with it, this call still fails."
+_FLOAT64_FAILS = "float64 does not help: replayed in it, this call still fails."
 _SINGULAR = {"steep", "singular gradient", "barely", "domain", "pole", "zero divisor"}
 
 
@@ -85,9 +89,11 @@ class Trials:
             except (ValueError, IndexError):
                 return ""
         if is_bad:
-            return "float64 does not help: replayed in it, this call still fails."
+            return _FLOAT64_FAILS
         if is_diverging:
-            return "Replayed in float64, this call is finite, but that only postpones the overflow while the growth lasts."
+            return (
+                "Replayed in float64, this call is finite, but that only postpones the overflow while the growth lasts."
+            )
         return f"Replayed in float64 (floatX=float64), this call is finite{self._outcome(outputs)}."
 
     def epsilon(self) -> str:
@@ -97,7 +103,7 @@ class Trials:
         try:
             trial = Examination(evidence.with_epsilons, evidence.arguments, evidence.hosts, evidence.options)
             if not trial.is_clean:
-                return "epsilon=auto does not help: replayed with it, this call still fails."
+                return _EPSILON_FAILS
         except (MemoryError, ReplayError, ValueError, IndexError, ZeroDivisionError):
             return ""
         return f"Replayed with epsilon=auto, which changes the maths, this call is finite{self._outcome(trial.replay.outputs)}."
@@ -118,7 +124,8 @@ class Trials:
             return f"{text}, but {listing(still)} {'does' if len(still) == 1 else 'do'} not move at all"
         if moves:
             name, move = next(iter(moves.items()))
-            return f"{text}, and {'every updated variable moves, ' * (len(moves) > 1)}{name} {'moves ' * (len(moves) == 1)}by up to {number(move)}"
+            others = ", and the other updated variables move too" if len(moves) > 1 else ""
+            return f"{text}: {name} moves by up to {number(move)}{others}"
         return text
 
 
@@ -134,7 +141,11 @@ def advise(steps: Sequence[Step], evidence: Evidence, trials: Trials, has_grown:
     advice = remedies[: 2 if is_given else 1]
     if not is_given and subjects.keys().isdisjoint({"wrapped", "truncated"}):
         advice += [trials.epsilon() if subjects.keys() & _SINGULAR else ""]
-        advice += [trials.float64(is_diverging) if subjects.keys().isdisjoint({"empty", "masked row", "infinity"}) else ""]
+        advice += [
+            trials.float64(is_diverging) if subjects.keys().isdisjoint({"empty", "masked row", "infinity"}) else ""
+        ]
+    if {_EPSILON_FAILS, _FLOAT64_FAILS} <= set(advice):
+        advice = [*advice[:-2], "Neither epsilon=auto nor float64 helps: replayed with each, this call still fails."]
     return [text for text in advice if text]
 
 

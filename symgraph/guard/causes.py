@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Nested
+from symgraph.graph import Apply, Constant, Nested, all_nodes
 from symgraph.guard import blocks
-from symgraph.guard.hosts import StandIn, all_nodes
-from symgraph.guard.naming import Names, formula, listing, number, op_name, shorten, source_of, where
+from symgraph.guard.hosts import StandIn
+from symgraph.guard.naming import Names, formula, key_text, listing, number, op_name, shorten, source_of, where
 from symgraph.guard.replay import Element, Replay
 from symgraph.guard.rounding import follow_error
-from symgraph.guard.sources import copies, operands, regions
+from symgraph.guard.sources import operands, regions
 from symgraph.guard.subject import BIG
 from symgraph.guard.tracing import Fault, Trail, is_written_infinity, kind_of
-from symgraph.guard.upstream import Concern, Step, describe_term, follow, label, largest_term
+from symgraph.guard.upstream import Concern, Step, describe_term, follow, is_hidden, label, largest_term
 from symgraph.ops.elemwise import Elemwise, Scalar
 from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.products import MatMul
@@ -52,7 +52,9 @@ class Explanation:
             return self._from_infinity(birth, node, trail.infinity)
         if isinstance(node.op, StandIn):
             whose = "Your op" if node.op.is_users else "The step"
-            return [Step(f"{whose} {shorten(node.op.label)} returned {number(birth.value)} from finite inputs.", "host")]
+            return [
+                Step(f"{whose} {shorten(node.op.label)} returned {number(birth.value)} from finite inputs.", "host")
+            ]
         if isinstance(node.op, Elemwise):
             return self._elementwise(birth, node, node.op.scalar)
         return self._combination(birth, node)
@@ -61,7 +63,9 @@ class Explanation:
         frame, variable, value = birth.frame, birth.variable, birth.value
         position = self._names.input_position(frame, variable)
         if isinstance(variable, Constant) and not is_written_infinity(birth) and kind_of(value) == "inf":
-            return Step(f"The constant {variable.written:g} is too large for {variable.dtype}, so it is inf.", "literal")
+            return Step(
+                f"The constant {variable.written:g} is too large for {variable.dtype}, so it is inf.", "literal"
+            )
         subject = "a constant in the graph" if position is None else self._names.of_input(position)
         if variable.ndim == 0:
             text = f"{subject} is {number(value)}"
@@ -91,11 +95,11 @@ class Explanation:
         steps = [Step(f"The {number(infinity.birth.value)} {origin}.")]
         if isinstance(node.op, Normalizer) and infinity.birth.value < 0:
             (row,) = regions(birth)
-            key = ", ".join(":" if isinstance(i, slice) else str(i) for i in row.key)
-            scores = f"{names.of(row.frame, row.variable)}[{key}]"
+            scores = f"{names.of(row.frame, row.variable)}{key_text(row.key)}"
             text = f"Every score in {scores} is -inf: the whole row is masked, so its {op_name(node)} is 0 / 0."
             return [Step(text, "masked row"), *steps, *self._selector(source)]
-        return [Step(f"{self._working(birth)} has no value.", "infinity"), *steps]
+        working = self._spelled(birth, node) if isinstance(node.op, Elemwise) else self._working(birth)
+        return [Step(f"{working}, which has no value.", "infinity"), *steps]
 
     def _selector(self, element: Element) -> list[Step]:
         if element.node is None or op_name(element.node) != "switch":
@@ -114,10 +118,24 @@ class Explanation:
             return f"a {op_name(node)} of both inf and -inf"
         return f"a {op_name(node)} with an infinite operand" if signs else f"a {op_name(node)}"
 
+    def _spelled(self, element: Element, node: Apply) -> str:
+        """The op on its operands' names, and then on their values: `a[1] / b[1] is 0 / 0`."""
+        working, written = self._working(element), shorten(source_of(node.origin.location))
+        labels = [label(operand, self._names) for operand in operands(element)]
+        if node.origin.gradient:
+            return working
+        if node.origin.rules and written and not node.op.scalar.symbol:  # type: ignore[attr-defined]
+            # A stable form stands in for what the user wrote.
+            return f"`{written}` is computed as {working}"
+        named = formula(node, labels)
+        if any(is_hidden(name) or name.startswith("`") for name in labels) or len(named) > 70:
+            named = f"`{written}`" if written and not node.origin.call else working
+        return working if named == working else f"{named} is {working}"
+
     def _elementwise(self, birth: Element, node: Apply, scalar: Scalar) -> list[Step]:
         given = operands(birth)
         values, result = [operand.value for operand in given], birth.value
-        said, x = f"{self._working(birth)} is {number(result)}", values[0]
+        said, x = f"{self._spelled(birth, node)} = {number(result)}", values[0]
         low, high = scalar.domain
         if kind_of(result) == "big":
             return self._overflow(birth, f"{said}, which is above {BIG:g}.")
@@ -129,25 +147,31 @@ class Explanation:
             step = Step(f"{said}: a negative number has no fractional power.", "domain", "0")
             return self._singular(birth, given[0], step, "low")
         if zero := next((given[i] for i in scalar.absorbs if values[i] == 0), None):
-            steps = self._singular(birth, zero, Step(f"{said}.", "zero divisor", self._names.of(zero.frame, zero.variable)))
+            steps = self._singular(
+                birth, zero, Step(f"{said}.", "zero divisor", self._names.of(zero.frame, zero.variable))
+            )
             if any(step.cause == "empty" for step in steps) and np.isnan(result) and not node.origin.gradient:
                 mean = node.origin.call if node.origin.call in ("mean", "var", "std") else ""
                 return [Step(f"The {mean} of an empty array is 0 / 0." if mean else f"{said}."), *steps[1:]]
-            if np.isnan(result) and not node.origin.gradient and scalar.symbol == "/" and given[0] != zero:
-                steps.append(Step(f"The numerator, {label(given[0], self._names)}, is 0 as well."))
+            if np.isnan(result) and not node.origin.gradient and scalar.symbol == "/":
+                told = [step.text for step in steps]
+                ends = [step for step in follow(given[0], "exact", self._names, True)[-1:] if step.text not in told]
+                # Where state starts at 0 above the line, an epsilon below it alone would keep the ratio at 0 for good.
+                is_state = any(step.subject in self._names.inputs[self._names.first_shared :] for step in ends)
+                cause = "zero over zero" if is_state else ""
+                steps += [
+                    Step(f"As for the numerator, {end.text}", cause, steps[0].subject) for end in ends if end.cause
+                ]
             return steps
         if np.isinf(result):
-            return self._overflow(birth, f"{self._working(birth)} {self._too_large(birth)}")
+            return self._overflow(birth, f"{self._spelled(birth, node)}, which {self._too_large(birth)}")
         return [Step(f"{said}: {scalar.name} is not defined there.", "undefined")]
 
     def _out_of_domain(self, node: Apply, scalar: Scalar, operand: Element, said: str) -> list[Step]:
         (low, high), x = scalar.domain, operand.value
         bound = low if x < low else high
         limits = f"at least {low:g}" if high == math.inf else f"at most {high:g}" if low == -math.inf else ""
-        function = scalar.name
-        if node.origin.rules and (written := source_of(node.origin.location)):
-            # A stable form stands in for what the user wrote, and its name would mean nothing to them.
-            function = f"`{shorten(written)}` (computed as {scalar.name})"
+        function = "it" if node.origin.rules else scalar.name
         text = f"{said}: {function} needs a value {f'of {limits}' if limits else f'from {low:g} to {high:g}'}."
         is_barely = bound != 0 and abs(x - bound) < 100 * np.finfo(node.out.dtype).eps
         if is_barely:
@@ -162,12 +186,15 @@ class Explanation:
         if birth is not None and birth.node is not None and birth.node.origin.gradient:
             first = self._in_forward_terms(birth, birth.node, first)
         truth = self._in_float64(operand)
-        is_sound = truth is not None and {"low": truth >= bound, "high": truth <= bound}.get(concern, truth != operand.value)
+        is_sound = truth is not None and {"low": truth >= bound, "high": truth <= bound}.get(
+            concern, truth != operand.value
+        )
         wide = self._wide() if is_sound else None
         if wide is None:
             return [first, *_abridged(follow(operand, concern, self._names))]
         self.is_rounding = True
-        gap = f"{label(operand, self._names)} is {number(operand.value)} only through rounding"
+        name = label(operand, self._names)
+        gap = f"{'That operand' if is_hidden(name) else name} is {number(operand.value)} only through rounding"
         verdict = Step(f"{gap}: in float64 it is {number(truth)}.")
         return [first, verdict, *_abridged(follow_error(operand, wide, self._names))]
 
@@ -185,25 +212,29 @@ class Explanation:
         subject = f"`{written}`" if written else "this line"
         family = [n for n in all_nodes(birth.frame.replay.graph) if n.origin.frames == node.origin.frames]
         scalars = [n.op.scalar for n in family if isinstance(n.op, Elemwise) and not n.origin.gradient]
-        text = f"The derivative of {subject} is {'infinite' if np.isinf(birth.value) else 'undefined'} here: {step.text}"
+        text = (
+            f"The derivative of {subject} is {'infinite' if np.isinf(birth.value) else 'undefined'} here: {step.text}"
+        )
         for scalar in scalars:
             if scalar.steep or (scalar.name == "pow" and op_name(node) == "pow"):
-                points = listing([f"{point:g}" for point in scalar.steep or [0]])
-                what = scalar.name if scalar.steep else "a power below 1"
-                text = f"The value of {subject} is finite, but {what} has an infinite slope at {points}"
-                return Step(f"{text}: its gradient {step.text.replace(' is ', ' = ').join(['is ', ''])}", "steep", scalar.name)
+                points = " or ".join(f"{point:g}" for point in scalar.steep or [0])
+                what = f"the {scalar.name}" if scalar.steep else "a power below 1"
+                text = (
+                    f"{subject} takes {what} of exactly {points}. The value is finite there, but the slope is infinite"
+                )
+                return Step(f"{text}: {step.text}", "steep", scalar.name)
         return Step(text, "singular gradient")
 
     def _too_large(self, birth: Element) -> str:
         dtype, truth = birth.variable.dtype, self._in_float64(birth)
-        limit = f"{dtype}, which ends at {np.finfo(dtype).max:.2g}"
+        limit = f"overflows {dtype} (limit {np.finfo(dtype).max:.2g})."
         is_cast = birth.node is not None and op_name(birth.node).startswith("cast")
-        return f"overflows {limit}." if truth is None or is_cast else f"is {number(truth)}, which overflows {limit}."
+        return limit if truth is None or is_cast else f"would be {number(truth)}, and {limit}"
 
     def _overflow(self, birth: Element, text: str) -> list[Step]:
         assert birth.node is not None
         if birth.node.origin.gradient:
-            text = f"In the gradient of this line, {text}"
+            text = f"In the gradient of this line, {text.replace(', which ', ' ', 1)}"
         # The birth's own step only repeats `text`, but it knows which operand to ask about.
         steps = follow(birth, "large", self._names)
         is_own = bool(steps) and steps[0].text.startswith(f"{label(birth, self._names)} is ")
@@ -215,7 +246,9 @@ class Explanation:
         if not sum(region.count() for region in near):
             steps = follow(birth, "exact", names)
             return [Step(f"The {op_name(node)} of no elements is {number(birth.value)}."), *steps]
-        problem = f"is {number(birth.value)}, above {BIG:g}." if kind_of(birth.value) == "big" else self._too_large(birth)
+        problem = (
+            f"is {number(birth.value)}, above {BIG:g}." if kind_of(birth.value) == "big" else self._too_large(birth)
+        )
         text = f"The {'product' if isinstance(node.op, MatMul) else op_name(node)} of {source} {problem}"
         text = f"In the gradient of this line, t{text[1:]}" if node.origin.gradient else text
         if isinstance(node.op, MatMul):
@@ -234,19 +267,25 @@ class Explanation:
         for element in reversed(fault.trail.path):
             if element.node is not None and op_name(element.node) == "mul" and not element.node.origin.gradient:
                 zeros = [operand for operand in operands(element) if operand.value == 0]
-                if zeros and not isinstance(copies(zeros[0])[-1].variable, Constant):
+                if zeros and element != fault.trail.birth and (element == turned or _is_mask(zeros[0])):
                     text = f"Multiplying by {label(zeros[0], self._names)}, which is 0, does not remove it"
                     steps.append(Step(f"{text}{where(element)}." if element != turned else "", "zero mask"))
                     break
         if fault.lost_at is not None and fault.lost is not None and fault.lost_at.node is not None:
             steps.append(self._loss(fault.lost_at, fault.lost_at.node, fault.lost))
+        if fault.masking is not None and fault.masking.node is not None:
+            site = fault.masking
+            working = self._working(site) if isinstance(site.node.op, Elemwise) else op_name(site.node)  # type: ignore[union-attr]
+            steps.append(Step(f"Some outputs hide this: {working} gave {number(site.value)}{where(site)}."))
         return steps
 
     def _loss(self, site: Element, node: Apply, lost: Element) -> Step:
         if np.isinf(lost.value) and site.variable.dtype.startswith("float"):
             truth = self._in_float64(site)
             should = "" if truth is None else f", where float64 gives {number(truth)}"
-            return Step(f"The Inf was then absorbed: {self._working(site)} gives {number(site.value)}{where(site)}{should}.")
+            return Step(
+                f"The Inf was then absorbed: {self._working(site)} gives {number(site.value)}{where(site)}{should}."
+            )
         what = KINDS[kind_of(lost.value)]
         if isinstance(node.op, Nested):
             return Step(f"The {what} then decided which way {op_name(node)} went{where(site)}.")
@@ -254,9 +293,16 @@ class Explanation:
         return Step(f"The {what} then decided a result: {working} gave {number(site.value)}{where(site)}.")
 
 
+def _is_mask(element: Element) -> bool:
+    """Whether the element's array holds only 0 and 1."""
+    array = element.frame.value(element.variable)
+    return not isinstance(element.variable, Constant) and blocks.find(array, lambda x: (x != 0) & (x != 1)) is None
+
+
 def _abridged(steps: list[Step]) -> list[Step]:
-    """Every step that names a cause, and the first and last of the others."""
+    """Every step that names a cause and a few of the others: the first, the last, and those about named variables."""
     plain = [position for position, step in enumerate(steps) if not step.cause]
-    dropped = set(plain[_MOST_PLAIN_STEPS // 2 : -_MOST_PLAIN_STEPS // 2])
+    ranked = sorted(plain[1:-1], key=lambda position: steps[position].text.startswith(("`", "the ", "a ")))
+    dropped = set(ranked[_MOST_PLAIN_STEPS - 2 :])
     kept = [step for position, step in enumerate(steps) if position not in dropped]
     return kept if len(kept) <= 6 else [*kept[:3], *kept[-3:]]

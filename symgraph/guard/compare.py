@@ -37,7 +37,9 @@ class _Jittered(Wide):
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         op, results = node.op, super().evaluate(node, values)
-        picks = getattr(getattr(op, "scalar", None), "selects", None) or (isinstance(op, Reduce) and op.kind in ("max", "min"))
+        picks = getattr(getattr(op, "scalar", None), "selects", None) or (
+            isinstance(op, Reduce) and op.kind in ("max", "min")
+        )
         if picks or getattr(op, "moves_data", False) or results[0].dtype.kind != "f":
             return results
         self.left_range |= bool(np.isinf(results[0]).any()) and all(np.isfinite(v).all() and v.all() for v in values)
@@ -81,12 +83,18 @@ class _Call:
         slacks = []
         for position, (variable, value) in enumerate(zip(graph.outputs, exact, strict=True)):
             with np.errstate(all="ignore"):
-                gaps = [np.abs(run[position].astype("float64") - value) for run in runs if run[position].shape == value.shape]
+                gaps = [
+                    np.abs(run[position].astype("float64") - value)
+                    for run in runs
+                    if run[position].shape == value.shape
+                ]
             spread = np.nan_to_num(np.max(gaps, axis=0), nan=0.0) if gaps else np.zeros(value.shape)
             if value.dtype.kind == "f" and value.size:
                 # Two runs can agree by luck, so no element is held to less than is usual in its array.
                 limits = np.finfo(variable.dtype)
-                spread = spread + np.median(spread) + float(limits.eps) * np.abs(np.nan_to_num(value)) + float(limits.tiny)
+                spread = (
+                    spread + np.median(spread) + float(limits.eps) * np.abs(np.nan_to_num(value)) + float(limits.tiny)
+                )
             slacks.append(_MARGIN * spread)
         return slacks, any(jitter.left_range for jitter in jitters)
 
@@ -104,13 +112,17 @@ class _Call:
         if all(np.array_equal(a, b, equal_nan=True) for a, b in zip(outputs, wanted, strict=True)):
             return
         slacks, _ = self._slack(self.final, self._run(self.final, Wide()))
-        slacks = [slack if slack.shape == w.shape else np.zeros(w.shape) for slack, w in zip(slacks, wanted, strict=True)]
+        slacks = [
+            slack if slack.shape == w.shape else np.zeros(w.shape) for slack, w in zip(slacks, wanted, strict=True)
+        ]
         if not (symptom := self._first_difference(outputs, wanted, slacks)):
             return
         culprit = ours.find_kernel(subject, reference, self.hosts, "guard")
         culprit = culprit or ours.find_op(subject, self.final, self.arguments, self.hosts)
         # With every kernel right, a tie or a kink may have turned the back end's own rounding into a visible step.
-        if culprit is None and not self._first_difference(outputs, self._run(self.final, Native(subject.target)), slacks):
+        if culprit is None and not self._first_difference(
+            outputs, self._run(self.final, Native(subject.target)), slacks
+        ):
             return
         raise self._error(f"departs from NumPy: {symptom}", culprit or ours.unreproduced(subject))
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from symgraph.graph import Graph
 from symgraph.graph.serial import from_data, to_data
-from symgraph.guard.journals import Reading
 from symgraph.guard.hosts import HostLog
+from symgraph.guard.journals import Reading
 from symgraph.guard.naming import Names
 from symgraph.guard.subject import GuardOptions
 
@@ -32,6 +32,7 @@ class BundleError(ValueError):
 @dataclass(frozen=True)
 class Evidence:
     function: str  # such as "function 'train'"
+    context: Sequence[tuple[str, int]]  # the files and lines of the callers of the code that compiled it
     call_number: int
     graph: Graph  # stabilised, with StandIns for its host steps
     with_epsilons: Graph | None  # the same under epsilon=auto, if that changes anything
@@ -60,6 +61,7 @@ def save(path: str | os.PathLike[str], evidence: Evidence, report: Mapping[str, 
         "format": FORMAT,
         "version": VERSION,
         "function": evidence.function,
+        "context": evidence.context,
         "call_number": evidence.call_number,
         "graph": stored_graph(evidence.graph),
         "with_epsilons": evidence.with_epsilons and stored_graph(evidence.with_epsilons),
@@ -127,6 +129,7 @@ def _read(bundle: zipfile.ZipFile) -> tuple[Evidence, dict[str, Any]]:
     given = zip(main.inputs, manifest["arguments"], manifest["input_names"], strict=True)
     evidence = Evidence(
         function=str(manifest["function"]),
+        context=[(str(filename), int(line)) for filename, line in manifest["context"]],
         call_number=int(manifest["call_number"]),
         graph=main,
         with_epsilons=manifest["with_epsilons"] and graph(manifest["with_epsilons"]),
@@ -136,6 +139,8 @@ def _read(bundle: zipfile.ZipFile) -> tuple[Evidence, dict[str, Any]]:
         names=Names(manifest["input_names"], int(manifest["first_shared"])),
         output_labels=[str(text) for text, _ in zip(manifest["output_labels"], main.outputs, strict=True)],
         updates={int(output): int(position) for output, position in manifest["updates"]},
-        histories={int(p): [Reading(str(f), int(c), float(m)) for f, c, m in rows] for p, rows in manifest["histories"]},
+        histories={
+            int(p): [Reading(str(f), int(c), float(m)) for f, c, m in rows] for p, rows in manifest["histories"]
+        },
     )
     return evidence, dict(manifest["report"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import string
 from collections import deque
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Variable
+from symgraph.graph import Apply, Constant, Location, Variable
 from symgraph.guard import blocks
 from symgraph.guard.advice import Trials, advise
 from symgraph.guard.causes import KINDS, Explanation, blamed
@@ -18,10 +19,10 @@ from symgraph.guard.evidence import Evidence
 from symgraph.guard.journals import summarize
 from symgraph.guard.naming import Names, listing, number, shorten
 from symgraph.guard.replay import Element, Frame
-from symgraph.guard.report import HERE, Report, Summary, shorten_row
+from symgraph.guard.report import HERE, Report, Summary, own_stack, shorten_row
 from symgraph.guard.sources import copied_from, operands, regions
 from symgraph.guard.tracing import Fault, kind_of
-from symgraph.guard.upstream import Step
+from symgraph.guard.upstream import Step, is_hidden
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import Movement
@@ -42,6 +43,7 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
     phase = "input" if position is not None else "gradient" if node and node.origin.gradient else "forward"
     history, has_grown = _history(evidence, position)
     boxes, arrows = _picture(fault, shown, evidence)
+    stack = own_stack((node.origin if node else birth.variable.origin).stack, evidence.context)
     headline = KINDS[kind] + (" that became NaN" if trail.turned is not None else "")
     return Report(
         kind=kind,
@@ -49,13 +51,13 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
         function=evidence.function,
         call_number=evidence.call_number,
         headline=headline if position is None else f"{KINDS[kind]} from {names.of_input(position)}",
-        stack=(node.origin if node else birth.variable.origin).stack,
+        stack=stack,
         variable=None if position is None else names.inputs[position],
         op=str(node.op) if node else None,
         index=_first_like(birth) if position is not None else shown.at,
         scan_steps=tuple(step for outer, step in shown.frame.path if isinstance(outer.op, Scan)),
         causes=tuple(dict.fromkeys(step.cause for step in steps if step.cause)),
-        why=[_sentence(step) for step in steps if step.text],
+        why=[_sentence(step, stack) for step in steps if step.text],
         inputs=summarize_inputs(shown, names),
         subgraph=subgraph(shown, names),
         reaches=_reaches(fault, evidence),
@@ -66,9 +68,10 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
     )
 
 
-def _sentence(step: Step) -> str:
-    """Starts with a capital, unless it starts with a name of the user's or a formula."""
-    return step.text[0].upper() + step.text[1:] if step.text.startswith(("the ", "a ")) else step.text
+def _sentence(step: Step, stack: Sequence[Location]) -> str:
+    """Starts with a capital, unless it starts with a name of the user's. The birth's file goes without saying."""
+    text = step.text.replace(f"({os.path.basename(stack[0].filename)}:", "(line ") if stack else step.text
+    return text[0].upper() + text[1:] if text.startswith(("the ", "a ")) else text
 
 
 def _first_like(element: Element) -> blocks.Index:
@@ -94,7 +97,12 @@ def _reaches(fault: Fault, evidence: Evidence) -> str:
     if fault.lost_at is not None:
         return f"{labels}, as numbers that look sound but cannot be trusted."
     spared = bool(evidence.updates) and evidence.updates.keys().isdisjoint(fault.reached)
-    return f"{labels}.{' All updates were finite.' * spared}"
+    text = f"{labels}.{' All updates were finite.' * spared}"
+    for position in fault.masked[:1]:
+        output = fault.replay.outputs[position]
+        looks = f"reads {number(output)}" if output.shape == () else "looks finite"
+        text += f" Also {shorten(evidence.output_labels[position], 60)}, though it {looks}."
+    return text
 
 
 def _history(evidence: Evidence, bad_input: int | None) -> tuple[list[str], bool]:
@@ -105,9 +113,14 @@ def _history(evidence: Evidence, bad_input: int | None) -> tuple[list[str], bool
         if math.isfinite(last.magnitude):
             return [f"The last guarded update of '{name}', {update}, wrote only finite values."], False
         first = next(reading for reading in readings if not math.isfinite(reading.magnitude))
-        return [f"'{name}' was given a bad value by call {first.call} of {first.function}, which was let through."], False
+        return [
+            f"'{name}' was given a bad value by call {first.call} of {first.function}, which was let through."
+        ], False
     if bad_input is not None and bad_input >= names.first_shared:
         return [f"No guarded function has updated '{names.inputs[bad_input]}'."], False
+    if not any(evidence.histories.values()):
+        is_training = not evidence.histories.keys().isdisjoint(evidence.updates.values())
+        return ["No earlier guarded update has been seen, so there is no trend to show."] * is_training, False
     return summarize([(names.inputs[p], readings) for p, readings in evidence.histories.items()], evidence.function)
 
 
@@ -132,12 +145,18 @@ def summarize_inputs(element: Element, names: Names) -> list[Summary]:
     if node is not None:
         pairs = list(zip(node.inputs, _telling_operands(element), strict=True))
     rows = [_summary(element.frame, variable, operand, names) for variable, operand in pairs]
+    is_division = node is not None and str(node.op) == "true_div"
+    for position, (facts, cells) in enumerate(rows):
+        if is_hidden(facts["name"]):
+            facts["name"] = cells[0] = ("numerator", "denominator")[position] if is_division else f"operand {position}"
     widths = [max(len(cells[column]) for _, cells in rows) for column in range(3)]
     padded = ["  ".join([*map(str.ljust, cells, widths), cells[3]]).rstrip() for _, cells in rows]
     return [Summary(**facts, text=shorten_row(text, 130)) for (facts, _), text in zip(rows, padded, strict=True)]
 
 
-def _summary(frame: Frame, variable: Variable, element: Element | None, names: Names) -> tuple[dict[str, Any], list[str]]:
+def _summary(
+    frame: Frame, variable: Variable, element: Element | None, names: Names
+) -> tuple[dict[str, Any], list[str]]:
     value, counts, ends = frame.value(variable), np.zeros(3, "int64"), []
     for _, block in blocks.blocks(value):
         counts += [np.count_nonzero(test) for test in (np.isnan(block), np.isinf(block), block == 0)]
@@ -196,7 +215,9 @@ def subgraph(root: Element, names: Names) -> str:
     return "\n".join(f"{text.ljust(width)}  {note}".rstrip() for text, note in lines)
 
 
-def _unwrapped(frame: Frame, variable: Variable, element: Element | None, names: Names) -> tuple[Variable, Element | None]:
+def _unwrapped(
+    frame: Frame, variable: Variable, element: Element | None, names: Names
+) -> tuple[Variable, Element | None]:
     """Leave out the views that only line up axes."""
     while variable not in frame.arguments and variable.owner and getattr(variable.owner.op, "is_relabelling", False):
         if names.short(frame, variable):
@@ -214,7 +235,9 @@ def _title(frame: Frame, variable: Variable, names: Names, tag: str = "") -> tup
     return f"{shorten(str(node.op), 28)}{tag}" + (f" '{name}'" if name else ""), line
 
 
-def _picture(fault: Fault, shown: Element, evidence: Evidence) -> tuple[list[tuple[str, str, str]], list[tuple[int, int]]]:
+def _picture(
+    fault: Fault, shown: Element, evidence: Evidence
+) -> tuple[list[tuple[str, str, str]], list[tuple[int, int]]]:
     """The bad value's path, what each step on it reads, and the ancestry of the birth."""
     path = [*filter(None, [fault.lost_at]), *fault.trail.path]
     on_path = {element.variable: element for element in path}

@@ -19,7 +19,7 @@ import numpy as np
 from symgraph.backends.interface import Array, Watched
 from symgraph.graph import SharedVariable, current_origin, is_float
 from symgraph.guard.journals import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
-from symgraph.guard.naming import shorten
+from symgraph.guard.naming import assigned_name, shorten
 from symgraph.guard.report import NanGuardError, NanGuardWarning, Report, wants_colour
 from symgraph.guard.subject import BIG, GuardOptions, Subject
 
@@ -36,9 +36,10 @@ class Guard:
         self.subject, self.options = subject, options
         self.report: Report | None = None
         self.skips = 0
-        place = current_origin().location
+        self._compiled = current_origin()
+        name, place = subject.name or assigned_name(self._compiled), self._compiled.location
         unnamed = f"the function compiled at {place}" if place else "an unnamed function"
-        self._function = unnamed if subject.name is None else f"function '{shorten(subject.name)}'"
+        self._function = f"function '{shorten(name)}'" if name else unnamed
         self._journal = Journal(self._function, options.history)
         self._remember = self._journal.entries.append
         self._updated = {
@@ -50,7 +51,7 @@ class Guard:
             record_of(variable).attach(self, self._journal, output)
         self._limit = BIG if options.big_is_error else math.inf
         self._next_review = dict.fromkeys(self._updated, RUNAWAY_SIZE)
-        self._pending: tuple[int, int, list[float]] | None = None
+        self._pending: tuple[int, int, Sequence[float]] | None = None
         self._call = self._last_skipped = self._skips_in_a_row = self._dumps = 0
         self._repeats: dict[object, int] = {}
 
@@ -64,18 +65,26 @@ class Guard:
         shared = [v for v in self.subject.graph.inputs if isinstance(v, SharedVariable) and is_float(v.dtype)]
         return {variable: record_of(variable).readings() for variable in shared}
 
-    def judge(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched, call_number: int) -> Report | None:
+    def passes(self, magnitudes: Sequence[float], largest_intermediate: float, call_number: int) -> bool:
+        """Whether a call that is not suspicious needs no closer look. It is then remembered."""
+        if sum(magnitudes, largest_intermediate) < RUNAWAY_SIZE:  # a NaN makes the comparison false
+            self._call, self.report = call_number, None
+            self._remember((perf_counter_ns(), call_number, magnitudes))
+            return True
+        return False
+
+    def judge(
+        self, arguments: Sequence[Array], outputs: list[Array], watched: Watched, call_number: int
+    ) -> Report | None:
         """The report on a call, or None if nothing bad mattered.
 
         To replay, it takes back the updates that were made in place, and puts copies of their results in `outputs`.
         """
-        self._call, self.report = call_number, None
         magnitudes = watched.magnitudes.tolist()
-        entry = (perf_counter_ns(), call_number, magnitudes)
-        # A NaN makes the sum NaN, and the comparison false.
-        if sum(magnitudes, watched.largest_intermediate) < RUNAWAY_SIZE and not watched.suspicious:
-            self._remember(entry)
+        if not watched.suspicious and self.passes(magnitudes, watched.largest_intermediate, call_number):
             return None
+        self._call, self.report = call_number, None
+        entry = (perf_counter_ns(), call_number, magnitudes)
         if watched.suspicious or not all(size < self._limit for size in (*magnitudes, watched.largest_intermediate)):
             self._take_back(arguments, outputs, watched)
             self.report = self._inquest.hold(arguments, outputs, watched, call_number)
@@ -90,7 +99,7 @@ class Guard:
     def _inquest(self) -> Inquest:
         from symgraph.guard.inquest import Inquest  # most programs never need it
 
-        return Inquest(self.subject, self.options, self._function)
+        return Inquest(self.subject, self.options, self._function, self._compiled)
 
     def _take_back(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched) -> None:
         if watched.undo is not None:
@@ -113,7 +122,7 @@ class Guard:
         found = growth(self._inquest.names.inputs[position], readings, self._function)
         if found is not None:
             # When one variable runs away the others follow, and one warning says it all.
-            for variable in self._updated.values():
+            for variable in self.history():
                 record_of(variable).has_warned = True
             _warn(f"In {self._function}, {found[1]} It is heading for an overflow. Is the learning rate too high?")
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from symgraph.graph import Apply, Graph, Nested, Primitive, Variable, evaluate_node
+from symgraph.graph import Apply, Graph, Nested, Primitive, Variable, all_nodes, evaluate_node
+from symgraph.ops.effects import PassThrough
 from symgraph.ops.scalar.arithmetic import identity
 
 Results = Sequence[np.ndarray]
@@ -28,16 +29,6 @@ class StandIn(Primitive):
 
     def __str__(self) -> str:
         return self.label
-
-
-def all_nodes(graph: Graph) -> Iterator[Apply]:
-    """The nodes of a graph and of those nested in it."""
-    graphs = [graph]
-    for current in graphs:
-        for node in current.nodes:
-            yield node
-            if isinstance(node.op, Nested):
-                graphs += node.op.graphs
 
 
 def is_host_step(node: Apply) -> bool:
@@ -78,14 +69,14 @@ class HostLog:
             return graph
         new: dict[Variable, Variable] = {}
         for node in graph.nodes:
-            op = node.op
+            op, inputs = node.op, [new.get(variable, variable) for variable in node.inputs]
             if isinstance(op, Nested):
                 op = op.with_graphs([self._replace(inner, claimed) for inner in op.graphs])
-            elif getattr(op, "moves_data", False) and is_host_step(node) and len(node.inputs) == len(node.outputs) == 1:
-                op = identity  # it only shows its input, as Print does
+            elif isinstance(op, PassThrough) and op.has_effects:
+                op, inputs = identity, inputs[:1]
             elif is_host_step(node):
                 op = StandIn(str(op), self._number(node, claimed), not isinstance(op, Primitive))
-            rebuilt = node.rebuilt([new.get(variable, variable) for variable in node.inputs], op)
+            rebuilt = node.rebuilt(inputs, op)
             new.update(zip(node.outputs, rebuilt.outputs, strict=True))
         return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs])
 

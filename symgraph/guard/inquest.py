@@ -10,16 +10,17 @@ import numpy as np
 
 from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Array, Executable, Watched
-from symgraph.graph import Apply, Graph, SharedVariable, is_float
+from symgraph.graph import Apply, Graph, Origin, SharedVariable, all_nodes, is_float
 from symgraph.guard import blocks, ours
 from symgraph.guard.arithmetic import Arithmetic, Native
 from symgraph.guard.causes import KINDS
 from symgraph.guard.evidence import Evidence
 from symgraph.guard.explaining import explain
+from symgraph.guard.hosts import HostLog
 from symgraph.guard.journals import history
-from symgraph.guard.hosts import HostLog, all_nodes
 from symgraph.guard.marks import Marking
 from symgraph.guard.naming import Names, assigned_name, input_name, listing, shorten
+from symgraph.guard.replay import Element
 from symgraph.guard.report import Report
 from symgraph.guard.subject import GuardOptions, Subject
 from symgraph.guard.tracing import Examination, Fault, kind_of
@@ -27,10 +28,14 @@ from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
 
+# An element, in terms that hold across rewrites: the user's stack, whether it is in the gradient, and its index.
+Place = tuple[object, bool, blocks.Index]
+
 
 class Inquest:
-    def __init__(self, subject: Subject, options: GuardOptions, function: str) -> None:
+    def __init__(self, subject: Subject, options: GuardOptions, function: str, compiled: Origin) -> None:
         self.subject, self.options, self.function = subject, options, function
+        self._context = [(place.filename, place.lineno) for place in compiled.stack[1:]]
         self._harmless_trips = 0
         self._harmless_sites: set[Apply] = set()
         self._checker: Executable | None = None
@@ -45,10 +50,7 @@ class Inquest:
                 return None
             return self._investigate(arguments, outputs, watched, call, bad)
         except Exception as error:
-            if isinstance(error, MemoryError):
-                problem = "The guard ran out of memory while replaying the call, so it cannot say where or why."
-            else:
-                problem = f"The guard could not replay the call ({type(error).__name__}: {shorten(str(error), 160)})."
+            problem = f"The guard {_problem(error)} while replaying the call, so it cannot say where or why."
         if not bad:
             problem += " A NaN or an Inf was lost in a finite result, and may have spoilt it."
         advice = ["Call the function on a smaller batch that shows the same fault."] * ("memory" in problem)
@@ -77,8 +79,15 @@ class Inquest:
             return None
         evidence = self._evidence(examination.replay.graph, arguments, hosts, call)
         report = None if fault is None else self._explained(fault, evidence, bad)
+        rewritten = None if fault is None else _rewritten_birth(fault)
         del examination, fault  # their arrays go before another replay starts
-        report = self._look_closer(evidence, bad) if report is None else self._check_rules(report, evidence)
+        if report is None:
+            report = self._look_closer(evidence, bad)
+        elif report.phase != "input" and any(node.origin.rules for node in all_nodes(evidence.graph)):
+            try:
+                report, evidence = self._as_written(report, evidence, rewritten)
+            except Exception:
+                pass  # the graph as written cannot be run or explained, so the first report stands
         return None if report is None else replace(report, evidence=_own_copy(evidence))
 
     def _examine(self, graph: Graph, evidence: Evidence, arithmetic: Arithmetic | None = None) -> Examination:
@@ -87,8 +96,8 @@ class Inquest:
     def _explained(self, fault: Fault, evidence: Evidence, bad: dict[int, str]) -> Report:
         try:
             return explain(fault, evidence)
-        except MemoryError:
-            birth = fault.trail.birth
+        except Exception as error:
+            birth, problem = fault.trail.birth, _problem(error)
         origin = birth.variable.origin if birth.node is None else birth.node.origin
         position = evidence.names.input_position(birth.frame, birth.variable)
         return replace(
@@ -96,21 +105,22 @@ class Inquest:
             phase="input" if position is not None else "gradient" if origin.gradient else "forward",
             variable=None if position is None else evidence.names.inputs[position],
             stack=origin.stack,
-            why=["The bad value was born here. The guard ran out of memory while finding out why."],
+            why=[f"The bad value was born here. The guard {problem} while finding out why."],
             causes=("unexplained",),
         )
 
-    def _check_rules(self, report: Report, evidence: Evidence) -> Report:
-        """A stability rule is to blame if the graph as written would have been fine."""
-        if report.phase == "input" or not any(node.origin.rules for node in all_nodes(evidence.graph)):
-            return report
-        try:
-            if not self._examine(self.subject.prepared.written, evidence).is_clean:
-                return report
+    def _as_written(self, report: Report, evidence: Evidence, rewritten: Place | None) -> tuple[Report, Evidence]:
+        """Replay without the stability rules. If that is clean they are to blame. If it fails at the same element,
+        it tells the story in the user's own ops, rather than in the stable form that took their place."""
+        written = self._examine(self.subject.prepared.written, evidence)
+        if written.is_clean:
             culprit = ours.find_rule(self.subject, lambda other: self._examine(other.stabilized, evidence).is_clean)
-        except Exception:  # the rules cannot be shown to be at fault, so the explanation stands
-            return report
-        return _blaming(report, "The formula as you wrote it is finite on this call.", culprit)
+            return _blaming(report, "The formula as you wrote it is finite on this call.", culprit), evidence
+        fault = None if rewritten is None else written.fault()
+        if fault is not None and rewritten in map(_place, fault.trail.path):
+            other = replace(evidence, graph=written.replay.graph)
+            return explain(fault, other), other
+        return report, evidence
 
     def _look_closer(self, evidence: Evidence, bad: dict[int, str]) -> Report | None:
         """NumPy's replay is clean and the call was not. Suspect the later rules, then kernels, then rounding."""
@@ -126,12 +136,16 @@ class Inquest:
             fault = self._examine(subject.prepared.final, evidence, Native(subject.target)).fault()
             if fault is not None:
                 report = self._explained(fault, evidence, bad)
-                note = f"This hangs on the last digit: NumPy rounds otherwise than the {subject.target} code, and escapes."
+                note = (
+                    f"This hangs on the last digit: NumPy rounds otherwise than the {subject.target} code, and escapes."
+                )
                 return replace(report, why=[*report.why, note])
             if not bad:
                 return None
         report = self._bare_report(bad, evidence.call_number)
-        return _blaming(report, "Replayed op by op on NumPy, this call is clean.", culprit or ours.unreproduced(subject))
+        return _blaming(
+            report, "Replayed op by op on NumPy, this call is clean.", culprit or ours.unreproduced(subject)
+        )
 
     def _learn(self, examination: Examination) -> None:
         """For a function that keeps tripping harmlessly, compile the test of whether the loss matters."""
@@ -143,7 +157,11 @@ class Inquest:
         self._harmless_sites |= examination.sites
         if self._harmless_trips >= _TRIPS_BEFORE_COMPILING and (is_news or self._checker is None):
             verdict = Marking(graph, self._harmless_sites, self.options, alarms=True).verdict
-            settings = replace(self.subject.settings, epsilon="off", excluding=(*self.subject.settings.excluding, "stabilize", "epsilon"))
+            settings = replace(
+                self.subject.settings,
+                epsilon="off",
+                excluding=(*self.subject.settings.excluding, "stabilize", "epsilon"),
+            )
             checker = prepare(Graph(graph.inputs, [verdict]), settings).final
             self._checker = make_executable(checker, Options(), self.subject.target)
 
@@ -177,6 +195,7 @@ class Inquest:
         floats = [(position, v) for position, v in enumerate(self.subject.graph.inputs) if is_float(v.dtype)]
         return Evidence(
             function=self.function,
+            context=self._context,
             call_number=call,
             graph=graph,
             with_epsilons=self._with_epsilons and hosts.stand_in(self._with_epsilons),
@@ -194,6 +213,22 @@ class Inquest:
         kind = next(iter(bad.values()), "nan")
         reaches = f"{listing([self._output_labels[position] for position in bad])}." if bad else ""
         return Report(kind, "forward", self.function, call, KINDS[kind], reaches=reaches)
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "ran out of memory"
+    return f"failed ({type(error).__name__}: {shorten(str(error), 160)})"
+
+
+def _rewritten_birth(fault: Fault) -> Place | None:
+    node = fault.trail.birth.node
+    return _place(fault.trail.birth) if node is not None and node.origin.rules else None
+
+
+def _place(element: Element) -> Place:
+    origin = Origin() if element.node is None else element.node.origin
+    return origin.frames, origin.gradient, element.at
 
 
 def _blaming(report: Report, finding: str, culprit: ours.Culprit) -> Report:

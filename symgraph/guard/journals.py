@@ -29,7 +29,7 @@ class Journal:
 
     def __init__(self, function: str, length: int) -> None:
         self.function = function
-        self.entries: deque[tuple[int, int, list[float]]] = deque(maxlen=length)
+        self.entries: deque[tuple[int, int, Sequence[float]]] = deque(maxlen=length)
 
 
 class Record:
@@ -120,7 +120,10 @@ def growth(name: str, readings: Sequence[Reading], function: str) -> tuple[float
         if 0.5 * early <= late <= 2 * early:
             unit = "call" if len({reading.function for reading in climb}) == 1 else "update"
             rate = math.exp(_pace([reading.magnitude for reading in climb]))
-            return factor, f"'{name}' has grown about {rate:.{2 if rate > 2 else 3}g} times per {unit} since {since}, {span}."
+            return (
+                factor,
+                f"'{name}' has grown about {rate:.{2 if rate > 2 else 3}g} times per {unit} since {since}, {span}.",
+            )
     return factor, f"'{name}' has grown {span} between {since} and {_call(last, function)}."
 
 
@@ -131,7 +134,9 @@ def _call(reading: Reading, function: str) -> str:
 def summarize(histories: Iterable[tuple[str, Sequence[Reading]]], function: str) -> tuple[list[str], bool]:
     """Sentences on the shared variables that a call reads, and whether any of them has run up to a large size."""
     histories = list(histories)
-    grown = [(found, readings[-1].magnitude) for name, readings in histories if (found := growth(name, readings, function))]
+    grown = [
+        (found, readings[-1].magnitude) for name, readings in histories if (found := growth(name, readings, function))
+    ]
     if grown:
         grown.sort(key=lambda item: -item[1])
         others = [f"{len(grown) - 2} more grew over tenfold."] if len(grown) > 2 else []

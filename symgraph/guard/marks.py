@@ -20,6 +20,7 @@ from symgraph.guard.subject import GuardOptions
 from symgraph.ops.assembly import Concatenate
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import constant, like
+from symgraph.ops.effects import PassThrough
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put, Take
 from symgraph.ops.normalizers import Normalizer
@@ -230,6 +231,8 @@ def _propagate(node: Apply, given: Sequence[Mark]) -> Mark:
         return _propagate_elementwise(op.scalar.name, inputs, given)
     if isinstance(op, ShapeReader):
         return None
+    if isinstance(op, PassThrough):
+        return given[0]
     if isinstance(op, Reduce | ArgReduce | Normalizer):
         axes = (op.axis,) if isinstance(op, ArgReduce) else op.axes
         mark: Any = _anywhere(given[0], axes)

@@ -15,6 +15,7 @@ from symgraph.guard.sources import state_number
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.products import MatMul
 
+GRADIENT_TERM = "a gradient term"
 _LONGEST_NAME = 48
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 
@@ -42,6 +43,10 @@ def shorten(text: str, width: int = _LONGEST_NAME) -> str:
 def listing(items: Sequence[str], most: int = 3) -> str:
     shown = [*items[:most], f"{len(items) - most} more"] if len(items) > most else list(items)
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def key_text(key: Sequence[int | slice]) -> str:
+    return f"[{', '.join(':' if isinstance(entry, slice) else str(entry) for entry in key)}]"
 
 
 def op_name(node: Apply) -> str:
@@ -126,10 +131,13 @@ class Names:
             return shorten(_name_at_use(frame.graph, variable) or variable.name or self._outer_name(frame, variable))
         node = variable.owner
         if variable.name or node is None:
-            return shorten(variable.name or "")
-        if not node.origin.gradient and _ends_expression(frame.graph, node) and len(node.outputs) == 1:
-            return assigned_name(node.origin)
-        return ""
+            is_array = node is None and variable.ndim > 0
+            return shorten(variable.name or (_name_at_use(frame.graph, variable) if is_array else ""))
+        if node.origin.gradient:
+            return _name_at_use(frame.graph, variable)
+        if _ends_expression(frame.graph, node) and len(node.outputs) == 1:
+            return assigned_name(node.origin) or _name_at_use(frame.graph, variable)
+        return _name_at_use(frame.graph, variable) if len(node.outputs) > 1 else ""
 
     def _outer_name(self, frame: Frame, variable: Variable) -> str:
         if frame.parent is None or state_number(frame, variable) is not None:
@@ -143,7 +151,9 @@ class Names:
             if node is None and isinstance(variable, Constant):
                 return number(variable.data.flat[0]) if variable.data.size == 1 else "a constant array"
             if node is None:
-                return "the scan's state" if state_number(frame, variable) is not None else "an input of the inner graph"
+                return (
+                    "the scan's state" if state_number(frame, variable) is not None else "an input of the inner graph"
+                )
             if not _is_plumbing(frame.graph, node):
                 return self._describe(frame.graph, node)
             variable = node.inputs[0]
@@ -153,7 +163,7 @@ class Names:
         text = shorten(source_of(node.origin.location))
         expression = f"`{text}`" if text else f"the expression at {node.origin.location or 'an unknown line'}"
         if node.origin.gradient:
-            return f"a term in the gradient of {expression}"
+            return GRADIENT_TERM
         if text and _ends_expression(graph, node):
             return expression
         return f"the {_NOUNS.get(op_name(node), op_name(node))} in {expression}"
@@ -171,10 +181,17 @@ class Names:
         name = self.of(frame, variable)
         if not at or (isinstance(variable, Constant) and variable.data.size == 1):
             return name
-        return f"{name}{' at ' if ' ' in name else ''}[{', '.join(map(str, at))}]"
+        return f"{name}{' at ' if ' ' in name else ''}{key_text(at)}"
 
 
-_NOUNS = {"shape": "length", "true_div": "quotient", "mul": "product", "add": "sum", "sub": "difference", "sqr": "square"}
+_NOUNS = {
+    "shape": "length",
+    "true_div": "quotient",
+    "mul": "product",
+    "add": "sum",
+    "sub": "difference",
+    "sqr": "square",
+}
 
 
 def _ends_expression(graph: Graph, node: Apply) -> bool:
@@ -188,7 +205,8 @@ def _ends_expression(graph: Graph, node: Apply) -> bool:
 
 
 def _is_plumbing(graph: Graph, node: Apply) -> bool:
-    return getattr(node.op, "is_relabelling", False) and not _ends_expression(graph, node)
+    is_neutral = getattr(node.op, "is_relabelling", False) or op_name(node).startswith("cast_float")
+    return is_neutral and not _ends_expression(graph, node)
 
 
 def formula(node: Apply, operands: Sequence[str]) -> str:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from symgraph.backends import Options, make_executable
-from symgraph.graph import Apply, Constant, Graph, Nested, Origin, evaluate_node
+from symgraph.graph import Apply, Constant, Graph, Nested, Origin, all_nodes, evaluate_node
 from symgraph.guard.arithmetic import Native
 from symgraph.guard.blocks import Index, Value
-from symgraph.guard.hosts import HostLog, StandIn, all_nodes
+from symgraph.guard.hosts import HostLog, StandIn
 from symgraph.guard.naming import listing, number, op_name
 from symgraph.guard.replay import Frame, Replay
 from symgraph.guard.subject import Subject
@@ -121,9 +121,7 @@ def _fused_culprit(name: str, nodes: Sequence[Apply], found: Difference, subject
     return Culprit("kernel", text, "Turn fusion off with optimizer_excluding=fusion.", nodes[-1].origin)
 
 
-def find_op(
-    subject: Subject, graph: Graph, arguments: Sequence[np.ndarray], hosts: HostLog
-) -> Culprit | None:
+def find_op(subject: Subject, graph: Graph, arguments: Sequence[np.ndarray], hosts: HostLog) -> Culprit | None:
     """Replay on the back end, op by op, and name the first op whose result NumPy would not have given."""
     culprits: list[Culprit] = []
 

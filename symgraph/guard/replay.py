@@ -113,7 +113,9 @@ class Frame:
     def _known(self, variable: Variable) -> Value:
         if variable in self.arguments:
             return self.arguments[variable]
-        return self.replay.arithmetic.constant(variable) if isinstance(variable, Constant) else self._store.get(variable)
+        return (
+            self.replay.arithmetic.constant(variable) if isinstance(variable, Constant) else self._store.get(variable)
+        )
 
     def value(self, variable: Variable) -> Value:
         value = self._known(variable) if variable in self else self.compute([variable])[0]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TextIO
 
@@ -13,7 +14,7 @@ from symgraph.graph import Location
 from symgraph.guard import evidence as bundles
 from symgraph.guard.naming import shorten
 
-WIDTH = 110
+WIDTH = 118
 _MARGIN = 9
 # The most lines for each section. With the headline and the source they come to 50.
 _ROOM = {"Why": 13, "Inputs": 4, "Subgraph": 10, "Reaches": 2, "History": 4, "Try": 6}
@@ -134,7 +135,9 @@ class Report:
         steps = "".join(f", scan step {step}" for step in self.scan_steps)
         lines = [f"  {lead}{_place(place)}{steps}", *_underlined(place)]
         callers = _callers(self.stack)
-        return lines + [shorten_row(f"  called from {_place(caller)}: {shorten(caller.text, WIDTH)}") for caller in callers]
+        return lines + [
+            shorten_row(f"  called from {_place(caller)}: {shorten(caller.text, WIDTH)}") for caller in callers
+        ]
 
     def sections(self) -> dict[str, list[str]]:
         found = {
@@ -183,6 +186,14 @@ def _is_installed(location: Location) -> bool:
     return "-packages" + os.sep in location.filename or location.filename.startswith(prefixes)
 
 
+def own_stack(stack: Sequence[Location], context: Collection[tuple[str, int]]) -> list[Location]:
+    """`stack` without the outer frames that were also open when the function was compiled: they tell nothing."""
+    for position, place in enumerate(stack):
+        if (place.filename, place.lineno) in context and not all(map(_is_installed, stack[:position])):
+            return list(stack[:position])
+    return list(stack)
+
+
 def _callers(stack: Sequence[Location]) -> list[Location]:
     """The nearest callers. Frames of libraries are left out, but for the one that the user's code called."""
     own = [position for position, place in enumerate(stack) if position and not _is_installed(place)]
@@ -212,7 +223,13 @@ def _cut(rows: list[str], room: int) -> list[str]:
 def _wrapped(sentences: Sequence[str], room: int) -> list[str]:
     """Each sentence on lines of its own. If they do not fit, the middle ones go."""
     options: dict[str, Any] = {"subsequent_indent": "  ", "max_lines": min(room, 3), "break_on_hyphens": False}
-    groups = [textwrap.wrap(shorten(text, 1000), WIDTH - _MARGIN, **options) for text in sentences if text]
+    # An index, a shape or a line number stays in one piece.
+    texts = [
+        re.sub(r"\[[\d:, ]+\]|\([\d, ]+\)|\(line \d+", lambda m: m[0].replace(" ", "\0"), shorten(s, 1000))
+        for s in sentences
+        if s
+    ]
+    groups = [[line.replace("\0", " ") for line in textwrap.wrap(text, WIDTH - _MARGIN, **options)] for text in texts]
     while sum(map(len, groups)) > room:
         del groups[len(groups) // 2 if len(groups) > 2 else -1]
     return [line for group in groups for line in group]

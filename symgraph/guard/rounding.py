@@ -6,7 +6,7 @@ import numpy as np
 
 from symgraph.guard.naming import Names, formula, number, op_name, where
 from symgraph.guard.replay import Element, Replay
-from symgraph.guard.sources import copies, operands, regions
+from symgraph.guard.sources import chosen_operands, copies, operands, regions
 from symgraph.guard.upstream import Step, follow, label, rounded_constant
 from symgraph.ops.elemwise import Elemwise
 
@@ -16,7 +16,7 @@ _MOST_STEPS = 2000
 def follow_error(element: Element, wide: Replay, names: Names) -> list[Step]:
     """Go to the operand whose own error accounts for most of the result's, until an op's own rounding does."""
     steps: list[Step] = []
-    for _ in range(_MOST_STEPS):
+    for turn in range(_MOST_STEPS):
         name, element = label(element, names), copies(element)[-1]
         node = element.node
         if node is None:
@@ -29,9 +29,14 @@ def follow_error(element: Element, wide: Replay, names: Names) -> list[Step]:
             values = [operand.value for operand in operands(element)]
             if abs(element.value) < 1e-3 * abs(float(values[0])):
                 working = formula(node, [number(value, exact=True) for value in values])
-                truth = number(element.within(wide).value)
-                text = f"{name} is {working} = {number(element.value)}{where(element)}, and should be {truth}"
+                text = f"{name if turn else 'It'} is {working} = {number(element.value)}{where(element)}"
+                text += f", and should be {number(element.within(wide).value)}" if turn else ""
                 steps = [Step(f"{text}: nearly equal numbers cancel, which leaves only their error.", "cancellation")]
+        if chosen_operands(element) and rounded_constant(culprit):
+            working = formula(node, [number(operand.value) for operand in operands(element)])
+            steps.append(
+                Step(f"{name} is {working} = {number(element.value)}{where(element)}: the bound lets it through.")
+            )
         element = culprit
     return steps
 
@@ -47,7 +52,9 @@ def _worst_operand(element: Element, wide: Replay) -> Element | None:
         return float(wide.arithmetic.evaluate(node, values)[0])
 
     own = abs(float(element.value) - result(narrow))
-    shares = np.nan_to_num([abs(result([*true[:i], narrow[i], *true[i + 1 :]]) - result(true)) for i in range(len(given))])
+    shares = np.nan_to_num(
+        [abs(result([*true[:i], narrow[i], *true[i + 1 :]]) - result(true)) for i in range(len(given))]
+    )
     return given[int(shares.argmax())] if shares.max() > own else None
 
 

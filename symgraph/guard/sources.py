@@ -12,6 +12,7 @@ from symgraph.guard import blocks
 from symgraph.guard.blocks import Index, Key, stretched, whole
 from symgraph.guard.replay import Element, Frame
 from symgraph.ops.assembly import Concatenate
+from symgraph.ops.effects import PassThrough
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put, Take, selection_shape
 from symgraph.ops.normalizers import Normalizer
@@ -78,8 +79,8 @@ def copied_from(element: Element) -> Element | None:
             return Element(frame, node.inputs[0], at)
         if op.mode == "set":
             return Element(frame, node.inputs[1], written[-1])
-    if isinstance(op, Elemwise) and op.scalar.name == "identity":
-        return operands(element)[0]
+    if isinstance(op, PassThrough) or (isinstance(op, Elemwise) and op.scalar.name == "identity"):
+        return Element(frame, node.inputs[0], at)
     return None
 
 

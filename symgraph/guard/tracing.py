@@ -50,6 +50,9 @@ class Fault:
     lost_at: Element | None = None
     # The element that went into `lost_at`.
     lost: Element | None = None
+    # Beside outputs that are bad, some may look finite only because this result lost a bad value.
+    masking: Element | None = None
+    masked: Sequence[int] = ()
 
 
 def kind_of(value: float) -> str:
@@ -102,7 +105,7 @@ class Examination:
             needs_gradient = _downstream_of_gradients(replay.graph)
             position = min(self._bad, key=lambda position: replay.graph.outputs[position] in needs_gradient)
             start = Element(replay.root, replay.graph.outputs[position], self._bad[position])
-            return Fault(replay, trace(start, self._options), list(self._bad))
+            return self._with_masking(Fault(replay, trace(start, self._options), list(self._bad)))
         if self.sites and (spoilt := self._spoilt()) is not None:
             marking, replay, reached = spoilt
             position, at = next(iter(reached.items()))
@@ -111,6 +114,16 @@ class Examination:
         if self._first_bad is not None:
             return Fault(replay, trace(self._first_bad, self._options), [])
         return None
+
+    def _with_masking(self, fault: Fault) -> Fault:
+        is_worthwhile = len(self._bad) < len(self.replay.outputs) and self.replay.largest_size < blocks.LARGE
+        if is_worthwhile and any(not site.origin.gradient for site in self.sites) and (spoilt := self._spoilt()):
+            marking, replay, reached = spoilt
+            fault.masked = [position for position in reached if position not in self._bad]
+            for position in fault.masked[:1]:
+                start = Element(replay.root, marking.outputs[position], reached[position])
+                fault.masking, _ = _find_site(start, marking, self._options)
+        return fault
 
     def _spoilt(self) -> tuple[Marking, Replay, dict[int, blocks.Index]] | None:
         graph = self.replay.graph
@@ -186,7 +199,9 @@ def is_written_infinity(element: Element) -> bool:
 
 
 def _overflowed(element: Element) -> bool:
-    return element.node is not None and all(region.count(lambda x: x == 0) < region.count() for region in regions(element))
+    return element.node is not None and all(
+        region.count(lambda x: x == 0) < region.count() for region in regions(element)
+    )
 
 
 def _follow(element: Element) -> Trail:

@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Constant, Variable
 from symgraph.guard.blocks import whole
-from symgraph.guard.naming import Names, formula, listing, number, op_name, where
+from symgraph.guard.naming import GRADIENT_TERM, Names, formula, key_text, listing, number, op_name, where
 from symgraph.guard.replay import Element, Frame
 from symgraph.guard.sources import Region, chosen_operands, copied_from, copies, operands, regions, state_number
 from symgraph.ops.elemwise import Elemwise
@@ -36,24 +36,35 @@ class Step:
     subject: str = ""
     next: Element | None = None
     concern: Concern = "exact"
+    also: Element | None = None  # a second operand that had to be 0 too
 
 
-def follow(element: Element, concern: Concern, names: Names) -> list[Step]:
+def follow(element: Element, concern: Concern, names: Names, is_aside: bool = False) -> list[Step]:
     steps: list[Step] = []
+    aside: list[Step] = []
     for _ in range(_MOST_STEPS):
         step = (concern in ("large", "small") and _growth(element, names)) or _Inquiry(element, concern, names).step()
         if step.text:
             steps.append(step)
+        if step.also is not None and not aside and not is_aside:
+            aside = [s for s in follow(step.also, "exact", names, True) if s.cause][-1:]
         if step.next is None:
             break
         element, concern = step.next, step.concern
-    return steps
+    return steps + [step for step in aside if step.text not in [earlier.text for earlier in steps]]
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a name describes an intermediate result that the user never wrote."""
+    return name.startswith(GRADIENT_TERM) or (name.startswith("the ") and " in " in name)
 
 
 def label(element: Element, names: Names) -> str:
     """The first name that the user gave to this element or to one that it copies."""
     chain = copies(element)
-    return names.element(next((copy for copy in chain if names.short(copy.frame, copy.variable)), chain[-1]))
+    named = [copy for copy in chain if names.short(copy.frame, copy.variable)]
+    labels = [names.element(copy) for copy in named[:1] or reversed(chain)]
+    return next((text for text in labels if not is_hidden(text)), labels[0])
 
 
 def given_as(element: Element, names: Names) -> str:
@@ -122,7 +133,9 @@ def explain_empty(frame: Frame, variable: Variable, names: Names) -> Step:
     while True:
         if (position := names.input_position(frame, variable)) is not None:
             given = f"{names.of_input(position)} has shape {frame.shape(variable)}"
-            return Step(f"{given}." if variable is start else f"{text} because {given}.", "empty", names.inputs[position])
+            return Step(
+                f"{given}." if variable is start else f"{text} because {given}.", "empty", repr(names.inputs[position])
+            )
         if variable in frame.arguments and frame.parent is not None:
             frame, variable = frame.parent, frame.path[-1][0].inputs[1 + frame.graph.inputs.index(variable)]
             continue
@@ -140,7 +153,9 @@ def explain_empty(frame: Frame, variable: Variable, names: Names) -> Step:
     if op_name(node) == "nonzero":
         return Step(f"{text} because no element of {source} is true{line}.", "empty", "the selection")
     link = ": it" if variable is start else f" because {subject}"
-    return Step(f"{text}{link} takes nothing from {source}, of shape {frame.shape(node.inputs[0])}{line}.", "empty", subject)
+    return Step(
+        f"{text}{link} takes nothing from {source}, of shape {frame.shape(node.inputs[0])}{line}.", "empty", subject
+    )
 
 
 def _measured_empties(frame: Frame, node: Apply) -> list[Variable]:
@@ -180,13 +195,18 @@ class _Inquiry:
         position = self.names.input_position(self.element.frame, self.element.variable)
         if position is None:
             return rounded_constant(self.element) or Step("")
-        at = f" at [{', '.join(map(str, self.element.at))}]" if self.element.at else ""
-        text = f"{self.names.of_input(position)} is {number(self.value)}{at}"
-        everything = Region(self.element.frame, self.element.variable, whole(self.element.frame.shape(self.element.variable)))
-        if self.value == 0 and everything.count() > 1 and not everything.count(np.asarray):
-            text = f"{self.names.of_input(position)} is all zeros"
+        frame, variable, at = self.element
+        text = f"{self.names.of_input(position)} is {number(self.value)}{f' at {key_text(at)}' if at else ''}"
+        # The largest part around the element that is all zeros: everything, or its last axes.
+        for kept in range(len(at) if self.value == 0 else 0):
+            part = Region(frame, variable, (*at[:kept], *whole(at[kept:])))
+            if part.first(np.asarray) is None and part.count() > 1:
+                text = f"{self.names.of_input(position)} is all zeros{f' in {key_text(part.key)}' if kept else ''}"
+                break
         is_data = position < self.names.first_shared
-        cause = ("large data" if is_data else "large state") if self.concern == "large" and abs(self.value) > 1e3 else ""
+        cause = (
+            ("large data" if is_data else "large state") if self.concern == "large" and abs(self.value) > 1e3 else ""
+        )
         return Step(f"{text}.", cause or "given", self.names.inputs[position])
 
     def _elementwise(self, node: Apply, op: Elemwise) -> Step:
@@ -207,19 +227,43 @@ class _Inquiry:
                 return Step(f"{self.name} is {number(self.value)}, which a switch chose{self.line}.", "switch")
             return Step(f"{said}: it is at its bound.", "bound", self.name)
         if is_sum and len(variable) == 2 and self.value == 0 and values[0] != 0:
-            a, b = (label(operand, self.names) for operand in given)
-            relation = "are equal" if op.scalar.name == "sub" else "cancel"
-            return Step(f"{said}: {a} and {b} {relation}.", "equal", self.name)
+            return self._no_spread(*given) or self._cancellation(op, given, said)
         onward, concern = self._suspects(op, given, variable)
         # Steps that the user did not write, or that change nothing, are passed over.
-        is_hidden = self.name.startswith(("a term in", "the ")) and (self.value == 0 or len(variable) < 2)
-        if onward and (is_hidden or (len(values) == 1 and values[0] == self.value and "cast" in op.scalar.name)):
-            return Step("", next=onward[0], concern=concern)
+        is_minor = (is_hidden(self.name) and (self.value == 0 or len(variable) < 2)) or "cast" in op.scalar.name
+        is_minor |= self.name.startswith(GRADIENT_TERM) and bool(onward) and onward[0].value == self.value
+        is_minor |= self.name.startswith("`") and len(variable) == 1 and variable[0].value == self.value
+        also = onward[1] if self.value == 0 and len(onward) > 1 and op.scalar.name != "mul" else None
+        if onward and is_minor:
+            return Step("", next=onward[0], concern=concern, also=also)
         aside = [operand for operand in variable if operand not in onward[:1]]
         known = [(given_as(operand, self.names) or label(operand, self.names), operand.value) for operand in aside]
-        notes = [f"{name} is {number(value)}" for name, value in known if " " not in name.partition("[")[0]]
+        notes = [
+            f"{name} is {number(value)}" for name, value in known if " " not in name.partition("[")[0] and not also
+        ]
         text = f"{said}, where {listing(notes)}." if notes else f"{said}."
-        return Step(text, next=onward[0] if onward else None, concern=concern)
+        return Step(text, next=onward[0] if onward else None, concern=concern, also=also)
+
+    def _cancellation(self, op: Elemwise, given: list[Element], said: str) -> Step:
+        a, b = (label(operand, self.names) for operand in given)
+        relation = "are equal" if op.scalar.name == "sub" else "cancel"
+        sources = [given_as(operand, self.names) for operand in given]
+        copied = f" They are {listing(sources)}." if all(sources) and sources != [a, b] else ""
+        lead = "" if is_hidden(self.name) else f"{said}: "
+        return Step(f"{lead}{a} and {b} {relation}.{copied}", "equal", self.name)
+
+    def _no_spread(self, element: Element, centre: Element) -> Step | None:
+        """For an element less a value that is broadcast over many, such as their mean: whether they are all equal."""
+        shape, centre_shape = (x.frame.shape(x.variable) for x in (element, centre))
+        lengths = centre_shape or (1,) * len(shape)
+        key = tuple(slice(None) if n == 1 else i for i, n in zip(element.at, lengths, strict=False))
+        line = Region(element.frame, element.variable, key)
+        if not shape or line.count() < 2 or line.count(lambda x: x != element.value):
+            return None
+        name = f"{self.names.of(element.frame, element.variable)}{key_text(key)}"
+        return Step(
+            f"{name} has no spread: all {line.count()} elements are {number(element.value)}.", "equal", self.name
+        )
 
     def _rounding(self, node: Apply, op: Elemwise, given: list[Element], said: str) -> Step | None:
         """Underflow, saturation or a lost small term, as far as one op shows them."""
@@ -237,7 +281,9 @@ class _Inquiry:
         largest = max(given, key=lambda operand: abs(operand.value))
         if self.value == 0 and all(values) and _underflows(op, node, values):
             smallest = min(given, key=lambda operand: abs(operand.value))
-            onward, concern = (largest, "large") if abs(largest.value) * abs(smallest.value) > 1 else (smallest, "small")
+            onward, concern = (
+                (largest, "large") if abs(largest.value) * abs(smallest.value) > 1 else (smallest, "small")
+            )
             return Step(f"{said}: the true value is too small for {dtype}.", "underflow", self.name, onward, concern)
         if scalar.monotone in ("increasing", "decreasing") and scalar.derivative and not scalar.selects:
             if self.value in scalar.image and abs(values[0]) > 1:
@@ -257,12 +303,14 @@ class _Inquiry:
                 size = math.log(abs(operand.value)) if operand.value else 0.0
                 return sign * (-size if operand in divisors else size)
 
-            ranked = sorted(variable, key=lambda operand: -abs(operand.value) if name in ("add", "sub") else -push(operand))
+            ranked = sorted(
+                variable, key=lambda operand: -abs(operand.value) if name in ("add", "sub") else -push(operand)
+            )
             if ranked and (len(ranked) == 1 or push(ranked[0]) > 0):
                 return ranked, "large" if abs(ranked[0].value) >= 1 else "small"
             return [], concern
         if self.value == 0 and (zeros := [operand for operand in variable if operand.value == 0]):
-            return sorted(zeros, key=lambda operand: operand.node is None), "exact"
+            return zeros, "exact"
         if concern == "low" and self.value < 0 and name in ("add", "sub", "mul", "true_div"):
             negative = [x for x in variable if x.value < 0 and not (name == "sub" and x == given[1])]
             if negative or len(variable) > 1:
@@ -294,9 +342,14 @@ class _Inquiry:
         if self.value == 0 and not any(region.count(np.asarray) for region in near):
             is_flag = source.dtype == "bool"
             text = f"{said}, which are all {'false' if is_flag else '0'}." if size > 1 else ""
+            if text and is_hidden(self.name):
+                terms = "" if is_hidden(self.names.of(frame, source)) else f" of {self.names.of(frame, source)}"
+                text = f"It comes from a {kind} of {size} elements{terms}, which are all 0."
             return Step(text if isinstance(node.op, Reduce) else "", next=top)
         if self.value == 0 and "prod" in kind and top.value != 0:
-            return Step(f"{said}: none is 0, but their product is too small for {source.dtype}.", "underflow", self.name)
+            return Step(
+                f"{said}: none is 0, but their product is too small for {source.dtype}.", "underflow", self.name
+            )
         if self.value == 0 and "sum" in kind:
             return Step(f"{said}, which cancel.", "equal", self.name)
         is_telling = self.concern in ("large", "low") or top.value == self.value == 0
@@ -312,9 +365,24 @@ class _Inquiry:
             return Step(f"{said}. {describe_term(factors, self.names)}", next=factors[0], concern="large")
         for side, line in zip(sides, ("row", "column"), strict=True):
             if not side.count(np.asarray):
-                text = f"{said}: the {line} of {self.names.of(side.frame, side.variable)} that makes it is all zeros."
+                if text := self._zero_line(side):
+                    return Step(text, "zeros")
+                text = f"{said}, since the {line} of {self.names.of(side.frame, side.variable)} behind it is all zeros."
                 return Step(text, next=side.first(np.ones_like))
         return Step(f"{said}, a product of {listing([self.names.of(side.frame, side.variable) for side in sides])}.")
+
+    def _zero_line(self, side: Region) -> str:
+        """The sentence for a row or column of zeros that is one of an input's."""
+        last = side.count() - 1
+        ends = [tuple(k if isinstance(i, slice) else i for i in side.key) for k in (0, last)]
+        start, end = (copies(Element(side.frame, side.variable, at))[-1] for at in ends)
+        position = self.names.input_position(start.frame, start.variable)
+        if position is None or end.variable is not start.variable:
+            return ""
+        key = tuple(i if i == j else slice(None) for i, j in zip(start.at, end.at, strict=True))
+        if Region(start.frame, start.variable, key).count(np.asarray):
+            return ""
+        return f"{self.name} is 0{self.line}, since {self.names.inputs[position]}{key_text(key)} is all zeros."
 
     def _softmax(self, node: Apply) -> Step:
         own = Element(self.element.frame, node.inputs[0], self.element.at)
@@ -338,7 +406,9 @@ def largest_term(element: Element) -> list[Element]:
 
 
 def describe_term(factors: list[Element], names: Names) -> str:
-    terms, values = (" * ".join(parts) for parts in zip(*((label(f, names), number(f.value)) for f in factors), strict=True))
+    terms, values = (
+        " * ".join(parts) for parts in zip(*((label(f, names), number(f.value)) for f in factors), strict=True)
+    )
     return f"Its largest term is {terms} = {values}."
 
 

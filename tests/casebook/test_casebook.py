@@ -1,0 +1,110 @@
+"""Every case of the casebook, on every back end."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import symgraph
+
+HERE = Path(__file__).parent
+
+# What each report must say, so that a change cannot keep the line and lose the cause.
+TELLS = {
+    "adadelta_no_epsilon": ["0 / 0", "'grad_acc' is all zeros", "x[:, 1] is all zeros", "do not move"],
+    "adam_step_zero": ["1 - 1 = 0", "'t' is 0"],
+    "arccos_just_over_one": ["1.0000006", "from -1 to 1"],
+    "arctan2_gradient_at_origin": ["derivative", "'spectrum' is all zeros in [1, :]"],
+    "arithmetic_mask_times_infinity": ["0 * -inf", "written into this expression"],
+    "box_width_negative": ["8 - 50", "width = encode(", "boxes[1, 2] is 8"],
+    "clamp_hides_overflow": ["exp(120)", "overflows float32", "reads 87.34"],
+    "clip_epsilon_vanishes": ["1 - 1e-08", "rounds to exactly 1 in float32"],
+    "dice_empty_mask": ["0 / 0", "guess, which are all 0", "'truth' is all zeros in [1, :]"],
+    "distance_by_expansion": ["only through rounding", "cancel"],
+    "diverging_learning_rate": ["'w' has grown about 34 times per call", "learning rate"],
+    "empty_mean": ["mean of an empty array", "'left' has shape (0,)"],
+    "entropy_of_zero_probability": ["log(0)", "'counts' is 0 at [1]", "0 * -inf"],
+    "exploding_gradient_through_time": ["flows back through the scan grew", "about 9 times"],
+    "exploding_rnn_state": ["scan step 50", "about 6.02 times per step"],
+    "float64_downcast_overflow": ["'table' is 1e+300", "overflows float32"],
+    "fully_masked_attention_row": ["Every score in masked[1, :] is -inf", "keep[1, 0] is 0"],
+    "harmless_inf_then_empty_average": ["'scored' is all zeros"],
+    "integer_cast_wraps": ["3000000000 does not fit in int32"],
+    "lrn_running_sum": ["only through rounding", "268435456 + 9 = 268435456", "fractional power"],
+    "nan_ends_a_loop": ["'start' is -9", "decided"],
+    "nan_in_input_batch": ["call 4", "nan at [1, 2]"],
+    "nan_pixel_through_convolution": ["nan at [1, 0, 4, 3]"],
+    "nan_target_times_mask": ["mask[1], which is 0, does not remove it"],
+    "no_positive_anchors": ["no element of positive is true"],
+    "norm_gradient_at_zero": ["slope is infinite", "code_a[0, 0] and code_b[0, 0] are equal"],
+    "overflow_absorbed_by_division": ["absorbed", "float64 gives 0.03333"],
+    "pixel_difference_wraps": ["256 does not fit in uint8"],
+    "pow_negative_base": ["fractional power", "covariance[1]"],
+    "ratio_with_itself": ["0 / 0", "maximum(-1, 0)"],
+    "rmsprop_epsilon_underflows": ["1e-50", "rounds to exactly 0"],
+    "sample_variance_of_one": ["`n - 1` is 1 - 1 = 0", "x has shape (1, 2)"],
+    "split_step_diverges": ["'weights' has grown about 5.8 times per call", "of function 'descend'"],
+    "std_of_constant_batch": ["slope is infinite", "features[:, 1] has no spread"],
+    "uninitialised_weights": ["nan at [2, 0]", "argmax"],
+    "variance_underflows": ["exp(-120) = 0", "too small for float32"],
+}
+
+
+def cases(*kinds):
+    paths = [path for kind in kinds for path in sorted((HERE / kind).glob("*.py"))]
+    return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parent.name}-{path.stem}")
+
+
+def load(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    case = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(case)
+    return case
+
+
+@cases("blame")
+@pytest.mark.filterwarnings("ignore:.*heading for an overflow")
+def test_blames(path, backend, tmp_path):
+    case = load(path)
+    with (
+        symgraph.config.change_flags(floatX="float32", mode="nanguard"),
+        pytest.raises(symgraph.NanGuardError) as raised,
+    ):
+        case.run()
+    report, text = raised.value.report, str(raised.value)
+    print(f"\n--- {path.name}: {case.CAUSE}\n{text}")
+    assert report.phase == case.PHASE
+    if case.PHASE == "input":
+        assert report.variable == case.CULPRIT
+    else:
+        assert Path(report.filename) == path
+        assert path.read_text().splitlines()[report.lineno - 1].endswith("# culprit")
+    assert f"{path.name}:{report.lineno}" in text
+    assert len(report.subgraph.splitlines()) > 1 and report.inputs
+    assert all(row in text for row in report.subgraph.splitlines())
+    assert len(text.splitlines()) <= 50
+    assert [words for words in TELLS[path.stem] if words not in " ".join(text.split())] == []
+    json.dumps(report.to_dict(), allow_nan=False)
+
+    report.save(tmp_path / "call.zip")
+    assert str(symgraph.guard.replay_bundle(tmp_path / "call.zip")) == text
+
+
+@cases("cure", "clean")
+@pytest.mark.parametrize("mode", ["fast_run", "nanguard"])
+def test_gives_the_true_values(path, mode, backend):
+    case = load(path)
+    with symgraph.config.change_flags(floatX="float32", mode=mode):
+        results = case.run()
+    for result, expected in zip(results, case.expected(), strict=True):
+        assert np.shape(result) == np.shape(expected)
+        np.testing.assert_allclose(result, expected, rtol=case.RTOL, atol=case.ATOL)
+
+
+@cases("cure", "clean")
+def test_compare_mode_raises_no_false_alarm(path):
+    with symgraph.config.change_flags(floatX="float32", mode="compare", cc=""):
+        results = load(path).run()
+    assert all(np.isfinite(result).all() for result in results)
