@@ -119,7 +119,8 @@ class _Progress:
     def run(self, block: Sequence[Start | Turns]) -> None:
         for step in block:
             if isinstance(step, Turns):
-                for self.steps[step.depth] in step.steps:
+                for turn in step.steps:
+                    self.steps[step.depth] = turn
                     self.run(step.body)
                 continue
             if self.stopwatch is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from symgraph.backends.cuda.dialect import block
-from symgraph.backends.cuda.layout import THREADS, WARP
+from symgraph.backends.cuda.layout import THREADS, VECTOR_BYTES, WARP
 from symgraph.backends.cuda.module import Parameter
 from symgraph.backends.cuda.nests import TEAM, NestPrinter, Registers
 from symgraph.backends.cuda.packing import Pack, Uses
@@ -63,29 +63,25 @@ class PackPrinter:
 
     def print(self) -> PrintedPack:
         pack = self.pack
-        strands = [(self._chain(), 1)] if pack.chain else []
-        strands += [(self._part(part), part.blocks) for part in pack.spread]  # type: ignore[misc]
+        strands: list[tuple[list[str], Expr]] = [(self._chain(), 1)] if pack.chain else []
+        strands += [(self._part(part), part.blocks) for part in pack.spread]
         lines = ["const i32 thread = threadIdx.x;", "i32 block = blockIdx.x;"]
-        for number, (strand, blocks) in enumerate(strands):
-            is_alone = len(strands) == 1 and not pack.chain
-            strand = [f"const i32 blocks = {'gridDim.x' if is_alone else self.argument(blocks)};", *strand]
-            if number == len(strands) - 1:
-                lines += strand
-            else:
-                lines += block(
-                    "", [strand[0], *block("if (block < blocks)", [*strand[1:], "return;"]), "block -= blocks;"]
-                )
-        shared = [
-            f"__shared__ __align__(16) {storage_type(buffer.dtype)} {self._shared[buffer]}[{part.shared_length(buffer)}];"
-            for part in pack.parts
-            for buffer in part.row_local
-        ]
+        for strand, blocks in strands[:-1]:
+            own = block("if (block < blocks)", [*strand, "return;"])
+            lines += block("", [f"const i32 blocks = {self.argument(blocks)};", *own, "block -= blocks;"])
+        strand, blocks = strands[-1]
+        lines += [f"const i32 blocks = {self.argument(blocks)};", *strand]
+        shared = [self._declaration(part, buffer) for part in pack.parts for buffer in part.row_local]
         if self._uses_status:
             self._pointers[STATUS] = "status"
         parameters = [*self._pointer_parameters(), *(Parameter("i64", f"n{k}") for k in range(len(self._integers)))]
         body = "\n".join(block("", [*shared, *lines]))
-        blocks = sum(blocks for _, blocks in strands)
-        return PrintedPack(tuple(parameters), body, list(self._pointers), self._integers, blocks, self.aligned)
+        total = sum(blocks for _, blocks in strands)
+        return PrintedPack(tuple(parameters), body, list(self._pointers), self._integers, total, self.aligned)
+
+    def _declaration(self, part: Part, buffer: Buffer) -> str:
+        array = f"{self._shared[buffer]}[{part.shared_length(buffer)}]"
+        return f"__shared__ __align__({VECTOR_BYTES}) {storage_type(buffer.dtype)} {array};"
 
     def _pointer_parameters(self) -> list[Parameter]:
         """What one thread writes and another reads is not `__restrict__`, which would let loads cross barriers."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from symgraph.backends.loops.ir import Loop, Reduction
-from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product, terms_of
+from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product, substitute, terms_of
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Axis, Load, are_adjacent, lookups_in, positions_in, walk
 
@@ -132,9 +132,10 @@ def _width(sizes: Sizes, loop: Loop, runs: Sequence[Run]) -> int:
     if not runs or sizes.hint(loop.positions) < _FEWEST_VECTORISED:
         return 1
     axis = runs[-1].axis
+    at_start: dict[Atom, Expr] = dict.fromkeys(runs[-1].axes, 0)
     streams = [place for place in _places(loop) if coefficient(place.offset, axis) == 1]
     width = min(_WIDEST_VECTOR, VECTOR_BYTES // max((place.buffer.item_bytes for place in streams), default=1))
-    is_aligned = any(is_multiple(place.offset - axis.expr, width) for place in streams)
+    is_aligned = any(is_multiple(substitute(place.offset, at_start), width) for place in streams)
     # The last vector of a lone run may be a partial one.
     return width if is_aligned and (len(runs) == 1 or is_multiple(runs[-1].extent, width)) else 1
 

@@ -181,11 +181,13 @@ class NestPrinter:
         layout, index = self.layout, self.frame.index_type
         if layout.inner:
             innermost = self._inner_loop("0", 1, body, innermost)
+        lines = [*self._positions("k", layout.kept), *body.lines[1], *innermost]
+        if not layout.kept:
+            return block("if (row < rows && lane == 0)" if self.team else "if (thread == 0)", [*body.lines[0], *lines])
         if self.team:
             start, step = "lane", str(self.team * layout.width)
         else:
             start, step = f"(({index})block * {THREADS} + thread)", f"({index})blocks * {THREADS * layout.width}"
-        lines = [*self._positions("k", layout.kept), *body.lines[1], *innermost]
         only_reads = not any(isinstance(statement, Store) for statement in self.loop.statements)
         loop = self._for("k", _times(start, layout.width), self.kept, step, lines, unroll=only_reads)
         return block("if (row < rows)" if self.team else "", [*body.lines[0], *loop])

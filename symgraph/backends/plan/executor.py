@@ -65,13 +65,21 @@ class Plan:
         outputs, watched = self._parts[last][0].run([values[variable] for variable in last.inputs])
         if watch is None or watched is None:
             return outputs, None
-        watch.include(watched)
-        return outputs, Watched(watched.magnitudes, watch.suspicious, watch.largest, watch.host_results, watched.undo)
+        try:
+            watch.include(watched)
+            seen = watch.suspicious, watch.largest, watch.host_results
+            return outputs, Watched(watched.magnitudes, *seen, watched.undo)
+        except BaseException:
+            if watched.undo is not None:
+                watched.undo()
+            raise
 
     def _run_node(self, node: Apply, values: list[Array], watch: HostWatch | None) -> Sequence[Array]:
         op, parts = node.op, self._parts[node]
         if isinstance(op, Scan):
             op.check_steps(node, [value.shape for value in values], int(values[0]))
+            # Once, rather than at every step. Scalars may be sizes, which the host reads.
+            values = [self.device.place(value) if value.shape else value for value in values]
             return op.run(node, values, lambda step: _run_part(parts[0], step, watch), self.device.stack)
         if isinstance(op, Branch):
             condition = np.asarray(values[0])
