@@ -149,9 +149,12 @@ class KernelPrinter:
         for level in reversed(range(len(runs))):
             run = runs[level]
             extent = self._integer(run.extent(member.row, self.rows))
-            lines = block(f"for (i64 i{level} = 0; i{level} < {extent}; i{level}++)", lines)
-            if isinstance(member, Loop) and run is runs[-1] and run.axis not in member.ordered:
-                lines.insert(0, "SG_INDEPENDENT")
+            if extent == "1":
+                lines = block("", [f"const i64 i{level} = 0;", *lines])
+            elif lines:
+                lines = block(f"for (i64 i{level} = 0; i{level} < {extent}; i{level}++)", lines)
+                if isinstance(member, Loop) and run is runs[-1] and run.axis not in member.ordered:
+                    lines.insert(0, "SG_INDEPENDENT")
             lines = [*body.lines[level], *lines, *endings[level]]
         return block("", lines)
 

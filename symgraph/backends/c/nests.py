@@ -14,7 +14,7 @@ from symgraph.graph import is_float
 _VECTOR_BYTES = 64
 _LOOP_OVERHEAD = 3
 _ROW_REDUCTION_OVERHEAD = 40
-_LONGEST_SHUFFLED_STRIDE = 4
+LONGEST_SHUFFLED_STRIDE = 4
 
 
 class Run(NamedTuple):
@@ -60,13 +60,18 @@ def arrange(sizes: Sizes, loop: Loop, rows: int) -> list[Run]:
     return [*(run for run in runs if run is not inner), inner]
 
 
-def _cost(sizes: Sizes, loop: Loop, axis: Axis, length: int) -> float:
-    """Instructions per element, with `axis` innermost."""
+def varying_along(loop: Loop, axis: Axis) -> set[Value]:
     varying: set[Value] = set()
     for value in loop.values:
         position = value.offset if isinstance(value, Load) else value.expr if isinstance(value, Integer) else 0
         if axis in atoms_of(position) or not varying.isdisjoint(value.operands):
             varying.add(value)
+    return varying
+
+
+def _cost(sizes: Sizes, loop: Loop, axis: Axis, length: int) -> float:
+    """Instructions per element, with `axis` innermost."""
+    varying = varying_along(loop, axis)
     widths = [4 if value.dtype == "float32" else 8 for value in varying if is_float(value.dtype)]
     lanes = _VECTOR_BYTES // max(widths, default=8)
     reductions = [s for s in loop.writes if isinstance(s, Reduction)]
@@ -74,9 +79,13 @@ def _cost(sizes: Sizes, loop: Loop, axis: Axis, length: int) -> float:
     places += [s.place for s in loop.writes if not (isinstance(s, Reduction) and axis in s.axes)]
 
     arithmetic = sum(value.scalar.cost for value in varying if isinstance(value, Compute)) + 2 * len(reductions)
-    misses = sum(_stride(sizes, place, axis, varying) * place.buffer.item_bytes >= _VECTOR_BYTES for place in places)
+    misses = sum(
+        stride_along(sizes, place, axis, varying) * place.buffer.item_bytes >= _VECTOR_BYTES for place in places
+    )
     scalar = arithmetic + len(places) + misses
-    vector = arithmetic + sum(_vector_access(_stride(sizes, p, axis, varying), lanes) for p in places) + misses * lanes
+    vector = (
+        arithmetic + sum(_vector_access(stride_along(sizes, p, axis, varying), lanes) for p in places) + misses * lanes
+    )
     if axis in loop.ordered:
         total = length * (scalar + 4)
     else:
@@ -86,11 +95,11 @@ def _cost(sizes: Sizes, loop: Loop, axis: Axis, length: int) -> float:
     return (total + fixed + overhead) / length
 
 
-def _stride(sizes: Sizes, place: Load, axis: Axis, varying: set[Value]) -> int:
+def stride_along(sizes: Sizes, place: Load, axis: Axis, varying: set[Value]) -> int:
     if any(lookup.value in varying for lookup in lookups_in(place.offset)):
         return _VECTOR_BYTES
     return abs(sizes.hint(coefficient(place.offset, axis)))
 
 
 def _vector_access(stride: int, lanes: int) -> int:
-    return 1 if stride <= 1 else 2 * stride if stride <= _LONGEST_SHUFFLED_STRIDE else 2 * lanes
+    return 1 if stride <= 1 else 2 * stride if stride <= LONGEST_SHUFFLED_STRIDE else 2 * lanes

@@ -3,65 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from typing import NamedTuple
 
-from symgraph.backends.c.nests import Run
+from symgraph.backends.c.nests import LONGEST_SHUFFLED_STRIDE, Run, stride_along, varying_along
 from symgraph.backends.loops.ir import Loop, Store
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.tensors import flat_offset
-from symgraph.backends.loops.values import Axis, Buffer, Load, Value
+from symgraph.backends.loops.values import Axis, Buffer, Compute, Load, Value
 
 _FEWEST_REUSES = 16
 _SHORTEST_RUN = 8
 _FAR_STRIDE_BYTES = 256
 _PADDING = 16  # so that the rows of a copy fall into different cache sets
+_COST_WORTH_VECTORS = 18
 
 
-class Staged(NamedTuple):
-    loop: Loop
-    # Copies that every row reads, which run once before the kernel.
-    shared: list[Loop]
-    # Copies of one tile, each with its order, which run just before the loop.
-    transposed: list[tuple[Loop, list[Run]]]
-
-
-def stage(sizes: Sizes, loop: Loop, order: Sequence[Run], written: Container[Buffer]) -> Staged:
+class Staging:
     """`written` holds the buffers that the loop's kernel writes."""
-    if len(order) < 2 or loop.row is None or loop.row in order[-1].axes or order[-1].axis in loop.ordered:
-        return Staged(loop, [], [])
-    inner = order[-1].axis
-    shared: dict[tuple[Axis, ...], list[Store]] = {}
-    transposed = []
-    copies: dict[Value, Value] = {}
-    for load in loop.values:
-        if not isinstance(load, Load) or load.operands or load.buffer in written:
-            continue
-        stride = abs(sizes.hint(coefficient(load.offset, inner)))
-        runs = [run for run in order if run.axis in atoms_of(load.offset)]
+
+    def __init__(self, sizes: Sizes, loop: Loop, order: Sequence[Run], written: Container[Buffer]) -> None:
+        self.sizes, self.loop, self.order = sizes, loop, order
+        self._copies: dict[Value, Value] = {}
+        self._shared: dict[tuple[Axis, ...], list[Store]] = {}
+        self._gathered: list[Store] = []
+        # Loops that copy one tile, each with its order. They run just before the loop.
+        self.per_tile: list[tuple[Loop, list[Run]]] = []
+        if order and loop.row is not None and order[-1].axis not in loop.ordered:
+            if self._length(order[-1]) >= _SHORTEST_RUN:
+                self._choose(written)
+        if self._gathered:
+            self.per_tile.append((Loop(loop.axes, tuple(self._gathered), loop.row), list(order)))
+        # Loops that copy what every row reads. They run once, before the kernel.
+        self.shared = [Loop(axes, tuple(stores), axes[0]) for axes, stores in self._shared.items()]
+        self.staged_loop = loop.with_values(self._copies) if self._copies else loop
+
+    def _length(self, run: Run) -> int:
+        return self.sizes.hint(product(axis.extent for axis in run.axes))
+
+    def _choose(self, written: Container[Buffer]) -> None:
+        inner = self.order[-1].axis
+        varying = varying_along(self.loop, inner)
+        is_dear = sum(value.scalar.cost for value in varying if isinstance(value, Compute)) >= _COST_WORTH_VECTORS
+        own = {access.buffer for access in self.loop.accesses if access.writes}
+        for load in self.loop.values:
+            if not isinstance(load, Load) or load not in varying or load.buffer in own:
+                continue
+            stride = stride_along(self.sizes, load, inner, varying)
+            if stride < 2 or (not load.operands and load.buffer not in written and self._stage_strided(load, stride)):
+                continue
+            # One such load would keep the whole loop from being vectorised.
+            if is_dear and stride > LONGEST_SHUFFLED_STRIDE and load.buffer not in self._temporaries(written):
+                rows_first = sorted(self.order, key=lambda run: self.loop.row not in run.axes)
+                self._gathered.append(self._copy(load, rows_first, 0))
+
+    def _temporaries(self, written: Container[Buffer]) -> Container[Buffer]:
+        """A loop across the rows finds what its own kernel wrote already stored by columns."""
+        return written if self.order[-1].axis is self.loop.row else ()
+
+    def _stage_strided(self, load: Load, stride: int) -> bool:
+        row = self.loop.row
+        assert row is not None
+        runs = [run for run in self.order if run.axis in atoms_of(load.offset)]
         axes = tuple(axis for run in runs for axis in run.axes)
-        adjacent = [run for run in runs if coefficient(load.offset, run.axis) in (1, -1)]
-        if stride < 2 or _length(sizes, order[-1]) < _SHORTEST_RUN:
-            continue
-        if loop.row not in axes and sizes.hint(loop.row.extent) >= _FEWEST_REUSES:
-            copies[load] = place = _place(load.dtype, runs, 0)
-            shared.setdefault(axes, []).append(Store(place, load))
-        elif loop.row in runs[0].axes and stride * load.buffer.item_bytes >= _FAR_STRIDE_BYTES and adjacent:
-            if _length(sizes, adjacent[0]) >= _SHORTEST_RUN:
-                copies[load] = place = _place(load.dtype, runs, _PADDING)
-                others = [run for run in runs if run is not adjacent[0]]
-                transposed.append((Loop(axes, (Store(place, load),), loop.row), [*others, adjacent[0]]))
-    before = [Loop(axes, tuple(stores), axes[0]) for axes, stores in shared.items()]
-    return Staged(loop.with_values(copies) if copies else loop, before, transposed)
+        if row not in axes and self.sizes.hint(row.extent) >= _FEWEST_REUSES:
+            self._shared.setdefault(axes, []).append(self._copy(load, runs, 0))
+            return True
+        adjacent = next((run for run in runs if coefficient(load.offset, run.axis) in (1, -1)), None)
+        if adjacent is None or row not in runs[0].axes or stride * load.buffer.item_bytes < _FAR_STRIDE_BYTES:
+            return False
+        if self._length(adjacent) < _SHORTEST_RUN:
+            return False
+        transposing = Loop(axes, (self._copy(load, runs, _PADDING),), row)
+        self.per_tile.append((transposing, [*(run for run in runs if run is not adjacent), adjacent]))
+        return True
 
-
-def _length(sizes: Sizes, run: Run) -> int:
-    return sizes.hint(product(axis.extent for axis in run.axes))
-
-
-def _place(dtype: str, runs: Sequence[Run], padding: int) -> Load:
-    """An element of a new buffer that is laid out in the order of `runs`."""
-    index = [flat_offset([a.expr for a in run.axes], [a.extent for a in run.axes]) for run in runs]
-    shape: list[Expr] = [product(axis.extent for axis in run.axes) for run in runs]
-    shape[-1] = shape[-1] + padding
-    return Load(Buffer(dtype, product(shape)), flat_offset(index, shape))
+    def _copy(self, load: Load, runs: Sequence[Run], padding: int) -> Store:
+        """The statement that copies `load` to a new buffer, which is laid out in the order of `runs`."""
+        index = [flat_offset([a.expr for a in run.axes], [a.extent for a in run.axes]) for run in runs]
+        shape: list[Expr] = [product(axis.extent for axis in run.axes) for run in runs]
+        shape[-1] = shape[-1] + padding
+        self._copies[load] = place = Load(Buffer(load.dtype, product(shape)), flat_offset(index, shape))
+        return Store(place, load)

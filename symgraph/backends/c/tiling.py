@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from symgraph.backends.c.nests import Run, arrange
-from symgraph.backends.c.staging import stage
+from symgraph.backends.c.staging import Staging
 from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Reduction, Repeat, Statement, Store
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product
 from symgraph.backends.loops.sizes import Sizes
@@ -160,9 +160,10 @@ class _Tiler:
     def _add_loop(self, loop: Loop) -> None:
         """A reduction over the innermost runs needs only a register. Any other accumulates in memory."""
         order = arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
-        loop, shared, transposed = stage(self.sizes, loop, order, self.written)
-        self.before += shared
-        for copy, copy_order in transposed:
+        staging = Staging(self.sizes, loop, order, self.written)
+        loop = staging.staged_loop
+        self.before += staging.shared
+        for copy, copy_order in staging.per_tile:
             self._append(copy, copy_order)
         statements: list[Statement] = []
         afterwards: list[Loop] = []

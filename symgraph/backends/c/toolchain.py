@@ -37,7 +37,15 @@ _FLAGS = (
     "-Werror=implicit-function-declaration",
 )
 # Jump threading copies the rest of a loop body for each clamp, and the vector code then computes every copy.
-_GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-thread-jumps", "-fno-semantic-interposition")
+# Moving work into or out of the arms of a selection leaves conditions that the vectoriser gives up on.
+_GCC_FLAGS = (
+    "-fvect-cost-model=dynamic",
+    "-fno-thread-jumps",
+    "-fno-tree-pre",
+    "-fno-code-hoisting",
+    "-fno-tree-sink",
+    "-fno-semantic-interposition",
+)
 _MESSAGE_LINES = 20
 
 

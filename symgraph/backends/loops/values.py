@@ -184,6 +184,8 @@ def walk(roots: Iterable[Value]) -> list[Value]:
 def convert(value: Value, dtype: str, node: Apply | None = None) -> Value:
     if value.dtype == dtype:
         return value
+    if isinstance(value, Integer) and isinstance(value.expr, int):
+        value = Number(value.dtype, value.expr)
     if isinstance(value, Number):
         with np.errstate(all="ignore"):
             return Number(dtype, CASTS[dtype].scalar.numpy(np.array(value.number, value.dtype)).item())

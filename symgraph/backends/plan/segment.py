@@ -7,7 +7,7 @@ argument of the next version, so that ragged batches cost a few compiles, not on
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import starmap
@@ -92,39 +92,40 @@ class Segment:
         if found is None:
             return self._interpret(arguments)
         version, launch, _ = self._latest = found
-        if version.program.undo_logs:
-            launch = partial(self._launch_undoably, version.program, launch)
+        launched: list[list[Array] | None] = []
         try:
-            results = launch(*arguments)
-            if results is None:
-                arguments = [self.device.place(argument) for argument in arguments]
-                results = launch(*arguments)
-            if results is None:  # some state is read-only, or shares memory with another argument
-                state = set(self.options.updates.values())
-                arguments = [self.device.place(array, copy=k in state) for k, array in enumerate(arguments)]
-                results = launch(*arguments)
+            for attempt in self._attempts(arguments):
+                arguments = attempt
+                # Ctrl-C is raised as a launch returns, before a plain assignment could keep its undo logs.
+                launched.extend(starmap(launch, [arguments]))
+                if (results := launched[-1]) is not None:
+                    return self._outcome(version, arguments, results)
         except self.device.failure:
-            results = None
-        if results is None:
-            # The kernels know only that an index or a divisor was bad. The reference says which.
-            return self._interpret(arguments)
+            pass
+        except BaseException:
+            if launched and launched[-1] is not None:
+                self._undo(version.program, arguments, launched[-1])
+            raise
+        # The kernels know only that an index or a divisor was bad. The reference says which.
+        return self._interpret(arguments)
+
+    def _attempts(self, arguments: Sequence[Array]) -> Iterator[Sequence[Array]]:
+        """The arguments as they are, then laid out afresh, then with copies of state that could not be written."""
+        yield arguments
+        placed = [self.device.place(argument) for argument in arguments]
+        yield placed
+        state = set(self.options.updates.values())
+        yield [self.device.place(array, copy=position in state) for position, array in enumerate(placed)]
+
+    def _outcome(
+        self, version: _Version, arguments: Sequence[Array], results: list[Array]
+    ) -> tuple[list[Array], Watched | None]:
         arrays = [*results[: len(version.program.results)], *arguments]
         outputs = [arrays[source] for source in version.sources]
         if self.options.profile:
             for position, nanoseconds in enumerate(results[-1][len(results[-1]) - len(version.seconds) :]):
                 version.seconds[position] += nanoseconds / 1e9
         return outputs, None if self.options.watch == "off" else self._watched(version.program, arguments, results)
-
-    def _launch_undoably(self, program: Program, launch: Launch, *arguments: Array) -> list[Array] | None:
-        """Ctrl-C is raised as the launch returns, before a plain assignment could keep its undo logs."""
-        kept: list[list[Array] | None] = []
-        try:
-            kept.extend(starmap(launch, [arguments]))
-            return kept[0]
-        except BaseException:
-            if kept and kept[0]:
-                self._undo(program, arguments, kept[0])
-            raise
 
     def _interpret(self, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
         return Interpreter(self.graph, replace(self.options, profile=False)).run(on_host(arguments))
