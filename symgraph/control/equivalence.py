@@ -52,7 +52,7 @@ class Numbering:
         op: Op = node.op
         if isinstance(op, Nested):
             settings = [value for value in vars(op).values() if not isinstance(value, Graph)]
-            return self.number((type(op), *settings, *map(self.of_graph, op.graphs)))
+            return self.number((type(op).__qualname__, *settings, *map(self.of_graph, op.graphs)))
         try:
             return self.number(op)
         except TypeError:  # a user's op that defines __eq__ alone

@@ -271,7 +271,7 @@ def _add_default_updates(updates: dict[Variable, Variable], outputs: Sequence[Va
     unsearched = [*outputs, *updates.values()]
     while unsearched:
         found = [leaf for leaf in leaves(unsearched, stop=given) if leaf not in updates]
-        more = {
+        more: dict[Variable, Variable] = {
             leaf: _fitted_update(leaf, leaf.default_update)
             for leaf in found
             if isinstance(leaf, SharedVariable) and getattr(leaf, "default_update", None) is not None

@@ -12,6 +12,7 @@ from symgraph.control.transient import Alias, Marker
 from symgraph.gradient.backward import backpropagate
 from symgraph.gradient.deferred import Gradient, Request, request_of
 from symgraph.gradient.markers import Barrier, Override, is_barrier
+from symgraph.gradient.masks import Masked
 from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, substitute, toposort
 from symgraph.ops.constants import like
 from symgraph.ops.views import conform, zeros_like
@@ -174,10 +175,10 @@ class _Forward:
 
         seeds = [*(like(1, cost) for cost in request.costs), *request.seeds]
         constants = {*graph.inputs, *current(request.constants)}
-        pairs = zip(graph.outputs, seeds, strict=True)
+        pairs = zip(graph.outputs, map(Masked, seeds), strict=True)
         gradients = backpropagate(pairs, current(request.wrt), constants, set(current(request.known)))
 
-        found = [gradient for gradient in gradients if gradient is not None]
+        found = [part.gradient for part in gradients if part is not None]
         if barriers:
             # Stopping at the inputs keeps the walk from going through everything that came before them.
             restored = {**{v: v for v in (*graph.inputs, *request.seeds)}, **{b: v for v, b in barriers.items()}}

@@ -8,16 +8,18 @@ A mask that is never applied is dead code, so a relu after a product and a bias 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from symgraph.control.transient import Marker
 from symgraph.graph import Apply, Constant, Variable
 from symgraph.ops.assembly import Concatenate
+from symgraph.ops.constants import constant
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Normalizer
-from symgraph.ops.reduction import Cumulative, Recurrence, Reduce, reduce, restore_axes
+from symgraph.ops.reduction import Cumulative, Recurrence, Reduce, reduce, restore_axes, sum_to
 from symgraph.ops.scalar import arithmetic
 from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import and_, neq, only_where
@@ -27,11 +29,23 @@ from symgraph.ops.windows import OverlapAdd
 
 Mask = Variable | None  # None where nothing is known
 
+
+class Masked(NamedTuple):
+    gradient: Variable
+    mask: Mask = None
+
+
+def full_mask(part: Masked | None, model: Variable) -> Variable:
+    """The mask in the shape and pattern of `model`, as a loop or a branch has to pass it. No gradient selects none."""
+    mask = None if part is None else part.mask
+    return broadcast_like(constant(part is not None, dtype="bool") if mask is None else mask, model)
+
+
 _LINEAR = frozenset([arithmetic.identity, arithmetic.add, arithmetic.sub, arithmetic.neg, *CASTS.values()])
 
 
-def through_elemwise(node: Apply, position: int, part: Variable, mask: Mask) -> tuple[Variable, Mask]:
-    """An operand's gradient, still in the output's shape, made zero where `mask` is false; and the operand's mask."""
+def through_elemwise(node: Apply, position: int, part: Variable, mask: Mask) -> Masked:
+    """An operand's gradient and mask, given `part`, its gradient in the output's shape, and the output's mask."""
     op = node.op
     assert isinstance(op, Elemwise)
     if op.scalar.selects is not None:
@@ -40,7 +54,8 @@ def through_elemwise(node: Apply, position: int, part: Variable, mask: Mask) -> 
             mask = chosen if mask is None else and_(mask, chosen)
     elif mask is not None and not _has_finite_slope(node, position):
         part = only_where(mask, part)
-    return part, None if mask is None else _any_to(mask, node.inputs[position])
+    operand = node.inputs[position]
+    return Masked(sum_to(part, operand), None if mask is None else _any_to(mask, operand))
 
 
 def _has_finite_slope(node: Apply, position: int) -> bool:

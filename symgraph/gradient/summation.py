@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from symgraph.graph import Apply, Variable, upcast
+from symgraph.gradient.masks import Masked
+from symgraph.graph import Apply, Variable, is_float, upcast
 from symgraph.ops.constants import scalar_value
 from symgraph.ops.gathering import Put
 from symgraph.ops.scalar.arithmetic import add
+from symgraph.ops.scalar.logic import or_
 from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import Alloc, Rebroadcast
+from symgraph.ops.views import Alloc, Rebroadcast, conform, zeros_like
 
 
 def is_zeros(variable: Variable) -> bool:
@@ -24,6 +26,17 @@ def as_scatter(term: Variable) -> Apply | None:
     if node is not None and isinstance(node.op, SetSlice | Put) and node.op.mode == "inc" and is_zeros(node.inputs[0]):
         return node
     return None
+
+
+def in_own_type(part: Masked | None, variable: Variable) -> Variable:
+    """The gradient in the variable's own type, or in float64 for an integer. Zeros if there is none."""
+    dtype = variable.dtype if is_float(variable.dtype) else "float64"
+    return zeros_like(variable, dtype) if part is None else conform(part.gradient, variable.type.clone(dtype=dtype))
+
+
+def sum_masked(parts: Sequence[Masked]) -> Masked:
+    masks = dict.fromkeys(part.mask for part in parts)
+    return Masked(sum_terms([part.gradient for part in parts]), None if None in masks else or_(*masks))
 
 
 def sum_terms(terms: Sequence[Variable]) -> Variable:

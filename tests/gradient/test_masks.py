@@ -5,6 +5,7 @@ import pytest
 from gradient.checking import prepared, run
 
 import symgraph.tensor as T
+from symgraph import ifelse, scan
 from symgraph.gradient import grad
 from symgraph.ops.normalizers import logsumexp
 
@@ -80,3 +81,26 @@ def test_relu_after_a_product_gains_no_work():
     names = [str(node.op) for node in prepared([x, w, b], grad(cost, [w, b])).final.nodes]
     assert names.count("switch") == 1
     assert sum(name.startswith("sum") for name in names) == 1
+
+
+def positive(a, value):
+    return T.switch(a > 0, value, 0)
+
+
+ACROSS = {
+    "into a loop": lambda x: positive(x, scan(lambda a: T.sqrt(a), x)[0]),
+    "out to a sequence": lambda x: scan(positive, [x, T.sqrt(x)])[0],
+    "out to an invariant": lambda x: scan(lambda k: k * positive(x, T.sqrt(x)), np.array([0.25, 0.75]))[0],
+    "out to an initial state": lambda x: scan(lambda s: positive(x, s), outputs_info=T.sqrt(x), n_steps=2)[0][-1],
+    "along a state": lambda x: positive(x, scan(lambda a, s: s * T.sqrt(a), x, 1.0)[0]),
+    "from the last step": lambda x: positive(x, scan(lambda s: T.sqrt(s), outputs_info=x, n_steps=1)[0][-1]),
+    "into a branch": lambda x: positive(x, ifelse(x[0] > 0, T.sqrt(x), x)),
+    "out of a branch": lambda x: sum(ifelse(x[0] > 0, positive(x, r) / 2, r) for r in [T.sqrt(x)] * 2),
+    "past branches not taken": lambda x: x * [0.25, 0] + sum(ifelse(x[0] < 0, r, x * 0.0) for r in [T.sqrt(x)] * 2),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS)
+def test_across_loops_and_branches(name):
+    x = T.dvector()
+    np.testing.assert_array_equal(run([x], [grad(ACROSS[name](x).sum(), x)], [4, -1])[0], [0.25, 0])
