@@ -11,7 +11,7 @@ import numpy as np
 
 from symgraph.analysis.fixed_point import fixed_point
 from symgraph.analysis.growth import find_runaways
-from symgraph.analysis.interval import INF, Interval, Numbers, point
+from symgraph.analysis.interval import FINITE, INF, Interval, Numbers, point
 from symgraph.analysis.ranges import Key, Ranges
 from symgraph.analysis.remedies import emptied_by, explain
 from symgraph.analysis.risks import Risk, find_risks, graphs_within
@@ -22,6 +22,7 @@ from symgraph.ops.scan import Scan
 
 __all__ = ["Finding", "Remark", "audit_graph"]
 
+_HUGE = 1e9
 _NOWHERE = Location("<unknown>", 0, "", "", None, None)
 
 
@@ -108,8 +109,11 @@ def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updated:
         known.update({Axis(variable, axis): Interval(1.0, INF, open_hi=True) for axis in _free_axes(variable)})
     for variable in graph.inputs:
         if isinstance(variable, SharedVariable):
-            shape = variable.get_value(borrow=True).shape
-            known.update({Axis(variable, axis): point(length) for axis, length in enumerate(shape)})
+            value = variable.get_value(borrow=True)
+            known.update({Axis(variable, axis): point(length) for axis, length in enumerate(value.shape)})
+            present = Interval.of_array(value)._replace(may_be_nan=False)
+            if is_float(variable.dtype) and present.magnitude > _HUGE:  # so it is not of ordinary size
+                known.setdefault(variable, present.join(FINITE if present.may_be_infinite else present.negated()))
     updates = _feedback(graph, given, updated)
     states = list(updates)
 

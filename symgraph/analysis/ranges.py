@@ -13,7 +13,7 @@ from symgraph.analysis.relations import behind_views, related_bound
 from symgraph.analysis.scalar_ranges import Outcome, scalar_range
 from symgraph.analysis.shapes import Axis, equal_lengths, index_axes
 from symgraph.analysis.tensor_ranges import opaque_range, tensor_range
-from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable, describe, inheriting, is_float
+from symgraph.graph import Apply, Constant, Graph, Nested, Op, Primitive, Variable, describe, inheriting, is_float
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import SCALARS, Elemwise
 from symgraph.ops.gathering import Take
@@ -185,7 +185,7 @@ class Ranges:
         def refined(variable: Variable, view: DimShuffle | None) -> Interval:
             key = source, view = seen(variable, view)
             if key in done:
-                return done[key].meet(of(variable)) if source is not variable else done[key]
+                return done[key]
             interval = done[key] = of(variable)
             node = source.owner
             if facts and node is not None and isinstance(node.op, Elemwise) and len(done) < _REFINED_NODES:
@@ -211,9 +211,9 @@ class Ranges:
         if self.numbers is Numbers.FLOATS:
             return interval
         # In p[arange(n), labels] there is one element for each row of p.
-        if node is not None and isinstance(node.op, Take) and _counts_rows(node.inputs[1]):
+        if node is not None and isinstance(node.op, Take) and len(node.inputs) > 2 and _counts_rows(node.inputs[1]):
             return interval._replace(lo=max(interval.lo, min(self._lookup(Axis(node.inputs[0], 0)).lo, 1.0)))
-        may_be_empty = node is None or isinstance(node.op, Slice | Take) or not isinstance(node.op, Primitive)
+        may_be_empty = node is None or isinstance(node.op, Slice | Take) or _shape_depends_on_data(node.op)
         if self.numbers is Numbers.ORDINARY and (may_be_empty or self._equal_lengths[length]):
             return interval
         return interval._replace(lo=1.0) if interval.lo == 0 < interval.hi else interval
@@ -268,6 +268,12 @@ def _lengths_passed(
         for outside, inside in zip(outer, inner, strict=True)
         for axis in range(inside.ndim)
     }
+
+
+def _shape_depends_on_data(op: Op) -> bool:
+    return not isinstance(op, Primitive) or (
+        type(op).output_shapes is Primitive.output_shapes and not isinstance(op, Nested)
+    )
 
 
 def _counts_rows(index: Variable) -> bool:

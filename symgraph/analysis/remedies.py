@@ -10,6 +10,7 @@ from symgraph.graph import Variable, describe, inheriting, is_float
 from symgraph.ops.elemwise import Elemwise, Scalar
 from symgraph.ops.scalar.arithmetic import mul, true_div
 from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.stable import times_exp
 from symgraph.ops.views import Dim
 
 _EPSILON = "or set epsilon=auto"
@@ -32,6 +33,11 @@ def explain(risk: Risk) -> str:
         return (
             f"The {name} is NaN for a row that is all -inf, and {lies}. "
             "Keep one entry in every row, or mask with a large finite number."
+        )
+    if node.op == times_exp and hazard.kind == "overflow":
+        return (
+            f"The true value of these exponentials can overflow {node.out.dtype}: their exponent lies in "
+            f"{ranges.of(node.inputs[1])}. Bound it, work with logarithms, or give the inputs' ranges."
         )
     if node.origin.gradient and hazard.kind != "overflow":
         return _gradient_fault(risk, name)

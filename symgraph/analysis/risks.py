@@ -12,7 +12,8 @@ from symgraph.graph import Apply, Graph, Nested, Variable, is_float
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import isinf, isnan, switch
-from symgraph.ops.scalar.stable import held
+from symgraph.ops.scalar.stable import held, times_exp
+from symgraph.ops.scalar.transcendental import exp
 from symgraph.ops.views import DimShuffle, Rebroadcast, ShapeReader
 
 # A value that gets further than this many nodes is taken to reach the outputs.
@@ -38,19 +39,40 @@ def graphs_within(
 
 def find_risks(outermost: Graph, outermost_ranges: Ranges) -> Iterator[Risk]:
     for graph, ranges, _ in graphs_within(outermost, outermost_ranges):
-        outputs = set(graph.outputs)
-        shifted: set[Variable] = set()
+        outputs, scaffolding = set(graph.outputs), _scaffolding(graph)
         for node in graph.nodes:
-            # A stability rule shifts, scales or widens so that nothing rounds away, which intervals cannot show.
-            passes_on = node.origin.rules or getattr(node.op, "moves_data", False)
-            if node.op == held or (passes_on and not shifted.isdisjoint(node.inputs)):
-                shifted.update(node.outputs)
-            is_stabilized = node.outputs[0] in shifted or (node.origin.rules and node.op in CASTS.values())
-            if any(is_float(output.dtype) for output in node.outputs):
-                for hazard in ranges.hazards(node):
-                    is_real = not is_stabilized or hazard in ranges.over_reals.hazards(node)
-                    if is_real and _escapes(Risk(node, hazard, ranges), graph, outputs):
-                        yield Risk(node, hazard, ranges)
+            if not any(is_float(output.dtype) for output in node.outputs):
+                continue
+            for hazard in ranges.hazards(node):
+                if node in scaffolding and hazard not in ranges.over_reals.hazards(node):
+                    continue
+                if _escapes(Risk(node, hazard, ranges), graph, outputs):
+                    yield Risk(node, hazard, ranges)
+
+
+def _scaffolding(graph: Graph) -> set[Apply]:
+    """The nodes in which a stability rule has shifted or widened values so that nothing rounds away.
+
+    Intervals cannot show that, so these are judged as if they worked on real numbers.
+    """
+    shifted: set[Variable] = set()
+    nodes, outputs = set(), set(graph.outputs)
+    for node in graph.nodes:
+        passes_on = node.origin.rules or getattr(node.op, "moves_data", False)
+        if node.op == held or (passes_on and not shifted.isdisjoint(node.inputs)):
+            shifted.update(node.outputs)
+            # Where the shift is undone, the true value may well overflow.
+            readers = graph.readers.get(node.out, ())
+            is_result = node.out in outputs or any(_reads_result(reader) for reader in readers)
+            if not (is_result and node.op in (exp, times_exp) and not node.origin.gradient):
+                nodes.add(node)
+        elif node.origin.rules and node.op in CASTS.values():
+            nodes.add(node)
+    return nodes
+
+
+def _reads_result(reader: Apply) -> bool:
+    return not (reader.origin.rules or reader.origin.gradient or isinstance(reader.op, ShapeReader))
 
 
 def _escapes(risk: Risk, graph: Graph, outputs: set[Variable]) -> bool:

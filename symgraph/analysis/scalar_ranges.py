@@ -20,7 +20,8 @@ _PIECEWISE_MONOTONE = frozenset({"add", "sub", "mul", "true_div", "inv", "pow", 
 _KEEPS_SIGN = frozenset({"mul", "true_div", "inv", "pow", "neg", "sgn", "identity", "cast_float32", "cast_float64"})
 # Functions that cost more than this in the table are not rounded correctly, but to within a few ulp.
 _EXACT_COST, _ULPS = 6, 8
-# The size up to which a number is ordinary. Its fourth power still fits.
+# The size up to which a number is ordinary. As the base of a power it is less, so that polynomials stay quiet.
+_LARGE_BASE = 1e3
 _LARGE = {"float32": 1e9, "float64": 1e70}
 _EXACT_INTEGERS = 2.0**53
 
@@ -58,15 +59,25 @@ def _declared_range(
     return interval._replace(may_be_nan=may_fail or any(x.may_be_nan for x in operands))
 
 
-def _marks(x: Interval, splits: Sequence[float], dtype: str, numbers: Numbers, probe: bool) -> dict[float, bool]:
+def _probe(scalar: Scalar, position: int, dtype: str, result: str) -> float | None:
+    """The size at which an operand of unknown size is tried, to see whether the function overflows or saturates."""
+    if (scalar.name, position) == ("pow", 0):
+        return _LARGE_BASE
+    is_transcendental = scalar.cost > _EXACT_COST and position == scalar.arity - 1
+    return _LARGE.get(dtype, 1e9) if is_transcendental or (dtype, result) == ("float64", "float32") else None
+
+
+def _marks(
+    x: Interval, splits: Sequence[float], dtype: str, numbers: Numbers, probe: float | None
+) -> dict[float, bool]:
     """Points of `x` between which a function is monotone, each with whether it is only approached."""
     marks = [(x.lo, x.open_lo), (x.hi, x.open_hi)]
     inside = [*splits, 1.0, -1.0]
     if numbers is Numbers.FLOATS and is_float(dtype):
         info = np.finfo(dtype)
         inside += [sign * float(end) for end in (info.smallest_subnormal, info.max) for sign in (1, -1)]
-    elif probe and numbers is Numbers.ORDINARY:
-        inside += [_LARGE.get(dtype, 1e9), -_LARGE.get(dtype, 1e9)]
+    elif probe is not None:
+        inside += [probe, -probe]
     if x.open_lo or x.open_hi:
         inside.append(x.lo + 1 if x.hi == INF else x.hi - 1 if x.lo == -INF else x.lo / 2 + x.hi / 2)
     return dict([*marks, *((value, False) for value in inside if x.holds(value))])
@@ -90,7 +101,7 @@ def _float_range(
     is_rounded = scalar.cost > _EXACT_COST
     grid, approached = [], np.zeros((), bool)
     for position, (x, dtype) in enumerate(zip(operands, dtypes, strict=True)):
-        probe = (is_rounded and position == scalar.arity - 1) or (dtype, result) == ("float64", "float32")
+        probe = _probe(scalar, position, dtype, result) if numbers is Numbers.ORDINARY else None
         points, is_open = _points(x, _marks(x, splits, dtype, numbers, probe), numbers is Numbers.FLOATS)
         shape = [-1 if axis == position else 1 for axis in range(scalar.arity)]
         working = dtype if is_float(dtype) and numbers is not Numbers.REALS else "float64"
