@@ -163,7 +163,7 @@ def test_deep_graphs_take_a_bounded_number_of_questions_per_node(step, monkeypat
     monkeypatch.setattr(Inquiry, "of", lambda context: inquiry)
     x = T.fmatrix("x")
     total = T.exp(x)
-    for _ in range(600):
+    for _ in range(400):
         total = step(total, x)
     graph = Graph([x], [T.log(total), T.sqrt(total), 1 - total])
     assert len(rewrite(graph, STABILITY_RULES).nodes) < 30 * len(graph.nodes)

@@ -34,7 +34,7 @@ def test_witness(name):
     variables, result = symbolic(formula, inputs, "float32")
     mode = symgraph.get_mode("fast_compile")
     fired = [
-        [firing.rule for firing in symgraph.function(variables, result, mode=m).rewrites]
+        [firing.rule for firing in symgraph.function(variables, result, mode=m).rewrites()]
         for m in (mode, mode.excluding(name))
     ]
     assert name in fired[0] and name not in fired[1]
@@ -96,7 +96,7 @@ def in_sympy(graph, arguments):
     for node in graph.nodes:
         op, operands = node.op, [np.asarray(value_of(x), object) for x in node.inputs]
         if op in (held, clip, root_scale):
-            result = np.frompyfunc(lambda x: sp.Dummy(positive=True), 1, 1)(*operands)
+            result = np.frompyfunc(lambda x: sp.Dummy(positive=True), 1, 1)(operands[0])
         elif op == switch and isinstance(operands[0].flat[0], sp.Eq):
             result = np.broadcast_arrays(*operands)[2]  # exact zeros are the sweeps' business
         elif isinstance(op, Elemwise):

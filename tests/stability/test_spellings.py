@@ -108,6 +108,20 @@ NASTY = [
     case("(1 - sum((y > 0.5) * softmax(x), axis=1)) ** 0.5", x=LOGITS, y=[[1, 0, 0], [0, 1, 0]]),
     case("(1 - ((y > 0.5) * sigmoid(x) + (1 - (y > 0.5)) * (1 - sigmoid(x)))) ** 0.5", x=[200, -200, 1], y=[1, 0, 1]),
     case("log(1 - mean(sigmoid(x), axis=1, keepdims=True))", x=[[200, 202], [-1, 3]]),
+    case("w / sigmoid(x)", x=[-60, 0.5, 200], w=[1, 2, 3]),
+    case("k / (1 + a * exp(-x))", x=WIDE, a=2, k=3),
+    case("(1 + exp(-x)) ** -0.3", x=WIDE),
+    case("1 / (2 + exp(x) + exp(y)) ** 2", x=[300, 0], y=[1, 1]),
+    case("w * exp(a) / exp(b)", a=800, b=801, w=[1, -2]),
+    case("w / sum(exp(x)) * exp(x)", x=[800, 801], w=[1, -2]),
+    case("log(switch(x < 0, sigmoid(x), 1))", x=WIDE),
+    case("log((x < 0) * sigmoid(x) + (1 - (x < 0)))", x=WIDE),
+    case("log(sum(concatenate([ones_like(x[:1]), exp(x)])))", x=[300, 301]),
+    case("log(minimum(1, exp(a) / exp(b)))", a=[-300, 300], b=[0, -1]),
+    case("log(1 - clip(sigmoid(x), 1e-8, 1))", x=[0.5, 30, 300]),
+    case("w / mean(exp(x))", x=[300, 1], w=[1, 2]),
+    case("log(sum(w * sum(exp(x))))", x=[300, 1], w=[1, 2]),
+    case("exp(x) * (1 - softmax(x))", x=[150, 1]),
 ]
 
 

@@ -33,7 +33,8 @@ from symgraph.rewrites.stability.tails import LIMITS, SLOPES_AT_ZERO, saturating
 def _softplus(x: Variable) -> Scaled:
     # Far to the left, softplus is exp to within rounding.
     is_tiny = x < like(math.log(np.finfo(x.dtype).eps), x)
-    return Scaled.exp(switch(is_tiny, x, log(settled(softplus(switch(is_tiny, like(0, x), x))))))
+    mantissa, exponent = settled(switch(is_tiny, like(1, x), softplus(x))), only_where(is_tiny, x)
+    return Scaled(x.dtype, mantissa, exponent, log=log(mantissa) + exponent)
 
 
 def _erfc(x: Variable) -> Scaled:
@@ -122,7 +123,7 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     if op in (mul, true_div):
         return product(left, right, 1 if op == mul else -1)
     if op in (maximum, minimum):
-        if all(side.log is not None and side.coefficient > 0 for side in (left, right)):
+        if left.is_positive and right.is_positive:
             return Scaled.exp(op(left.logarithm(), right.logarithm()))
         return Scaled.plain(settled(node.out))
     return total(left, right if op == add else right.times(-1))
@@ -189,7 +190,7 @@ def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
         return _narrowed(op(terms), peak, dtype)
     if op.kind == "sum":
         return summed(first, op.axes)
-    if first.log is not None and first.coefficient > 0:
+    if first.log is not None and first.is_positive:
         return Scaled.exp(op(first.spread(first.log))).times(first.coefficient)
     return Scaled.plain(settled(node.out))
 

@@ -13,7 +13,7 @@ from symgraph.ops.normalizers import Softmax
 from symgraph.ops.reduction import Reduce, reduce
 from symgraph.ops.scalar.arithmetic import add, mul, pow_, sqr, sub, true_div
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.scalar.logic import eq, isinf, only_where, switch
+from symgraph.ops.scalar.logic import clip, eq, isinf, isnan, minimum, only_where, switch
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, sech_squared, settled
 from symgraph.ops.scalar.transcendental import cos, cosh, exp, exp2, expm1, log, log1p, sigmoid, sin, sinh, tanh
@@ -100,6 +100,8 @@ def _gap_of_node(inquiry: Inquiry, node: Apply, level: float, thorough: bool) ->
         return None if inner is None else moved(node, inner)
     if isinstance(op, Concatenate) or op == switch:
         return (yield from _gap_of_choice(node, level, thorough))
+    if op == clip:
+        return (yield from _gap_of_clip(inquiry, node, level, thorough))
     if op in (add, sub):
         return (yield from _gap_of_sum(inquiry, node, level, thorough))
     if op == true_div and (mean := (yield from _gap_of_mean(inquiry, node, level, thorough))) is not None:
@@ -144,6 +146,16 @@ def _gap_of_choice(node: Apply, level: float, thorough: bool) -> Asking[Variable
     return concatenate(gaps, node.op.axis) if isinstance(node.op, Concatenate) else switch(node.inputs[0], *gaps)
 
 
+def _gap_of_clip(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
+    """For an upper bound that does nothing, as 1 - 1e-8 does in float32."""
+    x, low, high = node.inputs
+    floor = yield number, low
+    if (yield number, high) != level or floor is None or floor > level or not covers(x, node.out):
+        return None
+    inner = (yield gap, x, level, thorough) if is_probability(inquiry, x, level) else None
+    return None if inner is None else minimum(inner, like(level - floor, inner))
+
+
 def _gap_of_sum(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
     left, right = node.inputs
     if node.op == add:
@@ -168,14 +180,14 @@ def _gap_of_blend(inquiry: Inquiry, left: Variable, right: Variable, level: floa
     if not inquiry.op(left) == inquiry.op(right) == mul:
         return None
     for (w, p), (v, q) in itertools.product(*(itertools.permutations(inquiry.operands(x)) for x in (left, right))):
-        if (yield from _is_one_minus(inquiry, v, w)) or (yield from _is_one_minus(inquiry, w, v)):
+        if (yield from is_one_minus(inquiry, v, w)) or (yield from is_one_minus(inquiry, w, v)):
             gaps = (yield gap, p, level, False), (yield gap, q, level, False)
             if None not in gaps:
                 return w * gaps[0] + v * gaps[1]
     return None
 
 
-def _is_one_minus(inquiry: Inquiry, rest: Variable, part: Variable) -> Asking[bool]:
+def is_one_minus(inquiry: Inquiry, rest: Variable, part: Variable) -> Asking[bool]:
     if inquiry.op(rest) == sub and inquiry.operands(rest)[1] is part:  # labels may be integers
         return (yield number, inquiry.operands(rest)[0]) == 1
     return (yield affine, rest) == (-1, part, 1)
@@ -264,10 +276,10 @@ def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
 
 
 def times_log(exponent: Variable, logarithm: Variable) -> Variable:
-    """The logarithm of a power, given that of its base. 0**0 is 1."""
+    """The logarithm of a power, given that of its base. Anything to the power 0 is 1."""
     if scalar_value(exponent):
         return exponent * logarithm
-    return exponent * switch(eq(exponent, 0) & isinf(logarithm), like(0, logarithm), logarithm)
+    return exponent * switch(eq(exponent, 0) & (isinf(logarithm) | isnan(logarithm)), like(0, logarithm), logarithm)
 
 
 def _gap_of_product(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:

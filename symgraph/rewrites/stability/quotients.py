@@ -89,25 +89,28 @@ def _is_exponential(found: Tails) -> bool:
 
 @stability_rule(true_div, tag="quotient", witness="exp(a) / exp(b)", at={"a": -800, "b": -801})
 def ratio_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
-    """A quotient of two things that can both underflow, or whose denominator can overflow, subtracts exponents."""
+    """A quotient whose denominator can underflow or overflow subtracts exponents."""
     above, below = (inquiry.ask(tails, x) for x in node.inputs)
-    if above.incidental or inquiry.ask(tails, node.out).incidental:
-        return None
-    if (above.small and below.small) or (below.large and (above.large or _is_exponential(below))):
-        return inquiry.ask(factored, node.out).value()
-    return None
+    leave_together = (above.small and below.small) or (above.large and below.large)
+    # Even under an ordinary numerator, the derivative squares the denominator.
+    is_risky = _is_risky_divisor(below) and not inquiry.ask(tails, node.out).incidental
+    return inquiry.ask(factored, node.out).value() if leave_together or is_risky else None
+
+
+def _is_risky_divisor(found: Tails) -> bool:
+    return bool(found) and (_is_exponential(found) or (found.large and found.purity == Purity.WEIGHTED))
 
 
 @stability_rule(mul, tag="quotient", witness="exp(a) * sigmoid(b)", at={"a": 800, "b": -801})
 def product_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
     """A product of something that can overflow and something that can underflow adds exponents."""
     left, right = (inquiry.ask(tails, x) for x in node.inputs)
-    if node.inputs[0] is node.inputs[1] or not ((left.large and right.small) or (left.small and right.large)):
+    least, most = sorted([left.purity, right.purity])
+    if node.inputs[0] is node.inputs[1] or least == Purity.MIXED or most < Purity.EXPONENTIAL:
         return None
-    purities = left.purity, right.purity
-    if left.incidental or right.incidental or min(purities) < Purity.POWER or max(purities) < Purity.EXPONENTIAL:
-        return None
-    return inquiry.ask(factored, node.out).value()
+    if any(one.large and not one.incidental and other.small for one, other in ((left, right), (right, left))):
+        return inquiry.ask(factored, node.out).value()
+    return None
 
 
 @stability_rule(pow_, sqrt, inv, tag="quotient", witness="(1 - sigmoid(x)) ** 0.25", at={"x": 200})
@@ -119,7 +122,7 @@ def power_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
         return None
     if base.purity == Purity.WEIGHTED and inquiry.ask(widened, node.inputs[0]) is not None:
         return None  # a norm, which has a cheaper cure
-    if power is not None and power[1] % 1 == 0 and (power[1] > 0 or not (base.large and _is_exponential(base))):
+    if power is not None and power[1] % 1 == 0 and (power[1] > 0 or not _is_risky_divisor(base)):
         return None
     return inquiry.ask(factored, node.out).value()
 

@@ -52,6 +52,15 @@ class Scaled:
     def parts(self) -> list[Variable]:
         return [part for part in (self.mantissa, self.exponent) if part is not None]
 
+    @property
+    def has_log(self) -> bool:
+        return self.log is not None or not self.parts
+
+    @property
+    def is_positive(self) -> bool:
+        """Whether the number is the exp of a logarithm that is known."""
+        return self.has_log and self.coefficient > 0
+
     def map(self, change: Callable[[Variable], Variable]) -> Scaled:
         changed = {
             part: change(part) for part in dict.fromkeys([self.mantissa, self.exponent, self.log]) if part is not None
@@ -118,8 +127,9 @@ class Scaled:
         return result if covers(self.exponent, result) else factor * exp(self.exponent)
 
     def logarithm(self) -> Variable:
-        if self.log is not None and self.coefficient > 0:
-            return shifted(self.log, math.log(self.coefficient))
+        if self.is_positive:
+            size = math.log(self.coefficient)
+            return constant(size, dtype=self.dtype) if self.log is None else shifted(self.log, size)
         factor = self.factor()
         of_factor = log(factor if self.is_unbounded else settled(factor))
         return of_factor if self.exponent is None else of_factor + self.exponent
@@ -133,10 +143,6 @@ def _combined(left: Variable | None, right: Variable | None, sign: int) -> Varia
     return left + right if sign > 0 else left - right
 
 
-def _has_log(number: Scaled) -> bool:
-    return number.log is not None or not number.parts
-
-
 def product(left: Scaled, right: Scaled, sign: int = 1) -> Scaled:
     """left * right, or left / right if `sign` is -1."""
     if left.is_unbounded and right.is_unbounded:
@@ -148,7 +154,7 @@ def product(left: Scaled, right: Scaled, sign: int = 1) -> Scaled:
     exponent = _combined(left.exponent, right.exponent, sign)
     logarithm = exponent if mantissa is None else None
     # In a quotient the exponents cancel best before anything is added to them.
-    if mantissa is not None and sign > 0 and _has_log(left) and _has_log(right):
+    if mantissa is not None and sign > 0 and left.has_log and right.has_log:
         logarithm = _combined(left.log, right.log, sign)
     result = Scaled(
         left.dtype, mantissa, exponent, left.coefficient, logarithm, left.is_unbounded or right.is_unbounded
@@ -202,7 +208,7 @@ def total(left: Scaled, right: Scaled) -> Scaled:
         return Scaled(left.dtype, settled(difference), peak, left.coefficient)
     sign = math.copysign(1, left.coefficient)
     mantissa = settled(relative_to(left.times(sign), peak) + relative_to(right.times(sign), peak))
-    is_positive = right.coefficient * sign > 0 and _has_log(left) and _has_log(right)
+    is_positive = right.coefficient * sign > 0 and left.has_log and right.has_log
     return Scaled(left.dtype, mantissa, peak, sign, _log_of_sum(left, right) if is_positive else None)
 
 
@@ -223,7 +229,7 @@ def summed(terms: Scaled, axes: tuple[int, ...]) -> Scaled:
 def joined(choices: Sequence[Scaled], join: Callable[[list[Variable]], Variable]) -> Scaled:
     """For a `join` that selects or concatenates elements."""
     dtype = choices[0].dtype
-    if all(_has_log(choice) and choice.coefficient > 0 for choice in choices):
+    if all(choice.is_positive for choice in choices):
         pure = [choice.with_unit_mantissa().with_unit_coefficient() for choice in choices]
         return replace(Scaled.exp(join([choice.exponent_or_zero() for choice in pure])), dtype=dtype)
     mantissa = join([choice.spread(choice.factor()) for choice in choices])

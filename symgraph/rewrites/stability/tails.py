@@ -5,6 +5,7 @@ The answer decides only whether a rewrite is worth its cost. Every rewrite is ri
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -22,7 +23,7 @@ from symgraph.ops.scalar.logic import maximum, minimum, switch
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, saturating, sech_squared, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log1p, sigmoid, sinh, softplus, tanh
-from symgraph.rewrites.stability.gaps import without_cancellation
+from symgraph.rewrites.stability.gaps import is_one_minus, without_cancellation
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
 from symgraph.rewrites.stability.spelling import MOVES, Reduction, affine, as_power, number, reduction_in_place, unmoved
 
@@ -46,6 +47,7 @@ class Tails(NamedTuple):
     large: bool = False
     purity: Purity = Purity.EXPONENTIAL
     weighted: bool = False  # it has an ordinary factor
+    pooled: bool = False  # it is made from a reduction, so that being a scalar does not make it a mere scale
     incidental: bool = False  # it is an ordinary tensor times one scale, as in residuals * exp(-log_sigma)
 
     def __bool__(self) -> bool:
@@ -66,16 +68,20 @@ def tails(inquiry: Inquiry, variable: Variable) -> Asking[Tails]:
         return NONE
     line = yield affine, variable
     if line.offset:
-        inner = yield tails, line.core
-        respelled = yield without_cancellation, variable, True
-        small = respelled is not None and (yield tails, respelled).small
-        result = _sum_of([inner])._replace(small=small)
-        return result._replace(purity=(yield tails, respelled).purity) if small else result
+        return (yield from _of_constant_plus(variable, line.core))
     if line.core is not variable:
         return (yield tails, line.core)
     if isinstance(node.op, Elemwise):
         return (yield from _of_elementwise(inquiry, node))
     return (yield from _of_tensor_op(inquiry, node))
+
+
+def _of_constant_plus(variable: Variable, term: Variable) -> Asking[Tails]:
+    inner = yield tails, term
+    respelled = yield without_cancellation, variable, True
+    remainder = NONE if respelled is None else (yield tails, respelled)
+    total = _sum_of([inner])
+    return total._replace(small=remainder.small, purity=remainder.purity if remainder.small else total.purity)
 
 
 def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
@@ -105,13 +111,33 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
     if op in (add, sub):
         if (yield from saturating_difference(inquiry, node)) is not None:
             return Tails(small=True, purity=Purity.MIXED)
-        return _sum_of([(yield tails, first), (yield tails, node.inputs[1])])
+        return (yield from _of_two_terms(inquiry, node))
     if op in (maximum, minimum):
-        left, right = (yield tails, first), (yield tails, node.inputs[1])
-        return _sum_of([left, right]) if left and right else NONE
+        return (yield from _of_extreme(node))
     if op == switch:
         return (yield from _of_choices(node.inputs[1:]))
     return NONE
+
+
+def _of_two_terms(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
+    for masked, filler in itertools.permutations(node.inputs):
+        # In mask * p + (1 - mask), the second term is 0 where the first counts.
+        for mask in inquiry.operands(masked) if inquiry.op(masked) == mul else ():
+            if (yield from is_one_minus(inquiry, filler, mask)) and not (yield tails, filler):
+                return _sum_of([(yield tails, masked)])
+    return _sum_of([(yield tails, node.inputs[0]), (yield tails, node.inputs[1])])
+
+
+def _of_extreme(node: Apply) -> Asking[Tails]:
+    for x, bound in itertools.permutations(node.inputs):
+        if (value := (yield number, bound)) is not None and value > 0:
+            found = yield tails, x
+            return found._replace(small=False) if node.op == maximum else found._replace(large=False)
+    left, right = (yield tails, node.inputs[0]), (yield tails, node.inputs[1])
+    if not (left and right):
+        return NONE
+    both = _sum_of([left, right])
+    return both if node.op == maximum else both._replace(small=left.small or right.small)
 
 
 def _of_exp(inquiry: Inquiry, exponent: Variable) -> Tails:
@@ -145,10 +171,11 @@ def _product_of(node: Apply, left: Tails, right: Tails) -> Tails:
             left.large or right.large,
             min(left.purity, right.purity),
             left.weighted or right.weighted,
+            left.pooled or right.pooled,
             left.incidental and right.incidental,
         )
     found, factor, other = (left, *node.inputs) if left else (right, *reversed(node.inputs))
-    is_scale = all(factor.broadcastable) and not all(other.broadcastable)
+    is_scale = not found.pooled and all(factor.broadcastable) and not all(other.broadcastable)
     return found._replace(weighted=True, incidental=found.incidental or is_scale) if found else NONE
 
 
@@ -157,23 +184,23 @@ def _sum_of(terms: Sequence[Tails]) -> Tails:
     purity = min(term.purity if term else Purity.MIXED for term in terms)
     if any(term.weighted for term in terms):
         purity = min(purity, Purity.WEIGHTED)
-    return Tails(all(term.small for term in terms), any(term.large for term in terms), purity)
+    small, large = all(term.small for term in terms), any(term.large for term in terms)
+    return Tails(small, large, purity, pooled=any(term.pooled for term in terms))
 
 
 def _of_choices(choices: Sequence[Variable]) -> Asking[Tails]:
-    """A zero among the choices is a mask, and another constant is a floor."""
-    found = []
+    """A 0 or a 1 among the choices is a mask, and another constant is a floor."""
+    found, has_floor = [], False
     for choice in choices:
         value = yield number, choice
-        if value:
-            return NONE
+        has_floor |= value not in (None, 0, 1)
         if value is None:
             found.append((yield tails, choice))
     found = [choice for choice in found if choice]
     if not found:
         return NONE
     small, large = any(choice.small for choice in found), any(choice.large for choice in found)
-    return Tails(small, large, min(choice.purity for choice in found), weighted=True)
+    return Tails(small and not has_floor, large, min(choice.purity for choice in found), weighted=True)
 
 
 def saturating_difference(inquiry: Inquiry, node: Apply) -> Asking[tuple[float, Variable, Variable] | None]:
@@ -198,14 +225,15 @@ def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
         return (yield from _of_choices(node.inputs))
     if isinstance(op, MatMul):
         left, right = (yield tails, node.inputs[0]), (yield tails, node.inputs[1])
-        return _sum_of([_product_of(node, left, right)._replace(purity=Purity.MIXED)])
+        return _sum_of([_product_of(node, left, right)._replace(purity=Purity.MIXED, pooled=True)])
     if not isinstance(op, Reduce | Cumulative):
         return NONE
     inner = yield tails, node.inputs[0]
     if op.kind == "prod":
-        return inner if inner and not inner.weighted and inner.purity >= Purity.POWER else _POWER
+        is_pure = inner and not inner.weighted and inner.purity >= Purity.POWER
+        return (inner if is_pure else _POWER)._replace(pooled=True)
     exponent = inquiry.argument(node.inputs[0], exp)
     peak = None if exponent is None else shifted_by_peak(inquiry, exponent)
     if peak is not None and op == Reduce("sum", peak.axes):
         return NONE
-    return _sum_of([inner])
+    return _sum_of([inner])._replace(pooled=True)
