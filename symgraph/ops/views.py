@@ -16,6 +16,11 @@ from symgraph.ops.constants import as_size, as_variable, constant, scalar_value
 def normalize_axis(axis: Any, ndim: int) -> int:
     """An axis from 0 to ndim - 1, given one that may be negative or a constant."""
     if isinstance(axis, Variable):
+        if scalar_value(axis) is None:
+            raise TypeError(
+                f"An axis must be known when the graph is built, but {describe(axis)} is symbolic. "
+                "To compare two tensors, use T.maximum or T.minimum."
+            )
         axis = scalar_value(axis)
     if isinstance(axis, np.ndarray) and axis.ndim == 0:
         axis = axis.item()

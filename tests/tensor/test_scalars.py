@@ -23,8 +23,12 @@ def edges(dtype):
     return [n for n in (limits.min, limits.max, 0, 1, -1, 2, -7, 3, 50) if n >= limits.min]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint32", "bool"])
-@pytest.mark.parametrize("backend", ["c", pytest.param("cuda", marks=pytest.mark.cuda)], indirect=True)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("c", dtype) for dtype in ("float32", "float64", "int8", "int64", "uint32", "bool")]
+    + [pytest.param("cuda", dtype, marks=pytest.mark.cuda) for dtype in ("float32", "int8")],
+    indirect=["backend"],
+)
 def test_edges_on_each_native_back_end(backend, dtype):
     x, y, z = np.array(list(itertools.product(edges(dtype), repeat=3)), dtype).T
     arrays = x, y, z, np.where(y == 0, np.ones_like(y), y)

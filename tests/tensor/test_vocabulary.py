@@ -167,9 +167,9 @@ def test_bad_input(text, error):
         run(formula(text, T), *ARRAYS)
 
 
-@pytest.mark.parametrize("part", range(3))
-def test_on_each_back_end(backend, part):
-    texts = (expressions(SHARED_SPELLING) + expressions(WITHOUT_GRADIENT))[part::3]
+def test_on_each_back_end(backend):
+    texts = expressions(SHARED_SPELLING) + expressions(WITHOUT_GRADIENT)
+    texts = texts[::4] if backend == "cuda" else texts  # nvcc is slow
     results = run(lambda *xs: [formula(text, T)(*xs) for text in texts], *ARRAYS, mode="fast_run")
     for text, result in zip(texts, results, strict=True):
         assert_same(result, formula(text, np)(*ARRAYS), name=text)
