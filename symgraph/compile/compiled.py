@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -85,16 +85,16 @@ class Function:
         definition, mode, final = self._definition, self.mode, self._prepared.final
         positions = {variable: position for position, variable in enumerate(self._graph.inputs)}
         updates = {output: positions[v] for output, v in enumerate(definition.updates, len(definition.outputs))}
+        options = Options(updates, fuse="fusion" not in self._settings.excluding, profile=profiled)
         if isinstance(mode, CompareMode):
             # The watch is only there to record host steps, which must not run twice.
-            executable = make_executable(final, Options({}, "guard", poison=True, profile=profiled), self.target)
+            executable = make_executable(final, replace(options, updates={}, watch="guard", poison=True), self.target)
             return ComparingRunner(final, executable, updates, Comparer(self._subject(updates)))
         if isinstance(mode, NanGuardMode):
-            options = mode.options()
-            self.guard = Guard(self._subject(updates), options)
-            executable = make_executable(final, Options(updates, options.watch, profile=profiled), self.target)
+            self.guard = Guard(self._subject(updates), mode.options())
+            executable = make_executable(final, replace(options, watch=self.guard.options.watch), self.target)
             return GuardedRunner(final, executable, updates, self.guard)
-        return Runner(final, make_executable(final, Options(updates, profile=profiled), self.target), updates)
+        return Runner(final, make_executable(final, options, self.target), updates)
 
     def _subject(self, updates: Mapping[int, int]) -> Subject:
         definition = self._definition

@@ -176,7 +176,7 @@ class GuardedRunner(Runner):
             seen, number = unpack(outputs.pop()), next(numbers)
             magnitudes, largest = seen[FIRST_OUTPUT_SLOT:], seen[INTERMEDIATE_SLOT]
             suspicious = math.isnan(seen[DECISION_SLOT]) or not math.isfinite(seen[ABSORBED_SLOT])
-            if suspicious or not hasattr(guard, "passes") or not guard.passes(magnitudes, largest, number):
+            if suspicious or not guard.passes(magnitudes, largest, number):
                 with state_lock:
                     inputs = [*arguments, *map(_stored, storages)]
                     report = guard.judge(inputs, outputs, Watched(np.array(magnitudes), suspicious, largest), number)

@@ -101,3 +101,11 @@ def test_profile(on_cpu):
 def test_profile_flag_prints_at_exit(run_python):
     script = "import symgraph; a = symgraph.shared(1.0); symgraph.function([], a + 1, name='tiny')()"
     assert "Profile of function 'tiny'" in run_python(script, "profile=True,cc=")
+
+
+def test_fusion_can_be_turned_off():
+    config.device = "cpu"
+    x = T.dvector("x")
+    fused, apart = (function([x], T.tanh(T.exp(x) + 1), mode=mode) for mode in (Mode(), Mode().excluding("fusion")))
+    assert fused([0, 1]) == pytest.approx(apart([0, 1]))
+    assert (len(fused.kernels()), len(apart.kernels())) == (1, 3)

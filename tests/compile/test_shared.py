@@ -100,7 +100,7 @@ def test_float64_update_names_a_widened_shared_variable():
     w, line = shared(np.ones(2, "float32") / np.sqrt(6), "w"), this_line()
     b = shared(np.zeros(2, "float32"), "b")
     with pytest.raises(TypeError, match=f"(?s)'b'.*'w'.*{line}.*NumPy 2") as caught:
-        function([], updates={b: b - T.grad(T.tanh(T.dot(b, w)), b)})
+        function([], updates={b: b - T.grad(T.tanh(T.dot(T.ones(2, "float32"), w) + b).sum(), b)})
     assert str(caught.value).count("comes in") == 1
 
 

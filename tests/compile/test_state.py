@@ -337,3 +337,19 @@ def test_the_guard_judges_repeated_calls_like_the_first(on_cpu):
     with pytest.raises(symgraph.NanGuardError) as caught:
         deciding(bad)
     assert (caught.value.report.call_number, caught.value.report.variable) == (4, "x")
+
+
+@pytest.mark.cuda
+def test_state_and_results_can_stay_on_the_device():
+    symgraph.config.device = "cuda"
+    x, a, fixed = T.fvector("x"), shared(np.ones(3, "float32")), shared(np.full(3, 2, "float32"))
+    f = function([x], [symgraph.Out(x * fixed, on_device=True), x + a], updates={a: a + x})
+    on_device, on_host = f([1, 2, 3])
+    assert hasattr(on_device, "__cuda_array_interface__") and type(on_host) is np.ndarray
+    assert_array_equal(f(on_device)[1], [4, 7, 10])
+    state = a.get_value(borrow=True, return_internal_type=True)
+    assert hasattr(state, "__cuda_array_interface__")
+    assert hasattr(fixed.get_value(borrow=True, return_internal_type=True), "__cuda_array_interface__")
+    assert_array_equal(f(state)[1], [8, 14, 20])
+    assert_array_equal(function([x], x + a, mode="fast_compile")(on_device), [10, 18, 26])
+    assert type(a.get_value(borrow=True)) is np.ndarray
