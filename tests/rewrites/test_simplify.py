@@ -109,6 +109,8 @@ def test_nan_is_never_hidden():
 def test_neutral_work_vanishes():
     x = T.fmatrix()
     assert ops([x], (-(-x) * T.ones_like(x) + T.zeros_like(x)).T.T[:].reshape(x.shape) ** 1) == []  # noqa: B002
+    column = T.fcol()
+    assert ops([column], column.dimshuffle(0, "x")) == []
 
 
 @pytest.mark.parametrize("power", [-4, -3, -2, -1.5, -1, -0.5, 0.5, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8])

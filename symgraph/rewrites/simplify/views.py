@@ -20,7 +20,9 @@ def merge_dimshuffles(node: Apply, context: Context) -> Variable | None:
     (x,) = node.inputs
     if x.owner is not None and isinstance(x.owner.op, DimShuffle):
         return dimshuffle(x.owner.inputs[0], node.op.arrange(x.owner.op.order, "x"))
-    return x if node.op.order == tuple(range(x.ndim)) else None
+    # Dropping a broadcastable axis and inserting one in its place changes nothing either.
+    stays = all(source in (axis, "x") for axis, source in enumerate(node.op.order))
+    return x if stays and x.type == node.out.type else None
 
 
 @rule(Rebroadcast, tags=_TAGS)
