@@ -18,6 +18,7 @@ from symgraph.backends.loops.values import (
     Value,
     are_adjacent,
     as_expr,
+    as_value,
     bounds,
     compute,
     positions_in,
@@ -129,7 +130,7 @@ def lower_shape_of(site: Site) -> Tensor:
 
 
 def lower_iota(site: Site) -> Tensor:
-    return Tensor("int64", site.shape, lambda index: Integer(index[0]))
+    return Tensor("int64", site.shape, lambda index: as_value(index[0]))
 
 
 def lower_concatenate(site: Site) -> Tensor:

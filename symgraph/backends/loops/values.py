@@ -12,6 +12,7 @@ from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.graph import Apply, is_float
 from symgraph.ops.elemwise import Elemwise, Scalar
+from symgraph.ops.scalar.arithmetic import add, mul
 from symgraph.ops.scalar.casts import CASTS
 
 _LARGEST_FOLDED_FACTOR = 2**40
@@ -233,6 +234,15 @@ def compute(op: Elemwise, *operands: Value, node: Apply | None = None, dtype: st
     if dtype == "int64" and (expr := _folded(op.scalar.name, arguments)) is not None:
         return Integer(expr)
     return Compute(dtype, op.scalar, arguments, node)
+
+
+def as_value(position: Expr) -> Value:
+    """A position as a number. Its Lookups become operands, so that their loads and checks stay in sight."""
+    lookups = lookups_in(position)
+    value: Value = Integer(substitute(position, dict.fromkeys(lookups, 0)))
+    for lookup in lookups:
+        value = compute(add, value, compute(mul, lookup.value, Integer(coefficient(position, lookup))))
+    return value
 
 
 def bounds(sizes: Sizes, expr: Expr, varying: tuple[type[Counter], ...] = (Counter,)) -> tuple[Expr, Expr]:

@@ -20,11 +20,17 @@ from symgraph.backends.loops.ir import (
     Watch,
     kernels_in,
 )
-from symgraph.backends.loops.polynomial import Expr, coefficient, substitute
 from symgraph.backends.loops.tensors import flat_offset
-from symgraph.backends.loops.values import Axis, Buffer, Compute, Integer, Load, Number, Value, compute, lookups_in
+from symgraph.backends.loops.values import (
+    Axis,
+    Buffer,
+    Compute,
+    Load,
+    Number,
+    Value,
+    as_value,
+)
 from symgraph.graph import is_float
-from symgraph.ops.scalar.arithmetic import add, mul
 
 
 def add_watches(program: Program, strict: bool) -> None:
@@ -125,18 +131,10 @@ def _log_patches(program: Program) -> list[tuple[Loop, Store]]:
             shape = tuple(axis.extent for axis in loop.axes)
             offset = flat_offset([axis.expr for axis in loop.axes], shape)
             saves = []
-            for value in (_as_value(store.place.offset), store.place):
+            for value in (as_value(store.place.offset), store.place):
                 program.results.append(Array(Buffer(value.dtype, loop.positions, "result"), shape))
                 saves.append(Store(Load(program.results[-1].buffer, offset), value))
             body.append(Kernel([Loop(loop.axes, tuple(saves), loop.axes[0] if loop.axes else None)]))
         body.append(step)
     program.body = body
     return patches
-
-
-def _as_value(offset: Expr) -> Value:
-    lookups = lookups_in(offset)
-    value: Value = Integer(substitute(offset, dict.fromkeys(lookups, 0)))
-    for lookup in lookups:
-        value = compute(add, value, compute(mul, lookup.value, Integer(coefficient(offset, lookup))))
-    return value
