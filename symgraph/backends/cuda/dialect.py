@@ -9,7 +9,7 @@ import numpy as np
 from symgraph.backends.cuda.layout import is_multiple
 from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, substitute
 from symgraph.backends.loops.text import Body, Dialect, polynomial_text, storage_type
-from symgraph.backends.loops.values import Axis, Buffer, Integer, Load, Lookup, Value
+from symgraph.backends.loops.values import Axis, Buffer, Integer, Load, Value
 from symgraph.ops.elemwise import Scalar
 
 _OVERFLOWING = frozenset(["add", "sub", "mul", "neg", "sqr", "abs"])
@@ -79,7 +79,7 @@ class CudaBody(Body):
         return self.local("i64", polynomial_text(self._position(value.expr), self._wide_name), level), level
 
     def _wide_name(self, atom: Atom) -> str:
-        return self.name(atom.value) if isinstance(atom, Lookup) else self._name_of(atom, True)
+        return self._name_of(atom, True)
 
     def element(self, place: Load) -> str:
         return self._item(place, is_store=False) or super().element(place)

@@ -31,8 +31,10 @@ class PrintedPack(NamedTuple):
 
 
 class PackPrinter:
-    def __init__(self, pack: Pack, sizes: Sizes, dialect: Dialect) -> None:
+    def __init__(self, pack: Pack, sizes: Sizes, dialect: Dialect, may_follow_failure: bool) -> None:
+        """If the launch `may_follow_failure`, its patches of state first look at the error slot."""
         self.pack, self.dialect, self.hint = pack, dialect, sizes.hint
+        self._may_follow_failure = may_follow_failure
         lengths = [access.buffer.size for access in pack.accesses]
         lengths += [loop.positions for part in pack.parts for loop in part.loops]
         is_narrow = all(sizes.assume_at_least(_LARGEST_NARROW_SIZE, length) for length in dict.fromkeys(lengths))
@@ -107,8 +109,9 @@ class PackPrinter:
         lines = [*registers.opening, *work, *registers.closing]
         if part.can_fail:
             lines = ["bool failed = false;", *lines, f"if (failed) status[{ERROR_SLOT}] = 1;"]
-        self._uses_status |= part.can_fail or part.is_patch or bool(registers.watches)
-        return block(f"if (!status[{ERROR_SLOT}])" if part.is_patch else "", lines)
+        is_conditional = part.is_patch and self._may_follow_failure
+        self._uses_status |= part.can_fail or is_conditional or bool(registers.watches)
+        return block(f"if (!status[{ERROR_SLOT}])" if is_conditional else "", lines)
 
     def _over_rows(self, part: Part, team: int, nests: list[tuple[Uses, list[str]]]) -> list[str]:
         index, teams = self.index_type, THREADS // team

@@ -53,10 +53,10 @@ class Signature:
 
     @property
     def declaration(self) -> str:
-        """All that comes before the kernel's body. The bound keeps its registers few enough for its block."""
+        """All that comes before the body. The bounds fit its registers to one block; for more, ptxas would spill."""
         threads = self.block[0] * self.block[1] * self.block[2]
         parameters = ", ".join(f"{c_type} {name}" for c_type, name in self.parameters)
-        return f'extern "C" __global__ void __launch_bounds__({threads}) {self.name}({parameters})'
+        return f'extern "C" __global__ void __launch_bounds__({threads}, 1) {self.name}({parameters})'
 
 
 class Module:

@@ -25,7 +25,7 @@ from symgraph.backends.loops.values import Buffer, Load, Step
 
 
 class CudaModule:
-    """The `Module` of a GPU. Its text needs no device."""
+    """The `Module` of a GPU."""
 
     def __init__(self, program: Program, options: Options, device: Device, cublas: Cublas | None) -> None:
         self.program, self.options, self.device, self.cublas = program, options, device, cublas
@@ -42,7 +42,11 @@ class CudaModule:
         self._bases = {buffer: position for position, buffer in enumerate(arrays)}  # the arena's comes last
 
         dialect = CudaDialect()
-        self._printed = {k: PackPrinter(k, sizes, dialect).print() for k in self.kernels if isinstance(k, Pack)}
+        self._printed = {
+            pack: PackPrinter(pack, sizes, dialect, program.can_fail and not self._commits).print()
+            for pack in self.kernels
+            if isinstance(pack, Pack)
+        }
         self._signatures: dict[tuple[tuple[Parameter, ...], str], Signature] = {}
         for kernel, printed in self._printed.items():
             signature = Signature(f"kernel_{self._numbers[kernel]}", printed.parameters, (THREADS, 1, 1))
