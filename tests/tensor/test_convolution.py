@@ -7,6 +7,7 @@ import pytest
 import scipy.signal
 from tensor.checks import assert_same, check_gradient, normal, run
 
+import symgraph
 import symgraph.tensor as T
 from symgraph.tensor.nnet import abstract_conv, bn, conv2d, neighbours
 from symgraph.tensor.signal.pool import Pool, max_pool_2d_same_size, pool_2d, pool_3d
@@ -174,6 +175,15 @@ def test_pooling(layout, mode):
         lambda x, ws, st: function(x, ws, ignore_border, st, pad, mode), x, np.array(ws), np.array(stride or ws)
     )
     assert_same(symbolic, expected)
+
+
+def test_max_pooling_makes_no_infinity_of_its_own_and_keeps_the_users():
+    m = T.dmatrix()
+    pooled = [pool_2d(m, (2, 2)), pool_2d(m, (2, 2), True, pad=(1, 1))]
+    assert not symgraph.audit([T.log(pool_2d(T.exp(T.tanh(m)), (2, 2)))])
+    strict = symgraph.function([m], pooled, mode=symgraph.NanGuardMode(True, True, True, strict=True))
+    assert_same(strict(-np.ones((3, 3))), [-np.ones((2, 2))] * 2)
+    assert_same(run(lambda m: pool_2d(m, (2, 2)), np.full((3, 3), -np.inf)), np.full((2, 2), -np.inf))
 
 
 def test_pooling_of_integers_and_with_old_names():

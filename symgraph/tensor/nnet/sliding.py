@@ -55,11 +55,12 @@ def _interior(ndim: int, lengths: Sequence[Variable], margins: Margins) -> list[
     return [slice(None)] * (ndim - len(margins)) + inside
 
 
-def padded(x: Variable, margins: Margins, value: float = 0) -> Variable:
+def padded(x: Variable, margins: Margins) -> Variable:
+    """`x` with zeros around its trailing axes."""
     if _is_empty(margins):
         return x
     leading, image = lengths_of(x)[: -len(margins)], lengths_of(x)[-len(margins) :]
-    frame = alloc(like(value, x), [*leading, *with_margins(image, margins)])
+    frame = alloc(like(0, x), [*leading, *with_margins(image, margins)])
     return set_slice(frame, _interior(x.ndim, image, margins), x)
 
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from symgraph.graph import Variable, describe, is_float
+from symgraph.gradient import zero_grad
+from symgraph.graph import Variable, describe
+from symgraph.ops.assembly import concatenate
 from symgraph.ops.constants import as_variable
 from symgraph.ops.reduction import reduce, restore_axes
 from symgraph.ops.scalar.logic import only_where
-from symgraph.ops.views import iota, lengths_of, with_pattern
+from symgraph.ops.slicing import along, take_slice
+from symgraph.ops.views import alloc, iota, lengths_of, with_pattern
 from symgraph.ops.windows import OverlapAdd
 from symgraph.tensor.elemwise import as_float, cast, maximum, minimum, mul
 from symgraph.tensor.lengths import product_of
-from symgraph.tensor.nnet.sliding import padded, per_axis, windows
+from symgraph.tensor.nnet.sliding import Margins, padded, per_axis, windows
 from symgraph.tensor.shapes import shape_padright
 
 __all__ = ["Pool", "max_pool_2d_same_size", "pool_2d", "pool_3d"]
@@ -37,8 +37,20 @@ def _positions(length: Any, extent: Any, stride: Any, margin: Any, ignore_border
     return covering - _at_least_zero(covering - last_inside) + 1
 
 
-def _lowest(dtype: str) -> Any:
-    return -math.inf if is_float(dtype) else 0 if dtype == "bool" else np.iinfo(dtype).min
+def _edge_padded(x: Variable, margins: Margins) -> Variable:
+    """`x` with its edges repeated, as copies that take no gradient.
+
+    A window that holds a copy also holds the original, so no maximum changes. Padding with -inf would do as well,
+    but the strict guard and the audit would report it.
+    """
+    for axis, (before, after) in enumerate(margins, x.ndim - len(margins)):
+        lengths, parts = lengths_of(x), [x]
+        for count, edge, place in ((after, slice(-1, None), 1), (before, slice(None, 1), 0)):
+            if isinstance(count, Variable) or count > 0:
+                copies = alloc(take_slice(x, along(axis, edge)), [*lengths[:axis], count, *lengths[axis + 1 :]])
+                parts.insert(place, zero_grad(copies))
+        x = concatenate(parts, axis)
+    return x
 
 
 def _options(rank: int, ws: Any, stride: Any, pad: Any) -> tuple[tuple[Any, ...], ...]:
@@ -102,7 +114,7 @@ class Pool:
 
         cells = range(x.ndim - rank, x.ndim)
         if self.mode == "max":
-            return reduce("max", windows(padded(x, margins, _lowest(x.dtype)), extents, strides), cells)
+            return reduce("max", windows(_edge_padded(x, margins), extents, strides), cells)
         x = x if self.mode == "sum" else as_float(x)
         total = cast(reduce("sum", windows(padded(x, margins), extents, strides), cells), x.dtype)
         if self.mode == "sum":
