@@ -1,13 +1,17 @@
 """On ordinary inputs, the rules change nothing but rounding: not a value, a gradient, a shape or a NaN."""
 
 import random
+import re
 
 import numpy as np
 import pytest
-from stability.formulas import symbolic
+from stability.formulas import SYMBOLIC, symbolic
 
 import symgraph
 import symgraph.tensor as T
+from symgraph.graph import Graph, evaluate_graph
+from symgraph.rewrites.engine import rewrite
+from symgraph.rewrites.stability import STABILITY_RULES
 
 FUNCTIONS = "exp exp exp sigmoid sigmoid log log softplus tanh cosh sinh erf erfc expm1 log1p sqrt sqr cos abs".split()
 PATTERNS = [
@@ -64,3 +68,31 @@ def check_random_formula(seed):
 def test_rules_keep_the_meaning(first_seed):
     for seed in range(first_seed, first_seed + 50):
         check_random_formula(seed)
+
+
+def check_mixed_types(seed):
+    """Also: a second pass finds nothing more to do."""
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    formula = rng.choice(["log(@)", "@", "(1 - @)"]).replace("@", random_formula(rng, 3))
+    types = {"x": T.fmatrix, "y": T.dmatrix, "v": T.bvector, "s": rng.choice([T.frow, T.dcol, T.fscalar])}
+    variables = {name: make(name) for name, make in types.items()}
+    one = rng.choice([1, np.ones((1, 1), "float32"), T.ones_like(variables["x"])])
+    graph = Graph(
+        variables.values(),
+        [eval(re.sub(r"(?<![=\w.-])1\b(?!\.)", "one", formula), {**SYMBOLIC, **variables, "one": one})],
+    )
+    rewritten, log = rewrite(graph, STABILITY_RULES), []
+    rewrite(rewritten, STABILITY_RULES, log)
+    assert not log, f"{log[0].rule} {formula}"
+    arguments = [
+        numbers.uniform(0.3, 2.2, [1 if unit else 3 for unit in v.broadcastable]).astype(v.dtype) for v in graph.inputs
+    ]
+    (before,), (after,) = evaluate_graph(graph, arguments), evaluate_graph(rewritten, arguments)
+    assert (after.shape, after.dtype) == (before.shape, before.dtype), formula
+    is_ordinary = np.abs(before) < 5
+    np.testing.assert_allclose(after[is_ordinary], before[is_ordinary], 1e-2, 1e-2, err_msg=formula)
+
+
+def test_mixed_dtypes_and_broadcasting():
+    for seed in range(300):
+        check_mixed_types(seed)

@@ -223,7 +223,7 @@ def real(value):
     ("formula", "truth"), [pytest.param(*item, id=item[0]) for table in SWEEPS.values() for item in table.items()]
 )
 def test_sweep(formula, truth, dtype):
-    """Within 8 roundings of the result or of the input. The slope has half of the digits, or is lost beside the value."""
+    """Within 8 roundings of the result or the input. The slope has half its digits, or is lost beside the value."""
     points, limits = whole_range(dtype), np.finfo(dtype)
     eps, tiny = float(limits.eps), float(limits.tiny)
     (x,), y = symbolic(formula, {"x": points}, dtype)

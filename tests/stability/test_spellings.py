@@ -122,6 +122,8 @@ NASTY = [
     case("w / mean(exp(x))", x=[300, 1], w=[1, 2]),
     case("log(sum(w * sum(exp(x))))", x=[300, 1], w=[1, 2]),
     case("exp(x) * (1 - softmax(x))", x=[150, 1]),
+    case("log(map(lambda row: softmax(row[None, :])[0], x))", x=LOGITS),
+    case("log(scan(lambda row, p: softmax(row + p), x, x[1]))", x=LOGITS),
 ]
 
 

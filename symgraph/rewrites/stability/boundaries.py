@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from symgraph.graph import Apply, Graph, Variable, inheriting, is_float
+from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, is_float
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.scalar.stable import logistic
 from symgraph.ops.scalar.transcendental import exp, sigmoid, softplus
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import DimShuffle
+from symgraph.ops.slicing import WHOLE, Slice
+from symgraph.ops.views import DimShuffle, Rebroadcast
 from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
 
 
@@ -21,7 +22,9 @@ def _last_steps(inquiry: Inquiry, row: Variable) -> list[Apply]:
         steps.append(node)
         if isinstance(node.op, Softmax) or node.op in (sigmoid, logistic, exp, softplus):
             return steps
-        if not isinstance(node.op, DimShuffle):
+        if not isinstance(node.op, DimShuffle | Rebroadcast | Slice):
+            break
+        if not all(isinstance(index, Constant) for index in node.inputs[1:]):
             break
         row = node.inputs[0]
     return []
@@ -34,21 +37,25 @@ def _on_stack(step: Apply, stack: Variable) -> Variable:
         op = Softmax(tuple(axis + 1 for axis in op.axes))
     elif isinstance(op, DimShuffle):
         op = DimShuffle((0, *(axis + 1 if isinstance(axis, int) else axis for axis in op.order)))
+    elif isinstance(op, Rebroadcast):
+        op = Rebroadcast((False, *op.pattern))
+    elif isinstance(op, Slice):
+        op = Slice((WHOLE, *op.entries))
     with inheriting(step.origin):
-        return op(stack)
+        return op(stack, *step.inputs[1:])
 
 
 @stability_rule(Scan, tag="logarithm", witness="log(map(sigmoid, x))", at={"x": [-800, 1]})
 def exponential_out_of_scan(node: Apply, inquiry: Inquiry) -> Sequence[Variable] | None:
-    """A softmax, sigmoid, softplus or exp that ends a step of `scan`, and that the loop has no other use for, is
-    applied after the loop, where a `log` can meet it."""
+    """A softmax that ends a step of `scan` is applied after the loop, where a `log` can meet it. So is a sigmoid,
+    softplus or exp that the loop has no other use for."""
     op = node.op
     assert isinstance(op, Scan)
     outputs, moved = list(op.body.outputs), {}
     for position in range(op.n_states, len(node.outputs)):
         steps = _last_steps(inquiry, outputs[position])
         uses = sum(len(op.body.readers.get(step.out, ())) + op.body.outputs.count(step.out) for step in steps)
-        if steps and uses == len(steps):
+        if steps and (uses == len(steps) or isinstance(steps[-1].op, Softmax)):
             outputs[position], moved[position] = steps[-1].inputs[0], steps
     if not moved:
         return None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from symgraph.graph import Apply, Variable, is_float
+from symgraph.graph import Apply, Op, Variable, is_float
 from symgraph.ops.assembly import Concatenate, concatenate
 from symgraph.ops.constants import like
 from symgraph.ops.elemwise import Elemwise
@@ -22,7 +22,7 @@ from symgraph.ops.scalar.logic import maximum, minimum, only_where, switch
 from symgraph.ops.scalar.special import erfc, erfcx
 from symgraph.ops.scalar.stable import log_cosh, log_erfc, logistic, saturating, sech_squared, settled, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log, sigmoid, sinh, softplus, tanh
-from symgraph.ops.views import DimShuffle, dimshuffle
+from symgraph.ops.views import DimShuffle, dimshuffle, pad_left
 from symgraph.rewrites.stability.gaps import gap, without_cancellation
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
 from symgraph.rewrites.stability.scaled import Scaled, joined, peak_along, power, product, relative_to, summed, total
@@ -50,7 +50,7 @@ def _gamma(x: Variable) -> Scaled:
     return Scaled(x.dtype, settled(mantissa), gammaln(cast(switch(is_large, x, one), "float64")))
 
 
-_FUNCTIONS: dict[Elemwise, Callable[[Variable], Scaled]] = {
+_FUNCTIONS: dict[Op, Callable[[Variable], Scaled]] = {
     exp: Scaled.exp,
     exp2: lambda x: Scaled.exp(scaled(cast(x, "float64"), math.log(2))),
     sigmoid: lambda x: Scaled.exp(-softplus(-x)),
@@ -69,6 +69,14 @@ def factored(inquiry: Inquiry, variable: Variable) -> Asking[Scaled]:
     node = inquiry.node(variable)
     if node is None or not (yield tails, variable):
         return Scaled.plain(variable)
+    result = yield from _of_node(inquiry, node)
+    if any(part.ndim == variable.ndim for part in result.parts):
+        return result
+    return result.map(lambda part: pad_left(part, variable.ndim))
+
+
+def _of_node(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
+    variable = node.out
     scale, core, offset = yield affine, variable
     if offset:
         respelled = yield without_cancellation, variable, True
@@ -99,7 +107,7 @@ def operand(variable: Variable, dtype: str) -> Asking[Scaled]:
 def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     op, first, dtype = node.op, node.inputs[0], node.out.dtype
     if op in _FUNCTIONS:
-        return _FUNCTIONS[op](cast(first, dtype))  # type: ignore[index]
+        return _FUNCTIONS[op](cast(first, dtype))
     if op in SLOPES_AT_ZERO:
         return (yield from _of_function_through_zero(node))
     if (fixed := (yield as_power, node.out)) is not None:
@@ -146,7 +154,7 @@ def _of_function_through_zero(node: Apply) -> Asking[Scaled]:
         elsewhere = Scaled.plain(settled(node.out))
     if not (yield tails, node.out).small:
         return elsewhere
-    near_zero = (yield from operand(x, dtype)).times(SLOPES_AT_ZERO[node.op])  # type: ignore[index]
+    near_zero = (yield from operand(x, dtype)).times(SLOPES_AT_ZERO[node.op])
     return _selected(abs(x) < like(float(np.finfo(dtype).eps), x), near_zero, elsewhere)
 
 

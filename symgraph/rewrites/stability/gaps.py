@@ -75,7 +75,7 @@ def gap(inquiry: Inquiry, variable: Variable, level: float, thorough: bool) -> A
     if node is None or not is_float(variable.dtype) or not level:
         return None
     found = yield from _gap_of_node(inquiry, node, level, thorough)
-    return None if found is None else conform(found, variable.type)
+    return None if found is None or not covers(found, variable) else conform(found, variable.type)
 
 
 def without_cancellation(inquiry: Inquiry, variable: Variable, thorough: bool) -> Asking[Variable | None]:
@@ -249,6 +249,7 @@ def _gap_of_prod(inquiry: Inquiry, node: Apply, axes: tuple[int, ...]) -> Asking
 def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
     variable = node.out
     fixed = yield as_power, variable
+    base: Variable
     if node.op == exp2:
         base, exponent = like(2, variable), cast(node.inputs[0], variable.dtype)
     elif fixed is None:

@@ -26,9 +26,9 @@ class Inquiry:
 
     @classmethod
     def of(cls, context: Context) -> Inquiry:
-        if cls not in context.memo:
-            context.memo[cls] = cls()
-        return context.memo[cls]
+        if __name__ not in context.memo:
+            context.memo[__name__] = cls()
+        return context.memo[__name__]
 
     def ask(self, question: Callable[..., Asking[Answer]], variable: Variable, *details: Hashable) -> Answer:
         """Nodes that an answer builds take the origin of the variable that was asked about."""

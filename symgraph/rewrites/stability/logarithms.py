@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from symgraph.graph import Apply, Variable, inheriting, is_float
+from symgraph.graph import Apply, Op, Variable, inheriting, is_float
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.arithmetic import true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import only_where, switch
@@ -31,11 +32,11 @@ from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
 from symgraph.rewrites.stability.spelling import affine, as_power, scaled, shifted, unmoved
 from symgraph.rewrites.stability.tails import tails
 
-_BASES = {log: math.e, log2: 2.0, log10: 10.0}
+_BASES: dict[Op, float] = {log: math.e, log2: 2.0, log10: 10.0}
 
 
 def _in_base(node: Apply, natural: Variable) -> Variable:
-    return scaled(natural, 1 / math.log(_BASES[node.op]))  # type: ignore[index]
+    return scaled(natural, 1 / math.log(_BASES[node.op]))
 
 
 def _accurate_near_one(inquiry: Inquiry, x: Variable, elsewhere: Variable) -> Variable:
@@ -110,7 +111,9 @@ def log_of_power(node: Apply, inquiry: Inquiry) -> Variable | None:
 
 def _above(x: Variable, lowest: float) -> Variable:
     """x, or NaN below `lowest`."""
-    return x if lowest == -math.inf else switch(x < lowest, non_negative(x - lowest), x) if lowest else non_negative(x)
+    if lowest == -math.inf:
+        return x
+    return switch(x < lowest, non_negative(x - lowest), x) if lowest else non_negative(x)
 
 
 # (f, g) -> f(g(x)), for an x in the domain of g
@@ -135,9 +138,9 @@ def inverse_functions(node: Apply, inquiry: Inquiry) -> Variable | None:
     """A function of its inverse, such as `exp(log(x))` or `arctanh(tanh(x))`, is taken in closed form. An argument
     outside the inner function's domain still gives NaN."""
     inner = inquiry.node(node.inputs[0])
-    if inner is None or (node.op, inner.op) not in _COMPOSITIONS:
+    if inner is None or not isinstance(inner.op, Elemwise) or (node.op, inner.op) not in _COMPOSITIONS:
         return None
     x = cast(inner.inputs[0], inner.out.dtype)
     with inheriting(inner.origin):
-        checked = _above(x, inner.op.scalar.domain[0])  # type: ignore[attr-defined]
+        checked = _above(x, inner.op.scalar.domain[0])
     return _COMPOSITIONS[node.op, inner.op](checked)

@@ -151,13 +151,12 @@ def raised(inquiry: Inquiry, variable: Variable, exponent: float) -> Asking[Vari
         return None if inner is None else moved(node, inner)
     power = yield as_power, variable
     if power is not None and power[1] == 0.5:
-        radicand = cast(power[0], variable.dtype)
-        return _power(radicand if inquiry.range(radicand).lo >= 0 else non_negative(radicand), exponent / 2)
+        return _root_raised(inquiry, cast(power[0], variable.dtype), exponent)
     if node.op not in (mul, true_div):
         return None
     left, right = node.inputs
     if (radicand := inquiry.argument(left, root_scale)) is not None:
-        return _power(radicand if inquiry.range(radicand).lo >= 0 else non_negative(radicand), exponent / 2)
+        return _root_raised(inquiry, radicand, exponent)
     # A factor such as a bandwidth multiplies twice, since its own square might leave the range.
     if exponent != 2:
         return None
@@ -168,8 +167,9 @@ def raised(inquiry: Inquiry, variable: Variable, exponent: float) -> Asking[Vari
     return None
 
 
-def _power(base: Variable, exponent: float) -> Variable:
-    return base if exponent == 1 else settled(base) ** like(exponent, base)
+def _root_raised(inquiry: Inquiry, radicand: Variable, exponent: float) -> Variable:
+    base = radicand if inquiry.range(radicand).lo >= 0 else non_negative(radicand)
+    return base if exponent == 2 else settled(base) ** like(exponent / 2, base)
 
 
 @stability_rule(sqr, pow_, mul, tag="norm", witness="sqrt(sum(x ** 2)) ** 2", at={"x": [0, 0]})

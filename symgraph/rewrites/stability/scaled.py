@@ -62,11 +62,9 @@ class Scaled:
         return self.has_log and self.coefficient > 0
 
     def map(self, change: Callable[[Variable], Variable]) -> Scaled:
-        changed = {
-            part: change(part) for part in dict.fromkeys([self.mantissa, self.exponent, self.log]) if part is not None
-        }
-        mantissa, exponent, logarithm = (changed.get(part) for part in (self.mantissa, self.exponent, self.log))  # type: ignore[arg-type]
-        return replace(self, mantissa=mantissa, exponent=exponent, log=logarithm)
+        tensors = dict.fromkeys([self.mantissa, self.exponent, self.log])
+        changed = {part: None if part is None else change(part) for part in tensors}
+        return replace(self, mantissa=changed[self.mantissa], exponent=changed[self.exponent], log=changed[self.log])
 
     def widened(self, dtype: str) -> Scaled:
         wider = self.map(lambda part: cast(part, upcast(part.dtype, dtype)))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from symgraph.graph import Apply, Variable, is_float
+from symgraph.graph import Apply, Op, Variable, is_float
 from symgraph.ops.assembly import Concatenate
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.normalizers import Softmax
@@ -30,7 +30,7 @@ from symgraph.rewrites.stability.spelling import MOVES, Reduction, affine, as_po
 _HARMLESS_EXPONENT = 20
 _STEEP_POWER = 8
 # f -> f'(0), for functions that are as small as a small argument.
-SLOPES_AT_ZERO = {expm1: 1.0, log1p: 1.0, tanh: 1.0, erf: 2 / math.sqrt(math.pi)}
+SLOPES_AT_ZERO: dict[Op, float] = {expm1: 1.0, log1p: 1.0, tanh: 1.0, erf: 2 / math.sqrt(math.pi)}
 # f -> the limits that it approaches exponentially fast
 LIMITS = {sigmoid: (0.0, 1.0), logistic: (0.0, 1.0), tanh: (-1.0, 1.0), erf: (-1.0, 1.0), erfc: (0.0, 2.0)}
 
@@ -174,7 +174,8 @@ def _product_of(node: Apply, left: Tails, right: Tails) -> Tails:
             left.pooled or right.pooled,
             left.incidental and right.incidental,
         )
-    found, factor, other = (left, *node.inputs) if left else (right, *reversed(node.inputs))
+    found = left or right
+    factor, other = node.inputs if left else node.inputs[::-1]
     is_scale = not found.pooled and all(factor.broadcastable) and not all(other.broadcastable)
     return found._replace(weighted=True, incidental=found.incidental or is_scale) if found else NONE
 
