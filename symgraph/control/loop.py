@@ -51,6 +51,7 @@ def scan(
 
     `fn` is called once, with a row of each sequence, the earlier values of each output, and the non-sequences. It
     returns the step's outputs, and may add a dict of updates and an `until`. It may use outer variables too.
+    Every random variable that it uses is drawn afresh at each step, unless it comes in through `non_sequences`.
 
     sequences          tensors to go through row by row, or `dict(input=x, taps=[-1, 0])` for several rows at a step
     outputs_info       for each output: None if it is not fed back, its initial value, or

@@ -89,24 +89,22 @@ def _through(
     mask = None if totals[0] is None else totals[0].mask
     if isinstance(op, Elemwise):
         assert grads[0] is not None
-        return [
-            masks.through_elemwise(node, position, part, mask) if part is not None and wanted[position] else None
-            for position, part in enumerate(op.elementwise_gradients(node.inputs, outputs[0], grads[0]))
-        ]
+        parts = _wanted_values(op.elementwise_gradients(node.inputs, outputs[0], grads[0]), wanted, node)
+        return [None if part is None else masks.through_elemwise(node, i, part, mask) for i, part in enumerate(parts)]
     wanted = [
         is_wanted and any(linked and gradient is not None for linked, gradient in zip(links, grads, strict=True))
         for is_wanted, links in zip(wanted, op.connection_pattern(node), strict=True)
     ]
     if not any(wanted):
         return [None] * len(wanted)
-    parts = [_value(part, node) if w else None for part, w in zip(call_l_op(node, outputs, grads), wanted, strict=True)]
+    parts = _wanted_values(call_l_op(node, outputs, grads), wanted, node)
     pairs = masks.through_tensor_op(node, parts, mask)
     return [None if part is None else Masked(part, part_mask) for part, part_mask in pairs]
 
 
-def _value(part: Variable | None, node: Apply) -> Variable | None:
-    if part is None or isinstance(part.type, DisconnectedType):
-        return None
-    if isinstance(part.type, NullType):
-        raise NullTypeGradError(part.type.why_null + locate(node.origin))
-    return part
+def _wanted_values(parts: Sequence[Variable | None], wanted: Sequence[bool], node: Apply) -> list[Variable | None]:
+    values = [part if is_wanted else None for part, is_wanted in zip(parts, wanted, strict=True)]
+    for value in values:
+        if value is not None and isinstance(value.type, NullType):
+            raise NullTypeGradError(value.type.why_null + locate(node.origin))
+    return [None if value is None or isinstance(value.type, DisconnectedType) else value for value in values]

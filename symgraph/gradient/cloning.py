@@ -68,9 +68,11 @@ def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Var
             if old.owner is not None and not active.isdisjoint(old.owner.inputs) and old.type == replacement.type:
                 overridden.append(old)
                 del new[old]
-            elif old in named or replacement in named or replacement in active:
+            elif replacement in active:
                 new[old] = Alias()(replacement)
                 aliased.append(old)
+            elif old in named or replacement in named:
+                new[old] = Alias()(replacement)
         nodes = toposort(outputs, stop=new)
 
     pending = set(overridden)

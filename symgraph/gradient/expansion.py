@@ -11,9 +11,9 @@ from symgraph.control.equivalence import Numbering
 from symgraph.control.transient import Alias, Marker
 from symgraph.gradient.backward import backpropagate
 from symgraph.gradient.deferred import Gradient, Request, request_of
-from symgraph.gradient.markers import Barrier, Override, is_barrier
+from symgraph.gradient.markers import Barrier, Override
 from symgraph.gradient.masks import Masked
-from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, substitute, toposort
+from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, leaves, substitute, toposort
 from symgraph.ops.constants import like
 from symgraph.ops.views import conform, zeros_like
 
@@ -118,56 +118,49 @@ class _Forward:
     """A stabilised copy of what one gradient differentiates, with a barrier for each variable that has to be kept."""
 
     def __init__(self, request: Request, lasting: Container[Variable], stabilize: Stabilize | None, trim: bool) -> None:
+        """With `trim`, what lies behind a barrier that none of `wrt` leads to is left out."""
         self.request = request
-        self.kept: list[Variable] = []
+        self.kept: list[Variable] = []  # by the barrier's number
         self.new: dict[Variable, Variable] = {}
-        named, overrides = set(request.named), set(request.overrides)
-        for variable in request.named:
-            if isinstance(variable, Constant) and variable not in self.new:
-                self._keep(variable, variable)
+        nodes = toposort(request.ends, stop=set(request.constants))
+        self.named = {*request.named, *(output for node in nodes for output in node.outputs if output in lasting)}
+        cuts = set(request.constants)
+        if trim:
+            active = descendants(nodes, request.wrt)
+            cuts.update(v for v in self.named if v.owner is not None and active.isdisjoint(v.owner.inputs))
 
-        constants = set(request.constants)
-        nodes = toposort(request.ends, stop=constants)
-        active = descendants(nodes, request.wrt)
+        ends = self._with_barriers(cuts)
+        inputs = [v for v in leaves(ends, stop=cuts) if v in cuts or not isinstance(v, Constant)]
+        self.graph = Graph(inputs, ends) if stabilize is None else stabilize(Graph(inputs, ends))
 
-        def is_kept(node: Apply, output: Variable) -> bool:
-            # A node with effects runs once: the gradient reads its results, and not those of a copy.
-            return output in named or output in lasting or getattr(node.op, "has_effects", False)
-
-        # No gradient and no rule needs what is behind a barrier that nothing active leads to.
-        cuts = constants | {
-            output
-            for node in nodes
-            for output in node.outputs
-            if is_kept(node, output) and active.isdisjoint(node.inputs) and trim
-        }
-        nodes = toposort(request.ends, stop=cuts)
-        for node in nodes:
+    def _with_barriers(self, cuts: set[Variable]) -> list[Variable]:
+        request, new = self.request, self.new
+        for variable in dict.fromkeys(request.named):
+            if isinstance(variable, Constant) and variable not in cuts:
+                self._keep(variable)
+        new.update(zip(cuts, cuts, strict=True))
+        for node in toposort(request.ends, stop=cuts):
             if isinstance(node.op, Alias | Override):
-                source = node.inputs[1 if node.out in overrides else 0]
-                self.new[node.out] = self.new.get(source, source)
+                source = node.inputs[1 if node.out in request.overrides else 0]
+                new[node.out] = new.get(source, source)
             else:
-                rebuild(node, self.new)
+                rebuild(node, new)
+            # A node with effects runs once: the gradient reads its results, and not those of a copy.
             for output in node.outputs:
-                if output in cuts:
-                    self.new.pop(output, None)
-                elif is_kept(node, output):
+                if output not in cuts and (output in self.named or getattr(node.op, "has_effects", False)):
                     with inheriting(node.origin):
-                        self._keep(output, self.new.get(output, output))
+                        self._keep(output)
+        return [new.get(variable, variable) for variable in request.ends]
 
-        ends = [self.new.get(variable, variable) for variable in request.ends]
-        read = dict.fromkeys([*(variable for node in toposort(ends, stop=cuts) for variable in node.inputs), *ends])
-        inputs = [v for v in read if v in cuts or (v.owner is None and not isinstance(v, Constant))]
-        self.graph = Graph(inputs, ends)
-        if stabilize is not None:
-            self.graph = stabilize(self.graph)
-
-    def _keep(self, variable: Variable, definition: Variable) -> None:
-        self.new[variable] = Barrier(len(self.kept))(definition)
+    def _keep(self, variable: Variable) -> None:
+        self.new[variable] = Barrier(len(self.kept))(self.new.get(variable, variable))
         self.kept.append(variable)
 
+    def _must_be_found(self, node: Apply) -> bool:
+        return isinstance(node.op, Barrier) and self.kept[node.op.number] in self.named
+
     def gradients(self) -> list[Variable | None]:
-        request, graph = self.request, make_lazy(self.graph, pinned=is_barrier)
+        request, graph = self.request, make_lazy(self.graph, pinned=self._must_be_found)
         barriers = {self.kept[node.op.number]: node.out for node in graph.nodes if isinstance(node.op, Barrier)}
 
         def current(variables: Iterable[Variable]) -> list[Variable]:

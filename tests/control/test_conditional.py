@@ -1,5 +1,7 @@
 """`ifelse` and `OpFromGraph`."""
 
+import pickle
+
 import numpy as np
 import pytest
 from gradient.checking import all_nodes, check_derivatives, normal, prepared, run
@@ -89,3 +91,17 @@ def test_gradient_overrides():
     cut = OpFromGraph([x, y], [x * y], grad_overrides=["default", DisconnectedType()()])
     with pytest.raises(DisconnectedInputError):
         T.grad(cut(x, y), y)
+
+
+def test_a_check_on_the_side_not_taken_stays_quiet():
+    s = T.dscalar()
+    chosen = ifelse(s > 0, T.opt.Assert("must be positive")(s, s > 0) ** 2, s)
+    equal(run([s], [chosen, T.grad(chosen, s)], -3), [-3, 1])
+
+
+def test_overrides_survive_pickling_and_loops():
+    x, v = T.dscalar(), T.dvector()
+    straight = OpFromGraph([x], [T.floor(x)], grad_overrides=lambda inputs, grads: grads)
+    products, _ = symgraph.scan(lambda a, p: p * straight(a), v, 1.0)
+    v, gradient = pickle.loads(pickle.dumps((v, T.grad(products[-1], v))))
+    equal(run([v], [gradient], [2.5, 3.5]), [[3, 2]])

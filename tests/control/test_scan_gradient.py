@@ -234,3 +234,20 @@ def test_a_loop_that_saves_memory_stays():
     (nearest, density), _ = scan(lambda q: [T.dot(points, q).argmax(), T.exp(-T.dot(points, q)).sum()], queries)
     (op,) = loops_of([queries, points], [nearest, density])
     assert count_products(op) == 1 and [row.ndim for row in op.body.outputs] == [0, 0]
+
+
+@pytest.mark.parametrize("mode", ["fast_compile", "fast_run"])
+def test_a_print_runs_once_for_each_step(mode, capsys):
+    x = T.dvector()
+    states, _ = scan(lambda a, s: T.sin(symgraph.printing.Print("seen")(s * a)), x, 1.0)
+    cost = (states**2).sum()
+    symgraph.function([x], [cost, T.grad(cost, x)], mode=mode)([1, 2, 3])
+    assert capsys.readouterr().out.count("seen") == 3
+
+
+def test_a_compiled_training_step(backend):
+    inputs = [T.dtensor3(), T.dmatrix(), T.dmatrix(), T.dmatrix(), T.dvector()]
+    cost = T.sin(lstm(*inputs)[-1]).sum()
+    outputs = [cost, *T.grad(cost, inputs)]
+    for got, expected in zip(symgraph.function(inputs, outputs)(*LSTM), run(inputs, outputs, *LSTM), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-10)

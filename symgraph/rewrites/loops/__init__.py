@@ -27,8 +27,10 @@ LOOP_RULES = [
 
 def optimize_loops(graph: Graph, chosen: Sequence[Rule], simplifying: Sequence[Rule], log: list[Firing]) -> Graph:
     """Apply those of `LOOP_RULES` that are `chosen`, with the `simplifying` rules to tidy up between them."""
-    if not chosen or not any(isinstance(node.op, Nested) for node in graph.nodes):
+    if not any(isinstance(node.op, Nested) for node in graph.nodes):
         return graph
+    if not chosen:
+        return prune_loops(merge_loops(graph))
     # Loops are merged while they are still alike, and pruned before any work is moved for an output that none reads.
     graph = rewrite(merge_loops(graph), [*simplifying, *(rule for rule in chosen if rule in _READING)], log)
     graph = rewrite(prune_loops(merge_loops(graph)), [*simplifying, *chosen], log)

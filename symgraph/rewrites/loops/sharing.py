@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 from symgraph.control.bodies import rebuild, with_outputs_from
@@ -31,7 +31,7 @@ def merge_loops(graph: Graph, numbering: Numbering | None = None) -> Graph:
     new = {variable: variable for variable in graph.inputs}
     for node in graph.nodes:
         if node in led_by:
-            _merge(led_by[node], new, merge_inside)
+            _merge(led_by[node], new, numbering)
         elif node.out not in new:
             rebuild(node, new, merge_inside)
     return with_outputs_from(graph, new)
@@ -47,26 +47,41 @@ def _course(node: Apply, numbering: Numbering) -> Hashable:
     return op.n_sequences, op.n_states, op.reverse, numbering.of_graph(Graph(op.body.inputs, driving))
 
 
-def _merge(group: Sequence[Apply], new: dict[Variable, Variable], merge_inside: Callable[[Graph], Graph]) -> None:
+def _merge(group: Sequence[Apply], new: dict[Variable, Variable], numbering: Numbering) -> None:
     first = group[0]
     op, positions = first.op, [list(range(len(first.outputs))) for _ in group]
+    assert isinstance(op, Scan | Branch)
     if isinstance(op, Scan):
-        states, _ = op.split_outputs(op.body.outputs)
-        outputs = list(states)
+        outputs = list(op.body.outputs[: op.n_states])
+        known: dict[int, Variable] = {}
         for node, own in zip(group, positions, strict=True):
             assert isinstance(node.op, Scan)
-            _, rows = node.op.split_outputs(node.op.body.outputs)
+            _, rows = node.op.split_outputs(_joined(node.op.body, op.body.inputs, known, numbering))
             own[op.n_states :] = range(len(outputs), len(outputs) + len(rows))
-            outputs += rows if node is first else Graph(node.op.body.inputs, rows).applied_to(op.body.inputs)
+            outputs += rows
         op = op.with_graphs([Graph(op.body.inputs, [*outputs, *([op.body.outputs[-1]] if op.until else [])])])
-    assert isinstance(op, Scan | Branch)
     with inheriting(first.origin):
-        op = op.with_graphs([merge_inside(inner) for inner in op.graphs])
+        op = op.with_graphs([merge_loops(inner, numbering) for inner in op.graphs])
         merged = op.make_node(*(new.get(variable, variable) for variable in first.inputs))
     for node, own in zip(group, positions, strict=True):
         for output, position in zip(node.outputs, own, strict=True):
             merged.outputs[position].name = merged.outputs[position].name or output.name
             new.setdefault(output, merged.outputs[position])
+
+
+def _joined(
+    body: Graph, inputs: Sequence[Variable], known: dict[int, Variable], numbering: Numbering
+) -> list[Variable]:
+    """The body's outputs on `inputs`, reusing what `known` has of earlier bodies, so that no effect happens twice."""
+    made = [output for node in body.nodes for output in node.outputs]
+    numbers = numbering.of_graph(Graph(body.inputs, made))
+    new = dict(zip(body.inputs, inputs, strict=True))
+    new.update((variable, known[number]) for variable, number in zip(made, numbers, strict=True) if number in known)
+    for node in body.nodes:
+        if node.out not in new:
+            rebuild(node, new)
+    known.update((number, new.get(variable, variable)) for variable, number in zip(made, numbers, strict=True))
+    return [new.get(variable, variable) for variable in body.outputs]
 
 
 def prune_loops(graph: Graph) -> Graph:
