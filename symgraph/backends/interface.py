@@ -69,10 +69,11 @@ class Executable(Protocol):
         """
 
     def shortcut(self) -> Callable[..., list[Array] | None] | None:
-        """A faster way to repeat the latest unwatched `run`, if there is one, for arguments that are not checked yet.
+        """A faster way to repeat the latest `run`, if there is one, for arguments that are not checked yet.
 
-        It takes them one by one, writes every update in place, and returns only the other outputs. If the arguments
-        are not just like the latest ones, or the call would fail, it does nothing and returns None.
+        It takes them one by one. Unwatched, it writes every update in place and returns only the other outputs.
+        Watched, it writes nothing in place, and returns all outputs and then the status slots (see `loops.ir`). If
+        the arguments are not just like the latest ones, or the call would fail, it does nothing and returns None.
         """
 
     def kernels(self) -> list[KernelInfo]:

@@ -213,9 +213,8 @@ class Segment:
         return None if self._latest is None else self._latest.shortcut
 
     def _shortcut(self, program: Program, launch: Launch, values: list[int]) -> Launch | None:
-        if self.options.watch != "off" or self.options.profile:
-            return None
-        if len(program.results) != len(program.outputs) - len(self.options.updates):
+        in_place = len(self.options.updates) if self.options.watch == "off" else 0
+        if self.options.profile or program.undo_logs or len(program.results) != len(program.outputs) - in_place:
             return None
         failure, expected = self.device.failure, list(zip(self._sizing, values, strict=True))
         if not expected and not program.can_fail:
