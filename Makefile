@@ -8,7 +8,7 @@ GPU_WHEELS ?= build/gpu-wheels
 ACTIVATE = . $(VENV)/bin/activate
 PYTEST = python -m pytest -q -n $(WORKERS) $(PYTEST_ARGS)
 
-.PHONY: demo test test-cpu test-cuda gpu-wheels gpu-check lint dev
+.PHONY: demo test test-cpu test-cuda suites gpu-wheels gpu-check lint dev
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/installed-demo
@@ -30,6 +30,14 @@ gpu-wheels:
 # On a real GPU, offline, with the packages that PYTHON has: the tests, compute-sanitizer and the benchmark.
 gpu-check:
 	$(PYTHON) tests/gpu/check_hardware.py $(GPU_WHEELS) $(STAGES)
+
+# Online, and outside CI: Lasagne's and Keras's own tests, from their source releases.
+suites: $(VENV)/installed-suites build/suites/Lasagne-0.1.tar.gz build/suites/Keras-2.2.4.tar.gz
+	$(ACTIVATE) && python tests/compat/suites.py lasagne build/suites/Lasagne-0.1.tar.gz
+	$(ACTIVATE) && python tests/compat/suites.py keras build/suites/Keras-2.2.4.tar.gz
+
+build/suites/%.tar.gz: | $(VENV)/bin/activate
+	$(ACTIVATE) && python -m pip download --quiet --no-deps --no-binary Lasagne,Keras --dest $(@D) $(subst -,==,$*)
 
 lint: dev
 	$(ACTIVATE) && ruff check . && ruff format --check . && mypy && lint-imports

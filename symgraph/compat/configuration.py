@@ -12,7 +12,7 @@ from typing import Any
 from symgraph import flags
 from symgraph.compat.theano_flags import OBSOLETE_FLAGS, OBSOLETE_SECTIONS, OBSOLETE_TAG_PREFIXES
 from symgraph.flags import FLAGS, Setting, UnknownFlagError, find_flag, parse_flags, parse_rc
-from symgraph.graph.origin import user_stacklevel
+from symgraph.graph import current_origin
 from symgraph.rewrites.selection import split_names
 
 _SECTIONS = {name.rpartition(".")[0] for name in (*FLAGS, *OBSOLETE_FLAGS)} | OBSOLETE_SECTIONS | {"NanGuardMode"}
@@ -84,7 +84,7 @@ def read_environment(environ: Mapping[str, str] = os.environ) -> None:
                     # Theano ran with flags that it did not know. But whoever misplaced the guard believes it is on.
                     if "nanguard" in setting.name.lower().replace("_", ""):
                         raise
-                    warnings.warn(f"{error} It is ignored.", stacklevel=user_stacklevel())
+                    _warn(f"{error} It is ignored.")
     _notice(ignored)
 
 
@@ -128,5 +128,10 @@ def _notice(ignored: list[str]) -> None:
     new = [text for text in dict.fromkeys(ignored) if text not in _noticed]
     _noticed.update(new)
     if new:
-        message = f"These Theano flags do not apply to symgraph, and are ignored: {', '.join(new)}."
-        warnings.warn(message, stacklevel=user_stacklevel())
+        _warn(f"These Theano flags do not apply to symgraph, and are ignored: {', '.join(new)}.")
+
+
+def _warn(message: str) -> None:
+    # A `stacklevel` cannot be counted through an import, whose frames `warnings` skips.
+    line = current_origin().location
+    warnings.warn_explicit(message, UserWarning, *(line[:2] if line else ("theano", 0)))

@@ -6,12 +6,11 @@ import argparse
 import builtins
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
-from symgraph.compat import restoring
+from symgraph.compat import libraries, restoring
 from symgraph.compat.modules import install
 from symgraph.compat.patches import Patches
 
@@ -26,6 +25,7 @@ def run_command(args: argparse.Namespace) -> int:
     install()
     with Patches() as patches:
         restoring.restore_all(patches)
+        libraries.restore_on_import(patches)
         try:
             _run(args.script, args.arguments or (), args.python2, patches)
         except Exception as error:
@@ -35,7 +35,8 @@ def run_command(args: argparse.Namespace) -> int:
             sys.excepthook(type(error), error, error.__traceback__)
             return 1
         finally:
-            _wait_for_threads()
+            if getattr(args, "ends_process", False):
+                patches.pop_all()  # the program's threads and exit handlers have yet to finish
     return 0
 
 
@@ -58,15 +59,6 @@ def _run(script: str, arguments: Sequence[str], python2: bool, patches: Patches)
         loader.exec_module(main)
     else:
         exec(loader.source_to_code(loader.get_data(path), path), vars(main))
-
-
-def _wait_for_threads() -> None:
-    """The program's threads need what was restored for as long as they run."""
-    for thread in threading.enumerate():
-        # A pool's idle workers end only when the interpreter does.
-        is_pooled = type(thread).__module__.startswith("concurrent.") or thread.name.startswith("ThreadPoolExecutor")
-        if not thread.daemon and not is_pooled and thread not in (threading.current_thread(), threading.main_thread()):
-            thread.join()
 
 
 def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:

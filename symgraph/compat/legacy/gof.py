@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,8 +33,11 @@ class MethodNotDefined(Exception):
     """Raised by an Op's optional methods, to say that they do not apply."""
 
 
-class ParamsType(SimpleNamespace):
+class ParamsType:
     """Describes the parameters of an Op's C code. symgraph calls `perform`, so it only keeps them."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.fields = fields
 
 
 def ancestors(variable_list: Iterable[Variable], blockers: Iterable[Variable] | None = None) -> list[Variable]:

@@ -1,0 +1,79 @@
+"""Learn embeddings of medical codes from synthetic visits, then watch the guard explain a batch with no code pairs.
+
+The cost follows Med2Vec (Choi et al., 2016): a visit predicts the next visit's codes, and each code predicts the
+others of its visit. As in many Theano programs, one function stores the gradients and a second applies them.
+"""
+
+import argparse
+
+import numpy as np
+
+import symgraph
+import symgraph.tensor as T
+
+DISEASES, CODES_EACH, WIDTH, BATCH = 8, 6, 16, 32
+CODES = DISEASES * CODES_EACH
+
+
+def batch(rng, codes_a_visit):
+    """Two visits in a row for each patient, who has one disease, and all pairs of codes in the first."""
+    visits = np.zeros((2, BATCH, CODES), "float32")
+    pairs = []
+    for patient, disease in enumerate(rng.integers(DISEASES, size=BATCH)):
+        first, second = (disease * CODES_EACH + rng.permutation(CODES_EACH)[:codes_a_visit] for _ in range(2))
+        visits[0, patient, first] = visits[1, patient, second] = 1
+        pairs += [(a, b) for a in first for b in first if a != b]
+    return *visits, *np.array(pairs, "int32").reshape(-1, 2).T
+
+
+def build_cost(visit, following, left, right, embedding, readout):
+    codes = T.nnet.relu(embedding)
+    predicted = T.nnet.softmax(T.dot(T.dot(visit, codes), readout))
+    visit_cost = -(following * T.log(predicted)).sum(axis=1).mean()
+    pair_loss = -T.log(T.nnet.softmax(T.dot(codes, codes.T)))[left, right]
+    return visit_cost + T.mean(pair_loss) + 0.001 * T.sum(embedding**2)
+
+
+def adagrad(inputs, cost, parameters, rate=0.2):
+    stored, steps = {}, {}
+    for parameter, gradient in zip(parameters, T.grad(cost, parameters), strict=True):
+        zeros = np.zeros_like(parameter.get_value())
+        last, squares = (symgraph.shared(zeros, f"{parameter.name}.{name}") for name in ("gradient", "squares"))
+        stored[last], stored[squares] = gradient, squares + gradient**2
+        steps[parameter] = parameter - rate * last / T.sqrt(squares + 1e-6)
+    store = symgraph.function(inputs, cost, updates=stored, mode="nanguard", name="store_gradients")
+    return store, symgraph.function([], updates=steps, mode="nanguard", name="update")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=500)
+    args = parser.parse_args()
+
+    symgraph.config.floatX = "float32"
+    rng = np.random.default_rng(0)
+    embedding = symgraph.shared(rng.uniform(0, 0.2, (CODES, WIDTH)).astype("float32"), "embedding")
+    readout = symgraph.shared(np.zeros((WIDTH, CODES), "float32"), "readout")
+    inputs = [T.matrix("visit"), T.matrix("following"), T.ivector("left"), T.ivector("right")]
+    store_gradients, update = adagrad(inputs, build_cost(*inputs, embedding, readout), [embedding, readout])
+
+    for step in range(1, args.steps + 1):
+        cost = store_gradients(*batch(rng, codes_a_visit=3))
+        update()
+        if step % 50 == 0:
+            print(f"step {step}: cost {cost:.4f}")
+    codes = np.maximum(embedding.get_value(), 0)
+    nearest = np.where(np.eye(CODES), -np.inf, codes @ codes.T).argmax(axis=1)
+    print(
+        f"Nearest code is of the same disease: {np.mean(nearest // CODES_EACH == np.arange(CODES) // CODES_EACH):.1%}"
+    )
+
+    print("\nNow a batch in which every visit has one code.\n")
+    try:
+        store_gradients(*batch(rng, codes_a_visit=1))
+    except symgraph.NanGuardError as error:
+        print(f"NanGuardError: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""What Theano programs relied on in other libraries. Each is restored when, and if, the program imports it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from symgraph.compat.patches import Patches
+
+
+def _restore_h5py(h5py: Any, patches: Patches) -> None:
+    """An attribute that was written as bytes was read as bytes. Keras decodes them when it loads a model."""
+    read = h5py.AttributeManager.__getitem__
+
+    def read_bytes(attributes: Any, name: str) -> Any:
+        value = read(attributes, name)
+        if isinstance(value, str | np.ndarray):
+            info = h5py.check_string_dtype(attributes.get_id(name).dtype)
+            if info is not None and info.encoding == "ascii" and info.length is None:
+                encode = np.frompyfunc(lambda text: text.encode("utf-8", "surrogateescape"), 1, 1)
+                return encode(np.asarray(value, object))
+        return value
+
+    h5py.AttributeManager.__getitem__ = read_bytes
+    patches.callback(setattr, h5py.AttributeManager, "__getitem__", read)
+
+
+def _restore_scipy(scipy: ModuleType, patches: Patches) -> None:
+    misc = _module_of("scipy.misc", "scipy.special", ("comb", "factorial", "logsumexp"))
+    vars(misc).update(imread=_imread, imsave=_imsave)
+    patches.set_item(sys.modules, misc.__name__, misc)
+    patches.set(scipy, "misc", misc)
+
+
+def _imread(name: Any, flatten: bool = False, mode: str | None = None) -> np.ndarray:
+    image = importlib.import_module("PIL.Image").open(name)
+    return np.array(image.convert("F" if flatten else mode))
+
+
+def _imsave(name: Any, arr: Any, format: str | None = None) -> None:
+    """Anything but bytes is stretched to fill 0 to 255."""
+    pixels = np.asarray(arr)
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype(np.float64) - pixels.min()
+        pixels = (pixels * (255 / (pixels.max() or 1)) + 0.5).astype(np.uint8)
+    if pixels.ndim == 3 and pixels.shape[-1] not in (3, 4):
+        pixels = np.moveaxis(pixels, 0, -1)
+    importlib.import_module("PIL.Image").fromarray(pixels).save(name, format)
+
+
+def _restore_sklearn(sklearn: ModuleType, patches: Patches) -> None:
+    # Its other classes, such as KFold, took other arguments.
+    moved = _module_of("sklearn.cross_validation", "sklearn.model_selection", ("train_test_split", "cross_val_score"))
+    patches.set_item(sys.modules, moved.__name__, moved)
+    patches.add(sklearn, cross_validation=moved)
+    joblib = importlib.import_module("joblib")
+    patches.set_item(sys.modules, "sklearn.externals.joblib", joblib)
+    patches.add(importlib.import_module("sklearn.externals"), joblib=joblib)
+
+
+def _module_of(name: str, source: str, names: Sequence[str]) -> ModuleType:
+    """A module that has these names of another, which is imported at their first use."""
+
+    def find(attribute: str) -> Any:
+        if attribute not in names:
+            raise AttributeError(f"{name} has gone from its library, and symgraph does not restore its {attribute}.")
+        return getattr(importlib.import_module(source), attribute)
+
+    module = importlib.util.module_from_spec(ModuleSpec(name, None))
+    vars(module)["__getattr__"] = find
+    return module
+
+
+_RESTORERS: dict[str, Callable[[Any, Patches], None]] = {
+    "h5py": _restore_h5py,
+    "scipy": _restore_scipy,
+    "sklearn": _restore_sklearn,
+}
+
+
+def restore_on_import(patches: Patches) -> None:
+    for name, restore in _RESTORERS.items():
+        if name in sys.modules:
+            restore(sys.modules[name], patches)
+    finder = _Finder(patches)
+    sys.meta_path.insert(0, finder)
+    patches.callback(sys.meta_path.remove, finder)
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _RESTORERS:
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None and spec.loader is not None and spec.submodule_search_locations is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_restore(module: ModuleType) -> None:
+                execute(module)
+                _RESTORERS[name](module, self._patches)
+
+            spec.loader.exec_module = execute_and_restore  # type: ignore[method-assign]
+        return spec

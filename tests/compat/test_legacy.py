@@ -1,0 +1,91 @@
+"""The parts of Theano that live in the bridge alone."""
+
+import numpy as np
+import pytest
+from scipy.signal import convolve2d, correlate2d
+
+import symgraph
+import symgraph.tensor as T
+from symgraph.compat.legacy import dnn, gof, gpu, scalar
+
+pytestmark = pytest.mark.usefixtures("theano")
+rng = np.random.default_rng(0)
+
+
+def test_probes_say_no(theano):
+    assert not theano.sandbox.cuda.dnn.dnn_available() and not theano.gpuarray.dnn.dnn_present()
+    assert not theano.sandbox.cuda.cuda_enabled and not theano.gpuarray.pygpu_activated
+    theano.sandbox.cuda.use("gpu1")
+    assert symgraph.config.device == "cuda1"
+
+
+@pytest.mark.parametrize(("conv_mode", "reference"), [("conv", convolve2d), ("cross", correlate2d)])
+def test_dnn_conv(conv_mode, reference):
+    image, kernel = rng.normal(size=(6, 7)), rng.normal(size=(3, 3))
+    result = dnn.dnn_conv(
+        gpu.gpu_contiguous(image[None, None]), kernel[None, None], (1, 1), (2, 2), conv_mode=conv_mode
+    )
+    np.testing.assert_allclose(result.eval()[0, 0], reference(image, kernel, "same")[::2, ::2])
+
+
+def test_dnn_pool():
+    image = np.arange(9.0).reshape(1, 1, 3, 3)
+    assert dnn.dnn_pool(image, (2, 2)).eval().ravel().tolist() == [4, 5, 7, 8]
+    assert dnn.dnn_pool(image, (2, 2), (2, 2), "average", (1, 1)).eval().ravel().tolist() == [0, 0.75, 2.25, 6]
+
+
+def test_transposed_convolution_from_descriptors_is_the_gradient():
+    images, kernels = symgraph.shared(rng.normal(size=(2, 3, 8, 8))), symgraph.shared(rng.normal(size=(4, 3, 5, 5)))
+    top = T.constant(rng.normal(size=(2, 4, 4, 4)))
+    expected = T.grad((dnn.dnn_conv(images, kernels, (2, 2), (2, 2)) * top).sum(), [images, kernels])
+    desc = dnn.GpuDnnConvDesc(border_mode=(2, 2), subsample=(2, 2), conv_mode="conv")(images.shape, kernels.shape)
+    to_images = dnn.GpuDnnConvGradI()(kernels, top, gpu.gpu_alloc_empty(*images.shape), desc)
+    to_kernels = dnn.GpuDnnConvGradW()(images, top, gpu.gpu_alloc_empty(*kernels.shape), desc)
+    np.testing.assert_allclose(to_images.eval(), expected[0].eval())
+    np.testing.assert_allclose(to_kernels.eval(), expected[1].eval())
+
+
+def test_walking_a_graph():
+    x, y = T.vectors("x", "y")
+    inner = T.exp(x)
+    out = inner * y + x
+    assert gof.inputs([out]) == [x, y] and gof.inputs([out], blockers=[inner]) == [y, x]
+    assert [node.op for node in gof.io_toposort([inner, x, y], [out])] == [T.mul, T.add]
+    assert gof.is_same_graph(x + 1, x + 1) and not gof.is_same_graph(x + 1, y + 1)
+    assert gof.is_same_graph(x + 1, y + 1, givens={x: y})
+
+
+def test_a_scalar_op_in_c_with_a_straight_through_gradient():
+    class Round(scalar.UnaryScalarOp):
+        def c_code(self, node, name, inputs, outputs, sub):
+            return f"{outputs[0]} = (npy_{node.outputs[0].type.dtype}) round({inputs[0]});"
+
+        def grad(self, inputs, gradients):
+            return gradients
+
+    symgraph.config.cc = "cc"
+    x = T.fmatrix("x")
+    rounded = scalar.Elemwise(Round(scalar.same_out_nocomplex, name="round3"))(x.T)
+    f = symgraph.function([x], [rounded, T.grad((3 * rounded).sum(), x)], mode="fast_compile")
+    value, gradient = f([[0.5, 2.5], [-1.5, 0.25]])
+    assert value.dtype == "float32" and value.tolist() == [[1, -2], [3, 0]] and (gradient == 3).all()
+
+
+def test_a_scalar_op_in_python_broadcasts():
+    class Product(scalar.BinaryScalarOp):
+        def impl(self, a, b):
+            return a * b
+
+        def grad(self, inputs, gradients):
+            return gradients[0] * inputs[1], gradients[0] * inputs[0]
+
+    x, s = T.vector("x"), T.scalar("s")
+    y = scalar.Elemwise(Product(scalar.upgrade_to_float))(x, s)
+    value, slope = symgraph.function([x, s], [y, T.grad(y.sum(), s)])([1, 2], 3)
+    assert value.tolist() == [3, 6] and slope == 3
+    assert isinstance(y.owner.op, scalar.Elemwise) and isinstance((x + x).owner.op, scalar.Elemwise)
+
+
+def test_param_is_an_input_with_a_default(theano):
+    x, y = T.scalars("x", "y")
+    assert theano.function([x, theano.Param(y, default=2)], x * y, mode=theano.compile.FAST_COMPILE)(3) == 6
