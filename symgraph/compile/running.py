@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import isfinite, isnan
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -173,9 +173,9 @@ class GuardedRunner(Runner):
             outputs = native(*arguments, *map(_stored, storages)) if storages else native(*arguments)
             if outputs is None:
                 return None
-            seen, number = unpack(outputs.pop()), next(numbers)
+            seen, number = unpack(outputs.pop().tobytes()), next(numbers)
             magnitudes, largest = seen[FIRST_OUTPUT_SLOT:], seen[INTERMEDIATE_SLOT]
-            suspicious = math.isnan(seen[DECISION_SLOT]) or not math.isfinite(seen[ABSORBED_SLOT])
+            suspicious = isnan(seen[DECISION_SLOT]) or not isfinite(seen[ABSORBED_SLOT])
             if suspicious or not guard.passes(magnitudes, largest, number):
                 with state_lock:
                     inputs = [*arguments, *map(_stored, storages)]
