@@ -156,3 +156,10 @@ def test_without_a_working_compiler_numpy_gives_the_result(cc):
         f = symgraph.function([x], 2 * x)
         assert f([1, 2]).tolist() == [2, 4] and f([3]).tolist() == [6]
     assert len(caught) == 1
+
+
+def test_repeated_guarded_calls_give_each_variable_its_own_update():
+    a, b, c = (symgraph.shared(np.full(length, 1.0)) for length in (2, 3, 4))
+    f = symgraph.function([], a.sum() + b.sum(), updates=[(c, c + 3), (b, b + 2), (a, a + 1)], mode="nanguard")
+    assert [float(f()) for _ in range(3)] == [5, 13, 21]
+    assert [v.get_value().tolist() for v in (a, b, c)] == [[4] * 2, [7] * 3, [10] * 4]

@@ -238,7 +238,7 @@ class UndoLog(NamedTuple):
 class Program:
     sizes: Sizes
     inputs: list[Array]
-    # The arrays that each call allocates: outputs, then undo logs.
+    # The arrays that each call allocates: outputs, in their order, then undo logs.
     results: list[Array]
     # For each of the graph's outputs, the buffer that holds it: a result, or an input that was updated in place.
     outputs: list[Buffer]

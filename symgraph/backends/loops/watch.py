@@ -36,8 +36,8 @@ from symgraph.graph import is_float
 def add_watches(program: Program, strict: bool) -> None:
     """Watch outputs, decisions and absorbed values, and leave the caller's state recoverable."""
     program.status_slots = FIRST_OUTPUT_SLOT + len(program.outputs)
-    patches = _log_patches(program)
     _spare_whole_updates(program)
+    patches = _log_patches(program)
     kernels = list(kernels_in(program.body))
     slots = {buffer: FIRST_OUTPUT_SLOT + k for k, buffer in enumerate(program.outputs) if is_float(buffer.dtype)}
     writers: dict[Buffer, list[Member]] = {}
@@ -112,7 +112,8 @@ def _spare_whole_updates(program: Program) -> None:
                     statements.append(replace(statement, place=Load(buffer, statement.place.offset)))
                 kernel.members[position] = replace(loop, statements=tuple(statements), commits="")
     program.outputs = [spares.get(buffer, buffer) for buffer in program.outputs]
-    program.results += [Array(spares[buffer], shape) for buffer, shape in program.inputs if buffer in spares]
+    shapes = {spares.get(buffer, buffer): shape for buffer, shape in (*program.inputs, *program.results)}
+    program.results = [Array(buffer, shapes[buffer]) for buffer in program.outputs if buffer.role == "result"]
 
 
 def _log_patches(program: Program) -> list[tuple[Loop, Store]]:
