@@ -8,10 +8,13 @@ import pytest
 import symgraph
 import symgraph.tensor as T
 from symgraph import config
-from symgraph.backends.cuda import call, program
+from symgraph.backends import make_executable
+from symgraph.backends.cuda import call, kernels, program
 from symgraph.backends.cuda.array import DeviceArray
 from symgraph.backends.cuda.module import Module
 from symgraph.backends.cuda.toolkit import CudaError, CudaUnavailableError
+from symgraph.backends.interface import Options
+from symgraph.graph import Graph
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("on_gpu")]
 
@@ -29,13 +32,9 @@ def softmax_loss(**options):
     return symgraph.function([x, y], [loss, symgraph.grad(loss, x)], **options)
 
 
-def labelled_rows():
-    return normal(70, 200), rng.integers(0, 200, 70, "int32")
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_the_softmax_loss_and_its_gradient_take_two_launches(mode, sim_log):
-    x, y = labelled_rows()
+    x, y = normal(70, 200), rng.integers(0, 200, 70, "int32")
     loss, gradient = softmax_loss(mode=mode)(x, y)
     assert len(sim_log.launches()) == 2
     p = np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
@@ -67,6 +66,19 @@ def test_a_scan_copies_nothing_between_its_steps(sim_log):
     found = symgraph.function([xs, w, h], outputs)(*values)
     assert [line.split()[0] for line in sim_log.transfers()] == ["to_device"] * 3 + ["to_host"] * 2
     expected = symgraph.function([xs, w, h], outputs, mode="fast_compile")(*values)
+    for ours, truth in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, truth, atol=1e-4)
+
+
+def test_a_scan_of_small_steps_takes_many_in_one_launch(sim_log, monkeypatch):
+    for module in (kernels, program):
+        monkeypatch.setattr(module, "STEPS_PER_LAUNCH", 16)
+    xs, h = T.matrix(), T.vector()
+    states, _ = symgraph.scan(lambda x, h: T.tanh(x + h[::-1] - h.mean()), sequences=xs, outputs_info=h)
+    outputs, values = [states, symgraph.grad(states.sum(), h)], [normal(35, 40), normal(40)]
+    found = symgraph.function([xs, h], outputs)(*values)
+    assert len(sim_log.launches()) < 12
+    expected = symgraph.function([xs, h], outputs, mode="fast_compile")(*values)
     for ours, truth in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, truth, atol=1e-4)
 
@@ -193,16 +205,13 @@ def test_a_missing_compiler_is_an_error_and_not_a_fallback(monkeypatch):
 
 
 def test_the_profile_times_each_launch():
-    function = softmax_loss(profile=True)
-    function(*labelled_rows())
-    assert [kernel.seconds > 0 for kernel in function.kernels()] == [True, True]
+    x = T.vector()
+    executable = make_executable(Graph([x], [x - x.sum()]), Options(profile=True), "cuda")
+    executable.run([normal(2000)])
+    assert [kernel.seconds > 0 for kernel in executable.kernels()] == [True] * 3
 
 
 def test_poison_shows_a_result_that_no_kernel_wrote(monkeypatch):
-    from symgraph.backends import make_executable
-    from symgraph.backends.interface import Options
-    from symgraph.graph import Graph
-
     config.cuda.pool, x = True, T.vector()
     executable = make_executable(Graph([x], [x + 1]), Options(poison=True), "cuda")
     assert executable.run([normal(3)])[0][0].get().all()  # and its memory goes back to the pool

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -76,14 +77,30 @@ class Input(NamedTuple):
     is_vectorised: bool
 
 
+class Blank(NamedTuple):
+    """An array that each call allocates."""
+
+    purpose: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    size: int  # in bytes
+
+    @classmethod
+    def of(cls, purpose: str, shape: Sequence[int], dtype: str) -> Blank:
+        return cls(purpose, tuple(shape), np.dtype(dtype), math.prod(shape) * np.dtype(dtype).itemsize)
+
+    def __str__(self) -> str:
+        return self.purpose.format(dtype=self.dtype, shape=self.shape)
+
+
 class Frame(NamedTuple):
     """The memory of a call. Its bases are in this order: inputs, results, status, constants, arena."""
 
     inputs: Sequence[Input]
-    results: Sequence[tuple[tuple[int, ...], str]]
-    status_slots: int  # 0 if no kernel has anything to say
+    results: Sequence[Blank]
+    status: Blank  # empty if no kernel has anything to say
     constants: Sequence[DeviceArray]
-    arena_bytes: int
+    arena: Blank
     undo_logs: Mapping[UndoLog, int]  # with the number of the kernel that fills each
     launches: int
 
@@ -146,10 +163,10 @@ class Call:
             inputs = [self._input(array, use) for array, use in zip(arguments, frame.inputs, strict=True)]
             if not self._can_write(arguments, inputs):
                 return None
-            results = [DeviceArray.empty(device, shape, dtype) for shape, dtype in frame.results]
-            status = DeviceArray.empty(device, (frame.status_slots,), "uint64")
-            arena = DeviceArray.empty(device, (frame.arena_bytes,), "uint8")
-            status.fill_bytes(0)
+            results = [self._new(blank) for blank in frame.results]
+            status, arena = self._new(frame.status), self._new(frame.arena)
+            if status.address:
+                device.driver.memset_d8(status.address, 0, frame.status.size)
             for array in (*results, arena) if self.options.poison else ():
                 array.fill_bytes(_POISON)
             bases = [0 if a is None else a.address for a in (*inputs, *results, status, *frame.constants, arena)]
@@ -160,13 +177,17 @@ class Call:
             except BaseException:
                 self._undo(arguments, results, progress.latest)
                 raise
-            if frame.status_slots and slots[ERROR_SLOT]:
+            if len(slots) and slots[ERROR_SLOT]:
                 raise KernelFailure
             progress.run(self.commits)
             if progress.stopwatch is not None:
                 progress.stopwatch.collect()
                 slots = np.concatenate([slots, progress.stopwatch.nanoseconds])
-        return [*results, slots] if frame.status_slots > 1 or self.options.profile else list(results)
+        return [*results, slots] if len(slots) > 1 or self.options.profile else [*results]
+
+    def _new(self, blank: Blank) -> DeviceArray:
+        block = self.device.pool.allocate(blank.size, blank) if blank.size else None
+        return DeviceArray(self.device, blank.shape, blank.dtype, block.address if block else 0, block)
 
     def _input(self, array: Array, use: Input) -> DeviceArray | None:
         if not (use.is_read or use.is_written):

@@ -21,7 +21,7 @@ from symgraph.graph import Graph
 
 class GpuDevice:
     # Whole updates go to new arrays: launches can be interrupted, and a swap of arrays cannot.
-    target = Target(overwrites_state=False, fused_product_bytes=None, gathers_overlaps=True)
+    target = Target(overwrites_state=False, fused_product_bytes=None, loops_vector_products=True, gathers_overlaps=True)
     failure: type[Exception] = KernelFailure
 
     def __init__(self, device: Device) -> None:

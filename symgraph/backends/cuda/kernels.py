@@ -8,7 +8,7 @@ from symgraph.backends.cuda.dialect import block
 from symgraph.backends.cuda.layout import THREADS, VECTOR_BYTES, WARP
 from symgraph.backends.cuda.module import Parameter
 from symgraph.backends.cuda.nests import TEAM, NestPrinter, Registers
-from symgraph.backends.cuda.packing import Pack, Uses
+from symgraph.backends.cuda.packing import STEPS_PER_LAUNCH, Pack, Uses
 from symgraph.backends.cuda.parts import Part
 from symgraph.backends.loops.ir import ERROR_SLOT, Kernel
 from symgraph.backends.loops.polynomial import Atom, Expr
@@ -57,11 +57,14 @@ class PackPrinter:
     def argument(self, value: Expr, wide: bool = False) -> str:
         if value == 1:
             return "1"
+        name = "step" if self.pack.scan and value == self.pack.scan.step.expr else self._parameter(value)
+        return name if wide or self.index_type == "i64" else f"(i32){name}"
+
+    def _parameter(self, value: Expr) -> str:
         # Constants are never shared, or the text would depend on which of them happen to be equal.
         if isinstance(value, int) or value not in self._integers:
             self._integers.append(value)
-        name = f"n{len(self._integers) - 1 if isinstance(value, int) else self._integers.index(value)}"
-        return name if wide or self.index_type == "i64" else f"(i32){name}"
+        return f"n{len(self._integers) - 1 if isinstance(value, int) else self._integers.index(value)}"
 
     def print(self) -> PrintedPack:
         pack = self.pack
@@ -97,7 +100,15 @@ class PackPrinter:
         return parameters
 
     def _chain(self) -> list[str]:
-        return _with_barriers([(Uses.of(part), self._part(part)) for part in self.pack.chain], "__syncthreads();")
+        lines = _with_barriers([(Uses.of(part), self._part(part)) for part in self.pack.chain], "__syncthreads();")
+        scan = self.pack.scan
+        if scan is None:
+            return lines
+        first, total = self._parameter(scan.step.expr), self._parameter(scan.step.extent)
+        left = f"{first} + 1" if scan.reverse else f"{total} - {first}"
+        start = f"i64 step = {first}, turns = min({left}, {STEPS_PER_LAUNCH}LL)"
+        opening = f"for ({start}; turns > 0; turns--, step{'--' if scan.reverse else '++'})"
+        return ["#pragma unroll 1", *block(opening, [*lines, "__syncthreads();"])]
 
     def _part(self, part: Part) -> list[str]:
         registers = Registers()

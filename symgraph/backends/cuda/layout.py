@@ -129,7 +129,10 @@ def _runs(loop: Loop, axes: Collection[Axis], last: Axis | None) -> list[Run]:
 
 
 def _width(sizes: Sizes, loop: Loop, runs: Sequence[Run]) -> int:
-    if not runs or sizes.hint(loop.positions) < _FEWEST_VECTORISED:
+    if not runs:
+        return 1
+    if sizes.hint(loop.positions) < _FEWEST_VECTORISED:
+        sizes.assume_at_least(_TOLERATED_GROWTH * _FEWEST_VECTORISED, loop.positions)
         return 1
     axis = runs[-1].axis
     at_start: dict[Atom, Expr] = dict.fromkeys(runs[-1].axes, 0)

@@ -13,6 +13,8 @@ from symgraph.backends.loops.values import Buffer
 # A launch gets the registers and shared memory of its neediest part, which would slow another large one down.
 _MANY_BLOCKS = 512
 _MOST_VALUES = 800
+_MOST_PARTS = 32  # each has parameters of its own
+STEPS_PER_LAUNCH = 4096  # few enough that Ctrl-C is not kept waiting
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Pack(Kernel):
 
     chain: list[Part] = field(default_factory=list)
     spread: list[Part] = field(default_factory=list)
+    # The scan whose whole step this chain is. A launch then takes up to STEPS_PER_LAUNCH steps.
+    scan: Repeat | None = None
     _chain_uses: Uses = field(default_factory=Uses)
     _spread_uses: Uses = field(default_factory=Uses)
 
@@ -63,7 +67,8 @@ class Pack(Kernel):
         parts = [*self.parts, part]
         buffers = self._chain_uses.touched | self._spread_uses.touched | Uses.of(part).touched
         return (
-            len(buffers) <= MOST_BUFFERS
+            len(parts) <= _MOST_PARTS
+            and len(buffers) <= MOST_BUFFERS
             and sum(len(member.values) + 4 for member in (*self.members, *part.members)) <= _MOST_VALUES
             and sum(each.shared_bytes for each in parts) <= SHARED_BYTES
             and sum(sizes.hint(each.blocks) >= _MANY_BLOCKS for each in parts) <= 1
@@ -75,7 +80,10 @@ def pack_parts(sizes: Sizes, block: Sequence[Kernel | Repeat], together: bool) -
     steps: list[Kernel | Repeat] = []
     for step in block:
         if isinstance(step, Repeat):
-            steps.append(Repeat(step.step, step.reverse, pack_parts(sizes, step.body, together)))
+            scan = Repeat(step.step, step.reverse, pack_parts(sizes, step.body, together))
+            if together and len(scan.body) == 1 and isinstance(scan.body[0], Pack) and not scan.body[0].spread:
+                scan.body[0].scan = scan
+            steps.append(scan)
         elif isinstance(step, Part):
             last = steps[-1] if steps and together else None
             if not (isinstance(last, Pack) and _can_join(sizes, last, step)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from symgraph.backends.cuda.array import DeviceArray
-from symgraph.backends.cuda.call import Call, Frame, Input, Linear, Start, Turns, launch_of, product_of
+from symgraph.backends.cuda.call import Blank, Call, Frame, Input, Linear, Start, Turns, launch_of, product_of
 from symgraph.backends.cuda.cublas import Cublas, Strides
 from symgraph.backends.cuda.device import Device
 from symgraph.backends.cuda.dialect import CudaDialect
@@ -13,7 +13,7 @@ from symgraph.backends.cuda.kernels import STATUS, PackPrinter, PrintedPack
 from symgraph.backends.cuda.layout import THREADS
 from symgraph.backends.cuda.module import Kernel as LoadedKernel
 from symgraph.backends.cuda.module import Module, Parameter, Signature
-from symgraph.backends.cuda.packing import Pack, pack_parts
+from symgraph.backends.cuda.packing import STEPS_PER_LAUNCH, Pack, pack_parts
 from symgraph.backends.cuda.parts import Part, cut_into_parts
 from symgraph.backends.cuda.products import Batch, Shape, prepare_product
 from symgraph.backends.interface import Options
@@ -21,7 +21,7 @@ from symgraph.backends.loops.ir import Kernel, Product, Program, Repeat, kernels
 from symgraph.backends.loops.memory import plan_arena
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, substitute
 from symgraph.backends.loops.sizes import Binding, value_of
-from symgraph.backends.loops.values import Buffer, Load, Step
+from symgraph.backends.loops.values import Axis, Buffer, Load, Step
 
 
 class CudaModule:
@@ -70,12 +70,16 @@ class CudaModule:
         aligned = {buffer for printed in self._printed.values() for buffer in printed.aligned}
         logs = [program.results[log.values].buffer for log in program.undo_logs]
         writers = {a.buffer: self._numbers[k] for k in self.kernels for a in k.accesses if a.writes}
+        slots = program.status_slots if program.can_fail or program.status_slots > 1 else 0
         frame = Frame(
             inputs=[Input(b in read, b in program.outputs, b in aligned) for b, _ in program.inputs],
-            results=[(tuple(value_of(n, sizes) for n in shape), buffer.dtype) for buffer, shape in program.results],
-            status_slots=program.status_slots if program.can_fail or program.status_slots > 1 else 0,
+            results=[
+                Blank.of("a {dtype} result of shape {shape}", [value_of(n, sizes) for n in shape], buffer.dtype)
+                for buffer, shape in program.results
+            ],
+            status=Blank.of("the call's status", [slots], "uint64"),
             constants=self._constants,
-            arena_bytes=value_of(self._arena_bytes, sizes),
+            arena=Blank.of("the space for intermediate results", [value_of(self._arena_bytes, sizes)], "uint8"),
             undo_logs={log: writers[buffer] for log, buffer in zip(program.undo_logs, logs, strict=True)},
             launches=len(self.kernels),
         )
@@ -85,10 +89,9 @@ class CudaModule:
         steps: list[Start | Turns] = []
         for step in block:
             if isinstance(step, Repeat):
-                turns = range(value_of(step.step.extent, sizes))
-                steps.append(
-                    Turns(step.step.depth, turns[::-1] if step.reverse else turns, self._bind(step.body, sizes))
-                )
+                stride = STEPS_PER_LAUNCH if any(isinstance(k, Pack) and k.scan for k in step.body) else 1
+                turns = range(value_of(step.step.extent, sizes))[:: -stride if step.reverse else stride]
+                steps.append(Turns(step.step.depth, turns, self._bind(step.body, sizes)))
             elif isinstance(step, Pack):
                 steps.append(self._bind_pack(self._numbers[step], self._printed[step], sizes))
             else:
@@ -111,13 +114,15 @@ class CudaModule:
         i, j, k = product.i, product.j, product.k
         places = product.a, product.b, product.c
 
-        def stride(place: Load, axis: object) -> int:
-            return value_of(coefficient(place.offset, axis), sizes)  # type: ignore[arg-type]
+        def stride(place: Load, axis: Axis) -> int:
+            return value_of(coefficient(place.offset, axis), sizes)
 
         shape = Shape(
             product.c.dtype,
             [Batch(value_of(axis.extent, sizes), *(stride(p, axis) for p in places)) for axis in product.batch],
-            *(value_of(axis.extent, sizes) for axis in (i, j, k)),
+            value_of(i.extent, sizes),
+            value_of(j.extent, sizes),
+            value_of(k.extent, sizes),
             Strides(stride(product.a, i), stride(product.a, k)),
             Strides(stride(product.b, k), stride(product.b, j)),
             Strides(stride(product.c, i), stride(product.c, j)),

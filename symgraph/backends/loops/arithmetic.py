@@ -116,7 +116,8 @@ def lower_matmul(site: Site) -> Tensor:
     k = site.input(0).shape[-1]
     a, b = stretched(site, site.input(0), (*batch, m, k)), stretched(site, site.input(1), (*batch, k, n))
     is_tiny = hint(m * n * k) <= builder.target.looped_product_work and isinstance(m * n * k, int)
-    if not is_float(a.dtype) or is_tiny or k in (0, 1) or m * n == 1:
+    has_vector = builder.target.loops_vector_products and 1 in (m, n)
+    if not is_float(a.dtype) or is_tiny or has_vector or k in (0, 1) or m * n == 1:
         shape = (*batch, m, k, n)
         factors = [a.view(shape, lambda index: index[:-1]), b.view(shape, lambda index: (*index[:-3], *index[-2:]))]
         kind = "max" if a.dtype == "bool" and k != 0 else "sum"

@@ -28,6 +28,8 @@ class Target:
     fused_product_bytes: int | None = 320 * 1024
     # A product with no more multiply-adds than this becomes a plain loop.
     looped_product_work: int = 512
+    # So does a product with a vector, whatever its size.
+    loops_vector_products: bool = False
     # Each element of an OverlapAdd gathers its terms, so that any two positions of the loop may run at once.
     gathers_overlaps: bool = False
 
