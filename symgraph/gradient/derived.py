@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from symgraph.control.loop import scan
 from symgraph.control.transient import Alias
+from symgraph.gradient.errors import DisconnectedInputError
 from symgraph.gradient.reverse import as_variables, grad, like_given
-from symgraph.graph import Variable, describe, is_float
+from symgraph.graph import Variable, current_origin, describe, is_float, locate
 from symgraph.ops.constants import as_variable
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import take_slice
@@ -57,8 +59,12 @@ def Rop(
     pulled = grad(None, list(points), disconnected_inputs="ignore", known_grads=known, return_disconnected="None")
     seeds = {Alias()(g): point for g, point in zip(pulled, points.values(), strict=True) if g is not None}
     # Zeros that come from an integer or a zero_grad are connected, though they do not depend on the weights.
-    action = "ignore" if seeds else disconnected_outputs
-    results = grad(None, weights, None, action, known_grads=seeds, return_disconnected=return_disconnected)
+    if not seeds and disconnected_outputs != "ignore":
+        message = "Rop's f does not depend on wrt. For zeros, pass disconnected_outputs='ignore'."
+        if disconnected_outputs == "raise":
+            raise DisconnectedInputError(message + locate(current_origin()))
+        warnings.warn(message, stacklevel=2)
+    results = grad(None, weights, None, "ignore", known_grads=seeds, return_disconnected=return_disconnected)
     return like_given(f, results)
 
 

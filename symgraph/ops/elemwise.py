@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe, is_float, upcast
+from symgraph.graph import Apply, Constant, Length, Primitive, Shape, Variable, describe, is_float, upcast
 from symgraph.ops.constants import as_variable
 from symgraph.ops.views import aligned
 
@@ -141,8 +141,12 @@ class Elemwise(Primitive):
 
         if self.scalar.derivative is None or not is_float(output.dtype):
             return [None] * len(inputs)
+
+        def converted(x: Variable) -> Variable:
+            return Constant(x.type.clone(output.dtype), x.data) if isinstance(x, Constant) else cast(x, output.dtype)
+
         # Integer operands would wrap in a derivative's own arithmetic.
-        operands = [x if is_float(x.dtype) else cast(x, output.dtype) for x in inputs]
+        operands = [x if is_float(x.dtype) else converted(x) for x in inputs]
         return self.scalar.derivative(gradient, output, *operands)
 
     def __str__(self) -> str:

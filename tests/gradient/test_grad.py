@@ -259,6 +259,13 @@ def test_outputs_computed_from_each_other():
     equal(run([x, v], [G.Lop([square, square * x], x, [v, v]), *G.Rop([square, square * x], x, v)], 2, 1), [16, 4, 12])
 
 
+def test_rop_of_something_unrelated():
+    x, y = T.dscalar(), T.dscalar()
+    with pytest.raises(DisconnectedInputError, match="Rop"):
+        G.Rop(2 * y, x, x)
+    equal(run([x, y], [G.Rop(2 * y, x, x, disconnected_outputs="ignore")], 1, 2), [0])
+
+
 def test_subgraph_grad():
     x, a, b = T.dscalars("x", "a", "b")
     hidden = a * x
