@@ -91,7 +91,8 @@ def indexed_update(scale):
     rows = 1_000_000 // scale
     small, large = time_with(1000), time_with(rows)
     print(
-        f"guarded 100-row update: {large * 1e6:.1f} us in {rows:,} rows, {small * 1e6:.1f} us in 1,000, ratio {large / small:.2f}"
+        f"guarded 100-row update: {large * 1e6:.1f} us in {rows:,} rows, "
+        f"{small * 1e6:.1f} us in 1,000, ratio {large / small:.2f}"
     )
 
 
@@ -109,9 +110,7 @@ def harmless_trips(scale):
         step = symgraph.function([x, y], cost, updates=[(w, w - np.float32(0.01) * T.grad(cost, w))], mode=mode)
         return seconds(lambda: step(data, targets), 30)
 
-    print(
-        f"a correct step that trips the first stage on every call: {time_in('nanguard') / time_in('fast_run'):.2f} times unguarded"
-    )
+    print(f"a correct step that always trips: {time_in('nanguard') / time_in('fast_run'):.2f} times unguarded")
 
 
 def main():

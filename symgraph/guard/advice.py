@@ -17,30 +17,31 @@ from symgraph.guard.replay import Replay
 from symgraph.guard.tracing import Examination, Fault
 from symgraph.guard.upstream import Step
 
-# Above this many elements in one array, a float64 replay would need too much memory beside the step's own.
-_LARGEST_WIDENED = 1 << 24
+# Above this many elements in one array, a second replay would need too much memory beside the step's own.
+LARGEST_FOR_TRIALS = 1 << 24
+_WIDE_COST = 2.5  # in plain replays
 
 # By cause. Of those found, the earliest here are the most useful to hear of. {} is the step's subject.
 _REMEDIES = {
     "empty": "Skip batches where {} is empty, or divide a sum by T.maximum(size, 1).",
-    "zero mask": "0 * nan and 0 * inf are nan. Select instead of multiplying: T.switch(T.eq(weight, 0), 0, weight * x).",
-    "bad data": "Check where '{}' is loaded. If such values are meant, replace them first: T.switch(T.isnan(x), 0, x).",
+    "zero mask": "0 * nan and 0 * inf are nan. Select, rather than multiply: T.switch(T.eq(m, 0), 0, m * x).",
+    "bad data": "Check where '{}' is loaded. If such values are meant, replace them: T.switch(T.isnan(x), 0, x).",
     "bad state": "Check how '{}' is initialised or loaded, and any unguarded function that updates it.",
     "wrapped": "Use a wider dtype than {}, or convert to float before the arithmetic.",
     "truncated": "Convert to float before dividing or scaling.",
-    "constant": "Use an epsilon that survives in this dtype: in float32, 1e-7 or more beside 1, and 1e-37 beside 0.",
-    "cancellation": "Avoid subtracting large, nearly equal numbers, or clamp the result to the range that it should have.",
+    "constant": "Use an epsilon that survives in this dtype: for float32, 1e-7 beside 1, and 1e-37 beside 0.",
+    "cancellation": "Avoid subtracting large, nearly equal numbers, or clamp the result to its true range.",
     "absorbed": "Use an epsilon that is large enough to count, or add it after the subtraction.",
-    "masked row": "Keep one entry in every row, or mask with a large finite number such as -1e9 and zero that row afterwards.",
-    "infinity": "Apply an infinite mask with T.switch rather than by arithmetic, or use a large finite number such as -1e9.",
+    "masked row": "Keep one entry in every row, or mask with a finite -1e9 and zero such rows afterwards.",
+    "infinity": "Apply an infinite mask with T.switch rather than by arithmetic, or use a finite -1e9.",
     "written": "Use a finite constant, or select this value away with T.switch before it reaches a result.",
     "literal": "Use a constant that the dtype can hold.",
-    "loop": "Scale down the recurrent weights, or bound the state (tanh, or symgraph.gradient.grad_clip for a gradient).",
+    "loop": "Scale down the recurrent weights, or bound what grows (T.tanh, or gradient.grad_clip) inside the step.",
     "large data": "Rescale '{}', or clean out its extreme values.",
     "underflow": "Work with logarithms (log_softmax, logsumexp, sums of logs) instead of taking them afterwards.",
     "saturated": "Compute from the scores before they are squashed, or clip the result away from its limit.",
     "steep": "Keep the argument of {} off that point with a small epsilon, as in T.sqrt(x + 1e-8).",
-    "singular gradient": "Keep the arguments off that point with a small epsilon, or select such elements away with T.switch.",
+    "singular gradient": "Keep the arguments off that point with an epsilon, or select them away with T.switch.",
     "barely": "Clip just before the call, as in T.clip(x, {}), or a little inside that if you need the gradient.",
     "rounding": "Clamp the value to the range that it should have.",
     "domain": "If such a value is legitimate, bound it first (T.maximum, T.clip). If not, mend it where it arises.",
@@ -62,14 +63,21 @@ class Trials:
 
     def __init__(self, evidence: Evidence, fault: Fault) -> None:
         self._evidence, self._fault = evidence, fault
+        self.left_out: list[str] = []
         graph = fault.replay.graph
         self._can_vary = evidence.hosts.all_finite(graph)
         self._has_float32 = any(v.dtype == "float32" for node in all_nodes(graph) for v in node.outputs)
-        self._fits = fault.replay.largest_size <= _LARGEST_WIDENED
+        self._fits = fault.replay.largest_size <= LARGEST_FOR_TRIALS
+
+    def _has_time(self, trial: str, replays: float) -> bool:
+        if self._evidence.has_time(replays * self._fault.replay.seconds):
+            return True
+        self.left_out.append(trial)
+        return False
 
     @cached_property
     def wide(self) -> Replay | None:
-        if not (self._has_float32 and self._fits):
+        if not (self._has_float32 and self._fits and self._has_time("float64", _WIDE_COST)):
             return None
         try:
             return Replay(self._fault.replay.graph, self._evidence.arguments, self._evidence.hosts, Wide())
@@ -98,7 +106,7 @@ class Trials:
 
     def epsilon(self) -> str:
         evidence = self._evidence
-        if evidence.with_epsilons is None or not self._can_vary:
+        if evidence.with_epsilons is None or not self._can_vary or not self._has_time("epsilon=auto", 1):
             return ""
         try:
             trial = Examination(evidence.with_epsilons, evidence.arguments, evidence.hosts, evidence.options)
@@ -106,7 +114,8 @@ class Trials:
                 return _EPSILON_FAILS
         except (MemoryError, ReplayError, ValueError, IndexError, ZeroDivisionError):
             return ""
-        return f"Replayed with epsilon=auto, which changes the maths, this call is finite{self._outcome(trial.replay.outputs)}."
+        outcome = self._outcome(trial.replay.outputs)
+        return f"Replayed with epsilon=auto, which changes the maths, this call is finite{outcome}."
 
     def _outcome(self, outputs: Sequence[blocks.Value]) -> str:
         """What a finite trial gave: its first number, and whether the state moved."""
@@ -146,6 +155,10 @@ def advise(steps: Sequence[Step], evidence: Evidence, trials: Trials, has_grown:
         ]
     if {_EPSILON_FAILS, _FLOAT64_FAILS} <= set(advice):
         advice = [*advice[:-2], "Neither epsilon=auto nor float64 helps: replayed with each, this call still fails."]
+    if trials.left_out:
+        advice.append(
+            f"Not tried, to save time: {listing(trials.left_out)}. `symgraph replay` on a saved call tries all."
+        )
     return [text for text in advice if text]
 
 

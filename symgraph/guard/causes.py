@@ -16,11 +16,12 @@ from symgraph.guard.replay import Element, Replay
 from symgraph.guard.rounding import follow_error
 from symgraph.guard.sources import operands, regions
 from symgraph.guard.subject import BIG
-from symgraph.guard.tracing import Fault, Trail, is_written_infinity, kind_of
+from symgraph.guard.tracing import TESTS, Fault, Trail, is_written_infinity, kind_of
 from symgraph.guard.upstream import Concern, Step, describe_term, follow, is_hidden, label, largest_term
 from symgraph.ops.elemwise import Elemwise, Scalar
 from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.products import MatMul
+from symgraph.ops.reduction import Cumulative, Recurrence, Reduce
 
 KINDS = {"nan": "NaN", "inf": "Inf", "big": f"A value above {BIG:g}"}
 _MOST_PLAIN_STEPS = 4
@@ -70,8 +71,7 @@ class Explanation:
         if variable.ndim == 0:
             text = f"{subject} is {number(value)}"
         else:
-            test: Any = {"nan": np.isnan, "inf": np.isinf, "big": lambda x: np.abs(x) > BIG}[kind_of(value)]
-            array = frame.value(variable)
+            array, test = frame.value(variable), TESTS[kind_of(value)]
             first = blocks.find(array, test) or birth.at
             text = f"{subject} holds {number(array[first])} at [{', '.join(map(str, first))}]"
             total = blocks.count(array, test)
@@ -182,7 +182,7 @@ class Explanation:
     def _singular(
         self, birth: Element | None, operand: Element, first: Step, concern: Concern = "exact", bound: float = 0.0
     ) -> list[Step]:
-        """The birth, and why its operand is at a bad point: rounding if float64 puts it elsewhere, or else the maths."""
+        """The birth, and why its operand is at a bad point: by rounding, if float64 puts it elsewhere."""
         if birth is not None and birth.node is not None and birth.node.origin.gradient:
             first = self._in_forward_terms(birth, birth.node, first)
         truth = self._in_float64(operand)
@@ -246,6 +246,13 @@ class Explanation:
         if not sum(region.count() for region in near):
             steps = follow(birth, "exact", names)
             return [Step(f"The {op_name(node)} of no elements is {number(birth.value)}."), *steps]
+        is_summing = isinstance(node.op, MatMul | Reduce | Cumulative | Recurrence)
+        if np.isnan(birth.value) and not is_summing:
+            reason = getattr(node.op, "undefined_when", "")
+            text = (
+                f"The {op_name(node)} of {source} has no value{f': {reason}' if reason else ''}. Its input is finite."
+            )
+            return [Step(text, "undefined")]
         problem = (
             f"is {number(birth.value)}, above {BIG:g}." if kind_of(birth.value) == "big" else self._too_large(birth)
         )
@@ -273,9 +280,8 @@ class Explanation:
                     break
         if fault.lost_at is not None and fault.lost is not None and fault.lost_at.node is not None:
             steps.append(self._loss(fault.lost_at, fault.lost_at.node, fault.lost))
-        if fault.masking is not None and fault.masking.node is not None:
-            site = fault.masking
-            working = self._working(site) if isinstance(site.node.op, Elemwise) else op_name(site.node)  # type: ignore[union-attr]
+        if (site := fault.masking) is not None and (node := site.node) is not None:
+            working = self._working(site) if isinstance(node.op, Elemwise) else op_name(node)
             steps.append(Step(f"Some outputs hide this: {working} gave {number(site.value)}{where(site)}."))
         return steps
 
@@ -301,6 +307,7 @@ def _is_mask(element: Element) -> bool:
 
 def _abridged(steps: list[Step]) -> list[Step]:
     """Every step that names a cause and a few of the others: the first, the last, and those about named variables."""
+    steps = list({step.text: step for step in steps}.values())
     plain = [position for position, step in enumerate(steps) if not step.cause]
     ranked = sorted(plain[1:-1], key=lambda position: steps[position].text.startswith(("`", "the ", "a ")))
     dropped = set(ranked[_MOST_PLAIN_STEPS - 2 :])

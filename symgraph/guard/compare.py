@@ -47,6 +47,10 @@ class _Jittered(Wide):
         return [np.asarray(result * (1 + size * self._random.uniform(-1, 1, result.shape))) for result in results]
 
 
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.abs(np.nan_to_num(values, posinf=0.0, neginf=0.0))
+
+
 class Comparer:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
@@ -88,13 +92,11 @@ class _Call:
                     for run in runs
                     if run[position].shape == value.shape
                 ]
-            spread = np.nan_to_num(np.max(gaps, axis=0), nan=0.0) if gaps else np.zeros(value.shape)
+            spread = np.nan_to_num(np.max(gaps, axis=0), posinf=1e300) if gaps else np.zeros(value.shape)
             if value.dtype.kind == "f" and value.size:
                 # Two runs can agree by luck, so no element is held to less than is usual in its array.
                 limits = np.finfo(variable.dtype)
-                spread = (
-                    spread + np.median(spread) + float(limits.eps) * np.abs(np.nan_to_num(value)) + float(limits.tiny)
-                )
+                spread = spread + np.median(spread) + float(limits.eps) * _finite(value) + float(limits.tiny)
             slacks.append(_MARGIN * spread)
         return slacks, any(jitter.left_range for jitter in jitters)
 
@@ -117,13 +119,12 @@ class _Call:
         ]
         if not (symptom := self._first_difference(outputs, wanted, slacks)):
             return
-        culprit = ours.find_kernel(subject, reference, self.hosts, "guard")
-        culprit = culprit or ours.find_op(subject, self.final, self.arguments, self.hosts)
-        # With every kernel right, a tie or a kink may have turned the back end's own rounding into a visible step.
-        if culprit is None and not self._first_difference(
-            outputs, self._run(self.final, Native(subject.target)), slacks
-        ):
-            return
+        culprit = ours.find_op(subject, self.final, self.arguments, self.hosts)
+        if culprit is None:
+            # With every op right, a tie or a kink may have turned the back end's own rounding into a visible step.
+            if not self._first_difference(outputs, self._run(self.final, Native(subject.target)), slacks):
+                return
+            culprit = ours.find_kernel(subject, reference, "guard")
         raise self._error(f"departs from NumPy: {symptom}", culprit or ours.unreproduced(subject))
 
     def check_rules(self) -> None:

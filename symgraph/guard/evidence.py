@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import tempfile
+import time
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -23,6 +25,7 @@ from symgraph.guard.subject import GuardOptions
 FORMAT = "symgraph guard bundle"
 VERSION = 1
 _MANIFEST = "manifest.json"
+_NO_TIME = 0.5  # seconds
 
 
 class BundleError(ValueError):
@@ -43,6 +46,11 @@ class Evidence:
     output_labels: Sequence[str]
     updates: Mapping[int, int]
     histories: Mapping[int, Sequence[Reading]]  # by the position of the shared variable
+    # By when, on the performance counter, the user should have the report. Replays that it can do without must fit.
+    deadline: float = math.inf
+
+    def has_time(self, seconds: float) -> bool:
+        return seconds < _NO_TIME or time.perf_counter() + seconds < self.deadline
 
 
 def save(path: str | os.PathLike[str], evidence: Evidence, report: Mapping[str, Any]) -> None:
@@ -68,7 +76,7 @@ def save(path: str | os.PathLike[str], evidence: Evidence, report: Mapping[str, 
         "arguments": stored(evidence.arguments),
         "host_results": [[stored(results) for results in runs] for runs in evidence.hosts.runs],
         "options": asdict(replace(evidence.options, dump="")),
-        "input_names": evidence.names.inputs,
+        "input_names": evidence.names.given,
         "first_shared": evidence.names.first_shared,
         "output_labels": list(evidence.output_labels),
         "updates": list(evidence.updates.items()),
@@ -143,4 +151,6 @@ def _read(bundle: zipfile.ZipFile) -> tuple[Evidence, dict[str, Any]]:
             int(p): [Reading(str(f), int(c), float(m)) for f, c, m in rows] for p, rows in manifest["histories"]
         },
     )
+    if not all(0 <= o < len(main.outputs) and 0 <= i < len(main.inputs) for o, i in evidence.updates.items()):
+        raise IndexError("an update names no output or no input")
     return evidence, dict(manifest["report"])

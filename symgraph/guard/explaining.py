@@ -21,7 +21,7 @@ from symgraph.guard.naming import Names, listing, number, shorten
 from symgraph.guard.replay import Element, Frame
 from symgraph.guard.report import HERE, Report, Summary, own_stack, shorten_row
 from symgraph.guard.sources import copied_from, operands, regions
-from symgraph.guard.tracing import Fault, kind_of
+from symgraph.guard.tracing import TESTS, Fault, kind_of
 from symgraph.guard.upstream import Step, is_hidden
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
@@ -52,12 +52,12 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
         call_number=evidence.call_number,
         headline=headline if position is None else f"{KINDS[kind]} from {names.of_input(position)}",
         stack=stack,
-        variable=None if position is None else names.inputs[position],
+        variable=None if position is None else names.given[position],
         op=str(node.op) if node else None,
         index=_first_like(birth) if position is not None else shown.at,
         scan_steps=tuple(step for outer, step in shown.frame.path if isinstance(outer.op, Scan)),
         causes=tuple(dict.fromkeys(step.cause for step in steps if step.cause)),
-        why=[_sentence(step, stack) for step in steps if step.text],
+        why=list(dict.fromkeys(_sentence(step, stack) for step in steps if step.text)),
         inputs=summarize_inputs(shown, names),
         subgraph=subgraph(shown, names),
         reaches=_reaches(fault, evidence),
@@ -75,8 +75,7 @@ def _sentence(step: Step, stack: Sequence[Location]) -> str:
 
 
 def _first_like(element: Element) -> blocks.Index:
-    test = {"nan": np.isnan, "inf": np.isinf}.get(kind_of(element.value))
-    return (test and blocks.find(element.frame.value(element.variable), test)) or element.at
+    return blocks.find(element.frame.value(element.variable), TESTS[kind_of(element.value)]) or element.at
 
 
 def _first_reader(fault: Fault) -> Element:

@@ -140,7 +140,7 @@ class Guard:
                 self._last_skipped, self.skips = self._call, self.skips + 1
                 self._tell(report.with_outcome("Its updates were skipped."), "skipped")
                 return False
-            run = f"The {self.options.max_skips} calls before it were skipped, which is all that nanguard.max_skips allows."
+            run = f"The {self.options.max_skips} calls before it were skipped, the most that nanguard.max_skips allows."
             report = report.with_outcome(f"{report.outcome} {run}" if self.options.max_skips else report.outcome)
         self.report = report = self._dumped(report)
         if action == "pdb":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,11 +13,12 @@ from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.graph import Apply, Graph, Origin, SharedVariable, all_nodes, is_float
 from symgraph.guard import blocks, ours
+from symgraph.guard.advice import LARGEST_FOR_TRIALS
 from symgraph.guard.arithmetic import Arithmetic, Native
 from symgraph.guard.causes import KINDS
 from symgraph.guard.evidence import Evidence
 from symgraph.guard.explaining import explain
-from symgraph.guard.hosts import HostLog
+from symgraph.guard.hosts import HostLog, ReplayError
 from symgraph.guard.journals import history
 from symgraph.guard.marks import Marking
 from symgraph.guard.naming import Names, assigned_name, input_name, listing, shorten
@@ -27,6 +29,7 @@ from symgraph.guard.tracing import Examination, Fault, kind_of
 from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
+_PATIENCE = 7.0  # seconds
 
 # An element, in terms that hold across rewrites: the user's stack, whether it is in the gradient, and its index.
 Place = tuple[object, bool, blocks.Index]
@@ -72,22 +75,22 @@ class Inquest:
         self, given: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int, bad: dict[int, str]
     ) -> Report | None:
         arguments, hosts = [np.asarray(argument) for argument in given], HostLog(watched.host_results)
+        deadline = time.perf_counter() + _PATIENCE
         examination = Examination(hosts.stand_in(self.subject.prepared.stabilized), arguments, hosts, self.options)
         fault = examination.fault()
         if fault is None and not bad and (examination.sites or not _differ(outputs, examination)):
             self._learn(examination)
             return None
-        evidence = self._evidence(examination.replay.graph, arguments, hosts, call)
-        report = None if fault is None else self._explained(fault, evidence, bad)
-        rewritten = None if fault is None else _rewritten_birth(fault)
-        del examination, fault  # their arrays go before another replay starts
-        if report is None:
-            report = self._look_closer(evidence, bad)
-        elif report.phase != "input" and any(node.origin.rules for node in all_nodes(evidence.graph)):
-            try:
-                report, evidence = self._as_written(report, evidence, rewritten)
-            except Exception:
-                pass  # the graph as written cannot be run or explained, so the first report stands
+        evidence = replace(self._evidence(examination.replay.graph, arguments, hosts, call), deadline=deadline)
+        del examination  # its arrays go before another replay starts
+        if fault is None:
+            report = self._look_closer(evidence, outputs, bad)
+        else:
+            fault, evidence, culprit = self._as_written(fault, evidence)
+            report = self._explained(fault, evidence, bad)
+            if culprit is not None:
+                report = _blaming(report, "The formula as you wrote it is finite on this call.", culprit)
+            del fault
         return None if report is None else replace(report, evidence=_own_copy(evidence))
 
     def _examine(self, graph: Graph, evidence: Evidence, arithmetic: Arithmetic | None = None) -> Examination:
@@ -103,49 +106,56 @@ class Inquest:
         return replace(
             self._bare_report(bad, evidence.call_number),
             phase="input" if position is not None else "gradient" if origin.gradient else "forward",
-            variable=None if position is None else evidence.names.inputs[position],
+            variable=None if position is None else evidence.names.given[position],
             stack=origin.stack,
             why=[f"The bad value was born here. The guard {problem} while finding out why."],
             causes=("unexplained",),
         )
 
-    def _as_written(self, report: Report, evidence: Evidence, rewritten: Place | None) -> tuple[Report, Evidence]:
-        """Replay without the stability rules. If that is clean they are to blame. If it fails at the same element,
-        it tells the story in the user's own ops, rather than in the stable form that took their place."""
-        written = self._examine(self.subject.prepared.written, evidence)
-        if written.is_clean:
-            culprit = ours.find_rule(self.subject, lambda other: self._examine(other.stabilized, evidence).is_clean)
-            return _blaming(report, "The formula as you wrote it is finite on this call.", culprit), evidence
-        fault = None if rewritten is None else written.fault()
-        if fault is not None and rewritten in map(_place, fault.trail.path):
-            other = replace(evidence, graph=written.replay.graph)
-            return explain(fault, other), other
-        return report, evidence
+    def _as_written(self, fault: Fault, evidence: Evidence) -> tuple[Fault, Evidence, ours.Culprit | None]:
+        """Replay without the stability rules. If that is clean, a rule is to blame.
 
-    def _look_closer(self, evidence: Evidence, bad: dict[int, str]) -> Report | None:
-        """NumPy's replay is clean and the call was not. Suspect the later rules, then kernels, then rounding."""
+        If it fails at the same element, it tells the story in the user's ops rather than in their stable form.
+        """
+        birth, replay = fault.trail.birth, fault.replay
+        has_rules = birth.node is not None and any(node.origin.rules for node in all_nodes(evidence.graph))
+        if not has_rules or replay.largest_size > LARGEST_FOR_TRIALS or not evidence.has_time(replay.seconds):
+            return fault, evidence, None
+        try:
+            written = self._examine(self.subject.prepared.written, evidence)
+            if written.is_clean:
+                culprit = ours.find_rule(self.subject, lambda other: self._examine(other.stabilized, evidence).is_clean)
+                return fault, evidence, culprit
+            original = written.fault() if birth.node is not None and birth.node.origin.rules else None
+        except (MemoryError, ReplayError, ValueError, IndexError, ZeroDivisionError):  # in work that rules removed
+            return fault, evidence, None
+        if original is not None and _place(birth) in map(_place, original.trail.path):
+            return original, replace(evidence, graph=written.replay.graph), None
+        return fault, evidence, None
+
+    def _look_closer(self, evidence: Evidence, outputs: Sequence[Array], bad: dict[int, str]) -> Report | None:
+        """NumPy's replay is clean and the call was not. Suspect the later rules, single ops, rounding, then fusion."""
         subject = self.subject
         final = self._examine(subject.prepared.final, evidence)
         culprit: ours.Culprit | None
         if not final.is_clean:
             culprit = ours.find_rule(subject, lambda other: self._examine(other.final, evidence).is_clean)
         else:
-            culprit = ours.find_kernel(subject, final.replay, evidence.hosts, self.options.watch)
-            culprit = culprit or ours.find_op(subject, final.replay.graph, evidence.arguments, evidence.hosts)
+            culprit = ours.find_op(subject, final.replay.graph, evidence.arguments, evidence.hosts)
         if culprit is None:
-            fault = self._examine(subject.prepared.final, evidence, Native(subject.target)).fault()
-            if fault is not None:
+            native = self._examine(subject.prepared.final, evidence, Native(subject.target))
+            if (fault := native.fault()) is not None:
                 report = self._explained(fault, evidence, bad)
-                note = (
-                    f"This hangs on the last digit: NumPy rounds otherwise than the {subject.target} code, and escapes."
-                )
+                note = f"This hangs on the last digit: NumPy rounds otherwise than the {subject.target} code does."
                 return replace(report, why=[*report.why, note])
-            if not bad:
+            if not bad and not _differ(outputs, native):
                 return None
+            culprit = ours.find_kernel(subject, final.replay, self.options.watch)
+        if culprit is None and not bad:
+            return None
         report = self._bare_report(bad, evidence.call_number)
-        return _blaming(
-            report, "Replayed op by op on NumPy, this call is clean.", culprit or ours.unreproduced(subject)
-        )
+        finding = "Replayed op by op on NumPy, this call is clean."
+        return _blaming(report, finding, culprit or ours.unreproduced(subject))
 
     def _learn(self, examination: Examination) -> None:
         """For a function that keeps tripping harmlessly, compile the test of whether the loss matters."""
@@ -219,11 +229,6 @@ def _problem(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "ran out of memory"
     return f"failed ({type(error).__name__}: {shorten(str(error), 160)})"
-
-
-def _rewritten_birth(fault: Fault) -> Place | None:
-    node = fault.trail.birth.node
-    return _place(fault.trail.birth) if node is not None and node.origin.rules else None
 
 
 def _place(element: Element) -> Place:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from symgraph.graph import SharedVariable, describe
-from symgraph.guard.naming import listing, number
+from symgraph.guard.naming import factor_text, listing, number
 
 # Growth is called runaway only above this size, so that ordinary training never pays for the test.
 RUNAWAY_SIZE = 1e6
@@ -122,7 +122,7 @@ def growth(name: str, readings: Sequence[Reading], function: str) -> tuple[float
             rate = math.exp(_pace([reading.magnitude for reading in climb]))
             return (
                 factor,
-                f"'{name}' has grown about {rate:.{2 if rate > 2 else 3}g} times per {unit} since {since}, {span}.",
+                f"'{name}' has grown about {factor_text(rate)} times per {unit} since {since}, {span}.",
             )
     return factor, f"'{name}' has grown {span} between {since} and {_call(last, function)}."
 

@@ -1,7 +1,7 @@
 """Which finite-looking results are wrong, because a NaN decided something or an overflow was absorbed on the way.
 
-A *site* is a node that lost a non-finite operand. Each variable downstream of one gets a boolean *mark*, true at the
-elements that the loss spoilt. Marks are ordinary graph variables, so NumPy can replay them and a back end can compile them.
+A *site* is a node that lost a non-finite operand. Each variable downstream of one gets a boolean *mark*, true at
+the elements that the loss spoilt. Marks are ordinary variables, which NumPy can replay and a back end can compile.
 """
 
 from __future__ import annotations
@@ -185,7 +185,7 @@ class Marking:
         flags = [constant(False).type(), constant(False).type()]
         new_flags = [_union([flags[0], body.alarm]), _union([flags[1], body.marks[-1] if op.until else None])]
         body_inputs = [*with_marks(inner[0]), *with_marks(inner[1]), *flags, *with_marks(inner[2])]
-        new_states = [*states, *spread(state_marks, states), *new_flags]
+        new_states: list[Any] = [*states, *spread(state_marks, states), *new_flags]
         graph = Graph(body_inputs, [*new_states, *rows, *spread(row_marks, rows), *stop])
         longer = replace(op, body=graph, n_sequences=len(with_marks(inner[0])), n_states=len(new_states))
         initial = [*outer[1], *spread(op.split_inputs(given[1:])[1], outer[1]), constant(False), constant(False)]

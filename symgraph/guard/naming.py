@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ def number(value: Any, exact: bool = False) -> str:
         return str(int(value))
     is_misleading = abs(value) < 10 and float(short).is_integer()
     return str(value) if (exact or is_misleading) and math.isfinite(value) else short
+
+
+def factor_text(factor: float) -> str:
+    """Two digits of a rate of growth, or of its excess over 1."""
+    return number(float(f"{factor:.2g}")) if factor > 2 else f"{1 + float(f'{factor - 1:.2g}'):g}"
 
 
 def shorten(text: str, width: int = _LONGEST_NAME) -> str:
@@ -112,7 +118,12 @@ class Names:
     """Names within one function. `inputs` are those of its inputs, of which the last are shared from `first_shared`."""
 
     def __init__(self, inputs: Sequence[str], first_shared: int) -> None:
-        self.inputs, self.first_shared = [shorten(name) for name in inputs], first_shared
+        self.given, self.first_shared = list(inputs), first_shared
+        totals, seen = Counter(inputs), Counter[str]()
+        self.inputs = []
+        for name in inputs:  # libraries call every layer's weights "W"
+            seen[name] += 1
+            self.inputs.append(shorten(name) + (f"#{seen[name]}" if totals[name] > 1 else ""))
 
     def input_position(self, frame: Frame, variable: Variable) -> int | None:
         """Which input of the function a variable is, if it is one."""

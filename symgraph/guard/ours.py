@@ -83,7 +83,7 @@ def find_rule(subject: Subject, is_right: Callable[[Prepared], bool]) -> Culprit
     return Culprit("rule", text, "Turn them all off with optimizer=None.")
 
 
-def find_kernel(subject: Subject, reference: Replay, hosts: HostLog, watch: str) -> Culprit | None:
+def find_kernel(subject: Subject, reference: Replay, watch: str) -> Culprit | None:
     """The first kernel that, on the reference's own values, departs from it. `reference` replays the final graph."""
     graph, frame = reference.graph, reference.root
     options = Options(poison=True, watch=watch, fuse="fusion" not in subject.settings.excluding)  # type: ignore[arg-type]
@@ -101,7 +101,7 @@ def find_kernel(subject: Subject, reference: Replay, hosts: HostLog, watch: str)
         results, _ = make_executable(part, options, subject.target).run(arguments)
         for variable, result in zip(part.outputs, results, strict=True):
             if found := kernel_difference(result, frame.value(variable), arguments):
-                return find_op(subject, part, arguments, hosts) or _fused_culprit(kernel.name, nodes, found, subject)
+                return _fused_culprit(kernel.name, nodes, found, subject)
     return None
 
 
@@ -115,7 +115,7 @@ def _subgraph(graph: Graph, nodes: Sequence[Apply]) -> Graph:
 
 def _fused_culprit(name: str, nodes: Sequence[Apply], found: Difference, subject: Subject) -> Culprit:
     ops = listing(list(dict.fromkeys(map(op_name, nodes))), 6)
-    text = f"The kernel {name} ({ops}) gives {found}. Each of its ops is right when compiled alone."
+    text = f"The fused {name} ({ops}) gives {found}. Each of its ops is right when compiled alone."
     if "fusion" in subject.settings.excluding or all(isinstance(node.op, Nested) for node in nodes):
         return Culprit("kernel", text, other_back_end(subject), nodes[-1].origin)
     return Culprit("kernel", text, "Turn fusion off with optimizer_excluding=fusion.", nodes[-1].origin)

@@ -32,7 +32,7 @@ _STYLE = """
 
 
 def page(report: Report) -> str:
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(report.title)}</title>'
+    head = f'<meta charset="utf-8"><title>{escape(report.title)}</title>'
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>\n{fragment(report)}\n</body></html>\n'
 
 

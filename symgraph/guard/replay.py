@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
@@ -14,10 +15,11 @@ from symgraph.guard.arithmetic import Arithmetic
 from symgraph.guard.blocks import Deferred, Index, Value, evaluate_frugally
 from symgraph.guard.hosts import HostLog, StandIn
 from symgraph.ops.branch import Branch
+from symgraph.ops.products import MatMul
 from symgraph.ops.scan import Scan
 
 _SMALL_BYTES = 1 << 14
-_SPARE_BYTES = 96 << 20
+_SPARE_BYTES = 224 << 20
 _OPEN_FRAMES = 4
 
 Observer = Callable[["Frame", Apply, Sequence[Value], Sequence[Value]], None]
@@ -34,12 +36,14 @@ class Replay:
         arithmetic: Arithmetic | None = None,
         observe: Observer | None = None,
     ) -> None:
+        start = time.perf_counter()
         self.graph, self.hosts, self.arithmetic = graph, hosts, arithmetic or Arithmetic()
         self.largest_size = max((argument.size for argument in arguments), default=0)
         self._host_runs: dict[tuple[Any, ...], int] = {}
         self._host_counts: Counter[Apply] = Counter()
         self.root = Frame(self, graph, [self.arithmetic.load(argument) for argument in arguments])
         self.outputs = self.root.compute(graph.outputs, observe)
+        self.seconds = time.perf_counter() - start
 
     def host_results(self, frame: Frame, node: Apply, values: Sequence[Value]) -> list[np.ndarray]:
         assert isinstance(node.op, StandIn)
@@ -59,13 +63,15 @@ class Replay:
 
 
 class _Store:
-    """Small values, the latest of the others up to a budget, and any that something else keeps alive."""
+    """Small values, as many of the others as a budget allows, and any that something else keeps alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: int) -> None:
         self._small: dict[Variable, Value] = {}
-        self._recent: OrderedDict[Variable, tuple[Value, int]] = OrderedDict()
+        # What is cheap to compute again goes first, and within each kind the oldest.
+        self._cheap: OrderedDict[Variable, tuple[Value, int]] = OrderedDict()
+        self._dear: OrderedDict[Variable, tuple[Value, int]] = OrderedDict()
         self._alive: weakref.WeakValueDictionary[Variable, Value] = weakref.WeakValueDictionary()
-        self._bytes = 0
+        self._room = self._budget = budget
 
     def __contains__(self, variable: object) -> bool:
         return variable in self._small or variable in self._alive
@@ -73,18 +79,24 @@ class _Store:
     def get(self, variable: Variable) -> Value:
         return self._small[variable] if variable in self._small else self._alive[variable]
 
-    def put(self, variable: Variable, value: Value) -> None:
-        arrays = value.arrays() if isinstance(value, Deferred) else [value]
-        weight = sum(getattr(array.base, "nbytes", array.nbytes) for array in arrays)
+    def put(self, variable: Variable, value: Value, is_dear: bool) -> None:
+        weight = _weight(value)
         if weight <= _SMALL_BYTES:
             self._small[variable] = value
             return
         self._alive[variable] = value
-        if weight <= _SPARE_BYTES and variable not in self._recent:
-            self._recent[variable] = value, weight
-            self._bytes += weight
-            while self._bytes > _SPARE_BYTES:
-                self._bytes -= self._recent.popitem(last=False)[1][1]
+        kept = self._dear if is_dear else self._cheap
+        if weight <= self._budget and variable not in kept:
+            kept[variable] = value, weight
+            self._room -= weight
+            while self._room < 0:
+                self._room += (self._cheap or self._dear).popitem(last=False)[1][1]
+
+
+def _weight(value: Value) -> int:
+    """The bytes that a value keeps alive."""
+    arrays = value.arrays() if isinstance(value, Deferred) else [value]
+    return sum(getattr(array.base, "nbytes", array.nbytes) for array in arrays)
 
 
 class Frame:
@@ -101,7 +113,7 @@ class Frame:
         self.replay, self.graph, self.parent = replay, graph, parent
         self.path: tuple[tuple[Apply, int], ...] = () if parent is None or place is None else (*parent.path, place)
         self.arguments = dict(zip(graph.inputs, arguments, strict=True))
-        self._store = _Store()
+        self._store = _Store(_SPARE_BYTES)
         self._shapes: dict[Variable, Index] = {}
         self._latest: Value = None
         self._loops: dict[Apply, Loop] = {}
@@ -119,8 +131,8 @@ class Frame:
 
     def value(self, variable: Variable) -> Value:
         value = self._known(variable) if variable in self else self.compute([variable])[0]
-        if value.size * value.dtype.itemsize > _SPARE_BYTES:
-            self._latest = value  # too large to store, but the next question is likely to be about it or its operands
+        if value.size * value.dtype.itemsize > _SMALL_BYTES and variable not in self.arguments:
+            self._latest = value  # the next question is likely to be about it or its operands
         return value
 
     def shape(self, variable: Variable) -> Index:
@@ -155,7 +167,7 @@ class Frame:
             observe(self, node, values, results)
         for variable, result in zip(node.outputs, results, strict=True):
             live[variable], self._shapes[variable] = result, result.shape
-            self._store.put(variable, result)
+            self._store.put(variable, result, is_dear=isinstance(op, MatMul | Scan | Branch))
             self.replay.largest_size = max(self.replay.largest_size, result.size)
 
     def _side(self, node: Apply, values: Sequence[Value]) -> Frame:

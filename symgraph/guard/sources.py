@@ -107,7 +107,7 @@ def regions(element: Element) -> list[Region]:
         kept = iter(at if len(at) < ndim else [i for axis, i in enumerate(at) if axis not in axes])
         keys = [(0, tuple(everything if axis in axes else next(kept) for axis in range(ndim)))]
     elif isinstance(op, Cumulative | Recurrence):
-        prefix = (*at[: op.axis], slice(0, at[op.axis] + 1), *at[op.axis + 1 :])
+        prefix: Key = (*at[: op.axis], slice(0, at[op.axis] + 1), *at[op.axis + 1 :])
         keys = [(position, prefix) for position in range(len(node.inputs))]
     elif isinstance(op, MatMul):
         a, b = (stretched(at[:-2], frame.shape(variable)) for variable in node.inputs)
@@ -118,7 +118,9 @@ def regions(element: Element) -> list[Region]:
         keys = [(0, place) for place in _overlapping(op, frame.shape(node.inputs[0]), at)]
     else:
         shapes = [frame.shape(variable) for variable in node.inputs]
-        alike = [(position, at) for position, shape in enumerate(shapes) if shape == frame.shape(element.variable)]
+        alike: list[tuple[int, Key]] = [
+            (position, at) for position, shape in enumerate(shapes) if shape == frame.shape(element.variable)
+        ]
         keys = [*alike, *enumerate(map(whole, shapes))]
     return [Region(frame, node.inputs[position], key) for position, key in keys]
 

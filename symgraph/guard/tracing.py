@@ -21,6 +21,7 @@ from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.reduction import Reduce
 
 _LONGEST_PATH = 96
+TESTS: dict[str, Test] = {"nan": np.isnan, "inf": np.isinf, "big": lambda x: np.abs(x) > BIG}
 
 
 @dataclass
@@ -206,7 +207,7 @@ def _overflowed(element: Element) -> bool:
 
 def _follow(element: Element) -> Trail:
     trail = Trail()
-    test: Test = {"nan": np.isnan, "inf": np.isinf, "big": lambda x: np.abs(x) > BIG}[kind_of(element.value)]
+    test = TESTS[kind_of(element.value)]
     while True:
         trail.path.append(element)
         earlier = copied_from(element)

@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Constant, Variable
 from symgraph.guard.blocks import whole
-from symgraph.guard.naming import GRADIENT_TERM, Names, formula, key_text, listing, number, op_name, where
+from symgraph.guard.naming import GRADIENT_TERM, Names, factor_text, formula, key_text, listing, number, op_name, where
 from symgraph.guard.replay import Element, Frame
 from symgraph.guard.sources import Region, chosen_operands, copied_from, copies, operands, regions, state_number
 from symgraph.ops.elemwise import Elemwise
@@ -105,7 +105,7 @@ def _growth(element: Element, names: Names) -> Step | None:
     rates = np.diff(np.log([size for _, size in sizes]))
     name = "The gradient that flows back through the scan" if node.origin.gradient else "The scan's state"
     name += f" '{short}'" if (short := names.short(state.frame, state.variable)) and not node.origin.gradient else ""
-    pace = f", about {math.exp(abs(change) / len(rates)):.3g} times per step" if _is_steady(rates) else ""
+    pace = f", about {factor_text(math.exp(abs(change) / len(rates)))} times per step" if _is_steady(rates) else ""
     text = f"{name} {'grew' if change > 0 else 'shrank'} from {number(start)} at step {first} to {number(end)} at step "
     return Step(f"{text}{last}{pace}.{_loop_weights(outer, node, names)}", "loop" if change > 0 else "underflow")
 
@@ -281,6 +281,7 @@ class _Inquiry:
         largest = max(given, key=lambda operand: abs(operand.value))
         if self.value == 0 and all(values) and _underflows(op, node, values):
             smallest = min(given, key=lambda operand: abs(operand.value))
+            concern: Concern
             onward, concern = (
                 (largest, "large") if abs(largest.value) * abs(smallest.value) > 1 else (smallest, "small")
             )
@@ -434,7 +435,8 @@ def _integer_loss(node: Apply, op: Elemwise, values: list[Any], result: Any, sai
         true = values[0] / values[1] if name == "int_div" else result
     limits = np.iinfo(dtype)
     if not limits.min <= true <= limits.max:
-        text = f"{said}: {number(true, exact=True)} does not fit in {dtype} ({limits.min} to {limits.max}), so it wrapped around."
+        room = f"{dtype} ({limits.min} to {limits.max})"
+        text = f"{said}: {number(true, exact=True)} does not fit in {room}, so it wrapped around."
         return Step(text, "wrapped", dtype)
     if result == 0 and true != 0:
         return Step(f"{said}: the fraction was dropped, since the result is an integer.", "truncated")

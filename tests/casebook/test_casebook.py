@@ -27,7 +27,7 @@ TELLS = {
     "empty_mean": ["mean of an empty array", "'left' has shape (0,)"],
     "entropy_of_zero_probability": ["log(0)", "'counts' is 0 at [1]", "0 * -inf"],
     "exploding_gradient_through_time": ["flows back through the scan grew", "about 9 times"],
-    "exploding_rnn_state": ["scan step 50", "about 6.02 times per step"],
+    "exploding_rnn_state": ["scan step 50", "about 6 times per step"],
     "float64_downcast_overflow": ["'table' is 1e+300", "overflows float32"],
     "fully_masked_attention_row": ["Every score in masked[1, :] is -inf", "keep[1, 0] is 0"],
     "harmless_inf_then_empty_average": ["'scored' is all zeros"],
