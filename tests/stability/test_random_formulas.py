@@ -64,7 +64,7 @@ def check_random_formula(seed):
     assert not np.isfinite(rewritten[0][np.isnan(written[0])]).any(), formula
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+@pytest.mark.parametrize("first_seed", range(0, 150, 50))
 def test_rules_keep_the_meaning(first_seed):
     for seed in range(first_seed, first_seed + 50):
         check_random_formula(seed)

@@ -14,6 +14,7 @@ import symgraph.tensor as T
 from symgraph.graph import Constant, Graph
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.normalizers import Normalizer
+from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.logic import clip, switch
 from symgraph.ops.scalar.stable import held, root_scale
@@ -67,6 +68,7 @@ IDENTITIES = {
     ],
     "difference_of_softplus": ["softplus(x) - x", "softplus(x) - softplus(-x)"],
     "one_pass_variance": ["mean(u ** 2) - mean(u) ** 2", "mean(u * v) - mean(u) * mean(v)", "sum(u * u) - sum(u) ** 2"],
+    "moments_in_float64": ["dot(v, u ** 2) - dot(v, u) ** 2"],
     "power_of_root": ["sqrt(p) ** 2", "sqrt(sum(u * u)) ** 3", "(sqrt(p) / y) ** 2"],
     "handwritten_softmax": ["exp(u) / sum(exp(u))"],
     "handwritten_sigmoid": ["1 / (1 + exp(-x))", "y / (1 + exp(x))", "exp(x) / (exp(y) + exp(x))"],
@@ -100,7 +102,7 @@ def in_sympy(graph, arguments):
         elif op == switch and isinstance(operands[0].flat[0], sp.Eq):
             result = np.broadcast_arrays(*operands)[2]  # exact zeros are the sweeps' business
         elif isinstance(op, Elemwise):
-            function = op.scalar.sympy or {"isinf": lambda sp, x: sp.false, "cast_float64": lambda sp, x: x}[str(op)]
+            function = op.scalar.sympy or dict.fromkeys(["isinf", "isnan"], lambda sp, x: sp.false)[str(op)]
             result = np.frompyfunc(lambda *xs, f=function: f(sp, *map(sp.S, xs)), len(operands), 1)(*operands)
         elif isinstance(op, Normalizer):
             inner = op.expand(node)
@@ -112,6 +114,8 @@ def in_sympy(graph, arguments):
                 if is_max
                 else getattr(np, op.kind)(operands[0], op.axes)
             )
+        elif isinstance(op, MatMul):
+            result = operands[0] @ operands[1]
         elif isinstance(op, Scan):
             result = op.run(node, operands, lambda row, body=op.body: in_sympy(body, row))[0]
         else:
@@ -133,7 +137,7 @@ def test_every_rule_is_proved_and_swept():
 
 @pytest.mark.parametrize(("name", "formula"), [(name, text) for name, texts in IDENTITIES.items() for text in texts])
 def test_identity(name, formula):
-    variables, written = symbolic(formula, SYMBOLS, "float64")
+    variables, written = symbolic(formula, SYMBOLS, "float32" if name == "moments_in_float64" else "float64")
     graph, log = Graph(variables, [written]), []
     rewritten = rewrite(rewrite(graph, STABILITY_RULES, log), [expand])
     assert name in [firing.rule for firing in log]
@@ -191,6 +195,9 @@ SWEEPS = {
     },
     "difference_of_softplus": {"softplus(x) - x": lambda x: softplus(-x)},
     "one_pass_variance": {"sum(stack([x, x / 2]) ** 2, 0) - sum(stack([x, x / 2]), 0) ** 2 / 2": lambda x: x * x / 8},
+    "moments_in_float64": {
+        "sum(stack([x, x / 2]).T ** 2, 1) - sum(stack([x, x / 2]), 0) ** 2 / 2": lambda x: x * x / 8
+    },
     "power_of_root": {"sqrt(x) ** 2": lambda x: x if x >= 0 else mp.nan},
     "handwritten_softmax": {"(exp(stack([x, -x])) / sum(exp(stack([x, -x])), 0))[0]": lambda x: sigmoid(2 * x)},
     "handwritten_sigmoid": {"exp(x) / (1 + exp(x))": sigmoid},
@@ -224,6 +231,8 @@ def real(value):
 )
 def test_sweep(formula, truth, dtype):
     """Within 8 roundings of the result or the input. The slope has half its digits, or is lost beside the value."""
+    if dtype == "float64" and formula in SWEEPS["moments_in_float64"]:
+        pytest.skip("the rule is for float32")
     points, limits = whole_range(dtype), np.finfo(dtype)
     eps, tiny = float(limits.eps), float(limits.tiny)
     (x,), y = symbolic(formula, {"x": points}, dtype)

@@ -126,7 +126,61 @@ NASTY = [
     case("log(scan(lambda row, p: softmax(row + p), x, x[1]))", x=LOGITS),
 ]
 
+FROM_PAPERS = [
+    case("(exp(2 * x) - 1) / (exp(2 * x) + 1)", x=[-300, 1e-12, 300]),
+    case("x * tanh(log(1 + exp(x)))", x=WIDE),
+    case("switch(x > 0, x, 1.5 * (exp(x) - 1))", x=[-1e-10, 300], atol=0),
+    case("x / (exp(x) - 1)", x=[-300, 0.5, 300]),
+    case("log(r ** k * exp(-r) / gamma(k + 1))", r=[300, 2], k=[280, 1]),
+    case("log(p ** k * (1 - p) ** (n - k))", p=[0.01, 1e-9], k=[200, 1], n=[900, 5e8], order=1),
+    case("sum(softmax(x) * log(softmax(x) / softmax(y)))", x=[200, 0, -5], y=[0, 200, 3]),
+    case("sum(softmax(x) * log(2 * softmax(x) / (softmax(x) + softmax(y))))", x=[200, 0, -5], y=[0, 200, -3]),
+    case("sum(sqrt(softmax(x) * softmax(y)))", x=[200, 0, 199], y=[0, 200, 199]),
+    case("softmax(x) ** (1 / t) / sum(softmax(x) ** (1 / t))", x=[200, 0, 190], t=100),
+    case("log(1 / sqrt(6.25 * s ** 2) * exp(-((x - 1) ** 2) / (2 * s ** 2)))", x=[60, 1], s=[0.5, 2]),
+    case("sum(a * b) / (sqrt(sum(a * a)) * sqrt(sum(b * b)))", a=[3e25, 4e25], b=[1e-25, 2e-25], order=1),
+    case("sqrt(mean((x - mean(x)) ** 2))", x=[3e25, -4e25, 1e25]),
+    case("dot(x, x) / 3 - mean(x) ** 2", x=[10000.25, 10000.5, 9999.75]),
+    case("maximum(mean(x.T * x.T, axis=1) - mean(x, axis=0) ** 2, 0)", x=[[5000.5, 1], [5000.25, 2], [5001, 4]]),
+    case("-mean(x) * mean(x) + mean(x ** 2)", x=[10000.25, 10000.5, 9999.75]),
+    case("sum(w * x ** 2) / sum(w) - (sum(w * x) / sum(w)) ** 2", x=[10000.25, 10000.5, 9999.75], w=[1, 2, 4], order=1),
+    case(
+        "dot(x.T, x) / 3 - mean(x, 0)[:, None] * mean(x, 0)[None, :]", x=[[5000.5, 9001], [5000.25, 9002], [5001, 9004]]
+    ),
+    case("log((exp(x) + exp(-x)) / 2)", x=WIDE),
+    case("cosh(x) / sinh(x) - 1 / x", x=[-300, 1, 300]),
+    case("1 / cosh(x) ** 2", x=WIDE),
+    case("erfc(x) * exp(x ** 2)", x=[-2, 1, 30], order=1),
+    case("log(sigmoid(x) * (1 - sigmoid(x)))", x=WIDE),
+    case("log((1 - tanh(x)) * (1 + tanh(x)) / 4)", x=WIDE),
+    case("log(1 - sigmoid(x) ** 2)", x=WIDE),
+    case("log(1 - (1 - sigmoid(x)) ** k)", x=[-200, 0, 200], k=3),
+    case("log(0.9 * softmax(x) + 0.1 * softmax(y))", x=[200, 0], y=[150, -3]),
+    case("log(1 - 0.5 * erfc(-x))", x=[-5, 0, 15]),
+    case("1 - 2 / (1 + exp(2 * x))", x=[1e-12, 1, 300], atol=0, order=1),
+    case("log(1 + x + x * x / 2)", x=[1e-12, 2], atol=0),
+    case("sum(sqrt(sum(x * x, axis=1)) * sqrt(sum(x * x, axis=1)))", x=[[0, 0], [3, 4]]),
+    case("maximum(sqrt(sum(x ** 2, axis=1)) - 1, 0) ** 2", x=[[0, 0], [3, 4]]),
+    case("exp(sum(log(sigmoid(x)))) / prod(sigmoid(y))", x=[-100, -100], y=[-101, -100]),
+    case("log(sum(exp(x) * exp(y)[:, None], axis=0) / sum(exp(y)))", x=[[200, -200], [199, -201]], y=[300, 301]),
+    case("log(exp(x) / sum(exp(x), axis=0))[1]", x=[[1e6, -1e6], [1e6 + 1, -1e6 - 2]]),
+    case("log(sum(softmax(x)[:, :2], axis=1))", x=[[0, 1, 300], [1, 2, 3]]),
+]
 
-@pytest.mark.parametrize(("formula", "inputs", "dtype", "atol", "order"), EVERYDAY + NASTY)
+# The terms that cancel are further apart in the formula than the rules look.
+NOT_CURED = [
+    case("log(1 - exp(a) / (exp(a) + exp(b) + exp(c)))", a=[200, 0], b=[1, 1], c=[2, -200]),
+    case("y - 1 + exp(-y)", y=[1e-3, 2], atol=0, order=1),
+    case("log(1 - softmax(x)[:, 0] - softmax(x)[:, 1])", x=[[30, 31, 0], [1, 2, 3]]),
+]
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError)
+@pytest.mark.parametrize(("formula", "inputs", "dtype", "atol", "order"), NOT_CURED)
+def test_known_limit(formula, inputs, dtype, atol, order):
+    assert_right(formula, inputs, dtype, atol, order)
+
+
+@pytest.mark.parametrize(("formula", "inputs", "dtype", "atol", "order"), EVERYDAY + NASTY + FROM_PAPERS)
 def test_spelling(formula, inputs, dtype, atol, order):
     assert_right(formula, inputs, dtype, atol, order)

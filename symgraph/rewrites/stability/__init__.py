@@ -9,7 +9,7 @@ The rules are short because they ask questions, which call one another and remem
 """
 
 from symgraph.rewrites.engine import Rule
-from symgraph.rewrites.stability import boundaries, cancellation, logarithms, norms, quotients
+from symgraph.rewrites.stability import boundaries, cancellation, logarithms, norms, quotients, variances
 
 __all__ = ["AFTER_GRADIENT_RULES", "STABILITY_RULES"]
 
@@ -23,7 +23,8 @@ STABILITY_RULES: list[Rule] = [
     logarithms.inverse_functions,
     cancellation.complement,
     cancellation.difference_of_softplus,
-    cancellation.one_pass_variance,
+    variances.one_pass_variance,
+    variances.moments_in_float64,
     norms.power_of_root,
     quotients.handwritten_softmax,
     quotients.handwritten_sigmoid,

@@ -23,7 +23,7 @@ from symgraph.ops.scalar.special import erfc, erfcx
 from symgraph.ops.scalar.stable import log_cosh, log_erfc, logistic, saturating, sech_squared, settled, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log, sigmoid, sinh, softplus, tanh
 from symgraph.ops.views import DimShuffle, dimshuffle, pad_left
-from symgraph.rewrites.stability.gaps import gap, without_cancellation
+from symgraph.rewrites.stability.gaps import gap, log_from_gap, without_cancellation
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
 from symgraph.rewrites.stability.scaled import Scaled, joined, peak_along, power, product, relative_to, summed, total
 from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, is_moderate, moved, number, scaled, unmoved
@@ -138,8 +138,15 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
 
 
 def _base(variable: Variable, dtype: str) -> Asking[Scaled]:
-    """An ordinary base is taken apart in float64, which keeps a float32 power as accurate as it was."""
-    return (yield from operand(variable, dtype if (yield tails, variable) else "float64"))
+    """A factor that occurs many times over. An ordinary one is taken apart in float64, and with its gap to 1, so that
+    the result is no less accurate than it was."""
+    if (yield tails, variable):
+        return (yield from operand(variable, dtype))
+    base = (yield from operand(variable, "float64")).with_unit_mantissa()
+    below_one = yield gap, variable, 1.0, True
+    if below_one is None or base.exponent is None:
+        return base
+    return replace(base, exponent=log_from_gap(cast(below_one, "float64"), base.exponent))
 
 
 def _selected(condition: Variable, chosen: Scaled, otherwise: Scaled) -> Scaled:
@@ -192,7 +199,8 @@ def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
         return _of_matmul(node, *inputs)
     assert isinstance(op, Reduce | Cumulative)
     if op.kind == "prod":
-        return _of_prod(op, first if (yield tails, node.inputs[0]) else first.widened("float64"))
+        base = yield from _base(node.inputs[0], dtype)
+        return _of_prod(op, base if base.parts else first)
     if isinstance(op, Cumulative):
         terms, peak = _in_float64(first, op.axis)
         return _narrowed(op(terms), peak, dtype)

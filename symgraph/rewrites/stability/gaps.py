@@ -276,6 +276,12 @@ def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
     return switch(usable & (abs(power) < 0.5), settled(0 - expm1(power)), 1 - settled(variable))
 
 
+def log_from_gap(below_one: Variable, elsewhere: Variable) -> Variable:
+    """The logarithm of a number, from its gap to 1 where that is small."""
+    is_near = abs(below_one) < 0.5
+    return switch(is_near, log1p(settled(-only_where(is_near, below_one))), elsewhere)
+
+
 def times_log(exponent: Variable, logarithm: Variable) -> Variable:
     """The logarithm of a power, given that of its base. Anything to the power 0 is 1."""
     if scalar_value(exponent):

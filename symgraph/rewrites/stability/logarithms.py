@@ -9,7 +9,7 @@ from symgraph.graph import Apply, Op, Variable, inheriting, is_float
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.arithmetic import true_div
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.scalar.logic import only_where, switch
+from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scalar.stable import log1mexp, non_negative, settled
 from symgraph.ops.scalar.transcendental import (
     arccosh,
@@ -27,7 +27,7 @@ from symgraph.ops.scalar.transcendental import (
     tanh,
 )
 from symgraph.rewrites.stability.factoring import factored
-from symgraph.rewrites.stability.gaps import gap
+from symgraph.rewrites.stability.gaps import gap, log_from_gap
 from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
 from symgraph.rewrites.stability.spelling import affine, as_power, scaled, shifted, unmoved
 from symgraph.rewrites.stability.tails import tails
@@ -41,10 +41,7 @@ def _in_base(node: Apply, natural: Variable) -> Variable:
 
 def _accurate_near_one(inquiry: Inquiry, x: Variable, elsewhere: Variable) -> Variable:
     below_one = inquiry.ask(gap, x, 1.0, True)
-    if below_one is None:
-        return elsewhere
-    is_near = abs(below_one) < 0.5
-    return switch(is_near, log1p(settled(-only_where(is_near, below_one))), elsewhere)
+    return elsewhere if below_one is None else log_from_gap(below_one, elsewhere)
 
 
 @stability_rule(*_BASES, tag="logarithm", witness="log(1 - exp(x))", at={"x": -30})
