@@ -34,7 +34,7 @@ def build_cost(visit, following, left, right, embedding, readout):
     return visit_cost + T.mean(pair_loss) + 0.001 * T.sum(embedding**2)
 
 
-def adagrad(inputs, cost, parameters, rate=0.2):
+def adagrad(inputs, cost, parameters, rate=0.05):
     stored, steps = {}, {}
     for parameter, gradient in zip(parameters, T.grad(cost, parameters), strict=True):
         zeros = np.zeros_like(parameter.get_value())
@@ -63,6 +63,7 @@ def main():
         if step % 50 == 0:
             print(f"step {step}: cost {cost:.4f}")
     codes = np.maximum(embedding.get_value(), 0)
+    codes /= np.linalg.norm(codes, axis=1, keepdims=True) + 1e-9
     nearest = np.where(np.eye(CODES), -np.inf, codes @ codes.T).argmax(axis=1)
     print(
         f"Nearest code is of the same disease: {np.mean(nearest // CODES_EACH == np.arange(CODES) // CODES_EACH):.1%}"

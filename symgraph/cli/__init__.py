@@ -14,6 +14,7 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    args.ends_process = argv is None
     if args.handler is None:
         parser.print_help(sys.stderr)
         return 2

@@ -14,6 +14,14 @@ from typing import Any
 import numpy as np
 
 from symgraph.compat.patches import Patches
+from symgraph.compat.pickles import as_bytes
+
+
+class _Empty(np.ndarray):
+    """An empty array was false. Keras tests a layer's list of weights in that way."""
+
+    def __bool__(self) -> bool:
+        return False
 
 
 def _restore_h5py(h5py: Any, patches: Patches) -> None:
@@ -22,11 +30,14 @@ def _restore_h5py(h5py: Any, patches: Patches) -> None:
 
     def read_bytes(attributes: Any, name: str) -> Any:
         value = read(attributes, name)
+        if isinstance(value, np.ndarray) and value.size == 0:
+            return value.view(_Empty)
         if isinstance(value, str | np.ndarray):
             info = h5py.check_string_dtype(attributes.get_id(name).dtype)
             if info is not None and info.encoding == "ascii" and info.length is None:
-                encode = np.frompyfunc(lambda text: text.encode("utf-8", "surrogateescape"), 1, 1)
-                return encode(np.asarray(value, object))
+                return (
+                    as_bytes(value) if isinstance(value, str) else np.vectorize(as_bytes, [object])(value).astype("S")
+                )
         return value
 
     h5py.AttributeManager.__getitem__ = read_bytes

@@ -39,6 +39,8 @@ def restore_standard_library(patches: Patches) -> None:
     patches.add(inspect, getargspec=lambda function: _ArgSpec(*inspect.getfullargspec(function)[:4]))
     patches.add(time, clock=time.process_time)
     patches.add(fractions, gcd=math.gcd)
+    patches.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("ignore", '"is( not)?" with|invalid escape', SyntaxWarning)  # a screenful for Keras
     if "pkg_resources" not in sys.modules and importlib.util.find_spec("pkg_resources") is None:
         patches.set_item(sys.modules, "pkg_resources", _pkg_resources())
 

@@ -35,7 +35,7 @@ def run_command(args: argparse.Namespace) -> int:
             sys.excepthook(type(error), error, error.__traceback__)
             return 1
         finally:
-            if getattr(args, "ends_process", False):
+            if args.ends_process:
                 patches.pop_all()  # the program's threads and exit handlers have yet to finish
     return 0
 

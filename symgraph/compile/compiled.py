@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from symgraph.compile.profiling import Profile
 from symgraph.compile.running import ComparingRunner, GuardedRunner, Runner
 from symgraph.compile.theano_view import FunctionGraph, Maker
 from symgraph.flags import config
-from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, serial
+from symgraph.graph import Graph, SharedVariable, Variable, all_nodes, current_origin, describe, serial
+from symgraph.graph.types import HALF
 from symgraph.guard import Comparer, Guard, Subject
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Settings, prepare
@@ -52,6 +54,11 @@ def function(
     return Function(definition, mode, mode.settings(), name, profile)
 
 
+def _holds_float16(graph: Graph) -> bool:
+    results = (variable for node in all_nodes(graph) for variable in (*node.inputs, *node.outputs))
+    return any(variable.dtype == HALF for variable in chain(graph.inputs, graph.outputs, results))
+
+
 def _no_shortcut(*arguments: Any) -> None:
     return None
 
@@ -67,7 +74,7 @@ class Function:
     ) -> None:
         self.name = name
         self.mode = mode
-        self.target = mode.target()
+        self.target = "numpy" if _holds_float16(definition.graph) else mode.target()
         self.guard: Guard | None = None
         self._definition = definition
         self._settings = settings
@@ -128,6 +135,8 @@ class Function:
         except TypeError as error:
             self._runner.failed(error)
             raise
+        if self._runner.participant is not None:
+            self._runner.participant.call_begins(self._graph)
         if self.profile is not None:
             with self.profile.timing_call():
                 return self._runner(arrays)

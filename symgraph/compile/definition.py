@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 from symgraph.compile.io import In, Out
-from symgraph.compile.precision import explain_float64
 from symgraph.flags import config
 from symgraph.gradient import clone
 from symgraph.graph import (
@@ -25,6 +24,7 @@ from symgraph.graph import (
     toposort,
 )
 from symgraph.graph.origin import user_stacklevel
+from symgraph.graph.precision import explain_float64
 from symgraph.ops.constants import as_variable
 
 Updates = dict[SharedVariable, Variable]

@@ -120,6 +120,8 @@ def current_origin() -> Origin:
         code = frame.f_code
         if not code.co_filename.startswith(_NOT_USER_CODE):
             frames.append(_RawFrame(code, frame.f_lasti))
+            if code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+                break  # whatever launched the script is no part of it
         elif not frames and code.co_filename.startswith(_OUR_FOLDER):
             call = code.co_name
         frame = frame.f_back

@@ -19,6 +19,8 @@ SIGNED_DTYPES = ("int8", "int16", "int32", "int64")
 UNSIGNED_DTYPES = ("uint8", "uint16", "uint32", "uint64")
 INTEGER_DTYPES = SIGNED_DTYPES + UNSIGNED_DTYPES
 DTYPES = ("bool", *INTEGER_DTYPES, *FLOAT_DTYPES)
+# Only NumPy computes in this one: a function that holds it is not compiled to native code.
+HALF = "float16"
 MAX_RANK = 32
 
 
@@ -30,7 +32,7 @@ def dtype_name(dtype: Any) -> str:
         if dtype == "floatX":
             return str(config.floatX)
     name = np.dtype(dtype).name
-    if name not in DTYPES:
+    if name not in DTYPES and name != HALF:
         raise TypeError(f"symgraph has no tensors of dtype {name}. Use one of: {', '.join(DTYPES)}.")
     return name
 
@@ -43,7 +45,7 @@ def upcast(*dtypes: str) -> str:
 
 
 def is_float(dtype: str) -> bool:
-    return dtype in FLOAT_DTYPES
+    return dtype in FLOAT_DTYPES or dtype == HALF
 
 
 def is_on_device(value: Any) -> bool:
@@ -96,6 +98,7 @@ class TensorType:
     make_variable = __call__
 
     def clone(self, dtype: Any = None, broadcastable: Iterable[Any] | None = None) -> TensorType:
+        """This type, with another dtype or broadcast pattern if one is given."""
         return TensorType(dtype or self.dtype, self.broadcastable if broadcastable is None else broadcastable)
 
     def filter(

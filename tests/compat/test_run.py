@@ -161,7 +161,8 @@ def test_h5py_gives_back_the_bytes_that_it_was_given(run):
     source = """
         import h5py
         attributes = h5py.File('a.h5', 'w').attrs
-        attributes.update(one='é'.encode(), many=[b'a', b'bc'], text='é', number=1)
-        print(attributes['one'], list(attributes['many']), attributes['text'], attributes['number'])
+        attributes.update(one='é'.encode(), many=[b'a', b'bc'], text='é', number=1, none=[])
+        assert not attributes['none']
+        print(attributes['one'], attributes['many'].tolist(), attributes['text'], attributes['number'])
     """
     assert run(source) == "b'\\xc3\\xa9' [b'a', b'bc'] é 1\n"

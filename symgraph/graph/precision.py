@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
-from symgraph.graph import Constant, SharedVariable, Variable, describe, locate
+from symgraph.graph.errors import describe, locate
+from symgraph.graph.shared import SharedVariable
+from symgraph.graph.variable import Constant, Variable
 
 _MOST_SOURCES = 3
+
+
+def explain_widening(a: Variable, b: Variable) -> str:
+    """Lines to append to a message that says that the types differ, if one is float32 and the other float64."""
+    if {a.dtype, b.dtype} != {"float32", "float64"}:
+        return ""
+    return explain_float64(a if a.dtype == "float64" else b)
 
 
 def explain_float64(variable: Variable) -> str:
