@@ -40,7 +40,7 @@ _REMEDIES = {
     "large data": "Rescale '{}', or clean out its extreme values.",
     "underflow": "Work with logarithms (log_softmax, logsumexp, sums of logs) instead of taking them afterwards.",
     "saturated": "Compute from the scores before they are squashed, or clip the result away from its limit.",
-    "steep": "Keep the argument of {} off that point with a small epsilon, as in T.sqrt(x + 1e-8).",
+    "steep": "Keep the argument of {} just off that point: add a small epsilon, or clip a little inside.",
     "singular gradient": "Keep the arguments off that point with an epsilon, or select them away with T.switch.",
     "barely": "Clip just before the call, as in T.clip(x, {}), or a little inside that if you need the gradient.",
     "rounding": "Clamp the value to the range that it should have.",
@@ -48,10 +48,11 @@ _REMEDIES = {
     "pole": "Keep the argument of {} off that point with an epsilon, or select such elements away with T.switch.",
     "zero over zero": "Add an epsilon to the divisor ({}), and to the numerator too if the ratio should start near 1.",
     "zero divisor": "Add an epsilon to the divisor ({}), or handle the case where it is 0 with T.switch.",
-    "overflow": "Keep the operands smaller: rescale or clip them, or work with logarithms.",
+    "overflow": "Keep the operands nearer to 1: rescale or clip them, or work with logarithms.",
     "host": "Look inside that op: its inputs are shown above.",
 }
 _GROWTH = "Lower the learning rate or clip the gradients: the overflow only ends a divergence that began earlier."
+_CONSTRAIN = "Nothing keeps '{}' in range: clip its update, or train a free variable and map that (softplus, exp)."
 _COUNTER = "If '{}' counts steps, start it at 1 or advance it before it is used."
 _EPSILON_FAILS = "epsilon=auto does not help: replayed with it, this call still fails."
 _FLOAT64_FAILS = "float64 does not help: replayed in it, this call still fails."
@@ -132,7 +133,7 @@ class Trials:
         if still:
             return f"{text}, but {listing(still)} {'does' if len(still) == 1 else 'do'} not move at all"
         if moves:
-            name, move = next(iter(moves.items()))
+            name, move = max(moves.items(), key=lambda item: item[1])
             others = ", and the other updated variables move too" if len(moves) > 1 else ""
             return f"{text}: {name} moves by up to {number(move)}{others}"
         return text
@@ -146,6 +147,8 @@ def advise(steps: Sequence[Step], evidence: Evidence, trials: Trials, has_grown:
         remedies = [_GROWTH]
     elif "zero divisor" in subjects and _is_unstarted_counter(subjects.get("given", ""), evidence):
         remedies = [_COUNTER.format(subjects["given"])]
+    elif "domain" in subjects and (trained := updated_source(steps, evidence)) is not None:
+        remedies = [_CONSTRAIN.format(evidence.names.inputs[trained])]
     is_given = not subjects.keys().isdisjoint({"bad data", "bad state", "written", "host"})
     advice = remedies[: 2 if is_given else 1]
     if not is_given and subjects.keys().isdisjoint({"wrapped", "truncated"}):
@@ -160,6 +163,13 @@ def advise(steps: Sequence[Step], evidence: Evidence, trials: Trials, has_grown:
             f"Not tried, to save time: {listing(trials.left_out)}. `symgraph replay` on a saved call tries all."
         )
     return [text for text in advice if text]
+
+
+def updated_source(steps: Sequence[Step], evidence: Evidence) -> int | None:
+    """The position of the shared variable at which the explanation ends, if guarded updates have written it."""
+    sources = [step.subject for step in steps if step.cause == "given"]
+    written = {evidence.names.inputs[position]: position for position, past in evidence.histories.items() if past}
+    return next((written[name] for name in sources if name in written), None)
 
 
 def _is_unstarted_counter(name: str, evidence: Evidence) -> bool:

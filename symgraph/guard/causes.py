@@ -16,7 +16,7 @@ from symgraph.guard.replay import Element, Replay
 from symgraph.guard.rounding import follow_error
 from symgraph.guard.sources import operands, regions
 from symgraph.guard.subject import BIG
-from symgraph.guard.tracing import TESTS, Fault, Trail, is_written_infinity, kind_of
+from symgraph.guard.tracing import TESTS, Fault, Trail, has_overflowed, is_written_infinity, kind_of
 from symgraph.guard.upstream import Concern, Step, describe_term, follow, is_hidden, label, largest_term
 from symgraph.ops.elemwise import Elemwise, Scalar
 from symgraph.ops.normalizers import Normalizer
@@ -48,7 +48,7 @@ class Explanation:
     def _birth(self, trail: Trail) -> list[Step]:
         birth, node = trail.birth, trail.birth.node
         if node is None:
-            return [self._given(birth)]
+            return [self._given(birth), *self._mask_that_stayed(trail)]
         if trail.infinity is not None:
             return self._from_infinity(birth, node, trail.infinity)
         if isinstance(node.op, StandIn):
@@ -78,9 +78,23 @@ class Explanation:
             text += f", the first of {total} such elements among {array.size}" if total > 1 else ", and nowhere else"
             text += f". The one followed here is at [{', '.join(map(str, birth.at))}]" if first != birth.at else ""
         if position is None:
-            return Step(f"{text}, and nothing downstream removes it.", "written")
+            return Step(f"{text}, and it ends up in a result.", "written")
         cause = "bad data" if position < self._names.first_shared else "bad state"
         return Step(f"{text}. It was there when the call began.", cause, self._names.inputs[position])
+
+    def _mask_that_stayed(self, trail: Trail) -> list[Step]:
+        """For a written infinity: what selected it, and a reduction that had nothing else to choose."""
+        if not is_written_infinity(trail.birth):
+            return []
+        steps = self._selector(blamed(trail))
+        for element in reversed(trail.path):
+            if element.node is not None and op_name(element.node) in ("max", "min", "logsumexp"):
+                (row,) = regions(element)
+                if row.first(np.isfinite) is None:
+                    name = f"{self._names.of(row.frame, row.variable)}{key_text(row.key)}"
+                    text = f"All of {name} is masked, so its {op_name(element.node)} is {number(element.value)} too"
+                    return [*steps, Step(f"{text}{where(element)}.", "masked row")]
+        return steps
 
     def _from_infinity(self, birth: Element, node: Apply, infinity: Trail) -> list[Step]:
         source, names = blamed(infinity), self._names
@@ -249,14 +263,14 @@ class Explanation:
         is_summing = isinstance(node.op, MatMul | Reduce | Cumulative | Recurrence)
         if np.isnan(birth.value) and not is_summing:
             reason = getattr(node.op, "undefined_when", "")
-            text = (
-                f"The {op_name(node)} of {source} has no value{f': {reason}' if reason else ''}. Its input is finite."
-            )
+            text = f"The {op_name(node)} of {source} has no value" + (f": {reason}." if reason else ".")
             return [Step(text, "undefined")]
         problem = (
             f"is {number(birth.value)}, above {BIG:g}." if kind_of(birth.value) == "big" else self._too_large(birth)
         )
-        text = f"The {'product' if isinstance(node.op, MatMul) else op_name(node)} of {source} {problem}"
+        noun = "product" if op_name(node) in ("dot", "prod") else op_name(node)
+        terms = f"{near[0].count()} elements of " if isinstance(node.op, Reduce) else ""
+        text = f"The {noun} of {terms}{source} {problem}"
         text = f"In the gradient of this line, t{text[1:]}" if node.origin.gradient else text
         if isinstance(node.op, MatMul):
             factors = largest_term(birth)
@@ -268,13 +282,14 @@ class Explanation:
     def _aftermath(self) -> list[Step]:
         """What the bad value did on its way: turned into a NaN, survived a mask, or was lost in a finite result."""
         fault, steps = self._fault, []
+        is_exact = not has_overflowed(fault.trail.birth)
         if (turned := fault.trail.turned) is not None and turned.node is not None:
             phase = " in the gradient" if turned.node.origin.gradient else ""
             steps.append(Step(f"The Inf then became NaN{phase}, in {self._working(turned)}{where(turned)}."))
         for element in reversed(fault.trail.path):
             if element.node is not None and op_name(element.node) == "mul" and not element.node.origin.gradient:
                 zeros = [operand for operand in operands(element) if operand.value == 0]
-                if zeros and element != fault.trail.birth and (element == turned or _is_mask(zeros[0])):
+                if zeros and element != fault.trail.birth and ((element == turned and is_exact) or _is_mask(zeros[0])):
                     text = f"Multiplying by {label(zeros[0], self._names)}, which is 0, does not remove it"
                     steps.append(Step(f"{text}{where(element)}." if element != turned else "", "zero mask"))
                     break
@@ -300,9 +315,10 @@ class Explanation:
 
 
 def _is_mask(element: Element) -> bool:
-    """Whether the element's array holds only 0 and 1."""
+    """Whether the element's array holds only 0 and 1, and not merely because a computation came out as all 0."""
     array = element.frame.value(element.variable)
-    return not isinstance(element.variable, Constant) and blocks.find(array, lambda x: (x != 0) & (x != 1)) is None
+    is_binary = blocks.find(array, lambda x: (x != 0) & (x != 1)) is None
+    return is_binary and (copies(element)[-1].node is None or blocks.find(array, np.asarray) is not None)
 
 
 def _abridged(steps: list[Step]) -> list[Step]:

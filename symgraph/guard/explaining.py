@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Location, Variable
+from symgraph.graph import Apply, Constant, Location, Variable, toposort
 from symgraph.guard import blocks
-from symgraph.guard.advice import Trials, advise
+from symgraph.guard.advice import Trials, advise, updated_source
 from symgraph.guard.causes import KINDS, Explanation, blamed
 from symgraph.guard.evidence import Evidence
 from symgraph.guard.journals import summarize
@@ -42,6 +42,9 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
     node = shown.node or _any_reader(shown)
     phase = "input" if position is not None else "gradient" if node and node.origin.gradient else "forward"
     history, has_grown = _history(evidence, position)
+    if (source := updated_source(steps, evidence)) is not None and not has_grown:
+        last = evidence.histories[source][-1]
+        history.insert(0, f"'{names.inputs[source]}' was last updated by call {last.call} of {last.function}.")
     boxes, arrows = _picture(fault, shown, evidence)
     stack = own_stack((node.origin if node else birth.variable.origin).stack, evidence.context)
     headline = KINDS[kind] + (" that became NaN" if trail.turned is not None else "")
@@ -239,7 +242,9 @@ def _picture(
 ) -> tuple[list[tuple[str, str, str]], list[tuple[int, int]]]:
     """The bad value's path, what each step on it reads, and the ancestry of the birth."""
     path = [*filter(None, [fault.lost_at]), *fault.trail.path]
-    on_path = {element.variable: element for element in path}
+    # In a scan, later steps carry the bad value through what the birth read while that was still sound.
+    before = {variable for node in toposort([fault.trail.birth.variable]) for variable in node.inputs}
+    on_path = {element.variable: element for element in path if element.variable not in before}
     # Of a long path, the start and the end.
     kept = list(on_path) if len(on_path) <= 30 else [*list(on_path)[:10], *list(on_path)[-20:]]
     frames = {variable: on_path[variable].frame for variable in kept} | {shown.variable: shown.frame}

@@ -41,6 +41,7 @@ class Inquest:
         self._context = [(place.filename, place.lineno) for place in compiled.stack[1:]]
         self._harmless_trips = 0
         self._harmless_sites: set[Apply] = set()
+        self._follows_products = False
         self._checker: Executable | None = None
 
     def hold(self, arguments: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int) -> Report | None:
@@ -160,19 +161,21 @@ class Inquest:
     def _learn(self, examination: Examination) -> None:
         """For a function that keeps tripping harmlessly, compile the test of whether the loss matters."""
         graph = examination.replay.graph
-        self._harmless_trips += 1
-        is_news = not examination.sites <= self._harmless_sites
         if graph is not self.subject.prepared.stabilized or self.options.strict:
             return  # host steps must not run again, and what strict forbids is not a matter of marks
+        self._harmless_trips += 1
+        is_news = not examination.sites <= self._harmless_sites
         self._harmless_sites |= examination.sites
-        if self._harmless_trips >= _TRIPS_BEFORE_COMPILING and (is_news or self._checker is None):
-            verdict = Marking(graph, self._harmless_sites, self.options, alarms=True).verdict
+        if self._checker is not None and not is_news:
+            if self._follows_products:
+                return
+            self._follows_products = True  # a mark that reached a product must have called for this replay
+        if self._harmless_trips >= _TRIPS_BEFORE_COMPILING:
+            marking = Marking(graph, self._harmless_sites, self.options, True, self._follows_products)
             settings = replace(
-                self.subject.settings,
-                epsilon="off",
-                excluding=(*self.subject.settings.excluding, "stabilize", "epsilon"),
+                self.subject.settings, excluding=(*self.subject.settings.excluding, "stabilize", "epsilon")
             )
-            checker = prepare(Graph(graph.inputs, [verdict]), settings).final
+            checker = prepare(Graph(graph.inputs, [marking.verdict]), settings).final
             self._checker = make_executable(checker, Options(), self.subject.target)
 
     @cached_property

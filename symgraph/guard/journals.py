@@ -152,7 +152,7 @@ def summarize(histories: Iterable[tuple[str, Sequence[Reading]]], function: str)
     name, readings = most = max(seen, key=rise)
     span = f"the last {min(len(readings) for _, readings in seen)} updates"
     if rise(most) <= 1:
-        text = f"No shared variable that this call reads has grown over {span}."
+        text = f"No float shared variable that this call reads has grown over {span}."
     else:
         sizes = f"{number(readings[-1].magnitude / rise(most))} to {number(readings[-1].magnitude)}"
         text = f"No runaway growth over {span}. The largest rise is in '{name}', from {sizes}."

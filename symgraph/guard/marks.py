@@ -84,10 +84,19 @@ class Marking:
     """Builds a copy of a graph that also computes marks for the given sites.
 
     With `alarms`, it also computes one boolean: whether any other node lost a non-finite operand.
+    Without `follows_products`, a mark that reaches a matrix product sets that alarm, which is far cheaper.
     """
 
-    def __init__(self, graph: Graph, sites: Collection[Apply], options: GuardOptions, alarms: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        sites: Collection[Apply],
+        options: GuardOptions,
+        alarms: bool = False,
+        follows_products: bool = True,
+    ) -> None:
         self._sites, self._options, self._alarms = sites, options, alarms
+        self._follows_products = follows_products
         self._given = set(graph.inputs)
         self._estimates: dict[Variable, Variable] = {}
         self.marks: dict[Variable, Variable] = {}  # keyed by the variables of the copy
@@ -106,6 +115,8 @@ class Marking:
             if isinstance(node.op, Scan | Branch):
                 node, marks, inner_alarm = (self._scan if isinstance(node.op, Scan) else self._branch)(node, given)
                 alarm = _union([alarm, inner_alarm])
+            elif isinstance(node.op, MatMul) and not self._follows_products:
+                marks, alarm = [None], _union([alarm, *map(_anywhere, given)])
             else:
                 marks = [_propagate(node, given) if any(m is not None for m in given) else None] * len(node.outputs)
             lost = self._lost(node, refine=True) if original in self._sites else None

@@ -79,7 +79,7 @@ def _own_rounding(element: Element, name: str, wide: Replay, names: Names) -> li
     node, dtype = element.node, element.variable.dtype
     assert node is not None
     local = follow(element, "exact", names)
-    if local and local[0].cause in ("underflow", "saturated", "constant"):
+    if local and local[0].cause in ("underflow", "vanished", "saturated", "constant"):
         return local
     working = ""
     if isinstance(node.op, Elemwise):

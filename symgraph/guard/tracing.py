@@ -17,6 +17,7 @@ from symgraph.guard.marks import Marking, losable_inputs
 from symgraph.guard.replay import Element, Frame, Replay
 from symgraph.guard.sources import Region, Test, chosen_operands, copied_from, regions
 from symgraph.guard.subject import BIG, GuardOptions
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.reduction import Reduce
 
@@ -87,7 +88,7 @@ class Examination:
     def _observe(self, frame: Frame, node: Apply, values: Sequence[Value], results: Sequence[Value]) -> None:
         if node not in self.sites:
             for positions, test in zip(losable_inputs(node, self._options), (np.isnan, np.isinf), strict=True):
-                if any(blocks.find(values[position], test) is not None for position in positions):
+                if any(_is_lost(node, values[position], results[0], test) for position in positions):
                     self.sites.add(node)
         if self._options.strict and self._first_bad is None:
             made_first = [*zip(node.inputs, values, strict=True), *zip(node.outputs, results, strict=True)]
@@ -139,6 +140,16 @@ class Examination:
         return (marking, replay, reached) if reached else None
 
 
+def _is_lost(node: Apply, operand: Value, result: Value, test: Test) -> bool:
+    """Whether an operand has elements that pass `test` and that do not show in the result."""
+    if blocks.find(operand, test) is None:
+        return False
+    if not isinstance(node.op, Elemwise):
+        return True
+    pairs = ((operand[blocks.stretched(key, operand.shape)], block) for key, block in blocks.blocks(result))
+    return any((test(given) & np.isfinite(block)).any() for given, block in pairs)
+
+
 def _downstream_of_gradients(graph: Graph) -> set[Variable]:
     found: set[Variable] = set()
     for node in graph.nodes:
@@ -186,7 +197,7 @@ def trace(start: Element, options: GuardOptions) -> Trail:
     for operand in [operand for test in tests for operand in _bad_operands(birth, test)]:
         earlier = _follow(operand)
         # A -inf that goes into a softmax is a mask, unless it overflowed.
-        is_mask = is_normalizer and operand.value < 0 and not _overflowed(earlier.birth)
+        is_mask = is_normalizer and operand.value < 0 and not has_overflowed(earlier.birth)
         if options.inf_is_error and not is_mask and not is_written_infinity(earlier.birth):
             trail.path.extend(earlier.path)
             return Trail(trail.path, turned=birth)
@@ -199,7 +210,8 @@ def is_written_infinity(element: Element) -> bool:
     return isinstance(variable, Constant) and not np.isfinite(np.inf if variable.written is None else variable.written)
 
 
-def _overflowed(element: Element) -> bool:
+def has_overflowed(element: Element) -> bool:
+    """Whether an infinity was computed, and not at a pole such as log(0) or 1 / 0."""
     return element.node is not None and all(
         region.count(lambda x: x == 0) < region.count() for region in regions(element)
     )

@@ -228,6 +228,9 @@ class _Inquiry:
             return Step(f"{said}: it is at its bound.", "bound", self.name)
         if is_sum and len(variable) == 2 and self.value == 0 and values[0] != 0:
             return self._no_spread(*given) or self._cancellation(op, given, said)
+        if is_sum and node.out.dtype.startswith("float") and self.value != 0 and self.concern != "large":
+            if abs(self.value) < 8 * np.finfo(node.out.dtype).eps * abs(values[0]):
+                return Step(f"{said}: nearly equal numbers cancel, and what is left is rounding.", "cancellation")
         onward, concern = self._suspects(op, given, variable)
         # Steps that the user did not write, or that change nothing, are passed over.
         is_minor = (is_hidden(self.name) and (self.value == 0 or len(variable) < 2)) or "cast" in op.scalar.name
@@ -250,7 +253,16 @@ class _Inquiry:
         sources = [given_as(operand, self.names) for operand in given]
         copied = f" They are {listing(sources)}." if all(sources) and sources != [a, b] else ""
         lead = "" if is_hidden(self.name) else f"{said}: "
-        return Step(f"{lead}{a} and {b} {relation}.{copied}", "equal", self.name)
+        # They may be equal only because one of them has just lost a small term.
+        inquiries = [(operand, _Inquiry(operand, "exact", self.names)) for operand in given]
+        lossy = next((operand for operand, inquiry in inquiries if inquiry.has_lost_digits()), None)
+        return Step(f"{lead}{a} and {b} {relation}.{copied}", "equal", self.name, lossy)
+
+    def has_lost_digits(self) -> bool:
+        node = self.element.node
+        if node is None or not isinstance(node.op, Elemwise):
+            return False
+        return self._rounding(node, node.op, operands(self.element), "") is not None
 
     def _no_spread(self, element: Element, centre: Element) -> Step | None:
         """For an element less a value that is broadcast over many, such as their mean: whether they are all equal."""
@@ -281,11 +293,12 @@ class _Inquiry:
         largest = max(given, key=lambda operand: abs(operand.value))
         if self.value == 0 and all(values) and _underflows(op, node, values):
             smallest = min(given, key=lambda operand: abs(operand.value))
+            cause = "vanished" if scalar.name in ("mul", "sqr", "pow", "cast_float32") else "underflow"
             concern: Concern
             onward, concern = (
                 (largest, "large") if abs(largest.value) * abs(smallest.value) > 1 else (smallest, "small")
             )
-            return Step(f"{said}: the true value is too small for {dtype}.", "underflow", self.name, onward, concern)
+            return Step(f"{said}: the true value is too small for {dtype}.", cause, self.name, onward, concern)
         if scalar.monotone in ("increasing", "decreasing") and scalar.derivative and not scalar.selects:
             if self.value in scalar.image and abs(values[0]) > 1:
                 cause = "underflow" if self.value == 0 else "saturated"

@@ -202,6 +202,7 @@ class Cholesky(MatrixOp):
 
     lower: bool = True
     on_error: str = "raise"
+    undefined_when = "the matrix is not positive definite"  # for the guard
 
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "nan"):
