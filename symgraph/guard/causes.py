@@ -14,7 +14,7 @@ from symgraph.guard.hosts import StandIn
 from symgraph.guard.naming import Names, formula, key_text, listing, number, op_name, shorten, source_of, where
 from symgraph.guard.replay import Element, Replay
 from symgraph.guard.rounding import follow_error
-from symgraph.guard.sources import operands, regions
+from symgraph.guard.sources import copies, operands, regions
 from symgraph.guard.subject import BIG
 from symgraph.guard.tracing import TESTS, Fault, Trail, has_overflowed, is_written_infinity, kind_of
 from symgraph.guard.upstream import Concern, Step, describe_term, follow, is_hidden, label, largest_term

@@ -35,7 +35,10 @@ _MOST_BOXES = 90
 def explain(fault: Fault, evidence: Evidence) -> Report:
     names, trail = evidence.names, fault.trail
     trials = Trials(evidence, fault)
-    steps = Explanation(fault, names, lambda: trials.wide).steps
+    try:
+        steps = Explanation(fault, names, lambda: trials.wide).steps
+    except Exception as error:  # the rest of the report is still worth having
+        steps = [Step(f"The guard {describe_failure(error)} while finding out why.", "unexplained")]
     birth, kind = trail.birth, kind_of(trail.birth.value)
     position = names.input_position(birth.frame, birth.variable)
     shown = blamed(trail) if position is None else _first_reader(fault)
@@ -69,6 +72,12 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
         boxes=boxes,
         arrows=arrows,
     )
+
+
+def describe_failure(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "ran out of memory"
+    return f"failed ({type(error).__name__}: {shorten(str(error), 160)})"
 
 
 def _sentence(step: Step, stack: Sequence[Location]) -> str:

@@ -17,11 +17,11 @@ from symgraph.guard.advice import LARGEST_FOR_TRIALS
 from symgraph.guard.arithmetic import Arithmetic, Native
 from symgraph.guard.causes import KINDS
 from symgraph.guard.evidence import Evidence
-from symgraph.guard.explaining import explain
+from symgraph.guard.explaining import describe_failure, explain
 from symgraph.guard.hosts import HostLog, ReplayError
 from symgraph.guard.journals import history
 from symgraph.guard.marks import Marking
-from symgraph.guard.naming import Names, assigned_name, input_name, listing, shorten
+from symgraph.guard.naming import Names, assigned_name, input_name, listing
 from symgraph.guard.replay import Element
 from symgraph.guard.report import Report
 from symgraph.guard.subject import GuardOptions, Subject
@@ -54,7 +54,7 @@ class Inquest:
                 return None
             return self._investigate(arguments, outputs, watched, call, bad)
         except Exception as error:
-            problem = f"The guard {_problem(error)} while replaying the call, so it cannot say where or why."
+            problem = f"The guard {describe_failure(error)} while replaying the call, so it cannot say where or why."
         if not bad:
             problem += " A NaN or an Inf was lost in a finite result, and may have spoilt it."
         advice = ["Call the function on a smaller batch that shows the same fault."] * ("memory" in problem)
@@ -101,7 +101,7 @@ class Inquest:
         try:
             return explain(fault, evidence)
         except Exception as error:
-            birth, problem = fault.trail.birth, _problem(error)
+            birth, problem = fault.trail.birth, describe_failure(error)
         origin = birth.variable.origin if birth.node is None else birth.node.origin
         position = evidence.names.input_position(birth.frame, birth.variable)
         return replace(
@@ -226,12 +226,6 @@ class Inquest:
         kind = next(iter(bad.values()), "nan")
         reaches = f"{listing([self._output_labels[position] for position in bad])}." if bad else ""
         return Report(kind, "forward", self.function, call, KINDS[kind], reaches=reaches)
-
-
-def _problem(error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return "ran out of memory"
-    return f"failed ({type(error).__name__}: {shorten(str(error), 160)})"
 
 
 def _place(element: Element) -> Place:

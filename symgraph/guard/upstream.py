@@ -256,7 +256,8 @@ class _Inquiry:
         # They may be equal only because one of them has just lost a small term.
         inquiries = [(operand, _Inquiry(operand, "exact", self.names)) for operand in given]
         lossy = next((operand for operand, inquiry in inquiries if inquiry.has_lost_digits()), None)
-        return Step(f"{lead}{a} and {b} {relation}.{copied}", "equal", self.name, lossy)
+        pair = f"both are {a}" if a == b and relation != "cancel" else f"{a} and {b} {relation}"
+        return Step(f"{lead}{pair}.{copied}", "equal", self.name, lossy)
 
     def has_lost_digits(self) -> bool:
         node = self.element.node
