@@ -27,11 +27,18 @@ _stored = operator.itemgetter(0)
 class Participant(Protocol):
     """An op that ties a call to calls in other processes. The first such op in a function speaks for all."""
 
+    def call_begins(self, definition: Graph) -> None:
+        """A call is about to run. `definition` is its function's graph as the user built it."""
+
     def share_verdict(self, report: Report | None) -> Report | None:
         """Under the guard, before it acts and before any update is committed: the report to act on, if any."""
 
     def call_failed(self, error: BaseException) -> None:
         """The call ends with an error that the other processes know nothing of. It is raised when this returns."""
+
+
+# What acts on the report of a call that has no Participant. In an MPI job it also tells the other processes.
+act_alone: list[Callable[[Guard, Report], bool]] = [Guard.act]
 
 
 class Runner:
@@ -155,7 +162,8 @@ class GuardedRunner(Runner):
                 if report is not None and watched.undo is not None:  # another process's, perhaps
                     outputs = [new.copy() if any(new is old for old in inputs) else new for new in outputs]
                     watched.undo()
-            if report is None or self.guard.act(report):
+            act = act_alone[0] if self.participant is None else Guard.act
+            if report is None or act(self.guard, report):
                 write_at_once([*self.writes(outputs), (committed, 0, True)])
         finally:
             if not committed[0] and watched is not None and watched.undo is not None:
@@ -180,7 +188,7 @@ class GuardedRunner(Runner):
                 with state_lock:
                     inputs = [*arguments, *map(_stored, storages)]
                     report = guard.judge(inputs, outputs, Watched(np.array(magnitudes), suspicious, largest), number)
-                    if report is not None and not guard.act(report):
+                    if report is not None and not act_alone[0](guard, report):
                         return outputs[: self.result_count]
             if updates:
                 write_at_once(self.writes(outputs))

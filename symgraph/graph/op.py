@@ -65,6 +65,7 @@ class Op:
     default_output: int | None = None
 
     def make_node(self, *inputs: Any) -> Apply:
+        """The `Apply` node of this op on these inputs, with new variables as its outputs."""
         if self.itypes is None or self.otypes is None:
             raise NotImplementedError(f"{type(self).__name__} must define make_node, or itypes and otypes.")
         given = [getattr(variable, "type", type(variable)) for variable in inputs]
@@ -120,6 +121,8 @@ class Primitive(Op):
     moves_data = False
     # The op must run exactly once per call, in graph order: it is never merged, folded or replayed.
     has_effects = False
+    # Other processes wait for the op, so it runs even if a rewrite or a branch leaves its result unread.
+    is_collective = False
 
     @property
     def key(self) -> Hashable:

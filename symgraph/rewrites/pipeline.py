@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
 from symgraph.graph import Apply, Graph, Primitive, Variable
+from symgraph.rewrites.collectives import keeping_collectives
 from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule
 from symgraph.rewrites.loops import EXPOSING_RULES, LOOP_RULES, optimize_loops
 from symgraph.rewrites.selection import Settings
@@ -64,7 +65,8 @@ class Prepared:
     @_collector_paused()
     def written(self) -> Graph:
         """Gradients expanded, and no rule applied."""
-        return make_lazy(expand_gradients(self.graph, None))
+        graph = keeping_collectives(self.graph, lambda whole: expand_gradients(whole, None))
+        return keeping_collectives(graph, make_lazy)
 
     @cached_property
     @_collector_paused()
@@ -72,8 +74,11 @@ class Prepared:
         """Stabilised, differentiated, and with any epsilons. Composite primitives are kept. The guard replays this."""
         before = self.settings.select(_BEFORE_GRADIENT, "stabilize")
         after = self.settings.select(_AFTER_GRADIENT, "stabilize")
-        graph = expand_gradients(self.graph, (lambda forward: rewrite(forward, before, self._log)) if before else None)
-        graph = make_lazy(rewrite(graph, after, self._log) if after else graph)
+        stabilize = (lambda forward: rewrite(forward, before, self._log)) if before else None
+        graph = keeping_collectives(self.graph, lambda whole: expand_gradients(whole, stabilize))
+        graph = keeping_collectives(
+            graph, lambda whole: make_lazy(rewrite(whole, after, self._log) if after else whole)
+        )
         if self.settings.epsilon_size != "off":
             from symgraph.rewrites.epsilon import insert_epsilons
 
@@ -86,8 +91,12 @@ class Prepared:
         """Simplified, and in the primitives that the back ends know."""
         select = self.settings.select
         rules = [*select(CANONICAL_RULES, "canonicalize"), *select(SPECIAL_RULES, "specialize")]
-        graph = optimize_loops(self.stabilized, select(LOOP_RULES, "scan"), rules, self._log)
-        return rewrite(graph, [*rules, expand], self._log)
+
+        def simplify(graph: Graph) -> Graph:
+            graph = optimize_loops(graph, select(LOOP_RULES, "scan"), rules, self._log)
+            return rewrite(graph, [*rules, expand], self._log)
+
+        return keeping_collectives(self.stabilized, simplify)
 
     @cached_property
     def firings(self) -> list[Firing]:

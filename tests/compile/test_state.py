@@ -297,6 +297,9 @@ class Collective(symgraph.graph.Primitive):
     def evaluate(self, node, value):
         return value
 
+    def call_begins(self, definition):
+        self.definition = definition
+
     def share_verdict(self, report):
         return report or self.verdict
 
@@ -319,6 +322,7 @@ def test_an_op_can_take_part_in_verdicts_and_errors(on_cpu):
     with pytest.raises(symgraph.NanGuardError):
         f(1, [0])
     assert collective.errors == [IndexError, TypeError]
+    assert collective.definition.outputs == (updates[table],)
     assert_array_equal(table.get_value(), [1, 0])
 
 

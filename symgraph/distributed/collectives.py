@@ -1,0 +1,168 @@
+"""What the ranks do together: `all_reduce` in a graph, and `broadcast` outside one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from symgraph.backends.interface import Array
+from symgraph.distributed import verdicts
+from symgraph.distributed.job import DistributedError, current_job
+from symgraph.distributed.packing import messages_for
+from symgraph.distributed.signatures import graph_signature, signature_of
+from symgraph.graph import Apply, Graph, Length, Primitive, Shape, SharedVariable, Variable, blame, describe, is_float
+from symgraph.guard import Report
+from symgraph.ops.constants import as_variable, like
+from symgraph.ops.scalar.arithmetic import identity, true_div
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.scalar.logic import eq, switch
+from symgraph.tensor.shared_randomstreams import RandomStateSharedVariable
+
+_OPS = ("sum", "mean", "max")
+_MOST_LISTED = 6
+
+
+def all_reduce(x: Any, op: str = "sum") -> Any:
+    """The elementwise "sum", "mean" or "max" of `x` over the ranks, on every rank.
+
+    `x` is a variable, or a list or tuple of them, which then travel together. The result has the same form.
+    The gradient is that of the sum of all the ranks' costs.
+    """
+    if op not in _OPS:
+        raise ValueError(f"The op of all_reduce must be one of {', '.join(map(repr, _OPS))}, not {op!r}.")
+    is_many = isinstance(x, list | tuple)
+    variables = [_widened(as_variable(item), op) for item in (x if is_many else [x])]
+    job = current_job()
+    job.take_gpu()
+    if job.size == 1 or not variables:
+        results = [identity(variable) for variable in variables]
+    else:
+        results = AllReduce("max" if op == "max" else "sum", job.size)(*variables, return_list=True)
+        if op == "mean":  # in the graph, where it fuses with whatever reads it
+            results = [true_div(total, like(job.size, total)) for total in results]
+    return (tuple(results) if isinstance(x, tuple) else results) if is_many else results[0]
+
+
+def _widened(variable: Variable, op: str) -> Variable:
+    """In the dtype that NumPy gives the same reduction."""
+    if op == "max" or is_float(variable.dtype):
+        return variable
+    return cast(variable, "float64" if op == "mean" else "uint64" if variable.dtype.startswith("u") else "int64")
+
+
+@dataclass(frozen=True)
+class AllReduce(Primitive):
+    """The "sum" or "max" of each input over `ranks` ranks. It is its function's `Participant`."""
+
+    kind: str
+    ranks: int
+    has_effects = True
+    is_collective = True
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [variable.type() for variable in inputs])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        return list(shapes)
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        positions = range(len(node.inputs))
+        return [[source == target for target in positions] for source in positions]
+
+    def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
+        totals = AllReduce("sum", self.ranks)(*grads, return_list=True)
+        if self.kind == "sum":
+            return totals
+        triples = zip(inputs, outputs, totals, strict=True)
+        return [switch(eq(own, largest), total, like(0, total)) for own, largest, total in triples]
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
+        return self.run_directly(node, values)
+
+    def run_directly(self, node: Apply, values: Sequence[Array]) -> list[Array]:
+        """`evaluate`, for arrays on the host or on a GPU."""
+        job, shapes = current_job(), tuple([value.shape for value in values])
+        try:
+            exchange = _latest_exchange.get(node)
+            if exchange is None or exchange.shapes != shapes or exchange.graph != job.graph_signature:
+                exchange = _latest_exchange[node] = _Exchange(node, shapes, job.graph_signature)
+            job.meet(exchange.signature, exchange)
+        except DistributedError as error:
+            blame(error, node, shapes)
+            raise
+        results = list(values)
+        for message in exchange.messages:
+            message.reduce(job, self.kind, results)
+        return results
+
+    def call_begins(self, definition: Graph) -> None:
+        current_job().graph_signature = graph_signature(definition)
+
+    def share_verdict(self, report: Report | None) -> Report | None:
+        return verdicts.agree(report)
+
+    def call_failed(self, error: BaseException) -> None:
+        current_job().announce(error)
+
+    def __str__(self) -> str:
+        return f"{verdicts.OP_NAME}{{{self.kind}}}"
+
+
+class _Exchange:
+    """What one node does with arrays of given shapes, in the function whose signature is `graph`."""
+
+    def __init__(self, node: Apply, shapes: tuple[tuple[int, ...], ...], graph: int) -> None:
+        op, dtypes = node.op, [variable.dtype for variable in node.inputs]
+        assert isinstance(op, AllReduce)
+        if op.ranks != current_job().size:
+            raise DistributedError(
+                f"This graph was built for {op.ranks} ranks, and the job has {current_job().size}. Build it again."
+            )
+        self.shapes, self.graph = shapes, graph
+        self.messages = messages_for(dtypes, shapes)
+        self.signature = signature_of(op.kind, dtypes, shapes, graph)
+        self._text = f"{op} of {_listing(dtypes, shapes)} ({node.origin.location}), in the graph {graph >> 39:06x}"
+
+    def __str__(self) -> str:
+        return self._text
+
+
+_latest_exchange: WeakKeyDictionary[Apply, _Exchange] = WeakKeyDictionary()
+
+
+def _listing(dtypes: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> str:
+    items = [f"{dtype} {shape}" for dtype, shape in zip(dtypes, shapes, strict=True)]
+    rest = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return (", ".join(items[:_MOST_LISTED]) or "nothing") + rest
+
+
+def broadcast(shared_variables: SharedVariable | Iterable[SharedVariable], root: int = 0) -> None:
+    """Give shared variables, on every rank, the values that they have on rank `root`. Their shapes must agree.
+
+    The states of random variables are left alone, so that `broadcast(f.get_shared())` keeps each rank's own draws.
+    """
+    given = [shared_variables] if isinstance(shared_variables, Variable | np.ndarray) else list(shared_variables)
+    for item in given:
+        if not isinstance(item, SharedVariable):
+            shown = describe(item) if isinstance(item, Variable) else f"a {type(item).__name__}"
+            raise TypeError(f"broadcast takes shared variables, and {shown} is not one.")
+    job, root = current_job(), operator.index(root)
+    if not 0 <= root < job.size:
+        raise ValueError(f"The root of a broadcast must be a rank, from 0 to {job.size - 1}, not {root}.")
+    if job.size == 1:
+        return
+    job.take_gpu()
+    variables = [variable for variable in given if not isinstance(variable, RandomStateSharedVariable)]
+    values = [variable.get_value() for variable in variables]
+    dtypes, shapes = [variable.dtype for variable in variables], [value.shape for value in values]
+    job.meet(signature_of(root, dtypes, shapes), f"a broadcast from rank {root} of {_listing(dtypes, shapes)}")
+    for value in values:
+        job.comm.Bcast(value, root)
+    if job.rank != root:
+        for variable, value in zip(variables, values, strict=True):
+            variable.set_value(value, borrow=True)

@@ -1,0 +1,208 @@
+"""The ranks of a job, and how they stay in step.
+
+Every collective starts with a round: each rank gives all the others a signature of what it is about to do. Rounds
+always have the same size, so any two of them pair up, and data follows only if the signatures are equal. A rank that
+fails spends a round on saying so, and does not wait for it. A rank that exits answers rounds until all have exited.
+So no rank is left waiting for a message that will never come.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import traceback
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from symgraph.distributed import launch
+from symgraph.guard import NanGuardError, Report
+
+# Signatures are hashes of 63 bits, but for these.
+_FAILED, _ENDED = -1, -2
+# After an uncaught error, how long the other ranks have to notice it and end by themselves.
+GRACE_SECONDS = 10.0
+# For processes that a rank starts. They inherit the launcher's variables, but must not join the job.
+_INHERITED = "SYMGRAPH_PARENT_RANK"
+
+
+class DistributedError(RuntimeError):
+    """Another rank failed or ended, or the ranks are not doing the same thing."""
+
+
+class _Round(NamedTuple):
+    news: Any
+    own: array[int]  # the signature, and whether this rank has news
+    all: array[int]  # the same, rank after rank
+    gathering: Any
+    sendings: Sequence[Any]
+
+
+class Job:
+    """This process's place among the ranks. `comm` is a private communicator, or None if it cannot communicate."""
+
+    def __init__(self, rank: int = 0, size: int = 1, mpi: Any = None) -> None:
+        self.rank, self.size, self.mpi = rank, size, mpi
+        self.comm: Any = None
+        # Of the graph whose call is under way.
+        self.graph_signature = 0
+        self._place_on_host = 0
+        self._unanswered: deque[_Round] = deque()
+        self._raised: BaseException | None = None
+        self._broken: str | None = None
+
+    def join(self) -> None:
+        self.comm = self.mpi.COMM_WORLD.Dup()
+        host = self.comm.Split_type(self.mpi.COMM_TYPE_SHARED)
+        self._place_on_host = host.rank
+        launch.share_cores(host)
+        host.Free()
+        self.take_gpu()
+        os.environ[_INHERITED] = f"{self.rank}/{self.size}"
+        os.register_at_fork(after_in_child=lambda: setattr(self, "comm", None))
+        atexit.register(self._leave)
+
+    def take_gpu(self) -> None:
+        if self.comm is not None:
+            launch.share_gpus(self._place_on_host)
+
+    def meet(self, signature: int, doing: object, news: Any = None) -> dict[int, Any]:
+        """Wait for the other ranks, and raise unless all bring the same signature. Returns their news, by rank.
+
+        `str(doing)` completes "rank 1 is at ...".
+        """
+        if self._unanswered or self._broken is not None or self.comm is None:
+            self._check_health()
+        started = self._start(signature, news)
+        heard = self._finish(started)
+        if started.all[::2].count(signature) != self.size:
+            self._raised = self._disagreement(started.all[::2], heard, doing)
+            raise self._raised
+        return heard if news is None else dict(sorted({**heard, self.rank: news}.items()))
+
+    def announce(self, error: BaseException) -> None:
+        """Make the other ranks raise at their next collective. This rank does not wait for that."""
+        if error is not self._raised and self.comm is not None:
+            self._unanswered.append(self._start(_FAILED, _news_of(error)))
+
+    def _start(self, signature: int, news: Any) -> _Round:
+        own = array("q", (signature, news is not None))
+        everyones = own * self.size
+        others = () if news is None else [other for other in range(self.size) if other != self.rank]
+        sendings = [self.comm.isend(news, other) for other in others]
+        return _Round(news, own, everyones, self.comm.Iallgather(own, everyones), sendings)
+
+    def _finish(self, started: _Round) -> dict[int, Any]:
+        """The other ranks' news."""
+        started.gathering.Wait()
+        flags = started.all[1::2]
+        if not any(flags):
+            return {}
+        heard = {other: self.comm.recv(source=other) for other, flag in enumerate(flags) if flag and other != self.rank}
+        self.mpi.Request.Waitall(started.sendings)
+        return heard
+
+    def _check_health(self) -> None:
+        if self.comm is None:
+            raise DistributedError(f"This process is a child of rank {self.rank}. Only ranks can run collectives.")
+        self._collect_answers()
+        if self._broken is not None:
+            self._raised = DistributedError(f"The ranks are out of step, and cannot go on. Earlier: {self._broken}")
+            raise self._raised
+
+    def _collect_answers(self) -> None:
+        while self._unanswered:
+            started = self._unanswered.popleft()
+            heard = self._finish(started)
+            self._note_failures(started.all[::2], {**heard, self.rank: started.news})
+
+    def _note_failures(self, signatures: Sequence[int], news: dict[int, Any]) -> None:
+        """After an ordinary error on only some ranks, the others may have committed an update that those have not."""
+        failed = [other for other, signature in enumerate(signatures) if signature == _FAILED]
+        errors = [other for other in failed if not isinstance(news[other], Report)]
+        if errors and len(failed) < self.size:
+            self._broken = self._broken or f"rank {errors[0]} failed with {news[errors[0]]}"
+
+    def _disagreement(self, signatures: Sequence[int], heard: dict[int, Any], doing: object) -> Exception:
+        self._note_failures(signatures, heard)
+        gone = [other for other, signature in enumerate(signatures) if signature in (_FAILED, _ENDED)]
+        if not gone:
+            self._broken = _mismatch(signatures, self.comm.allgather(str(doing)))
+            return DistributedError(self._broken)
+        other = min(gone, key=lambda other: (other not in heard, isinstance(heard.get(other), Report)))
+        if isinstance(news := heard.get(other), Report):
+            return NanGuardError(news)
+        fate = "has ended" if news is None else f"failed with {news}"
+        return DistributedError(f"rank {other} {fate}\nThat stops rank {self.rank}, which is at {doing}.")
+
+    def _leave(self) -> None:
+        if self.comm is None or self.mpi.Is_finalized():
+            return
+        error = getattr(sys, "last_value", None)  # what ended the script, if anything did
+        deadline = threading.Timer(GRACE_SECONDS, self._abort)
+        deadline.daemon = True
+        _flush()
+        if error is not None:
+            deadline.start()
+        self._collect_answers()
+        while True:
+            started = self._start(_ENDED, None if error is None else _news_of(error))
+            self._finish(started)
+            if started.all[::2].count(_ENDED) == self.size:
+                break
+        deadline.cancel()
+
+    def _abort(self) -> None:
+        print(f"symgraph: rank {self.rank} failed with the error above. Stopping the other ranks.", file=sys.stderr)
+        _flush()
+        if self.mpi.Query_thread() == self.mpi.THREAD_MULTIPLE:
+            self.mpi.COMM_WORLD.Abort(1)
+        os._exit(1)
+
+
+def _news_of(error: BaseException) -> Report | str:
+    if isinstance(error, NanGuardError):
+        return error.report
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def _mismatch(signatures: Sequence[int], doings: Sequence[str]) -> str:
+    first_of_each = sorted({signature: other for other, signature in reversed(list(enumerate(signatures)))}.values())
+    lines = "".join(f"\n  rank {other} is at {doings[other]}" for other in first_of_each[:4])
+    return (
+        f"The ranks do not match:{lines}\n"
+        "Every rank must compile the same graph in the same mode, call it as often, and reduce arrays of one shape."
+    )
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if stream is not None and not stream.closed:
+            stream.flush()
+
+
+@functools.cache
+def current_job() -> Job:
+    if _INHERITED in os.environ:
+        parent_rank, parent_size = os.environ[_INHERITED].split("/")
+        return Job(int(parent_rank), int(parent_size))
+    mpi = launch.load_mpi()
+    if mpi is None:
+        return Job()
+    job = Job(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size, mpi)
+    job.join()
+    return job
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return current_job().rank
+
+
+def size() -> int:
+    """How many ranks there are: 1 without a launcher."""
+    return current_job().size

@@ -1,0 +1,241 @@
+"""What each rank runs: python scenarios.py FOLDER NAME... Each named function's result is saved as JSON."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import symgraph
+import symgraph.tensor as T
+from symgraph.distributed import all_reduce, broadcast, job, rank, size
+from symgraph.tensor.shared_randomstreams import RandomStreams
+
+
+def training():
+    """Batch normalisation across ranks, so that the gradient goes back through an all-reduce too."""
+    rng = np.random.default_rng(0)
+    images, targets = rng.normal(size=(4, 8, 3)), rng.normal(size=(4, 8))
+    own = np.random.default_rng(rank())
+    w, v = symgraph.shared(own.normal(size=(3, 5))), symgraph.shared(own.normal(size=5))
+    broadcast([w, v])
+    x, y = T.dmatrix("x"), T.dvector("y")
+    hidden = T.tanh(T.dot(x, w))
+    centred = hidden - all_reduce(hidden.mean(axis=0), "mean")
+    scale = all_reduce(abs(centred).max(axis=0), "max")
+    loss = ((T.dot(centred / scale, v) - y) ** 2).mean()
+    loss, dw, dv = all_reduce([loss, *T.grad(loss, [w, v])], "mean")
+    train = symgraph.function([x, y], loss, updates={w: w - 0.1 * dw, v: v - 0.1 * dv})
+    losses = [float(train(a[rank() :: size()], b[rank() :: size()])) for a, b in zip(images, targets, strict=True)]
+    return [*losses, *w.get_value().ravel(), *v.get_value()]
+
+
+def operands(of_rank):
+    """One of each dtype, in awkward layouts, with the values at which MPI's own maximum goes wrong."""
+    rng = np.random.default_rng(of_rank)
+    floats = rng.normal(size=(4, 3))
+    floats[0] = [-np.nan if of_rank == 1 else 1.0, -np.inf, np.nan if of_rank == 0 else np.inf]
+    integers = [rng.integers(np.iinfo(t).min, np.iinfo(t).max, 6, t) for t in ("int8", "uint8", "int32", "uint32")]
+    return [floats.T, floats.astype("float32")[::2], np.zeros((0, 2)), np.array(-of_rank - 0.5), *integers, floats > 0]
+
+
+def reductions():
+    values = operands(rank())
+    variables = [T.TensorType(value.dtype, [False] * value.ndim)() for value in values]
+    outputs = {op: all_reduce(variables, op) for op in ("sum", "mean", "max")}
+    found = {op: symgraph.function(variables, outputs[op])(*values) for op in outputs}
+    return {op: [(r.dtype.name, r.shape, r.ravel().tolist()) for r in results] for op, results in found.items()}
+
+
+def order():
+    """Rules and laziness would drop one all-reduce on rank 0 and swap two on the others."""
+    x, flag = T.dvector("x"), T.iscalar("flag")
+    first, second, third = all_reduce(x), all_reduce(10 * x), all_reduce(100 * x)
+    chosen = T.switch(T.constant(rank() == 0), second, first) + T.switch(T.constant(rank() == 0), first * 0, second)
+    unread = T.switch(T.constant(rank() == 0), x, all_reduce(-x))
+    f = symgraph.function([x, flag], [chosen, unread, symgraph.ifelse(flag, third, x)])
+    return [result.item() for result in f([1.0], rank())]
+
+
+def in_a_loop():
+    x = T.dscalar("x")
+    steps, _ = symgraph.scan(lambda before: all_reduce(before), outputs_info=x, n_steps=3)
+    return [result.tolist() for result in symgraph.function([x], [steps, T.grad(steps[-1], x)])(1.0)]
+
+
+def draws():
+    noise = RandomStreams(7, substream=rank()).uniform((3,))
+    f = symgraph.function([], noise)
+    broadcast(f.get_shared())
+    return f().tolist()
+
+
+def surroundings():
+    code = "import symgraph.distributed as d; print(d.rank(), d.size())"
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True) if rank() == 1 else None
+    return {"threads": symgraph.config.threads, "device": symgraph.config.device, "child": child and child.stdout}
+
+
+def model(action, split=False):
+    """A step whose gradient is NaN on a rank that is given a negative number, and its weight."""
+    w, x = symgraph.shared(np.ones(2), "w"), T.dvector("x")
+    gradient = T.grad((T.log(x) * w).sum(), w)  # the line to blame
+    mode = symgraph.NanGuardMode(action=action)
+    if not split:
+        return symgraph.function([x], updates={w: w - all_reduce(gradient, "mean")}, mode=mode), w
+    kept = symgraph.shared(np.zeros(2), "kept")
+    first, second = (gradient, all_reduce(kept, "mean")) if split == "late" else (all_reduce(gradient, "mean"), kept)
+    backward = symgraph.function([x], updates={kept: first}, mode=mode)
+    apply = symgraph.function([], updates={w: w - second}, mode=mode)
+    return lambda batch: (backward(batch), apply()), w
+
+
+def bad_then_good(action, split=False):
+    step, w = model(action, split)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            step([np.e, -1.0 if rank() == 1 else np.e])
+            raised = None
+        except symgraph.NanGuardError as error:
+            raised = error.report.to_dict()
+    after_bad = w.get_value().tolist()
+    w.set_value(np.ones(2))
+    step([np.e, np.e ** (rank() + 1)])
+    warned = [str(warning.message) for warning in caught]
+    return {"raised": raised, "warned": warned, "after_bad": after_bad, "after_good": w.get_value().tolist()}
+
+
+def nans():
+    cases = [(action, split) for action in ("raise", "skip", "warn") for split in (False, "early", "late")]
+    return {f"{action} {split}": bad_then_good(action, split) for action, split in cases}
+
+
+def report_on(f, *arguments):
+    try:
+        f(*arguments)
+    except symgraph.NanGuardError as error:
+        return error.report.to_dict()
+
+
+def other_faults():
+    x, rows = T.dvector("x"), symgraph.shared(np.ones((3, 2)), "rows")
+    total = symgraph.function([x], all_reduce(x), mode="nanguard")
+    largest = symgraph.function([x], all_reduce(T.sqrt(x), "max"), mode="nanguard")
+    update = {rows: T.inc_subtensor(rows[1], all_reduce(x))}
+    private = symgraph.function([x], T.sqrt(x), updates=update, mode="nanguard")
+    own = [1.0, -1.0 if rank() == 1 else 1.0]
+    return {
+        "overflow": report_on(total, [1e308]),
+        "input": report_on(total, [np.nan if rank() == 1 else 0.0]),
+        "max": report_on(largest, own),
+        "everyone": report_on(largest, [-1.0]),
+        "private": report_on(private, own),
+        "rows": rows.get_value().tolist(),
+    }
+
+
+def uncaught_nan():
+    step, _ = model("raise")
+    step([1.0, -1.0 if rank() == 1 else 1.0])
+
+
+def indexing():
+    x, i = T.dvector("x"), T.iscalar("i")
+    return symgraph.function([x, i], all_reduce(x[i]))
+
+
+def error_from(f, *arguments):
+    try:
+        f(*arguments)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def caught_errors():
+    f = indexing()
+    everywhere = error_from(f, [1.0], 5)
+    between = f([1.0], 0).item()
+    return [everywhere, between, error_from(f, [1.0], 5 * rank()), error_from(f, [1.0], 0)]
+
+
+def on_rank_1(mishap):
+    f = indexing()
+    f([1.0], 0)
+    if rank() == 1:
+        mishap()
+    f([1.0], 0)
+    return "went on"
+
+
+def error_in_script():
+    return on_rank_1(lambda: open("no-such-shard"))
+
+
+def early_exit():
+    return on_rank_1(sys.exit)
+
+
+def killed():
+    return on_rank_1(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def error_that_nobody_notices():
+    job.GRACE_SECONDS = 0.5
+    if rank() == 1:
+        raise ValueError("the shard is empty")
+    time.sleep(1000)
+
+
+def other_shape():
+    x = T.dvector("x")
+    symgraph.function([x], all_reduce(x))(np.ones(2 + rank()))
+
+
+def other_graph():
+    x = T.dvector("x")
+    symgraph.function([x], (T.exp if rank() else T.tanh)(all_reduce(x)))([1.0])
+
+
+def other_mode():
+    x = T.dvector("x")
+    f = symgraph.function([x], all_reduce(x), mode="nanguard" if rank() else None)
+    f([1.0])
+    f([1.0])
+
+
+def device_buffers():
+    """The simulator has no CUDA-aware MPI, so this stands in for one: it copies device buffers to the host and back."""
+    current, kinds = job.current_job(), []
+
+    class Staging:
+        def __init__(self, comm):
+            self.comm = comm
+
+        def __getattr__(self, name):
+            return getattr(self.comm, name)
+
+        def Allreduce(self, source, target):
+            kinds.append(type(target).__name__)
+            host = np.asarray(target)
+            self.comm.Allreduce(source, host)
+            if host is not target:
+                target.set(host)
+
+    current.comm = Staging(current.comm)
+    x = T.dvector("x")
+    f = symgraph.function([x], T.add(*all_reduce([2 * x, x.sum()])))
+    results = [f([1.0, rank()]).tolist()]
+    with symgraph.config.change_flags({"mpi.cuda_aware": True}):
+        results.append(f([1.0, rank()]).tolist())
+    return {"results": results, "kinds": kinds, "device": symgraph.config.device}
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        Path(sys.argv[1], f"{name}.{rank()}.json").write_text(json.dumps(globals()[name]()))
