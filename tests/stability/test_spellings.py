@@ -139,6 +139,8 @@ FROM_PAPERS = [
     case("softmax(x) ** (1 / t) / sum(softmax(x) ** (1 / t))", x=[200, 0, 190], t=100),
     case("log(1 / sqrt(6.25 * s ** 2) * exp(-((x - 1) ** 2) / (2 * s ** 2)))", x=[60, 1], s=[0.5, 2]),
     case("sum(a * b) / (sqrt(sum(a * a)) * sqrt(sum(b * b)))", a=[3e25, 4e25], b=[1e-25, 2e-25], order=1),
+    case("x / sqrt(maximum(sum(w * x * x), 1e-12))", x=[3e25, -4e25], w=[1, 2], atol=0, order=1),
+    case("sqrt(sum(stack([sum(a ** 2), sum(b ** 2)])))", a=[3e200], b=[[4e200, 1e200]], dtype="float64", order=1),
     case("sqrt(mean((x - mean(x)) ** 2))", x=[3e25, -4e25, 1e25]),
     case("dot(x, x) / 3 - mean(x) ** 2", x=[10000.25, 10000.5, 9999.75]),
     case("maximum(mean(x.T * x.T, axis=1) - mean(x, axis=0) ** 2, 0)", x=[[5000.5, 1], [5000.25, 2], [5001, 4]]),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from symgraph.graph import Apply, Variable, is_float
 from symgraph.ops.assembly import Concatenate, concatenate
 from symgraph.ops.constants import like, scalar_value
@@ -10,7 +12,7 @@ from symgraph.ops.products import MatMul, matmul
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqr, sqrt, true_div
 from symgraph.ops.scalar.casts import CASTS, cast
-from symgraph.ops.scalar.logic import switch
+from symgraph.ops.scalar.logic import maximum, switch
 from symgraph.ops.scalar.stable import non_negative, root_scale, settled
 from symgraph.ops.views import Alloc, DimShuffle, Rebroadcast, conform, dimshuffle
 from symgraph.rewrites.engine import Context, rule
@@ -40,21 +42,24 @@ def widened(inquiry: Inquiry, variable: Variable) -> Asking[Variable | None]:
     if isinstance(node.op, MOVES) or (isinstance(node.op, Reduce) and node.op.kind == "sum"):
         inner = yield widened, node.inputs[0]
         return None if inner is None else moved(node, inner)
-    if not isinstance(node.op, Concatenate) and node.op not in (add, mul, true_div):
-        return None
-    operands = []
+    if isinstance(node.op, Concatenate) or node.op in (add, maximum, mul, true_div):
+        return (yield from _widened_operands(inquiry, node))
+    return None
+
+
+def _widened_operands(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
+    wide: dict[Variable, Variable] = {}
     for operand in node.inputs:
-        operands.append((yield widened, operand))
-    if all(operand is None for operand in operands):
-        return None
+        if (found := (yield widened, operand)) is not None:
+            wide[operand] = found
+    for weighted, x in itertools.permutations(node.inputs) if node.op == mul and not wide else ():
+        if inquiry.op(weighted) == mul and x in inquiry.operands(weighted):  # w * x * x
+            wide[weighted] = mul(*(cast(factor, "float64") for factor in inquiry.operands(weighted)))
     # A tensor that is added to the squares has a range of its own, as in a running average of squared gradients.
-    if node.op == add and any(
-        wide is None and not _is_epsilon(inquiry, x) for x, wide in zip(node.inputs, operands, strict=True)
-    ):
+    has_other_term = node.op in (add, maximum) and not all(x in wide or _is_epsilon(inquiry, x) for x in node.inputs)
+    if not wide or has_other_term:
         return None
-    return node.op(
-        *(cast(x, "float64") if wide is None else wide for x, wide in zip(node.inputs, operands, strict=True))
-    )
+    return node.op(*(wide[x] if x in wide else cast(x, "float64") for x in node.inputs))
 
 
 def _is_epsilon(inquiry: Inquiry, term: Variable) -> bool:
