@@ -95,6 +95,10 @@ class OpFromGraph(Op):
             if leaf not in inputs and not isinstance(leaf, Constant | SharedVariable):
                 raise MissingInputError(f"The outputs of OpFromGraph need {describe(leaf)}, which is not an input.")
         self.name = name
+        pattern = [[True] * len(outputs)] * len(inputs) if connection_pattern is None else connection_pattern
+        if [len(links) for links in pattern] != [len(outputs)] * len(inputs):
+            raise ValueError(f"connection_pattern needs {len(inputs)} rows of {len(outputs)}, not {pattern}.")
+        self._links = [tuple(bool(links[position]) for links in pattern) for position in range(len(outputs))]
         self._sees_outputs = lop_overrides != "default"
         self._overrides = lop_overrides if self._sees_outputs else grad_overrides
         if isinstance(self._overrides, list) and len(self._overrides) != len(inputs):
@@ -104,7 +108,13 @@ class OpFromGraph(Op):
         if len(inputs) != len(self.graph.inputs):
             raise TypeError(f"{self} takes {len(self.graph.inputs)} arguments, not {len(inputs)}.")
         arguments = [self._fitted(given, wanted) for given, wanted in zip(inputs, self.graph.inputs, strict=True)]
-        results = self._applied(arguments) if self._overrides == "default" else self._with_overrides(arguments)
+        apply = self._applied if self._overrides == "default" else self._with_overrides
+        # Outputs that the gradient connects with the same arguments come from one copy.
+        copies = {
+            links: apply([v if linked else DisconnectedGrad()(v) for v, linked in zip(arguments, links, strict=True)])
+            for links in dict.fromkeys(self._links)
+        }
+        results = [copies[links][position] for position, links in enumerate(self._links)]
         return results[0] if len(results) == 1 and not options.get("return_list") else results
 
     def _fitted(self, given: Any, wanted: Variable) -> Variable:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.control.bodies import closed, descendants, free_variables
+from symgraph.control.bodies import closed, descendants, free_variables, rebuild
+from symgraph.control.open_loop import OpenLoop, StepInput
 from symgraph.control.transient import Deferred
 from symgraph.control.updates import OrderedUpdates, until
 from symgraph.flags import config
@@ -27,7 +28,6 @@ from symgraph.graph.types import INTEGER_DTYPES
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import minimum
-from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import flip, take_slice
 from symgraph.ops.views import length_of, with_pattern
 
@@ -91,18 +91,17 @@ def scan(
     if strict:
         _check_listed(results, {*fixed, *updates})
     changing = [*rows, *states, *updates]
-    invariants = _invariants(results, changing, given)
-    op = Scan(
-        closed([*changing, *invariants], results),
+    loop = OpenLoop(
         n_sequences=len(rows),
         n_states=len(states) + len(updates),
         until=bool(condition),
         truncate_gradient=max(int(truncate_gradient), -1),
         name=None if name is None else str(name),
     )
-    inputs = [*(sequence for sequence, _ in outer_rows), *initials, *updates, *invariants]
-    finals, stacks = op.split_outputs(op(steps, *inputs, return_list=True))
-    final_updates = OrderedUpdates(zip(updates, finals[len(states) :], strict=True))
+    feeds = [steps, *(sequence for sequence, _ in outer_rows), *initials, *updates]
+    made = _apply(loop, feeds, changing, results, given)
+    finals, stacks = made[len(states) : loop.n_states], made[loop.n_states :]
+    final_updates = OrderedUpdates(zip(updates, finals, strict=True))
     if return_list or len(stacks) > 1:
         return list(stacks), final_updates
     return (stacks[0] if stacks else None), final_updates
@@ -290,14 +289,23 @@ def _check_listed(results: Sequence[Variable], listed: set[Variable]) -> None:
             )
 
 
-def _invariants(results: Sequence[Variable], changing: Sequence[Variable], given: set[Variable]) -> list[Variable]:
-    """The outer variables that the body reads. Work that no step changes stays outside the loop."""
+def _apply(
+    loop: OpenLoop, feeds: list[Variable], changing: list[Variable], results: list[Variable], given: set[Variable]
+) -> list[Variable]:
+    """The final states and the stacks. Work that no step changes stays outside the loop."""
     nodes = toposort(results, stop=given)
     inside = descendants(nodes, changing)
     held = [node for node in nodes if node.out in inside]
+    own = len(held)
     for node in held:  # grows as it goes
         if isinstance(node.op, Deferred):
             spanned = [inner for inner in node.op.spanned(node) if inner.out not in inside]
             inside.update(output for inner in spanned for output in inner.outputs)
             held += spanned
-    return free_variables(held, results, inside)
+    invariants = free_variables(held, results, inside)
+    if len(held) == own:
+        return loop.around(closed([*changing, *invariants], results))(*feeds, *invariants, return_list=True)
+    new = {variable: StepInput(variable.type).make_node().out for variable in changing}
+    for node in toposort(results, stop=set(invariants)):
+        rebuild(node, new)
+    return loop.make_node(*feeds, *(new.get(variable, variable) for variable in (*changing, *results))).outputs

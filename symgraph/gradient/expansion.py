@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from symgraph.control.bodies import descendants, rebuild, with_outputs_from
 from symgraph.control.conditional import make_lazy
 from symgraph.control.equivalence import Numbering
+from symgraph.control.open_loop import OpenLoop, StepInput
 from symgraph.control.transient import Alias, Marker
 from symgraph.gradient.backward import backpropagate
 from symgraph.gradient.deferred import Gradient, Request, request_of
@@ -58,7 +59,13 @@ class _Expansion:
 
     def run(self) -> Graph:
         for node in self.graph.nodes:
-            if not isinstance(node.op, Gradient):
+            if isinstance(node.op, StepInput):
+                self.new[node.out] = node.out.type()
+            elif isinstance(node.op, OpenLoop):
+                loop = node.op.finished(node, [self.new.get(variable, variable) for variable in node.inputs])
+                for old, output in zip(node.outputs, loop.outputs, strict=True):
+                    self.new.setdefault(old, output)
+            elif not isinstance(node.op, Gradient):
                 rebuild(node, self.new, lambda inner: _Expansion(inner, self.stabilize).run())
             elif group := self.groups.pop(request_of(node)._replace(wrt=()), None):
                 self._expand(group)

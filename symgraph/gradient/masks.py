@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symgraph.control.transient import Marker
+from symgraph.gradient.step import call_l_op
 from symgraph.graph import Apply, Constant, Variable
 from symgraph.ops.assembly import Concatenate
 from symgraph.ops.constants import constant
@@ -99,6 +100,6 @@ def through_tensor_op(node: Apply, parts: Sequence[Variable | None], mask: Mask)
         return [(None if part is None else only_where(lanes, part), lanes) for part in parts]
     if isinstance(op, Movement | SetSlice | Put | Concatenate | OverlapAdd | Cumulative):
         # These add up elements of the gradient with weight one, so the same op counts the selected ones.
-        counts = op.L_op(node.inputs, node.outputs, [broadcast_like(cast(mask, "float32"), node.out)])
+        counts = call_l_op(node, node.outputs, [broadcast_like(cast(mask, "float32"), node.out)])
         return [(part, None if count is None else neq(count, 0)) for part, count in zip(parts, counts, strict=True)]
     return [(part, None) for part in parts]

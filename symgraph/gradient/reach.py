@@ -6,9 +6,8 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from symgraph.control.conditional import IfElse
-from symgraph.control.transient import Marker
+from symgraph.control.transient import Deferred, Marker
 from symgraph.flags import config
-from symgraph.gradient.deferred import Gradient
 from symgraph.gradient.errors import DisconnectedType, NullType, NullTypeGradError
 from symgraph.gradient.step import call_l_op, keeps_wide_gradient
 from symgraph.graph import Apply, Graph, Variable, inheriting, is_float, locate, toposort, upcast
@@ -77,7 +76,7 @@ def _always_differentiable(node: Apply) -> bool:
     if isinstance(op, Marker):
         return False
     return (
-        isinstance(op, Gradient | IfElse) or keeps_wide_gradient(op) or type(op).__module__.startswith("symgraph.ops")
+        isinstance(op, Deferred | IfElse) or keeps_wide_gradient(op) or type(op).__module__.startswith("symgraph.ops")
     )
 
 

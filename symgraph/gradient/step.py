@@ -10,9 +10,12 @@ from symgraph.gradient.errors import DisconnectedType, NullType, disconnected_ty
 from symgraph.graph import Apply, Op, Primitive, Variable, describe, is_float, locate
 from symgraph.ops.constants import as_variable
 from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.reduction import Reduce, sum_to
+from symgraph.ops.gathering import Put
+from symgraph.ops.reduction import Reduce, reduce, sum_to
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.views import zeros_like
+from symgraph.ops.scalar.logic import maximum
+from symgraph.ops.slicing import SetSlice
+from symgraph.ops.views import Alloc, lengths_of, reshape, with_pattern, zeros_like
 
 
 def keeps_wide_gradient(op: Op) -> bool:
@@ -53,4 +56,20 @@ def _fitted(part: Any, node: Apply, position: int) -> Variable | None:
         )
     if not is_float(gradient.dtype):
         gradient = cast(gradient, variable.dtype if is_float(variable.dtype) else "floatX")
-    return sum_to(gradient, variable)
+    gradient = sum_to(gradient, variable)
+    # A derivative's own nodes stretch nothing.
+    if isinstance(node.op, Alloc | SetSlice | Put) and not node.origin.gradient:
+        if position == (0 if isinstance(node.op, Alloc) else 1):
+            return _unstretched(gradient, variable)
+    return gradient
+
+
+def _unstretched(gradient: Variable, value: Variable) -> Variable:
+    """Sum over any axis of length 1 that was stretched at run time, though its type does not say that it can be."""
+    if all(value.broadcastable):
+        return gradient
+    # Each axis is split into the copies, of which there is mostly one, and the value's own length.
+    pairs = zip(lengths_of(gradient), lengths_of(value), value.broadcastable, strict=True)
+    split = [n for full, own, unit in pairs for n in (own if unit else full // maximum(own, 1), own)]
+    total = reduce("sum", reshape(gradient, split), range(0, len(split), 2))
+    return with_pattern(total, value.broadcastable)

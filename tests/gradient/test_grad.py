@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from gradient.checking import normal, prepared, run
+from gradient.checking import check_derivatives, normal, prepared, run
 
 import symgraph
 import symgraph.tensor as T
@@ -278,3 +278,50 @@ def test_verify_grad():
     G.verify_grad(lambda a, b: T.dot(a, b), [normal(2, 3), normal(3).astype("float32")])
     with pytest.raises(G.GradientError, match="input 0"):
         G.verify_grad(lambda x: G.grad_scale(x, 1.01), [normal(3)])
+
+
+def test_a_loop_of_gradients_is_differentiated_for_a_variable_on_their_way():
+    x, at, weights = T.dvector("x"), normal(3), normal(3, 3)
+    h = T.sin(x)
+    y = h**3 + h.sum() * x
+    looped = G.jacobian(y, x), G.hessian(y.sum(), x)
+    unrolled = [T.stack([grad(vector[i], x) for i in range(3)]) for vector in (y, grad(y.sum(), x))]
+    for matrices in zip(looped, unrolled, strict=True):
+        matrices = pickle.loads(pickle.dumps((x, h, matrices)))
+        own_x, own_h, costs = *matrices[:2], [(matrix * weights).sum() for matrix in matrices[2]]
+        for wrt in (own_h, own_x):
+            close(*run([own_x], [grad(cost, wrt) for cost in costs], at))
+        close(*run([own_x], clone(costs, {own_h: T.cos(own_x)}), at))
+
+
+def test_loops_of_gradients_nest_and_carry_states():
+    def model(x, rows):
+        y = T.tanh(x) * x.sum()
+
+        def step(row, total):
+            return T.sin(total) + G.jacobian(y * row * total, x).sum(0) + grad((y * row).sum(), x)
+
+        return symgraph.scan(step, rows * x, T.ones_like(x))[0]
+
+    check_derivatives(model, normal(2), normal(3, 2), order=1)
+
+
+@pytest.mark.parametrize(
+    "stretch",
+    [
+        lambda m, v: T.alloc(v, 3, 2),
+        lambda m, v: T.set_subtensor(m[:2], v),
+        lambda m, v: T.inc_subtensor(m[[0, 2, 0]], v),
+        lambda m, v: T.switch(m > 0, T.set_subtensor(m[:2], T.sqrt(v**2)), 0),
+    ],
+)
+def test_an_axis_that_stretches_only_at_run_time_is_summed(stretch):
+    check_derivatives(lambda m, v: stretch(m, T.unbroadcast(v, 0)), normal(3, 2), normal(1, 2))
+
+
+def test_a_composite_op_keeps_to_its_connection_pattern():
+    x, y = T.dscalars("x", "y")
+    first, second = symgraph.OpFromGraph([x, y], [x * y, x * y], connection_pattern=[[True, True], [False, True]])(x, y)
+    close(run([x, y], grad(first + second, [x, y]), 2, 3), [6, 2])
+    with pytest.raises(DisconnectedInputError):
+        grad(first, y)
