@@ -12,6 +12,7 @@ from symgraph.backends.cuda import kernels, parts
 from symgraph.backends.interface import Options
 from symgraph.graph import TensorType
 from symgraph.ops.constants import constant
+from symgraph.ops.products import matmul
 from symgraph.ops.windows import OverlapAdd
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("on_gpu", "no_fallback")]
@@ -162,6 +163,10 @@ def test_products(cublas, monkeypatch):
     def batched(xp, a, b):
         return T.batched_dot(a, b) if xp is T else a @ b
 
+    def scattered_batches(xp, a, b):
+        a = a.transpose(3, 2, 1, 0, 4, 5)
+        return matmul(a, b) if xp is T else a @ b
+
     config.cuda.cublas = cublas
     cases = [
         (lambda xp, a, b: xp.dot(a, b), whole(65, 17), whole(17, 63)),
@@ -171,6 +176,7 @@ def test_products(cublas, monkeypatch):
         (lambda xp, a, b: xp.dot(a, b), whole(20, 30, dtype="float64"), whole(30, 9, dtype="float64")),
         (lambda xp, a, b: xp.dot(a, b), whole(20, 30, dtype="int32"), whole(30, 9, dtype="int32")),
         (batched, whole(3, 20, 17), whole(3, 17, 9)),
+        (scattered_batches, whole(2, 2, 3, 2, 9, 9), whole(2, 3, 2, 2, 9, 9)),
     ]
     assert_like_numpy(cases, monkeypatch)
 
@@ -205,6 +211,15 @@ def test_integers_wrap(monkeypatch):
         ]
     cases.append((lambda xp, x: xp.arange(x.shape[0]) * 1_000_000_000 + x, np.arange(9)))
     assert_like_numpy(cases, monkeypatch)
+
+
+def test_more_arrays_than_one_launch_has_parameters_for():
+    xs = [T.vector() for _ in range(600)]
+    total = xs[0]
+    for x in xs[1:]:
+        total = total + x
+    values = whole(600, 5)
+    np.testing.assert_array_equal(symgraph.function(xs, total)(*values), values.sum(axis=0))
 
 
 def test_random_numbers_are_those_of_the_cpu():

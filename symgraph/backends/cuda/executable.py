@@ -15,7 +15,7 @@ from symgraph.backends.cuda.exchange import put, to_device
 from symgraph.backends.cuda.program import CudaModule
 from symgraph.backends.interface import Array, KernelInfo, Options, Watched
 from symgraph.backends.loops.ir import Program, Target
-from symgraph.backends.plan.executor import make_plan
+from symgraph.backends.plan import executor
 from symgraph.graph import Graph
 
 
@@ -60,7 +60,7 @@ class GpuExecutable:
 
     def __init__(self, graph: Graph, options: Options, target: str) -> None:
         self._device = get_device(target)
-        self._plan = make_plan(graph, options, GpuDevice(self._device))
+        self._plan = executor.make_plan(graph, options, GpuDevice(self._device))
 
     def resident(self, array: np.ndarray) -> DeviceArray:
         """The form in which a shared variable's value is kept between calls."""

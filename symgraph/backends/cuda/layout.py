@@ -14,6 +14,7 @@ from symgraph.backends.loops.values import Axis, Load, are_adjacent, lookups_in,
 THREADS = 256  # in every block, so that any two kernels can share a launch
 WARP = 32
 VECTOR_BYTES = 16
+LONE_BLOCK_TERMS = 8192  # a reduction of no more is quicker in one block than in a launch of its own
 
 _WIDEST_VECTOR = 4
 _FEWEST_VECTORISED = 4096  # less is bound by latency, and better spread over more threads
@@ -158,13 +159,17 @@ def lay_out(sizes: Sizes, loop: Loop, lanes: int, row: Axis | None = None, may_s
     inner_is_adjacent = adjacent in inner_axes or not kept
     width = _width(sizes, loop, inner) if inner_is_adjacent else 1
     if not inner_is_adjacent:
-        spare = lanes // min(power_of_two(columns), lanes, WARP if columns < _ENOUGH_COLUMNS else lanes)
+        # Narrow strips of columns give more blocks, which neither a small array nor a very wide one needs.
+        strip = WARP if columns * length > LONE_BLOCK_TERMS and columns < _ENOUGH_COLUMNS else lanes
+        spare = lanes // min(power_of_two(columns), strip, lanes)
         inner_lanes = min(spare, power_of_two(length))
     else:
         inner_lanes = min(lanes_for(ceiling(length, width)), lanes) if kept else lanes
     kept_lanes = lanes // inner_lanes
     splits = min(_ENOUGH_BLOCKS // ceiling(columns, kept_lanes), length // (inner_lanes * width * _TURNS_PER_SPLIT))
-    return Layout(kept, inner, kept_lanes, inner_lanes, inner_is_adjacent, width, max(splits, 1) if may_split else 1)
+    if not may_split or columns * length <= LONE_BLOCK_TERMS:
+        splits = 1
+    return Layout(kept, inner, kept_lanes, inner_lanes, inner_is_adjacent, width, max(splits, 1))
 
 
 def is_scatter(loop: Loop) -> bool:

@@ -189,7 +189,8 @@ class NestPrinter:
         else:
             start, step = f"(({index})block * {THREADS} + thread)", f"({index})blocks * {THREADS * layout.width}"
         only_reads = not any(isinstance(statement, Store) for statement in self.loop.statements)
-        loop = self._for("k", _times(start, layout.width), self.kept, step, lines, unroll=only_reads)
+        is_thin = not layout.inner and (only_reads or layout.width == 1)
+        loop = self._for("k", _times(start, layout.width), self.kept, step, lines, unroll=is_thin)
         return block("if (row < rows)" if self.team else "", [*body.lines[0], *loop])
 
     def _reducing(self, body: CudaBody, innermost: list[str]) -> list[str]:

@@ -141,12 +141,18 @@ def _part(sizes: Sizes, loops: list[Loop]) -> Part:
         part.blocks = sizes.derived(_capped_blocks, part.rows, THREADS // team)
         return part
     layout = lay_out(sizes, loops[0], THREADS, may_split=True)
+    return Part([*loops], layouts=[layout], blocks=_blocks(sizes, loops[0], layout))
+
+
+def _blocks(sizes: Sizes, loop: Loop, layout: Layout) -> Expr:
+    """For a loop with a grid of its own. A lone block is worth a few turns, since it can share a launch with any."""
     kept, per_block = count(layout.kept), layout.kept_lanes * (1 if layout.inner else layout.width)
     if layout.owners > 1:
         kept, per_block = sizes.derived(ceiling, kept, WARP) * layout.owners, THREADS // WARP
-    elif not layout.inner and isinstance(kept, int) and kept <= THREADS * _TURNS_OF_A_LONE_BLOCK:
-        per_block = kept
-    return Part([*loops], layouts=[layout], blocks=sizes.derived(_capped_blocks, kept, per_block) * layout.splits)
+    elif isinstance(kept, int) and isinstance(loop.positions, int) and loop.positions <= layouts.LONE_BLOCK_TERMS:
+        if kept <= layout.kept_lanes * _TURNS_OF_A_LONE_BLOCK:
+            return 1
+    return sizes.derived(_capped_blocks, kept, per_block) * layout.splits
 
 
 def _team_size(sizes: Sizes, loops: list[Loop]) -> int:
@@ -187,5 +193,4 @@ def _in_two_stages(loop: Loop, reduction: Reduction, which: Atom, shares: Expr) 
 
 def _part_that_finishes(sizes: Sizes, loop: Loop) -> Part:
     layout = lay_out(sizes, loop, THREADS)
-    blocks = sizes.derived(_capped_blocks, count(layout.kept), layout.kept_lanes) if layout.inner else 1
-    return Part([loop], layouts=[layout], blocks=blocks)
+    return Part([loop], layouts=[layout], blocks=_blocks(sizes, loop, layout) if layout.inner else 1)
