@@ -4,11 +4,13 @@ VENV ?= .venv
 WORKERS ?= 2
 GPU_PYTHON ?= python3.12
 GPU_WHEELS ?= build/gpu-wheels
+FIRST ?= 0
 
 ACTIVATE = . $(VENV)/bin/activate
 PYTEST = python -m pytest -q -n $(WORKERS) $(PYTEST_ARGS)
+CAMPAIGN = $(ACTIVATE) && PYTHONPATH=tests python -m campaign --first $(FIRST)
 
-.PHONY: demo test test-cpu test-cuda suites gpu-wheels gpu-check lint dev
+.PHONY: demo test test-cpu test-cuda suites gpu-wheels gpu-check campaign sanitize lint dev
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/installed-demo
@@ -38,6 +40,21 @@ suites: $(VENV)/installed-suites build/suites/Lasagne-0.1.tar.gz build/suites/Ke
 
 build/suites/%.tar.gz: | $(VENV)/bin/activate
 	$(ACTIVATE) && python -m pip download --quiet --no-deps --no-binary Lasagne,Keras --dest $(@D) $(subst -,==,$*)
+
+# Random graphs against NumPy: see tests/campaign/README.md. FIRST is the first seed.
+campaign: dev
+	$(CAMPAIGN) rewrites --graphs 20000
+	$(CAMPAIGN) values --graphs 2000
+	$(CAMPAIGN) shapes --graphs 400
+	$(CAMPAIGN) primitives --graphs 400
+	$(CAMPAIGN) verdicts --graphs 400
+	$(ACTIVATE) && if tests/cudasim/run --check; then SYMGRAPH_FLAGS=device=cuda PYTHONPATH=tests \
+		tests/cudasim/run python -m campaign values --first $(FIRST) --graphs 200; fi
+
+# Generated C under AddressSanitizer and UBSan. It needs gcc on Linux.
+sanitize: dev
+	$(ACTIVATE) && tests/campaign/sanitized python -m pytest -q -s -p campaign.sanitizing -m "not cuda" \
+		tests/backends/test_random_graphs.py tests/campaign -k "not is_found"
 
 lint: dev
 	$(ACTIVATE) && ruff check . && ruff format --check . && mypy && lint-imports

@@ -1,0 +1,229 @@
+"""The comparisons. Each takes seeds and the steps to keep, counts what it did, and raises AssertionError at a fault."""
+
+import contextlib
+import random
+from unittest import mock
+
+import numpy as np
+from backends import random_graphs
+from campaign.data import LAYOUTS, STYLES
+from campaign.judging import close, judge_back_end, judge_rewrite, scatter
+from campaign.programs import REFUSALS, Program
+
+import symgraph
+from symgraph.backends import make_executable
+from symgraph.backends.interface import Options
+from symgraph.backends.plan.segment import Segment
+from symgraph.backends.reference import Interpreter
+from symgraph.graph import Graph, SharedVariable, all_nodes
+
+OTHER_LENGTHS = (0, 1, 1, 2, 3, 5, 8, 16, 19, 35)
+
+
+class Joined:
+    """Several programs as one function, since starting a compiler costs more than compiling."""
+
+    def __init__(self, programs, mode):
+        variables = [source.variable for program in programs for source in program.sources]
+        self.inputs = [variable for variable in variables if not isinstance(variable, SharedVariable)]
+        self.updates = {shared: new for program in programs for shared, new in program.updates.items()}
+        self.function = symgraph.function(
+            self.inputs,
+            [output for program in programs for output in program.outputs],
+            updates=self.updates,
+            givens={old: new for program in programs for old, new in program.givens.items()},
+            mode=mode,
+            on_unused_input="ignore",
+        )
+        self.graph = self.function.graph
+        self._parts = {}
+        self.owners = [p for p in programs for _ in p.outputs] + [p for p in programs for _ in p.updates]
+
+    def arguments(self, data):
+        return [data[variable] for variable in [*self.inputs, *self.graph.inputs[len(self.inputs) :]]]
+
+    def part(self, positions):
+        key = tuple(positions)
+        if key not in self._parts:
+            self._parts[key] = Graph(self.graph.inputs, [self.graph.outputs[position] for position in positions])
+        return self._parts[key]
+
+    def reference(self, program, data):
+        """NumPy's results for one of the programs, by position."""
+        positions = [position for position, owner in enumerate(self.owners) if owner is program]
+        results, _ = Interpreter(self.part(positions), Options()).run(self.arguments(data))
+        return dict(zip(positions, results, strict=True))
+
+    def __call__(self, data, layout=np.copy):
+        """The outputs, then the new state."""
+        for variable in self.graph.inputs[len(self.inputs) :]:
+            variable.set_value(layout(data[variable]))
+        arguments = [layout(data[variable]) for variable in self.inputs]
+        results = self.function(*arguments)
+        for variable, argument in zip(self.inputs, arguments, strict=True):
+            assert np.array_equal(argument, data[variable], equal_nan=True), f"the input {variable} was written"
+        return [*map(np.asarray, results), *(shared.get_value() for shared in self.updates)]
+
+
+def compare(found, expected, graph, arguments, tally, judge, *options):
+    """`graph` has the one output that gave `expected`."""
+    tally["arrays"] += 1
+    assert found.dtype == expected.dtype, f"the dtype is {found.dtype}, not {expected.dtype}"
+    if found.shape != expected.shape:
+        assert any(np.isinf(reach).all() for reach in scatter(graph, arguments, expected, as_reals=True)), (
+            "the shape differs"
+        )
+        return
+    if found.tobytes() != expected.tobytes() and not close(found, expected).all():
+        wrong = judge(found, expected, graph, arguments, *options)
+        assert not wrong.any(), _describe(found, expected, wrong, graph, arguments)
+        tally["arrays that differ by rounding"] += 1
+
+
+def _describe(found, expected, wrong, graph, arguments):
+    at = tuple(map(int, np.argwhere(wrong)[0]))
+    lines = [f"{found[at]!r}, not {expected[at]!r}, at {at} of {found.shape}", symgraph.pp(graph.outputs[0])[:600]]
+    for variable, value in zip(graph.inputs, arguments, strict=True):
+        if variable in graph.readers:
+            shown = f"holds {value[at]!r} there" if value.shape == found.shape else np.array2string(value, threshold=12)
+            lines.append(f"{variable} {value.dtype}{list(value.shape)} {shown}")
+    return "\n".join(lines)
+
+
+@contextlib.contextmanager
+def no_fallback():
+    """Falling back on the interpreter would agree with the interpreter."""
+    with mock.patch.object(Segment, "_interpret", side_effect=AssertionError("the call ran on NumPy")):
+        yield
+
+
+def rewrites(seeds, steps, tally):
+    """Rewritten against as written, both on NumPy."""
+    for seed in seeds:
+        program = Program(seed, steps)
+        written, rewritten = (Joined([program], symgraph.Mode("py", level)) for level in (None, "fast_run"))
+        for number, style in enumerate(STYLES):
+            data = program.draw(style, number, _other_lengths(seed, number) if number == seed % 6 else None)
+            try:
+                expected = written(data)
+            except REFUSALS:
+                continue
+            tally["calls"] += 1
+            arguments = written.arguments(data)
+            for position, found in enumerate(rewritten(data)):
+                graph = written.part([position])
+                is_derivative = position >= len(program.values) and any(n.origin.gradient for n in all_nodes(graph))
+                compare(
+                    found,
+                    expected[position],
+                    graph,
+                    arguments,
+                    tally,
+                    judge_rewrite,
+                    rewritten.part([position]),
+                    is_derivative,
+                )
+
+
+def _other_lengths(seed, number):
+    return dict(zip("abc", random.Random(f"{seed} {number}").choices(OTHER_LENGTHS, k=3), strict=True))
+
+
+def values(seeds, steps, tally, reshaped_calls=0):
+    """Generated code against NumPy, on the same rewritten graph."""
+    programs = [Program(seed, steps) for seed in seeds]
+    joined, rng = Joined(programs, symgraph.Mode()), random.Random(seeds[0])
+    data = {variable: value for program in programs for variable, value in program.draw("ordinary").items()}
+    usual = {}
+    for program in programs:
+        usual |= joined.reference(program, data)
+    styles = [*STYLES, "special", *rng.choices(STYLES, k=reshaped_calls)]
+    for number, style in enumerate(styles):
+        given, expected = dict(data), dict(usual)
+        for program in programs:
+            drawn = program.draw(style, number, _other_lengths(program.seed, number) if number > len(STYLES) else None)
+            with contextlib.suppress(*REFUSALS):
+                expected |= joined.reference(program, given | drawn)
+                given |= drawn
+                tally["calls"] += 1
+        with no_fallback():
+            results = joined(given, (lambda array: rng.choice(LAYOUTS)(array)) if number % 2 else np.copy)
+        arguments = joined.arguments(given)
+        for position, found in enumerate(results):
+            compare(found, expected[position], joined.part([position]), arguments, tally, judge_back_end)
+
+
+def shapes(seeds, steps, tally):
+    """The same, with other lengths at each call, so that sizes become arguments."""
+    values(seeds, steps, tally, reshaped_calls=3)
+
+
+def primitives(seeds, steps, tally):
+    """Generated code against NumPy on graphs of primitives, with lengths that are big enough for tiles."""
+    rng = random.Random(seeds[0])
+    lengths = [random_graphs.SMALL, random_graphs.SMALL, random_graphs.AROUND_VECTORS]
+    cases = [random_graphs.random_case(seed, 2 * len(steps), lengths[seed % 3], seed % 2) for seed in seeds]
+    case, watch = random_graphs.joined(cases), rng.choice(["off", "off", "guard", "strict"])
+    target = symgraph.Mode().target()
+    executable = make_executable(case.graph, Options(updates=case.updates, watch=watch, poison=True), target)
+    tally["calls"] += len(seeds)
+    with no_fallback():
+        random_graphs.check(case, target, executable, watch=watch)
+
+
+def verdicts(seeds, steps, tally):
+    """The guard on generated code against the guard on NumPy. One program at a time gets special values."""
+    strict = seeds[0] % 5 == 0
+    on_numpy = symgraph.NanGuardMode(linker="py", strict=strict)
+    programs = [Program(seed, steps) for seed in seeds]
+    alone = {program: Joined([program], on_numpy) for program in programs}
+    clean = [program for program in programs if _verdict(alone[program], program.draw("ordinary")) is None]
+    for group in [clean] * bool(clean) + [[program] for program in programs if program not in clean]:
+        native = Joined(group, symgraph.NanGuardMode(strict=strict))
+        data = {variable: value for program in group for variable, value in program.draw("ordinary").items()}
+        for program in group:
+            for number, style in enumerate(["large", "special", "special"], 1):
+                drawn = program.draw(style, number)
+                try:
+                    expected = _verdict(alone[program], drawn)
+                except REFUSALS:
+                    continue
+                with no_fallback():
+                    found = _verdict(native, data | drawn)
+                tally["calls"] += 1
+                tally["calls stopped"] += found is not None
+                if (found is None) != (expected is None):
+                    assert _hangs_on_rounding(alone[program], drawn), f"native: {found}\nNumPy: {expected}"
+                    tally["verdicts that differ by rounding"] += 1
+
+
+def _verdict(joined, data):
+    try:
+        joined(data)
+    except symgraph.NanGuardError as error:
+        for shared in joined.updates:
+            assert np.array_equal(shared.get_value(), data[shared], equal_nan=True), f"{shared} was updated"
+        assert "unexplained" not in error.report.causes and "made by symgraph" not in str(error), str(error)
+        return error.report
+    return None
+
+
+def _hangs_on_rounding(joined, data):
+    """Whether rounding decides if some value is finite."""
+    arguments = joined.arguments(data)
+    for variable in (node.outputs[0] for node in joined.graph.nodes if node.outputs[0].dtype.startswith("float")):
+        graph = Graph(joined.graph.inputs, [variable])
+        (value,), _ = Interpreter(graph, Options()).run(arguments)
+        if any((np.isinf(reach) & np.isfinite(value)).any() for reach in scatter(graph, arguments, value)):
+            return True
+    return False
+
+
+# With how many programs share a compile.
+PARTS = {
+    "rewrites": (rewrites, 1),
+    "values": (values, 16),
+    "shapes": (shapes, 8),
+    "primitives": (primitives, 8),
+    "verdicts": (verdicts, 8),
+}
