@@ -9,7 +9,7 @@ from collections.abc import Mapping as _Mapping
 from typing import TYPE_CHECKING
 from typing import Any as _Any
 
-from symgraph.flags import config
+from symgraph.flags import FlagError, config
 from symgraph.graph import Apply, Constant, MissingInputError, Op, SharedVariable, Variable
 from symgraph.graph import extends_variable as _extends_variable
 
@@ -18,7 +18,7 @@ __version__ = "0.1.0"
 _PACKAGES = ("compat", "compile", "distributed", "gradient", "guard", "printing", "tensor")
 _EXPORTS = {
     "analysis.symbolic": ("from_sympy", "latex", "to_sympy"),
-    "compile": ("In", "Out", "UnusedInputError", "function"),
+    "compile": ("Function", "In", "Out", "UnusedInputError", "function"),
     "compile.mode": ("CompareMode", "Mode", "NanGuardMode", "get_default_mode", "get_mode"),
     "control": ("OpFromGraph", "OrderedUpdates", "foldl", "foldr", "ifelse", "map", "reduce", "scan", "until"),
     "gradient": ("Lop", "Rop", "clone", "grad"),
@@ -30,12 +30,12 @@ _EXPORTS = {
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
-__all__ = ["Apply", "Constant", "MissingInputError", "Op", "SharedVariable", "Variable", "config"]
+__all__ = ["Apply", "Constant", "FlagError", "MissingInputError", "Op", "SharedVariable", "Variable", "config"]
 __all__ += [name for name in _HOMES if name != "map"]  # `import *` must not hide the builtin
 
 if TYPE_CHECKING:  # the same names, for editors and type checkers
     from symgraph.analysis.symbolic import from_sympy, latex, to_sympy
-    from symgraph.compile import In, Out, UnusedInputError, function
+    from symgraph.compile import Function, In, Out, UnusedInputError, function
     from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_default_mode, get_mode
     from symgraph.control import OpFromGraph, OrderedUpdates, foldl, foldr, ifelse, map, reduce, scan, until
     from symgraph.gradient import Lop, Rop, clone, grad

@@ -12,7 +12,7 @@ from symgraph.gradient.errors import (
     grad_not_implemented,
     grad_undefined,
 )
-from symgraph.gradient.expansion import expand_gradients
+from symgraph.gradient.expansion import expand_gradients as expand_gradients  # for the compiler, not for users
 from symgraph.gradient.markers import (
     consider_constant,
     disconnected_grad,
@@ -36,7 +36,6 @@ __all__ = [
     "consider_constant",
     "disconnected_grad",
     "disconnected_type",
-    "expand_gradients",
     "grad",
     "grad_clip",
     "grad_not_implemented",

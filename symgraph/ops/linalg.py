@@ -125,6 +125,8 @@ def _each(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarra
 
 @dataclass(frozen=True)
 class Inverse(MatrixOp):
+    """The inverse of a matrix."""
+
     def compute(self, *matrices: np.ndarray) -> Any:
         return np.linalg.inv(matrices[0])
 
@@ -135,6 +137,8 @@ class Inverse(MatrixOp):
 
 @dataclass(frozen=True)
 class PseudoInverse(MatrixOp):
+    """The Moore-Penrose pseudo-inverse."""
+
     square = False
 
     def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
@@ -157,6 +161,8 @@ def _per_matrix(scalars: Variable) -> Variable:
 
 @dataclass(frozen=True)
 class Det(MatrixOp):
+    """The determinant."""
+
     def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
         return [()]
 
@@ -198,7 +204,7 @@ class SLogDet(MatrixOp):
 
 @dataclass(frozen=True)
 class Cholesky(MatrixOp):
-    """The factor that lies in the triangle that is read. If there is none, `on_error` says to "raise" or give "nan"."""
+    """The Cholesky factor, in the triangle that is read. Without one, `on_error` says to "raise" or give "nan"."""
 
     lower: bool = True
     on_error: str = "raise"

@@ -1,4 +1,4 @@
-"""Theano's tensor vocabulary, composed from the primitives in `symgraph.ops`."""
+"""Theano's tensor vocabulary. It is composed from the primitives in `symgraph.ops`."""
 
 # ruff: noqa: F403, F405
 import importlib

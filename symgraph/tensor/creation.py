@@ -30,14 +30,17 @@ def alloc(value: Any, *shape: Any) -> Variable:
 
 
 def zeros(shape: Any, dtype: Any = None) -> Variable:
+    """Zeros, of dtype floatX unless another is given."""
     return views.alloc(_number(0, dtype), as_lengths(shape))
 
 
 def ones(shape: Any, dtype: Any = None) -> Variable:
+    """Ones, of dtype floatX unless another is given."""
     return views.alloc(_number(1, dtype), as_lengths(shape))
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Variable:
+    """A tensor filled with one value."""
     return views.alloc(fill_value if dtype is None else _converted(fill_value, dtype), as_lengths(shape))
 
 
@@ -50,15 +53,18 @@ def _converted(value: Any, dtype: Any) -> Variable:
 
 
 def full_like(model: Any, fill_value: Any, dtype: Any = None) -> Variable:
+    """One value, in the shape of `model`."""
     model = as_variable(model)
     return broadcast_like(_converted(fill_value, model.dtype if dtype is None else dtype), model)
 
 
 def zeros_like(model: Any, dtype: Any = None, opt: bool = False) -> Variable:
+    """Zeros in the shape of `model`."""
     return full_like(model, 0.0, dtype)
 
 
 def ones_like(model: Any, dtype: Any = None, opt: bool = False) -> Variable:
+    """Ones in the shape of `model`."""
     return full_like(model, 1.0, dtype)
 
 
@@ -146,6 +152,7 @@ def eye(n: Any, m: Any = None, k: Any = 0, dtype: Any = None) -> Variable:
 
 
 def identity_like(x: Any) -> Variable:
+    """An identity matrix with the shape and dtype of `x`."""
     x = as_variable(x)
     return eye(length_of(x, 0), length_of(x, 1), dtype=x.dtype)
 

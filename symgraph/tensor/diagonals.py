@@ -33,6 +33,7 @@ def diagonal(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Variabl
 
 
 def trace(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Variable:
+    """The sum along a diagonal."""
     return reductions.sum(diagonal(a, offset, axis1, axis2), axis=-1)
 
 

@@ -133,6 +133,7 @@ def iround(a: Any, mode: str | None = None) -> Variable:
 
 
 def divmod(x: Any, y: Any) -> tuple[Variable, Variable]:
+    """`x // y` and `x % y`, as a pair."""
     return int_div(x, y), mod(x, y)
 
 
@@ -142,11 +143,13 @@ def ceil_intdiv(a: Any, b: Any) -> Variable:
 
 
 def deg2rad(a: Any) -> Variable:
+    """Degrees as radians."""
     x = as_float(a)
     return x * like(math.pi / 180, x)
 
 
 def rad2deg(a: Any) -> Variable:
+    """Radians as degrees."""
     x = as_float(a)
     return x * like(180 / math.pi, x)
 
@@ -167,6 +170,7 @@ def chi2sf(x: Any, k: Any) -> Variable:
 
 
 def isfinite(a: Any) -> Variable:
+    """Whether each element is neither NaN nor infinite."""
     return ~(isnan(a) | isinf(a))
 
 

@@ -119,6 +119,7 @@ def min(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
 
 
 def ptp(a: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    """The largest element minus the smallest."""
     return max(a, axis, keepdims) - min(a, axis, keepdims)
 
 
@@ -143,18 +144,22 @@ def argmin(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
 
 
 def max_and_argmax(a: Any, axis: Any = None, keepdims: bool = False) -> list[Variable]:
+    """`max` and `argmax`, as a list."""
     return [max(a, axis, keepdims), argmax(a, axis, keepdims)]
 
 
 def any(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    """Whether some element is non-zero."""
     return gt(sum(cast(x, "bool"), axis, keepdims=keepdims), 0)
 
 
 def all(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
+    """Whether every element is non-zero."""
     return eq(sum(~cast(x, "bool"), axis, keepdims=keepdims), 0)
 
 
 def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Variable:
+    """Whether `isclose` holds for every element."""
     return all(isclose(a, b, rtol, atol, equal_nan))
 
 

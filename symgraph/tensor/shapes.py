@@ -54,11 +54,13 @@ def squeeze(x: Any, axis: Any = None) -> Variable:
 
 
 def transpose(x: Any, axes: Sequence[Any] | None = None) -> Variable:
+    """`x` with its axes reversed, or in the order given."""
     x = as_variable(x)
     return dimshuffle(x, reversed(range(x.ndim)) if axes is None else axes)
 
 
 def swapaxes(y: Any, axis1: int, axis2: int) -> Variable:
+    """`y` with two axes exchanged."""
     y = as_variable(y)
     order = list(range(y.ndim))
     first, second = normalize_axis(axis1, y.ndim), normalize_axis(axis2, y.ndim)
@@ -67,6 +69,7 @@ def swapaxes(y: Any, axis1: int, axis2: int) -> Variable:
 
 
 def moveaxis(x: Any, source: int, destination: int) -> Variable:
+    """`x` with one axis moved, and the others in their order."""
     x = as_variable(x)
     order = list(range(x.ndim))
     order.insert(normalize_axis(destination, x.ndim), order.pop(normalize_axis(source, x.ndim)))
@@ -82,11 +85,13 @@ def flip(x: Any, axis: Any = None) -> Variable:
 
 
 def shape_padleft(t: Any, n_ones: int = 1) -> Variable:
+    """`t` with broadcastable axes added in front."""
     t = as_variable(t)
     return pad_left(t, t.ndim + n_ones)
 
 
 def shape_padright(t: Any, n_ones: int = 1) -> Variable:
+    """`t` with broadcastable axes added behind."""
     t = as_variable(t)
     return dimshuffle(t, [*range(t.ndim), *["x"] * n_ones])
 
@@ -112,24 +117,29 @@ def _with_flags(x: Variable, axes: Sequence[int], flag: bool) -> Variable:
 
 
 def addbroadcast(x: Any, *axes: int) -> Variable:
+    """`x` with these axes broadcastable. Their length must be 1."""
     return _with_flags(as_variable(x), axes, True)
 
 
 def unbroadcast(x: Any, *axes: int) -> Variable:
+    """`x` with these axes no longer broadcastable."""
     return _with_flags(as_variable(x), axes, False)
 
 
 def broadcast_to(x: Any, shape: Any) -> Variable:
+    """`x` stretched to `shape`."""
     return views.alloc(x, as_lengths(shape))
 
 
 def concatenate(tensor_list: Sequence[Any], axis: Any = 0) -> Variable:
+    """The tensors of a list, joined along an existing axis."""
     if isinstance(tensor_list, Variable):
         raise TypeError("concatenate takes a list of tensors, as in concatenate([x, y], axis=0).")
     return assembly.concatenate(list(tensor_list), axis)
 
 
 def join(axis: Any, *tensors: Any) -> Variable:
+    """`concatenate`, with the axis first and the tensors one by one."""
     return assembly.concatenate(tensors, axis)
 
 
@@ -149,10 +159,12 @@ def stacklists(arg: Any) -> Variable:
 
 
 def horizontal_stack(*matrices: Any) -> Variable:
+    """The matrices side by side."""
     return assembly.concatenate(matrices, 1)
 
 
 def vertical_stack(*matrices: Any) -> Variable:
+    """The matrices one above the other."""
     return assembly.concatenate(matrices, 0)
 
 

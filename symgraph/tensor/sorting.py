@@ -45,6 +45,7 @@ def argtopk(x: Any, kth: Any, axis: Any = -1, sorted: bool = True, idx_dtype: An
 def topk_and_argtopk(
     x: Any, kth: Any, axis: Any = -1, sorted: bool = True, idx_dtype: Any = "int64"
 ) -> tuple[Variable, Variable]:
+    """`topk` and `argtopk`, as a pair."""
     positions = argtopk(x, kth, axis)
     return take_along_axis(x, positions, axis), cast(positions, idx_dtype)
 

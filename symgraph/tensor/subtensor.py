@@ -201,10 +201,12 @@ def inc_subtensor(
 
 
 def advanced_inc_subtensor1(x: Any, y: Any, ilist: Any) -> Variable:
+    """`inc_subtensor(x[ilist], y)`."""
     return inc_subtensor(take(x, ilist, axis=0), y)
 
 
 def advanced_set_subtensor1(x: Any, y: Any, ilist: Any) -> Variable:
+    """`set_subtensor(x[ilist], y)`."""
     return set_subtensor(take(x, ilist, axis=0), y)
 
 
@@ -244,9 +246,11 @@ def nonzero(a: Any, return_matrix: bool = False) -> Any:
 
 
 def flatnonzero(a: Any) -> Variable:
+    """The positions of the non-zero elements in the flattened tensor."""
     return nonzero(flatten(a))[0]
 
 
 def nonzero_values(a: Any) -> Variable:
+    """The non-zero elements, as a vector."""
     flat = flatten(a)
     return index(flat, nonzero(flat))

@@ -129,7 +129,9 @@ def load_built(key_text: str, build: Callable[[Path], None], load: Callable[[Pat
 def find_compiler() -> Compiler:
     """The compiler that the flag `cc` names."""
     if os.name != "posix":
-        raise ToolchainError("the C back end needs a POSIX system, such as Linux or macOS.")
+        raise ToolchainError(
+            "the C back end needs a POSIX system, such as Linux or macOS. Use WSL, or set the flag cc to nothing."
+        )
     try:
         words = [config.cc] if os.path.isfile(config.cc) else shlex.split(config.cc)
     except ValueError as error:

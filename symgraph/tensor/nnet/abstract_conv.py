@@ -301,6 +301,7 @@ def bilinear_kernel_1D(ratio: Any, normalize: bool = True) -> Variable:
 
 
 def bilinear_kernel_2D(ratio: Any, normalize: bool = True) -> Variable:
+    """The outer product of `bilinear_kernel_1D` with itself."""
     kernel = bilinear_kernel_1D(ratio, normalize)
     return outer(kernel, kernel)
 

@@ -91,6 +91,7 @@ softmax_op = softmax_graph = softmax
 
 
 def softmax_with_bias(x: Any, b: Any) -> Variable:
+    """`softmax(x + b)`."""
     return softmax(as_variable(x) + b)
 
 
@@ -142,10 +143,12 @@ def crossentropy_softmax_1hot(x: Any, y_idx: Any) -> list[Variable]:
 
 
 def crossentropy_softmax_1hot_with_bias(x: Any, b: Any, y_idx: Any) -> list[Variable]:
+    """`crossentropy_softmax_1hot(x + b, y_idx)`."""
     return crossentropy_softmax_1hot(as_variable(x) + b, y_idx)
 
 
 def crossentropy_softmax_argmax_1hot_with_bias(x: Any, b: Any, y_idx: Any) -> list[Variable]:
+    """`crossentropy_softmax_1hot_with_bias`, followed by each row's most likely class."""
     logits = as_variable(x) + b
     return [*crossentropy_softmax_1hot(logits, y_idx), argmax(logits, axis=1)]
 
