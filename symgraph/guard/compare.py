@@ -13,6 +13,7 @@ from symgraph.guard.arithmetic import Native, Wide
 from symgraph.guard.hosts import HostLog, ReplayError
 from symgraph.guard.replay import Replay
 from symgraph.guard.subject import Subject
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.reduction import Reduce
 
 _JITTERED_RUNS = 2
@@ -33,7 +34,7 @@ class _Jittered(Wide):
 
     def __init__(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
-        self.left_range = False
+        self.has_failed = False
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         op, results = node.op, super().evaluate(node, values)
@@ -42,7 +43,10 @@ class _Jittered(Wide):
         )
         if picks or getattr(op, "moves_data", False) or results[0].dtype.kind != "f":
             return results
-        self.left_range |= bool(np.isinf(results[0]).any()) and all(np.isfinite(v).all() and v.all() for v in values)
+        is_new = ~np.isfinite(results[0])
+        for value in values:
+            is_new = is_new & (np.isfinite(value) if isinstance(op, Elemwise) else np.isfinite(value).all())
+        self.has_failed |= bool(is_new.any())
         size = _JITTER_EPSILONS * float(np.finfo(node.out.dtype).eps)
         return [np.asarray(result * (1 + size * self._random.uniform(-1, 1, result.shape))) for result in results]
 
@@ -76,7 +80,7 @@ class _Call:
         return [np.asarray(output) for output in Replay(graph, self.arguments, self.hosts, arithmetic).outputs]
 
     def _slack(self, graph: Graph, exact: Sequence[np.ndarray]) -> tuple[list[np.ndarray], bool]:
-        """For each element of each output, how far rounding may move it; and whether float64 itself overflowed."""
+        """For each element of each output, how far rounding may move it; and whether any op made a NaN or an Inf."""
         jitters = [_Jittered(seed) for seed in range(_JITTERED_RUNS)]
         runs = []
         for jitter in jitters:
@@ -98,7 +102,7 @@ class _Call:
                 limits = np.finfo(variable.dtype)
                 spread = spread + np.median(spread) + float(limits.eps) * _finite(value) + float(limits.tiny)
             slacks.append(_MARGIN * spread)
-        return slacks, any(jitter.left_range for jitter in jitters)
+        return slacks, any(jitter.has_failed for jitter in jitters)
 
     def _first_difference(
         self, got: Sequence[np.ndarray], wanted: Sequence[np.ndarray], slacks: Sequence[np.ndarray]
@@ -136,10 +140,9 @@ class _Call:
             wanted = self._run(written, Wide())
         except (ValueError, IndexError, ZeroDivisionError, ReplayError):  # in work that the rules found unnecessary
             return
-        slacks, left_range = self._slack(written, wanted)
-        if left_range:
+        slacks, has_failed = self._slack(written, wanted)
+        if has_failed:  # the stability rules are meant to depart from such a formula
             return
-        # Where the formula as written fails, the stability rules are meant to depart from it.
         slacks = [np.where(np.isfinite(value), slack, np.inf) for value, slack in zip(wanted, slacks, strict=True)]
 
         def symptom(graph: Graph) -> str:

@@ -83,6 +83,8 @@ class Inquest:
             self._learn(examination)
             return None
         evidence = replace(self._evidence(examination.replay.graph, arguments, hosts, call), deadline=deadline)
+        if fault is not None and fault.trail.birth.node is not None and self._with_epsilons is not None:
+            evidence = replace(evidence, with_epsilons=hosts.stand_in(self._with_epsilons))
         del examination  # its arrays go before another replay starts
         if fault is None:
             report = self._look_closer(evidence, outputs, bad)
@@ -211,7 +213,7 @@ class Inquest:
             context=self._context,
             call_number=call,
             graph=graph,
-            with_epsilons=self._with_epsilons and hosts.stand_in(self._with_epsilons),
+            with_epsilons=None,
             arguments=arguments,
             hosts=hosts,
             options=self.options,

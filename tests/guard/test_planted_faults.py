@@ -104,6 +104,12 @@ def test_a_nan_that_hangs_on_the_last_digit_is_the_programs(native, monkeypatch,
     assert report.op == "arccos" and "last digit" in str(report) and "fault in symgraph" not in str(report)
 
 
+def test_compare_lets_a_rule_cure_what_decides_an_integer():
+    x = T.dvector("x")
+    f = symgraph.function([x], T.log(T.exp(x) + T.exp(x / 2)).argmax(), mode="compare")
+    assert f([-3000, -2000, -4000]) == 1
+
+
 def test_compare_passes_a_network_that_trains(native):
     rng = np.random.default_rng(0)
     weights = [symgraph.shared(rng.normal(0, 0.3, shape).astype("float32")) for shape in [(20, 50), (50, 4)]]
