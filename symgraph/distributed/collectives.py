@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -141,12 +141,14 @@ def _listing(dtypes: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> str:
     return (", ".join(items[:_MOST_LISTED]) or "nothing") + rest
 
 
-def broadcast(shared_variables: SharedVariable | Iterable[SharedVariable], root: int = 0) -> None:
-    """Give shared variables, on every rank, the values that they have on rank `root`. Their shapes must agree.
+def broadcast(shared_variables: Any, root: int = 0) -> None:
+    """Give a shared variable, or each of several, its value on rank `root`. Shapes must agree between ranks.
 
     The states of random variables are left alone, so that `broadcast(f.get_shared())` keeps each rank's own draws.
     """
-    given = [shared_variables] if isinstance(shared_variables, Variable | np.ndarray) else list(shared_variables)
+    if isinstance(shared_variables, Variable | np.ndarray):
+        shared_variables = [shared_variables]
+    given = list(shared_variables)
     for item in given:
         if not isinstance(item, SharedVariable):
             shown = describe(item) if isinstance(item, Variable) else f"a {type(item).__name__}"

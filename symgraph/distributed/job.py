@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import atexit
 import functools
+import math
 import os
 import sys
-import threading
+import time
 import traceback
 from array import array
 from collections import deque
@@ -20,12 +21,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from symgraph.distributed import launch
+from symgraph.flags import config
 from symgraph.guard import NanGuardError, Report
 
 # Signatures are hashes of 63 bits, but for these.
 _FAILED, _ENDED = -1, -2
 # After an uncaught error, how long the other ranks have to notice it and end by themselves.
 GRACE_SECONDS = 10.0
+# Seconds of waiting, after which a rank pauses between looks.
+_YIELD_AFTER, _SLEEP_AFTER = 1e-4, 0.05
 # For processes that a rank starts. They inherit the launcher's variables, but must not join the job.
 _INHERITED = "SYMGRAPH_PARENT_RANK"
 
@@ -54,6 +58,7 @@ class Job:
         self._unanswered: deque[_Round] = deque()
         self._raised: BaseException | None = None
         self._broken: str | None = None
+        self._timed_out = False
 
     def join(self) -> None:
         self.comm = self.mpi.COMM_WORLD.Dup()
@@ -76,9 +81,9 @@ class Job:
         `str(doing)` completes "rank 1 is at ...".
         """
         if self._unanswered or self._broken is not None or self.comm is None:
-            self._check_health()
+            self._check_health(doing)
         started = self._start(signature, news)
-        heard = self._finish(started)
+        heard = self._finish(started, doing)
         if started.all[::2].count(signature) != self.size:
             self._raised = self._disagreement(started.all[::2], heard, doing)
             raise self._raised
@@ -86,7 +91,7 @@ class Job:
 
     def announce(self, error: BaseException) -> None:
         """Make the other ranks raise at their next collective. This rank does not wait for that."""
-        if error is not self._raised and self.comm is not None:
+        if error is not self._raised and self.comm is not None and not self._timed_out:
             self._unanswered.append(self._start(_FAILED, _news_of(error)))
 
     def _start(self, signature: int, news: Any) -> _Round:
@@ -96,9 +101,16 @@ class Job:
         sendings = [self.comm.isend(news, other) for other in others]
         return _Round(news, own, everyones, self.comm.Iallgather(own, everyones), sendings)
 
-    def _finish(self, started: _Round) -> dict[int, Any]:
-        """The other ranks' news."""
-        started.gathering.Wait()
+    def _finish(self, started: _Round, doing: object) -> dict[int, Any]:
+        """The other ranks' news. With `doing` None, this rank is exiting, and waits as long as the others work."""
+        if not _wait(started.gathering, is_patient=doing is None):
+            self._timed_out = True
+            self._broken = (
+                f"rank {self.rank} waited {config.mpi.timeout:g} seconds at {doing}, and some rank did not come. "
+                "If it was only busy, raise the flag mpi.timeout."
+            )
+            self._raised = DistributedError(self._broken)
+            raise self._raised
         flags = started.all[1::2]
         if not any(flags):
             return {}
@@ -106,18 +118,19 @@ class Job:
         self.mpi.Request.Waitall(started.sendings)
         return heard
 
-    def _check_health(self) -> None:
+    def _check_health(self, doing: object) -> None:
         if self.comm is None:
             raise DistributedError(f"This process is a child of rank {self.rank}. Only ranks can run collectives.")
-        self._collect_answers()
+        if self._broken is None:
+            self._collect_answers(doing)
         if self._broken is not None:
             self._raised = DistributedError(f"The ranks are out of step, and cannot go on. Earlier: {self._broken}")
             raise self._raised
 
-    def _collect_answers(self) -> None:
+    def _collect_answers(self, doing: object) -> None:
         while self._unanswered:
             started = self._unanswered.popleft()
-            heard = self._finish(started)
+            heard = self._finish(started, doing)
             self._note_failures(started.all[::2], {**heard, self.rank: started.news})
 
     def _note_failures(self, signatures: Sequence[int], news: dict[int, Any]) -> None:
@@ -142,26 +155,31 @@ class Job:
     def _leave(self) -> None:
         if self.comm is None or self.mpi.Is_finalized():
             return
+        if self._timed_out:
+            launch.end_job(f"rank {self.rank} has given up waiting, and stops the others.", self.mpi)
         error = getattr(sys, "last_value", None)  # what ended the script, if anything did
-        deadline = threading.Timer(GRACE_SECONDS, self._abort)
-        deadline.daemon = True
-        _flush()
-        if error is not None:
-            deadline.start()
-        self._collect_answers()
-        while True:
-            started = self._start(_ENDED, None if error is None else _news_of(error))
-            self._finish(started)
-            if started.all[::2].count(_ENDED) == self.size:
-                break
-        deadline.cancel()
+        grace = math.inf if error is None else GRACE_SECONDS
+        with launch.deadline(grace, f"rank {self.rank} failed with the error above, and stops the others.", self.mpi):
+            self._collect_answers(None)
+            while True:
+                started = self._start(_ENDED, None if error is None else _news_of(error))
+                self._finish(started, None)
+                if started.all[::2].count(_ENDED) == self.size:
+                    break
 
-    def _abort(self) -> None:
-        print(f"symgraph: rank {self.rank} failed with the error above. Stopping the other ranks.", file=sys.stderr)
-        _flush()
-        if self.mpi.Query_thread() == self.mpi.THREAD_MULTIPLE:
-            self.mpi.COMM_WORLD.Abort(1)
-        os._exit(1)
+
+def _wait(request: Any, is_patient: bool) -> bool:
+    """Whether the request completed within `mpi.timeout`. Unlike MPI's wait, this heeds Ctrl-C and frees the core."""
+    start = time.monotonic()
+    while not request.Test():
+        waited = time.monotonic() - start
+        if waited > _SLEEP_AFTER:
+            if not is_patient and waited > config.mpi.timeout:
+                return False
+            time.sleep(min(waited / 500, 0.01))
+        elif waited > _YIELD_AFTER and hasattr(os, "sched_yield"):
+            os.sched_yield()  # the rank that is late may need this very core
+    return True
 
 
 def _news_of(error: BaseException) -> Report | str:
@@ -177,12 +195,6 @@ def _mismatch(signatures: Sequence[int], doings: Sequence[str]) -> str:
         f"The ranks do not match:{lines}\n"
         "Every rank must compile the same graph in the same mode, call it as often, and reduce arrays of one shape."
     )
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None and not stream.closed:
-            stream.flush()
 
 
 @functools.cache

@@ -1,10 +1,15 @@
-"""What the launcher says about this process, and the share of its host that it may use."""
+"""Starting and stopping MPI, and the share of its host that a rank may use."""
 
 from __future__ import annotations
 
+import faulthandler
+import math
 import os
 import sys
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 from symgraph.backends.c.machine import cpu_quota
 from symgraph.flags import config
@@ -25,14 +30,12 @@ def load_mpi() -> Any:
     elif launched == 1:
         return None
     try:
-        from mpi4py import MPI
+        MPI = _wait_for_all_ranks_to_start()
     except (ImportError, RuntimeError) as error:
         raise ImportError(
             f"This process was started as one rank of an MPI job, but mpi4py cannot be loaded ({error}). "
             "Install symgraph[mpi], or symgraph[mpich] on a machine that has no MPI library."
         ) from error
-    if not MPI.Is_initialized():
-        MPI.Init_thread()
     if MPI.COMM_WORLD.size > 1:
         return MPI
     if launched is not None:
@@ -41,6 +44,51 @@ def load_mpi() -> Any:
             f"belongs to the library that mpi4py loaded ({MPI.get_vendor()[0]}), or under Slurm `srun --mpi=pmix`."
         )
     return None
+
+
+def _wait_for_all_ranks_to_start() -> Any:
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        # MPI waits for ever for a rank that failed before it got here, and lets no Python thread run meanwhile.
+        faulthandler.dump_traceback_later(min(config.mpi.timeout, 1e6), file=2, exit=True)
+        try:
+            MPI.Init_thread()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+    return MPI
+
+
+@contextmanager
+def deadline(seconds: float, message: str, mpi: Any) -> Iterator[None]:
+    """End the job with `message` if the block takes longer than `seconds`."""
+    _flush()  # another rank's deadline may end this one too
+    timer = threading.Timer(seconds, end_job, [message, mpi])
+    timer.daemon = True
+    if seconds < math.inf:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def end_job(message: str, mpi: Any) -> NoReturn:
+    print(f"symgraph: {message}", file=sys.stderr)
+    _flush()
+    if mpi.Is_thread_main() or mpi.Query_thread() == mpi.THREAD_MULTIPLE:
+        mpi.COMM_WORLD.Abort(1)
+    os._exit(1)
+
+
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError, ValueError):
+            stream.flush()
 
 
 def share_cores(host: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,13 @@ class _Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
+def _references(holder: list[np.ndarray]) -> int:
+    return sys.getrefcount(holder[0])
+
+
+_UNSHARED = _references([np.empty(0)])
+
+
 class Message:
     """Where the arrays of one dtype lie in one flat buffer."""
 
@@ -26,26 +34,36 @@ class Message:
         self.dtype = np.dtype(dtype)
         self.length = 0
         self.slots: list[_Slot] = []
+        self._latest: list[np.ndarray] = []
         for position, shape in shapes.items():
             start, self.length = self.length, self.length + math.prod(shape)
             self.slots.append(_Slot(position, slice(start, self.length), shape))
 
     def reduce(self, job: Job, kind: str, arrays: list[Array]) -> None:
-        """Replace this message's items in `arrays` by their sum or maximum over the ranks: views of one new buffer."""
+        """Replace this message's items in `arrays` by their sum or maximum over the ranks: views of one buffer."""
         parts = [arrays[slot.position] for slot in self.slots]
         if kind == "max":
-            total = _maximum(job, np.concatenate([np.asarray(part) for part in parts], axis=None))
+            total = _maximum(job, self._packed(parts))
         elif (device := _device_for_mpi(parts)) is not None:
             return self._sum_on_device(job, device, arrays)
         elif len(parts) == 1:
-            total = np.empty(self.length, self.dtype)
+            total = self._buffer()
             job.comm.Allreduce(np.ascontiguousarray(parts[0]), total)
         else:
             # Packing is the copy that MPI would otherwise make itself.
-            total = np.concatenate([np.asarray(part) for part in parts], axis=None)
+            total = self._packed(parts)
             job.comm.Allreduce(job.mpi.IN_PLACE, total)
         for position, span, shape in self.slots:
             arrays[position] = total[span].reshape(shape)
+
+    def _buffer(self) -> np.ndarray:
+        """The latest buffer again, unless a view of it lives on. Fresh pages cost as much as the reduction."""
+        if not self._latest or _references(self._latest) > _UNSHARED:
+            self._latest = [np.empty(self.length, self.dtype)]
+        return self._latest[0]
+
+    def _packed(self, parts: Sequence[Array]) -> np.ndarray:
+        return np.concatenate([np.asarray(part).ravel() for part in parts], out=self._buffer())
 
     def _sum_on_device(self, job: Job, device: Any, arrays: list[Array]) -> None:
         from symgraph.backends.cuda.array import DeviceArray

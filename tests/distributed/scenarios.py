@@ -192,6 +192,11 @@ def error_that_nobody_notices():
     time.sleep(1000)
 
 
+def stalled():
+    symgraph.config.mpi.timeout = 0.5
+    return on_rank_1(lambda: time.sleep(1000))
+
+
 def other_shape():
     x = T.dvector("x")
     symgraph.function([x], all_reduce(x))(np.ones(2 + rank()))

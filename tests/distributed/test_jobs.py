@@ -102,6 +102,7 @@ def test_ranks_share_the_host_and_go_on_only_after_an_error_that_all_had(play):
         ("error_in_script", ["rank 1 failed with FileNotFoundError", "no-such-shard", "stops rank 0"]),
         ("error_that_nobody_notices", ["ValueError: the shard is empty", "rank 1 failed"]),
         ("early_exit", ["rank 1 has ended"]),
+        ("stalled", ["waited 0.5 seconds at all_reduce", "mpi.timeout"]),
         ("killed", ["signal 9"]),
         (
             "other_shape",
@@ -117,12 +118,20 @@ def test_a_mishap_ends_the_job_with_a_message(play, scenario, phrases):
     assert all(phrase in job.output for phrase in phrases), job.output
 
 
+def test_a_rank_that_fails_before_it_joins_does_not_hang_the_others(launch):
+    job = launch(
+        2, "-c", "import os; assert os.environ['PMI_RANK'] == '0'; import symgraph.distributed", flags="mpi.timeout=1"
+    )
+    assert job.status != 0 and "wait_for_all_ranks_to_start" in job.output, job.output
+
+
 @pytest.mark.simulator
-def test_device_data_goes_through_the_host_unless_mpi_is_cuda_aware(play):
+def test_device_data_goes_through_the_host_unless_mpi_is_cuda_aware(play, monkeypatch):
+    monkeypatch.setenv("SIM_DEVICES", "2")
     job = play(2, "device_buffers", flags="device=cuda")
     assert job.status == 0, job.output
-    for found in job.results["device_buffers"]:
-        assert found == {"results": [[7, 5], [7, 5]], "kinds": ["ndarray", "DeviceArray"], "device": "cuda0"}
+    for rank, found in enumerate(job.results["device_buffers"]):
+        assert found == {"results": [[7, 5], [7, 5]], "kinds": ["ndarray", "DeviceArray"], "device": f"cuda{rank}"}
 
 
 def test_the_example_learns(launch):
