@@ -6,12 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from symgraph.control.bodies import has_effects, is_dear_function, ragged, varying
-from symgraph.graph import Apply, Graph, Primitive, Variable, toposort
+from symgraph.control.transient import Marker
+from symgraph.graph import Apply, Graph, Nested, Variable, toposort
 from symgraph.ops.constants import constant
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.gathering import Put
 from symgraph.ops.products import MatMul
+from symgraph.ops.reduction import ArgReduce, Cumulative, Reduce
 from symgraph.ops.scalar.arithmetic import add, sub
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import DimShuffle, Rebroadcast, Reshape, ShapeReader, length_of
+from symgraph.ops.slicing import SetSlice
+from symgraph.ops.views import DimShuffle, Iota, Rebroadcast, Reshape, ShapeReader, length_of
+
+# Besides ops that only move data. A nested loop has to run again in any case, for its own gradient.
+_REDONE = (Elemwise, Reduce, ArgReduce, Cumulative, SetSlice, Put, ShapeReader, Iota, Marker, Nested)
 
 
 def worth_saving(op: Scan, backward_outputs: Sequence[Variable]) -> list[Variable]:
@@ -36,9 +44,8 @@ def worth_saving(op: Scan, backward_outputs: Sequence[Variable]) -> list[Variabl
 
 
 def _is_dear(node: Apply) -> bool:
-    if not isinstance(node.op, Primitive) or has_effects(node):
-        return True
-    return is_dear_function(node) or type(node.op).expand is not Primitive.expand
+    is_cheap = isinstance(node.op, _REDONE) or getattr(node.op, "moves_data", False)
+    return not is_cheap or is_dear_function(node) or has_effects(node)
 
 
 def run_saving(node: Apply, op: Scan, saved: Sequence[Variable]) -> tuple[Variable, Sequence[Variable]]:

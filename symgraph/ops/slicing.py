@@ -51,6 +51,12 @@ def resolve_slice(part: slice, n: Length) -> Span:
 class _Region(Primitive):
     entries: tuple[Entry, ...]
 
+    @property
+    def indexes_rows(self) -> bool:
+        """Whether the region is `x[i, j, ...]`: integers on the leading axes, and all of the others."""
+        count = self.entries.count(INDEX)
+        return count > 0 and all(entry == WHOLE for entry in self.entries[count:])
+
     def key_from(self, numbers: Sequence[Any]) -> tuple[Any, ...]:
         """The Python index that the entries stand for, given the node's trailing inputs or their values."""
         remaining = iter(numbers)

@@ -251,3 +251,26 @@ def test_a_compiled_training_step(backend):
     outputs = [cost, *T.grad(cost, inputs)]
     for got, expected in zip(symgraph.function(inputs, outputs)(*LSTM), run(inputs, outputs, *LSTM), strict=True):
         np.testing.assert_allclose(got, expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize("shape", [(4,), (4, 2)])
+def test_an_embedding_that_steps_look_up_is_updated_row_by_row(shape):
+    words = np.arange(8)[: np.prod(shape)].reshape(shape) % 3
+
+    def model(table, u):
+        def step(word, following, h):
+            return T.tanh(T.dot(table[word] + h, u)) * table[following]
+
+        return scan(step, dict(input=words, taps=[0, 1]), T.zeros((*shape[1:], 2), "float64"))[0]
+
+    check_derivatives(model, normal(5, 2), normal(2, 2))
+    table, u = T.dmatrices("table", "u")
+    updated = prepared([table, u], [table - 0.1 * G.grad(model(table, u).sum(), table)]).final.outputs[0]
+    assert [str(updated.owner.op), str(updated.owner.inputs[0].owner.op)] == ["inc_take", "inc_take"]
+    assert updated.owner.inputs[0].owner.inputs[0] is table
+
+
+def test_the_backward_loop_does_not_sort_again():
+    x = T.dmatrix("x")
+    cost = scan(lambda row, best: T.sin((row + best)[T.argsort(row + best)]), x, x[0])[0].sum()
+    assert sum(str(node.op).startswith("argsort") for node in all_nodes(prepared([x], [G.grad(cost, x)]).final)) == 1

@@ -13,7 +13,7 @@ from symgraph.ops.gathering import Take
 from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.products import MatMul, matmul, transposed
 from symgraph.ops.reduction import ArgReduce, Cumulative, Reduce
-from symgraph.ops.slicing import INDEX, WHOLE, Slice
+from symgraph.ops.slicing import WHOLE, Slice
 from symgraph.ops.views import (
     Alloc,
     DimShuffle,
@@ -81,7 +81,7 @@ def _batched(node: Apply, operands: Sequence[Variable], changes: Sequence[bool])
     op, ndim = node.op, node.out.ndim + 1
     steps = length_of(operands[changes.index(True)], 0)
     if isinstance(op, Elemwise):
-        lined_up = [_steps_first(v, ndim) if c else v for v, c in zip(operands, changes, strict=True)]
+        lined_up = [steps_first(v, ndim) if c else v for v, c in zip(operands, changes, strict=True)]
         # The result's dtype may depend on floatX, which may have changed since the node was made.
         made = op.make_node(*lined_up)
         return Apply(op, made.inputs, [made.out.type.clone(dtype=node.out.dtype)()]).out
@@ -104,7 +104,7 @@ def _batched(node: Apply, operands: Sequence[Variable], changes: Sequence[bool])
     if isinstance(op, Slice):
         return Slice((WHOLE, *op.entries))(x, *others)
     if isinstance(op, Alloc):
-        return alloc(_steps_first(x, ndim), [steps, *others])
+        return alloc(steps_first(x, ndim), [steps, *others])
     # With no steps, a length of -1 could not be worked out.
     if isinstance(op, Reshape) and all(map(is_non_negative, others)):
         return reshape(x, [steps, *others])
@@ -115,17 +115,16 @@ def _gathered(node: Apply, operands: Sequence[Variable], changes: Sequence[bool]
     """Indexing of the leading axes, where an index or the tensor changes from step to step, as one gather."""
     op, (x, *indices) = node.op, operands
     if isinstance(op, Slice):
-        leading, trailing = op.entries[: len(indices)], op.entries[len(indices) :]
-        if not any(changes[1:]) or set(leading) != {INDEX} or not set(trailing) <= {WHOLE}:
+        if not any(changes[1:]) or not op.indexes_rows:
             return None
     elif not isinstance(op, Take):
         return None
     ndim = node.inputs[1].ndim + 1
     if changes[0]:
-        indices.insert(0, _steps_first(iota(length_of(x, 0)), ndim))
+        indices.insert(0, steps_first(iota(length_of(x, 0)), ndim))
     return Take()(x, *(pad_left(index, ndim) for index in indices))
 
 
-def _steps_first(stack: Variable, ndim: int) -> Variable:
+def steps_first(stack: Variable, ndim: int) -> Variable:
     """A stack of scalars with axes added to broadcast against a stack of rank `ndim`. Others have that rank."""
     return dimshuffle(stack, [*range(stack.ndim), *["x"] * (ndim - stack.ndim)])

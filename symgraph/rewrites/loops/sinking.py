@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from symgraph.control.bodies import ragged
 from symgraph.gradient.summation import is_zeros
 from symgraph.graph import Apply, Constant, Variable, inheriting, substitute, toposort
+from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import MatMul, matmul, transposed
 from symgraph.ops.reduction import Reduce, reduce
@@ -15,9 +17,10 @@ from symgraph.ops.scalar.arithmetic import add, neg
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.transcendental import exp, sigmoid
 from symgraph.ops.scan import Scan
+from symgraph.ops.slicing import SetSlice
 from symgraph.ops.views import DimShuffle, Rebroadcast, with_pattern
 from symgraph.rewrites.engine import Context, rule
-from symgraph.rewrites.loops.batching import batched, is_shared_product, merge_steps, repeated
+from symgraph.rewrites.loops.batching import batched, is_shared_product, merge_steps, repeated, steps_first
 from symgraph.rewrites.loops.editing import Built, Loop, State
 from symgraph.rewrites.loops.hoisting import TAGS, fixed_values, is_open_to_stabilizing
 from symgraph.rewrites.simplify.matching import lengths
@@ -80,6 +83,7 @@ class _Stacks:
 def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
     """A weight's gradient, summed step by step, is one product over the stacked rows. A bias's is one sum.
 
+    An embedding's is one increment of the rows that were read, which an update can make in place.
     Only derivatives are regrouped: a sum that the user wrote keeps its order.
     """
     loop = Loop(node)
@@ -87,11 +91,11 @@ def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
         return None
     body, uneven = loop.op.body, ragged(loop.op)
     uses = Counter([*body.outputs, *(variable for inner in body.nodes for variable in inner.inputs)])
-    totals = {state: terms for state in loop.states if (terms := _terms_added(loop, state, uses))}
+    totals = {state: total for state in loop.states if (total := _total(loop, state, uses, uneven))}
     stacks = _Stacks(loop, context, is_checked=True)
 
     sunk: set[Variable] = set()
-    bases = {term: _behind(term, _is_linear) for terms in totals.values() for term in terms}
+    bases = {term: _behind(term, _is_linear) for total in totals.values() for term in total.terms}
     for term, base in bases.items():
         if _is_product(base) and base not in stacks.fixed and uses[base] == 1:
             assert base.owner is not None
@@ -100,37 +104,62 @@ def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
                 for operand in base.owner.inputs:
                     stacks.keep(operand)
     sunk.update(term for term, base in bases.items() if stacks.is_kept(base))
-    if not sunk:
+    if not sunk and not any(total.lookups for total in totals.values()):
         return None
 
     initials = {state: loop.states[state].initial for state in totals}
-    for state, terms in totals.items():
+    for state, (terms, lookups) in totals.items():
+        for operand in (operand for lookup in lookups for operand in lookup.inputs[1:]):
+            stacks.keep(operand)
         if sunk.issuperset(terms):
             del loop.states[state]
-        elif not sunk.isdisjoint(terms):
+        elif lookups or not sunk.isdisjoint(terms):
             loop.states[state] = State(initials[state], add(state, *(term for term in terms if term not in sunk)))
     built = stacks.build()
-    for state, terms in totals.items():
+    for state, (terms, lookups) in totals.items():
         sums = [_summed(term, bases[term], stacks) for term in terms if term in sunk]
         rest = built.finals.get(state, initials[state])
-        built.finals[state] = add(*sums) if is_zeros(rest) else add(rest, *sums)
+        built.finals[state] = add(*sums) if sums and is_zeros(rest) else add(rest, *sums)
+        for lookup in lookups:
+            built.finals[state] = _scattered(built.finals[state], lookup, stacks)
     return loop.replacement(built)
 
 
-def _terms_added(loop: Loop, state: Variable, uses: Counter[Variable]) -> list[Variable]:
-    """What a step adds to a state that is a running total and that nothing reads. Otherwise, no terms."""
+class _Total(NamedTuple):
+    terms: list[Variable]
+    lookups: list[Apply]  # each adds to some rows
+
+
+def _total(loop: Loop, state: Variable, uses: Counter[Variable], uneven: set[Variable]) -> _Total | None:
+    """What a step adds to a state, if that is a running total and nothing reads it."""
     new = loop.states[state].new
     if uses[state] != 1 or uses[new] != 1:
-        return []
-    terms, unsplit = [], [new]
+        return None
+    terms, lookups, unsplit = [], [], [new]
     while unsplit:
         term = unsplit.pop()
-        if term.owner is not None and term.owner.op == add and uses[term] == 1:
-            if all(operand.type == state.type for operand in term.owner.inputs):
-                unsplit += term.owner.inputs
-                continue
-        terms.append(term)
-    return [term for term in reversed(terms) if term is not state] if state in terms else []
+        node = term.owner if uses[term] == 1 else None
+        if node is not None and node.op == add and all(operand.type == state.type for operand in node.inputs):
+            unsplit += node.inputs
+        elif node is not None and _adds_to_rows(node) and uneven.isdisjoint(node.inputs):
+            lookups.append(node)
+            unsplit.append(node.inputs[0])
+        elif not is_zeros(term):
+            terms.append(term)
+    return _Total([term for term in reversed(terms) if term is not state], lookups) if state in terms else None
+
+
+def _adds_to_rows(node: Apply) -> bool:
+    op = node.op
+    if isinstance(op, SetSlice):
+        return op.mode == "inc" and op.indexes_rows
+    return isinstance(op, Put) and op.mode == "inc"
+
+
+def _scattered(total: Variable, lookup: Apply, stacks: _Stacks) -> Variable:
+    value, *indices = map(stacks.of, lookup.inputs[1:])
+    with inheriting(lookup.origin):
+        return Put("inc")(total, steps_first(value, indices[0].ndim + total.ndim - len(indices)), *indices)
 
 
 def _is_product(variable: Variable) -> bool:
