@@ -10,6 +10,7 @@ import numpy as np
 from symgraph.graph.errors import MissingInputError, blame, describe
 from symgraph.graph.op import Apply, Primitive
 from symgraph.graph.traversal import Graph
+from symgraph.graph.types import MAX_ELEMENTS
 from symgraph.graph.variable import Constant, Variable
 
 NodeEvaluator = Callable[[Apply, Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -25,7 +26,11 @@ def evaluate_node(node: Apply, values: Sequence[np.ndarray]) -> list[np.ndarray]
         results = op.evaluate(node, *values)
         if not isinstance(results, list):
             results = [results]
-        return [np.asarray(result, output.dtype) for result, output in zip(results, node.outputs, strict=True)]
+        arrays = [np.asarray(result, output.dtype) for result, output in zip(results, node.outputs, strict=True)]
+        for array in arrays:
+            if array.size > MAX_ELEMENTS:
+                raise MemoryError(f"A tensor of shape {array.shape} is too big: the limit is 2**40 elements.")
+        return arrays
     except Exception as error:
         blame(error, node, [value.shape for value in values])
         raise

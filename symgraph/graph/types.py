@@ -22,6 +22,8 @@ DTYPES = ("bool", *INTEGER_DTYPES, *FLOAT_DTYPES)
 # Only NumPy computes in this one: a function that holds it is not compiled to native code.
 HALF = "float16"
 MAX_RANK = 32
+# Views and fused values take no memory, so without a limit an absurd size would run for days instead of failing.
+MAX_ELEMENTS = 2**40
 
 
 def dtype_name(dtype: Any) -> str:
