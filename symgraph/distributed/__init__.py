@@ -1,6 +1,6 @@
 """Data-parallel training on MPI. Started without a launcher, a script is a job of one rank and needs no MPI.
 
-launch       whether this process is one of several, and its share of the host
+launch       starting and stopping MPI, and a rank's share of its host
 job          the rounds in which ranks check that they are in step, and how a job ends
 collectives  `all_reduce` and `broadcast`
 signatures   what those rounds compare

@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
@@ -80,6 +81,7 @@ def deadline(seconds: float, message: str, mpi: Any) -> Iterator[None]:
 def end_job(message: str, mpi: Any) -> NoReturn:
     print(f"symgraph: {message}", file=sys.stderr)
     _flush()
+    time.sleep(1)  # on an abort, the launcher drops the output that it has not passed on yet
     if mpi.Is_thread_main() or mpi.Query_thread() == mpi.THREAD_MULTIPLE:
         mpi.COMM_WORLD.Abort(1)
     os._exit(1)

@@ -164,7 +164,11 @@ class _Forward:
         self.kept.append(variable)
 
     def _must_be_found(self, node: Apply) -> bool:
-        return isinstance(node.op, Barrier) and self.kept[node.op.number] in self.named
+        if not isinstance(node.op, Barrier):
+            return False
+        kept = self.kept[node.op.number]
+        # The gradient of a collective is one too, so it must stay out of branches that other processes may not take.
+        return kept in self.named or (kept.owner is not None and getattr(kept.owner.op, "is_collective", False))
 
     def gradients(self) -> list[Variable | None]:
         request, graph = self.request, make_lazy(self.graph, pinned=self._must_be_found)

@@ -58,7 +58,8 @@ def order():
     first, second, third = all_reduce(x), all_reduce(10 * x), all_reduce(100 * x)
     chosen = T.switch(T.constant(rank() == 0), second, first) + T.switch(T.constant(rank() == 0), first * 0, second)
     unread = T.switch(T.constant(rank() == 0), x, all_reduce(-x))
-    f = symgraph.function([x, flag], [chosen, unread, symgraph.ifelse(flag, third, x)])
+    lazy = symgraph.ifelse(flag, third, x)
+    f = symgraph.function([x, flag], [chosen, unread, lazy, T.grad(lazy.sum(), x)])
     return [result.item() for result in f([1.0], rank())]
 
 

@@ -42,7 +42,7 @@ def test_reductions_match_numpy(results, op):
 
 def test_rewrites_and_branches_keep_every_collective_in_order(results):
     n = len(results["order"])
-    assert results["order"] == [[10 * n, 1, 1], *[[11 * n, -n, 100 * n]] * (n - 1)]
+    assert results["order"] == [[10 * n, 1, 1, 100 * (n - 1) + 1], *[[11 * n, -n, 100 * n, 100 * (n - 1)]] * (n - 1)]
 
 
 def test_all_reduce_in_a_loop(results):
@@ -136,6 +136,6 @@ def test_device_data_goes_through_the_host_unless_mpi_is_cuda_aware(play, monkey
 
 def test_the_example_learns(launch):
     pytest.importorskip("sklearn")
-    job = launch(2, HERE.parents[1] / "examples" / "digits_mpi.py", "--epochs=5", "--width=32", flags="cc=")
+    job = launch(2, HERE.parents[1] / "examples" / "digits_mpi.py", "--epochs=4", "--width=32", flags="cc=")
     assert job.status == 0, job.output
     assert float(job.output.split("accuracy: ")[1].split("%")[0]) > 80
