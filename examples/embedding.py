@@ -11,7 +11,7 @@ import numpy as np
 import symgraph
 import symgraph.tensor as T
 
-DISEASES, CODES_EACH, WIDTH, BATCH = 8, 6, 16, 32
+DISEASES, CODES_EACH, WIDTH, BATCH = 8, 6, 32, 32
 CODES = DISEASES * CODES_EACH
 
 

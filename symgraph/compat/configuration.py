@@ -21,6 +21,21 @@ _obsolete_values = dict(OBSOLETE_FLAGS)
 _noticed: set[str] = set()
 
 
+class _ModeName(str):
+    """Equal to each spelling of the mode, since programs compare it with "FAST_COMPILE" and the like."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return isinstance(other, str) and FLAGS["mode"].kind.convert(other) == str(self)
+        except ValueError:
+            return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 class TheanoConfig:
     """symgraph's flags under Theano's names, and Theano's other flags, which hold a value and do nothing."""
 
@@ -37,7 +52,7 @@ class TheanoConfig:
             return flags.config.cc if name == "cxx" else flags.config.base_compiledir
         if name in _obsolete_values and not find_flag(name):
             return _obsolete_values[name]
-        return flags.config.get(name)
+        return _ModeName(flags.config.mode) if name == "mode" else flags.config.get(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         name = self._prefix + name
@@ -65,6 +80,22 @@ class TheanoConfig:
 
 config = TheanoConfig()
 change_flags = config.change_flags
+
+
+class _FlagHandle:
+    """An entry of Theano's list of flags, through which PyMC3 reads and sets them."""
+
+    def __init__(self, fullname: str) -> None:
+        self.fullname = fullname
+
+    def __get__(self, *unused: Any) -> Any:
+        return getattr(config, self.fullname)
+
+    def __set__(self, unused: Any, value: Any) -> None:
+        setattr(config, self.fullname, value)
+
+
+_config_var_list = [_FlagHandle(name) for name in {**FLAGS, **OBSOLETE_FLAGS}]
 
 
 def read_environment(environ: Mapping[str, str] = os.environ) -> None:

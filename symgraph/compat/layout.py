@@ -12,9 +12,10 @@ _TENSOR = (
     ": shared _shared=shared",
     "compat.configuration: config",
     "compat.legacy.scalar: Elemwise",
+    "compat.legacy.members: div_proxy",
     "compat.legacy.general: _tensor_py_operators",
 )
-_NNET = ("tensor.nnet",)
+_NNET = "tensor.nnet: softmax_op=softmax softmax_graph=softmax logsoftmax_op=logsoftmax"
 _SCAN = ("control: scan map reduce foldl foldr until", "gradient: clone")
 _MODES = (
     "compile: Mode get_mode get_default_mode DebugMode=CompareMode",
@@ -23,16 +24,26 @@ _MODES = (
 _IN_OUT = ("compile: In Out SymbolicInput=In SymbolicOutput=Out", "compat.legacy.general: Param")
 _FUNCTION = (*_IN_OUT, "compile: function Function UnusedInputError pfunc=function")
 _SHARED = ("compile: shared SharedVariable",)
-_OPS = ("ops.foreign: as_op FromFunctionOp", "compat.legacy.general: view_op deep_copy_op")
+_OPS = (
+    "ops.foreign: as_op FromFunctionOp",
+    "compat.legacy.optimizing: ViewOp",
+    "compat.legacy.general: view_op deep_copy_op",
+)
 _CONFIG = ("compat.configuration: config change_flags", "compat.legacy.general: local_bitwidth")
+_OPTIMIZERS = "compat.legacy.optimizing: local_optimizer OpRemove"
+_REGISTER = (
+    "compat.legacy.optimizing: register_canonicalize=register register_specialize=register register_stabilize=register"
+)
+_LINKERS = "compat.legacy.optimizing: CLinker=native_linker OpWiseCLinker=native_linker PerformLinker=python_linker"
 _GPU = ("compat.legacy.gpu",)
-_DNN = ("compat.legacy.dnn", "compat.legacy.gpu: gpu_contiguous gpu_alloc_empty")
+_DNN = (*_GPU, "compat.legacy.dnn")
+_SPARSE = "compat.legacy.general: SparseType SparseVariable=SparseType SparseConstant=SparseType"
 _LINEAR_ALGEBRA = ("tensor.nlinalg", "tensor.slinalg")
 
 _SAME_PATH = """
-    extra_ops fft nlinalg opt raw_random shared_randomstreams sharedvar slinalg subtensor xlogx
-    nnet.abstract_conv nnet.bn nnet.conv nnet.conv3d2d nnet.neighbours nnet.nnet
-    signal signal.conv signal.downsample signal.pool
+    extra_ops fft nlinalg raw_random shared_randomstreams slinalg subtensor xlogx
+    nnet.abstract_conv nnet.bn nnet.conv nnet.conv3d2d nnet.neighbours
+    signal signal.conv signal.pool
 """
 
 _BELOW_THEANO: dict[str, tuple[str, ...]] = {
@@ -41,7 +52,11 @@ _BELOW_THEANO: dict[str, tuple[str, ...]] = {
     "tensor.basic": _TENSOR,
     "tensor.blas": ("tensor: batched_dot",),
     "tensor.elemwise": ("tensor: DimShuffle", "compat.legacy.scalar: Elemwise"),
-    "tensor.nnet": _NNET,
+    "tensor.nnet": ("tensor.nnet", _NNET),
+    "tensor.nnet.nnet": ("tensor.nnet.nnet", _NNET),
+    "tensor.opt": ("tensor.opt", "compat.legacy.general: make_vector", _REGISTER),
+    "tensor.sharedvar": ("tensor.sharedvar", ": tensor_constructor=shared scalar_constructor=shared"),
+    "tensor.signal.downsample": ("tensor.signal.downsample", "compat.legacy.general: DownsampleFactorMax"),
     "tensor.nnet.sigm": ("tensor.nnet: sigmoid hard_sigmoid ultra_fast_sigmoid softplus",),
     "tensor.sort": ("tensor.sorting",),
     "tensor.type": ("compat.legacy.stored: TensorType",),
@@ -61,8 +76,11 @@ _BELOW_THEANO: dict[str, tuple[str, ...]] = {
     "compat": ("compat.legacy.general: OrderedDict izip imap",),
     "compat.python2x": ("compat.legacy.general: OrderedDict",),
     "configdefaults": _CONFIG,
-    "configparser": _CONFIG,
-    "gof": (_GRAPH, "compat.legacy.gof", "compat.legacy.stored: Container"),
+    "configparser": (*_CONFIG, "compat.configuration: _config_var_list"),
+    "gof": (_GRAPH, "compat.legacy.gof", "compat.legacy.stored: Container", _OPTIMIZERS, _LINKERS),
+    "gof.compilelock": ("compat.legacy.optimizing: set_lock_status",),
+    "gof.opt": (_OPTIMIZERS,),
+    "gof.vm": ("compat.legacy.optimizing: VM_Linker=native_linker",),
     "gof.fg": ("graph: MissingInputError",),
     "gof.graph": (_GRAPH, "compat.legacy.gof"),
     "gof.link": ("compat.legacy.stored: Container",),
@@ -79,6 +97,7 @@ _BELOW_THEANO: dict[str, tuple[str, ...]] = {
     "sandbox": (),
     "sandbox.cuda": (*_GPU, "compat.legacy.stored: CudaNdarrayType"),
     "sandbox.cuda.basic_ops": _GPU,
+    "sandbox.cuda.blas": ("compat.legacy.dnn: GpuCorrMM",),
     "sandbox.cuda.dnn": _DNN,
     "sandbox.cuda.rng_curand": ("tensor.shared_randomstreams: CURAND_RandomStreams=RandomStreams",),
     "sandbox.cuda.type": ("compat.legacy.stored: CudaNdarrayType",),
@@ -91,13 +110,16 @@ _BELOW_THEANO: dict[str, tuple[str, ...]] = {
     "sandbox.neighbours": ("tensor.nnet.neighbours",),
     "sandbox.rng_mrg": ("tensor.shared_randomstreams: MRG_RandomStreams",),
     "sandbox.softsign": ("tensor.nnet: softsign",),
-    "scalar": ("compat.legacy.scalar",),
+    "scalar": ("compat.legacy.special", "compat.legacy.scalar"),
+    "scalar.basic_scipy": ("compat.legacy.special",),
     "scalar.basic": ("compat.legacy.scalar",),
     "scan_module": _SCAN,
     "scan_module.scan": _SCAN,
     "scan_module.scan_op": ("ops.scan: Scan",),
     "scan_module.scan_utils": ("control: until equal_computations", "gradient: clone"),
     "scan_module.scan_views": _SCAN,
+    "sparse": (_SPARSE,),
+    "sparse.basic": (_SPARSE,),
     "tests": (),
     "tests.unittest_tools": ("gradient: verify_grad",),
     "updates": ("control: OrderedUpdates",),
@@ -121,6 +143,10 @@ MODULES: dict[str, tuple[str, ...]] = {
     **{f"theano.{path}": entries for path, entries in _BELOW_THEANO.items()},
 }
 
+# Libraries import these whether or not their user wants sparse tensors, and only test types against them. A script's
+# own import means to use them, so it fails at once.
+ONLY_FOR_PACKAGES = ("theano.sparse", "theano.sparse.basic")
+
 # What to use in place of names that symgraph lacks on purpose.
 MISSING = {
     "sparse sparse_grad": "Use dense tensors: w[indices] and T.inc_subtensor read and update only the rows named.",
@@ -130,13 +156,11 @@ MISSING = {
     "profilemode ProfileMode": "Pass profile=True to theano.function, or set the flag profile.",
     "pkl_utils": "Use pickle, which handles graphs of any depth, or np.savez on the values.",
     "COp OpenMPOp": "symgraph does not run an Op's C code. Subclass theano.Op and write its perform method.",
-    "local_optimizer register_canonicalize register_specialize register_stabilize optdb Optimizer toolbox": (
-        "Theano's optimiser cannot be extended here. Remove the registration, or call theano.clone(replace=...)."
-    ),
+    "optdb Optimizer toolbox": "Theano's optimiser is not here. To change a graph, call theano.clone(replace=...).",
+    "scan_checkpoints": "Use theano.scan.",
     "FunctionGraph": "Walk a graph with theano.gof.graph.io_toposort, or read f.maker.fgraph.",
     "inplace": "Use the plain function in theano.tensor: symgraph reuses memory by itself.",
-    "blas GpuCorrMM corr corr3d CorrMM conv3D Conv3D ConvOp fftconv": "Use theano.tensor.nnet.conv2d or conv3d.",
-    "DownsampleFactorMax": "Use theano.tensor.signal.pool.pool_2d.",
+    "corr corr3d CorrMM conv3D Conv3D ConvOp fftconv": "Use theano.tensor.nnet.conv2d or conv3d.",
     "complex cscalar cvector cmatrix zscalar zvector zmatrix angle": "Keep real and imaginary parts in two tensors.",
     "ctc": "Write the CTC recursion with theano.scan and T.logsumexp.",
 }

@@ -12,7 +12,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from symgraph.compat.layout import MISSING, MODULES
+from symgraph.compat.layout import MISSING, MODULES, ONLY_FOR_PACKAGES
+
+_IMPORT_MACHINERY = ("symgraph.compat.", "importlib", "_frozen_importlib")
 
 
 def install() -> None:
@@ -28,7 +30,7 @@ class _Finder(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name.partition(".")[0] != "theano":
             return None
-        if name not in MODULES:
+        if not _is_importable(name):
             # With a `name` on this error, `from theano import x` would put its own message in the place of ours.
             raise ModuleNotFoundError(_explain_missing(name))
         return ModuleSpec(name, self, origin=__file__, is_package=True)
@@ -42,7 +44,19 @@ class _Finder(MetaPathFinder, Loader):
         if module.__name__ == "theano":
             from symgraph.compat.configuration import read_environment
 
+            importlib.import_module("symgraph.compat.legacy.members")
             read_environment()
+
+
+def _is_importable(path: str) -> bool:
+    return path in MODULES and (path not in ONLY_FOR_PACKAGES or _importer_is_in_a_package())
+
+
+def _importer_is_in_a_package() -> bool:
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_IMPORT_MACHINERY):
+        frame = frame.f_back
+    return bool(frame.f_globals.get("__package__"))
 
 
 class _View(ModuleType):
@@ -50,8 +64,10 @@ class _View(ModuleType):
         path = f"{self.__name__}.{name}"
         if name == "__all__":
             return [known for known in _names(self.__name__) if not known.startswith("_")]
+        if name in ("theano", "numpy", "np"):  # Theano's modules imported these, and programs reached them there
+            return importlib.import_module("numpy" if name == "np" else name)
         value = _exported(self.__name__, name)
-        if path in MODULES and (value is _ABSENT or isinstance(value, ModuleType)):
+        if _is_importable(path) and (value is _ABSENT or isinstance(value, ModuleType)):
             return importlib.import_module(path)
         if value is _ABSENT:
             raise AttributeError(path if name.startswith("__") else _explain_missing(path), name=name)
@@ -95,7 +111,7 @@ def _exported(module: str, name: str) -> Any:
 
 def _names(module: str) -> list[str]:
     children = [path.rpartition(".")[2] for path in MODULES if path.rpartition(".")[0] == module]
-    return sorted({*_exports(module), *children})
+    return sorted({*_exports(module), *(child for child in children if f"{module}.{child}" not in ONLY_FOR_PACKAGES)})
 
 
 def _explain_missing(path: str) -> str:
@@ -105,7 +121,7 @@ def _explain_missing(path: str) -> str:
 
 def _advice(module: str, name: str) -> str:
     for names, advice in MISSING.items():
-        if name in names.split():
+        if {name, *module.split(".")} & set(names.split()):
             return advice
     if name.startswith(("Gpu", "gpu_", "Cuda")):
         return "Use the plain tensor functions: with device=cuda, they all run on the GPU."

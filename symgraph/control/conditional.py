@@ -10,6 +10,7 @@ import numpy as np
 
 from symgraph.control.bodies import closed, free_variables, rebuild, with_outputs_from
 from symgraph.graph import Apply, Graph, Primitive, Variable, describe, inheriting
+from symgraph.graph.precision import explain_widening
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import as_variable
 from symgraph.ops.views import with_pattern
@@ -63,7 +64,7 @@ def _of_one_type(first: Any, second: Any) -> tuple[Variable, Variable]:
     if (a.dtype, a.ndim) != (b.dtype, b.ndim):
         raise TypeError(
             f"The branches of ifelse must have one dtype and rank, but {describe(a)} is a {a.type} and "
-            f"{describe(b)} is a {b.type}. Cast one of them."
+            f"{describe(b)} is a {b.type}. Cast one of them.{explain_widening(a, b)}"
         )
     pattern = [x and y for x, y in zip(a.broadcastable, b.broadcastable, strict=True)]
     return with_pattern(a, pattern), with_pattern(b, pattern)

@@ -14,9 +14,12 @@ from symgraph.control.transient import Deferred
 from symgraph.control.updates import OrderedUpdates, until
 from symgraph.flags import config
 from symgraph.graph import (
+    Graph,
     MissingInputError,
+    Op,
     SharedVariable,
     Variable,
+    all_nodes,
     current_origin,
     describe,
     leaves,
@@ -24,6 +27,7 @@ from symgraph.graph import (
     toposort,
 )
 from symgraph.graph.op import test_value
+from symgraph.graph.precision import explain_widening
 from symgraph.graph.types import INTEGER_DTYPES
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.scalar.casts import cast
@@ -69,7 +73,7 @@ def scan(
     fixed = [as_variable(value) for value in _listed(non_sequences)]
 
     earlier = [state for feedback in feedbacks if feedback for state in feedback.tapped()]
-    outputs, updates, condition = _sort_returned(fn(*rows, *earlier, *fixed))
+    outputs, updates, condition = _sort_returned(_call_step(fn, rows, earlier, fixed))
     if feedbacks and len(feedbacks) != len(outputs):
         raise _error(
             ValueError,
@@ -109,6 +113,19 @@ def scan(
 
 def _error(kind: type[Exception], message: str) -> Exception:
     return kind(message + locate(current_origin()))
+
+
+def _call_step(fn: Callable[..., Any], rows: list[Variable], earlier: list[Variable], fixed: list[Variable]) -> Any:
+    try:
+        return fn(*rows, *earlier, *fixed)
+    except TypeError as error:
+        if error.__traceback__ is None or error.__traceback__.tb_next is not None:  # it comes from inside the step
+            raise
+        raise _error(
+            TypeError,
+            f"{error}. The step is called with {len(rows)} rows of sequences, then {len(earlier)} earlier outputs "
+            f"(none for a None in outputs_info), then {len(fixed)} non-sequences.",
+        ) from None
 
 
 def _listed(given: Any) -> list[Any]:
@@ -192,7 +209,7 @@ class _Feedback:
             raise _error(
                 ValueError,
                 f"Output {position} of the step, {describe(result)}, is a {result.type}, but it is fed back as "
-                f"{describe(self.initials[-1])}, a {state.type}. {advice}",
+                f"{describe(self.initials[-1])}, a {state.type}. {advice}" + explain_widening(result, state),
             )
         return with_pattern(result, state.broadcastable)
 
@@ -261,7 +278,9 @@ def _fitted_update(variable: Any, value: Any) -> Variable:
     new = value if isinstance(value, Variable) else constant(variable.type.filter(value))
     if (new.dtype, new.ndim) != (variable.dtype, variable.ndim):
         raise _error(
-            TypeError, f"{describe(variable)} is a {variable.type}, but its update, {describe(new)}, is a {new.type}."
+            TypeError,
+            f"{describe(variable)} is a {variable.type}, but its update, {describe(new)}, is a {new.type}."
+            + explain_widening(new, variable),
         )
     return with_pattern(new, variable.broadcastable)
 
@@ -303,9 +322,18 @@ def _apply(
             inside.update(output for inner in spanned for output in inner.outputs)
             held += spanned
     invariants = free_variables(held, results, inside)
+    op: Op = loop
     if len(held) == own:
-        return loop.around(closed([*changing, *invariants], results))(*feeds, *invariants, return_list=True)
-    new = {variable: StepInput(variable.type).make_node().out for variable in changing}
-    for node in toposort(results, stop=set(invariants)):
-        rebuild(node, new)
-    return loop.make_node(*feeds, *(new.get(variable, variable) for variable in (*changing, *results))).outputs
+        op, inputs = loop.around(closed([*changing, *invariants], results)), invariants
+    else:
+        new = {variable: StepInput(variable.type).make_node().out for variable in changing}
+        for node in toposort(results, stop=set(invariants)):
+            rebuild(node, new)
+        inputs = [new.get(variable, variable) for variable in (*changing, *results)]
+    if config.compute_test_value != "off":
+        for node in all_nodes(Graph([], results)):
+            if hasattr(node.op, "compute_test_values"):
+                outputs = op.make_node(*feeds, *inputs).outputs
+                node.op.compute_test_values(outputs)
+                return outputs
+    return op(*feeds, *inputs, return_list=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from symgraph.control.transient import Alias
 from symgraph.gradient.deferred import Gradient, request_of
 from symgraph.gradient.markers import Override
 from symgraph.graph import Apply, Constant, Variable, describe, inheriting, leaves, toposort
+from symgraph.graph.precision import explain_widening
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.views import with_pattern
@@ -49,6 +51,7 @@ def _fitted(new: Any, old: Variable, strict: bool) -> Variable:
     if strict:
         raise TypeError(
             f"Cannot replace {describe(old)}, a {old.type}, by {describe(new)}, a {new.type}. Give it the same type."
+            + explain_widening(old, new)
         )
     return new
 
@@ -83,6 +86,7 @@ def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Var
             new[node.out] = _rebuilt_gradient(node, inputs, [new[variable] for variable in aliased], overrides)
         elif inputs != node.inputs:
             for old, output in zip(node.outputs, _rebuilt(node, inputs).outputs, strict=True):
+                output.tag = copy.copy(old.tag)  # libraries keep their annotations there, and test values
                 new.setdefault(old, output)
         for old in pending.intersection(node.outputs):
             pending.remove(old)

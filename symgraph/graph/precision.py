@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from symgraph.flags import config
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.variable import Constant, Variable
@@ -10,8 +11,8 @@ _MOST_SOURCES = 3
 
 
 def explain_widening(a: Variable, b: Variable) -> str:
-    """Lines to append to a message that says that the types differ, if one is float32 and the other float64."""
-    if {a.dtype, b.dtype} != {"float32", "float64"}:
+    """Lines to append to a message that says that the types differ, if float64 came into a float32 program."""
+    if {a.dtype, b.dtype} != {"float32", "float64"} or config.floatX == "float64":
         return ""
     return explain_float64(a if a.dtype == "float64" else b)
 

@@ -95,6 +95,7 @@ def test_flags_are_read_from_home_when_theano_is_imported(command, write):
 
 def test_theano_config(theano):
     theano.config.floatX = "float32"
+    assert theano.config.mode == "FAST_RUN" and theano.config.mode != "FAST_COMPILE"
     theano.config.NanGuardMode.inf_is_error = False
     assert config.floatX == "float32" and not config.nanguard.inf_is_error
     assert theano.config.dnn.conv.algo_fwd == "small" and theano.config.cuda.root == "" and theano.config.cuda.pool

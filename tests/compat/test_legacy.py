@@ -100,3 +100,42 @@ def test_float16_runs_on_numpy(mode):
     total, whole, tenth = f()
     assert f.target == "numpy" and total.dtype == "float16"
     assert (total, whole.tolist(), tenth, w.get_value().tolist()) == (9.25, [0, 3], np.float16(0.1), [-0.5, -3])
+
+
+@pytest.mark.parametrize("mode", ["fast_run", "nanguard"])
+def test_a_view_op_with_a_gradient_of_its_own(theano, mode):
+    class Reverse(theano.compile.ViewOp):
+        def __init__(self, scale):
+            self.scale = scale
+
+        def grad(self, inputs, gradients):
+            return [-self.scale * gradients[0]]
+
+    twice = Reverse(2)
+    theano.tensor.opt.register_canonicalize(theano.gof.OpRemove(twice), name="reverse")
+    x = T.vector("x")
+    y = twice(x) + Reverse(3)(x)
+    f = theano.function([x], [y, T.grad(y.sum(), x)], mode=mode)
+    assert np.array(f([1])).tolist() == [[2], [-5]]
+    assert not any(isinstance(node.op, Reverse) for node in f.maker.fgraph.toposort())
+
+
+def test_clone_keeps_tags(theano):
+    x = T.vector("x")
+    y = x + 1
+    y.tag.roles = ["output"]
+    twin = theano.clone(y, {x: 2 * x})
+    assert twin.tag.roles == ["output"] and twin.tag is not y.tag
+
+
+def test_older_spellings(theano):
+    image = np.arange(16.0).reshape(1, 1, 4, 4)
+    pooling = theano.tensor.signal.downsample.DownsampleFactorMax((2, 2), ignore_border=True)
+    assert pooling(image).eval().ravel().tolist() == [5, 7, 13, 15]
+    correlated = theano.sandbox.cuda.blas.GpuCorrMM(pad=(1, 1))(gpu.GpuFromHost()(image), image[..., :3, :3])
+    np.testing.assert_allclose(correlated.eval()[0, 0], correlate2d(image[0, 0], image[0, 0, :3, :3], "same"))
+    log_gamma = theano.tensor.Elemwise(theano.scalar.basic_scipy.GammaLn(scalar.upgrade_to_float, name="g"))
+    assert log_gamma(3.0).eval() == pytest.approx(np.log(2)) and T.constant(7).__div__(2).eval() == 3
+    assert theano.Mode(linker=theano.gof.vm.VM_Linker(allow_gc=False)).linker == "cvm"
+    with pytest.raises(NotImplementedError, match="GpuDnnPool needs"):
+        theano.sandbox.cuda.dnn.GpuDnnPool()

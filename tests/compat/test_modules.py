@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import symgraph
-from symgraph.compat.layout import MODULES
+from symgraph.compat.layout import MODULES, ONLY_FOR_PACKAGES
 
 
 def surface():
@@ -56,7 +56,7 @@ def test_every_name_that_real_programs_use_resolves(theano):
 
 
 def test_every_module_imports_with_all_its_names(theano):
-    for name in MODULES:
+    for name in MODULES.keys() - ONLY_FOR_PACKAGES:
         exec(f"from {name} import *", {})
     assert theano.function is symgraph.function and theano.tensor.nnet.softmax is symgraph.tensor.nnet.softmax
     assert theano.tensor.nnet is importlib.import_module("theano.tensor.nnet")
@@ -76,8 +76,8 @@ def test_a_module_does_not_hide_the_function_of_its_name(theano):
         ("import theano.sparse", ImportError, "dense tensors"),
         ("from theano import sparse", ImportError, "dense tensors"),
         ("from theano.sparse.basic import hstack", ImportError, "dense tensors"),
-        ("from theano.sandbox.cuda.blas import GpuCorrMM", ImportError, "conv2d"),
-        ("from theano.sandbox.cuda import GpuOp", ImportError, "device=cuda"),
+        ("from theano.tensor.nnet.corr import CorrMM", ImportError, "conv2d"),
+        ("from theano.sandbox.cuda import GpuJoin", ImportError, "device=cuda"),
         ("theano.tensor.nnet.sofmax", AttributeError, "Did you mean theano.tensor.nnet.softmax"),
         ("theano.tensor.sigmoid", AttributeError, "Use theano.tensor.nnet.sigmoid"),
         ("theano.tensor.nothing_like_it", AttributeError, "docs/theano.md"),
@@ -86,6 +86,12 @@ def test_a_module_does_not_hide_the_function_of_its_name(theano):
 def test_a_missing_name_says_what_to_use(theano, code, error, advice):
     with pytest.raises(error, match=f"symgraph.* has no theano.*{advice}"):
         exec(code, {"theano": theano})
+
+
+def test_a_library_may_import_sparse_but_not_use_it(command, write):
+    write("library/__init__.py", "import theano.sparse as sparse\nprint(isinstance(1, sparse.SparseType))")
+    done = command("import library\nlibrary.sparse.csr_matrix()")
+    assert done.stdout == "False\n" and "has no theano.sparse.csr_matrix. Use dense tensors" in done.stderr
 
 
 def test_install_refuses_to_mix_with_another_theano(monkeypatch):

@@ -154,11 +154,11 @@ def test_classes(run2):
 def test_local_imports_are_translated_and_nothing_is_written(run2, write, tmp_path):
     write("lib/__init__.py", "from sizes import half\nimport sizes\n")
     write("lib/sizes.py", "import cPickle, string\nhalf = 5 / 2\n")
-    write("elsewhere/far.py", "print 'far'\n")
+    write("elsewhere/commands.py", "print 'far'\n")
     source = """
         import sys
         sys.path.append('elsewhere')
-        import far, lib, statistics
+        import commands, lib, statistics
         print lib.half, lib.sizes.half, statistics.median([1, 2])
     """
     assert run2(source) == "far\n2 2 1.5\n"

@@ -103,6 +103,12 @@ class GpuDnnConvDesc:
         return _convolution(rank, self.border_mode, self.subsample, self.dilation, self.conv_mode, self.num_groups)
 
 
+def GpuCorrMM(border_mode: Any = "valid", subsample: Any = (1, 1), filter_dilation: Any = 1, pad: Any = (0, 0)) -> Any:
+    """A convolution with unflipped filters, to be called with (images, filters)."""
+    border = pad if pad != (0, 0) else border_mode
+    return Convolution(2, border, subsample, filter_dilation, False).forward
+
+
 class _Call:
     """One cuDNN call: `alpha * result + beta * output`, where `output` also gives the result's shape."""
 

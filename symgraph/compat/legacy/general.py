@@ -10,7 +10,8 @@ import numpy as np
 
 from symgraph.compile import In, Mode
 from symgraph.graph import Variable, dtype_name
-from symgraph.tensor import tensor_copy
+from symgraph.tensor import stack, tensor_copy
+from symgraph.tensor.signal.pool import Pool
 
 __all__ = ["OrderedDict"]
 
@@ -36,6 +37,31 @@ def local_bitwidth() -> int:
 def Param(variable: Variable, default: Any = None, name: str | None = None, **options: Any) -> In:
     """The older spelling of `In`."""
     return In(variable, name, default, **options)
+
+
+def make_vector(*scalars: Any) -> Variable:
+    return stack(list(scalars))
+
+
+class DownsampleFactorMax:
+    """The older spelling of `Pool`, which took the window when it was made."""
+
+    out_shape = staticmethod(Pool.out_shape)
+
+    def __init__(
+        self, ds: Any, ignore_border: bool = False, st: Any = None, padding: Any = (0, 0), mode: str = "max"
+    ) -> None:
+        self.ds, self.ignore_border, self.st, self.padding, self.mode = ds, ignore_border, st, padding, mode
+
+    def __call__(self, x: Any) -> Variable:
+        return Pool(self.ignore_border, self.mode)(x, self.ds, self.st, self.padding)
+
+
+class SparseType:
+    """Nothing is an instance of this."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        raise NotImplementedError("symgraph has no sparse tensors. Use dense ones.")
 
 
 class ProfileStats:

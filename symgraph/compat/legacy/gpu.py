@@ -8,7 +8,14 @@ from symgraph.compat.configuration import config
 from symgraph.graph import Variable
 from symgraph.tensor import alloc, as_tensor_variable, zeros
 
+# Programs import these to test types against, or without using them.
+_INTERNALS = "CudaNdarray GpuArrayType GpuDnnPool GpuDnnPoolDesc GpuDnnSoftmax GpuElemwise GpuOp".split()
+
 __all__ = [
+    *_INTERNALS,
+    "GpuContiguous",
+    "GpuFromHost",
+    "HostFromGpu",
     "as_cuda_ndarray_variable",
     "as_gpuarray_variable",
     "cuda_available",
@@ -38,6 +45,28 @@ def gpu_contiguous(x: Any, context_name: Any = None) -> Variable:
 
 as_cuda_ndarray_variable = as_gpuarray_variable = gpu_from_host = host_from_gpu = gpu_contiguous
 gpu_alloc = alloc
+
+
+class HostFromGpu:
+    def __init__(self, context_name: Any = None) -> None:
+        pass
+
+    def __call__(self, x: Any) -> Variable:
+        return as_tensor_variable(x)
+
+
+GpuContiguous = GpuFromHost = HostFromGpu
+
+
+class _Internal:
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        raise NotImplementedError(
+            f"{type(self).__name__} needs Theano's own GPU back end, which symgraph lacks. "
+            "Use the plain tensor functions: with device=cuda, they all run on the GPU."
+        )
+
+
+globals().update({name: type(name, (_Internal,), {}) for name in _INTERNALS})
 
 
 def gpu_alloc_empty(*shape: Any) -> Variable:

@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from symgraph.compat.python2 import files, operations
-from symgraph.compat.python2.library import old_module
+from symgraph.compat.python2.library import REMOVED_MODULES, old_module
 from symgraph.compat.python2.methods import sort_options
 from symgraph.compat.python2.semantics import translate
 
@@ -45,6 +45,8 @@ def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = 
             return builtins.__import__(name, globals, locals, fromlist, 1)
     if name == "__builtin__":
         return _builtins_module()
+    if name in REMOVED_MODULES and PathFinder.find_spec(name) is not None:  # the program has its own `sets.py`
+        return builtins.__import__(name, globals, locals, fromlist, 0)
     return old_module(name) or builtins.__import__(name, globals, locals, fromlist, 0)
 
 
