@@ -142,7 +142,7 @@ def _listing(dtypes: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> str:
 
 
 def broadcast(shared_variables: Any, root: int = 0) -> None:
-    """Give a shared variable, or each of several, its value on rank `root`. Shapes must agree between ranks.
+    """Give shared variables, on every rank, the values that they have on rank `root`. Their shapes must agree.
 
     The states of random variables are left alone, so that `broadcast(f.get_shared())` keeps each rank's own draws.
     """
