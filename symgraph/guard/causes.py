@@ -289,7 +289,11 @@ class Explanation:
         for element in reversed(fault.trail.path):
             if element.node is not None and op_name(element.node) == "mul" and not element.node.origin.gradient:
                 zeros = [operand for operand in operands(element) if operand.value == 0]
-                if zeros and element != fault.trail.birth and ((element == turned and is_exact) or _is_mask(zeros[0])):
+                if (
+                    zeros
+                    and element != fault.trail.birth
+                    and ((element == turned and is_exact) or _is_meant_to_remove(zeros[0], element))
+                ):
                     text = f"Multiplying by {label(zeros[0], self._names)}, which is 0, does not remove it"
                     steps.append(Step(f"{text}{where(element)}." if element != turned else "", "zero mask"))
                     break
@@ -314,11 +318,14 @@ class Explanation:
         return Step(f"The {what} then decided a result: {working} gave {number(site.value)}{where(site)}.")
 
 
-def _is_mask(element: Element) -> bool:
-    """Whether the element's array holds only 0 and 1, and not merely because a computation came out as all 0."""
-    array = element.frame.value(element.variable)
-    is_binary = blocks.find(array, lambda x: (x != 0) & (x != 1)) is None
-    return is_binary and (copies(element)[-1].node is None or blocks.find(array, np.asarray) is not None)
+def _is_meant_to_remove(zero: Element, product: Element) -> bool:
+    """Whether `zero` is part of a mask of 0s and 1s that is 0 at every bad element of the product."""
+    mask, result = (element.frame.value(element.variable) for element in (zero, product))
+    is_computed_zero = copies(zero)[-1].node is not None and blocks.find(mask, np.asarray) is None
+    if is_computed_zero or blocks.find(mask, lambda x: (x != 0) & (x != 1)) is not None:
+        return False
+    pairs = ((mask[blocks.stretched(key, mask.shape)], block) for key, block in blocks.blocks(result))
+    return all(((factors == 0) | np.isfinite(block)).all() for factors, block in pairs)
 
 
 def _abridged(steps: list[Step]) -> list[Step]:

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import textwrap
+import traceback
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TextIO
@@ -248,8 +249,12 @@ class NanGuardError(AssertionError):
         self.report = report
 
     def __str__(self) -> str:
-        # Only the interpreter's own printing of an uncaught error is coloured: it sets sys.last_value just before.
-        is_uncaught = getattr(sys, "last_value", None) is self and sys._getframe().f_back is None
+        # Only the interpreter's own printing of an uncaught error is coloured. It sets sys.last_value just before,
+        # and no code of the user's is then on the stack.
+        is_uncaught = getattr(sys, "last_value", None) is self and all(
+            frame.f_globals.get("__name__") in (__name__, "traceback")
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        )
         return self.report.render(colour=is_uncaught and wants_colour(sys.stderr))
 
     def _render_traceback_(self) -> list[str]:

@@ -197,11 +197,13 @@ class _Inquiry:
             return rounded_constant(self.element) or Step("")
         frame, variable, at = self.element
         text = f"{self.names.of_input(position)} is {number(self.value)}{f' at {key_text(at)}' if at else ''}"
-        # The largest part around the element that is all zeros: everything, or its last axes.
-        for kept in range(len(at) if self.value == 0 else 0):
-            part = Region(frame, variable, (*at[:kept], *whole(at[kept:])))
+        # A large part around the element may be all zeros: everything, its last axes, or a line along one axis.
+        keys = [(*at[:kept], *whole(at[kept:])) for kept in range(len(at))]
+        keys += [(*at[:axis], slice(None), *at[axis + 1 :]) for axis in range(len(at) - 1)]
+        for key in keys if self.value == 0 else ():
+            part = Region(frame, variable, key)
             if part.first(np.asarray) is None and part.count() > 1:
-                text = f"{self.names.of_input(position)} is all zeros{f' in {key_text(part.key)}' if kept else ''}"
+                text = f"{self.names.of_input(position)} is all zeros{f' in {key_text(key)}' * (key != whole(at))}"
                 break
         is_data = position < self.names.first_shared
         cause = (

@@ -170,3 +170,23 @@ def test_a_damaged_bundle_gives_a_clear_error(damage, words, report, tmp_path, c
     assert words in line and "bad.zip" in line
     with pytest.raises((BundleError, FileNotFoundError)):
         replay_bundle(tmp_path / "bad.zip")
+
+
+@pytest.mark.parametrize(("mask", "is_remarked"), [([1, 0, 0], True), ([1, 0, 1], False)])
+def test_a_mask_is_remarked_on_only_if_it_covers_every_bad_element(mask, is_remarked, report_of):
+    x, kept = T.fvector("x"), T.fvector("kept")
+    report = report_of(symgraph.function([x, kept], (x * kept).sum()), [1, np.nan, np.nan], mask)
+    assert ("does not remove it" in str(report)) == is_remarked
+
+
+def test_a_written_infinity_that_wins_a_max_is_explained(report_of):
+    x, kept = T.fmatrix("x"), T.bmatrix("kept")
+    scores = T.switch(kept, x, -np.inf)
+    report = report_of(symgraph.function([x, kept], scores.max(axis=1)), np.ones((2, 2), "float32"), [[1, 0], [0, 0]])
+    assert "kept[1, 0] is 0" in str(report) and "All of scores[1, :] is masked" in str(report)
+
+
+def test_float64_rounding_is_found_without_a_wider_replay(report_of):
+    x = T.dvector("x")
+    report = report_of(symgraph.function([x], T.log((x + np.float64(1e-20)) - x)), [1])
+    assert "too small to change a float64" in report.why[-1] and "Replayed in float64" not in str(report)
