@@ -66,7 +66,7 @@ class _NeedingUpperLayers:
         """The variable's value, given values for its inputs, which may be keyed by name. It is computed on NumPy."""
         from symgraph.compile.evaluating import evaluate
 
-        return evaluate(self, inputs_to_values or {})
+        return evaluate(self, {} if inputs_to_values is None else inputs_to_values)
 
     def _repr_svg_(self: _Any) -> str | None:
         """Jupyter shows a small expression as a picture."""

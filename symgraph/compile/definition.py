@@ -177,7 +177,8 @@ def _read_outputs(outputs: Any) -> tuple[list[Out], str | tuple[Any, ...]]:
     results = [item if isinstance(item, Out) else Out(item) for item in items]
     for position, result in enumerate(results):
         if not isinstance(result.variable, Variable):
-            raise TypeError(f"Output {position} must be a symbolic variable, not {result.variable!r:.80}.")
+            hint = " scan returns a pair: outputs, updates = scan(...)." if isinstance(result.variable, Mapping) else ""
+            raise TypeError(f"Output {position} must be a symbolic variable, not {result.variable!r:.80}.{hint}")
     return results, packing
 
 

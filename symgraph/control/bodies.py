@@ -71,8 +71,13 @@ def varying(op: Scan) -> set[Variable]:
 
 def ragged(op: Scan) -> set[Variable]:
     """The variables of the body whose shape may differ from step to step, such as `x[:t]`. They cannot be stacked."""
+    return _ragged(op, ())
+
+
+def _ragged(op: Scan, invariants: Iterable[Variable]) -> set[Variable]:
+    """`invariants` are those that an outer loop changes."""
     rows, states, _ = op.split_inputs(op.body.inputs)
-    changing = {*rows, *states}
+    changing = {*rows, *states, *invariants}
     found: set[Variable] = set()
     for node in op.body.nodes:
         reads_ragged = not found.isdisjoint(node.inputs)
@@ -81,14 +86,17 @@ def ragged(op: Scan) -> set[Variable]:
                 changing.update(node.outputs)
         elif has_effects(node) or not changing.isdisjoint(node.inputs):
             changing.update(node.outputs)
-            if reads_ragged or not changing.isdisjoint(_deciding_shape(node)):
+            if reads_ragged or not changing.isdisjoint(_deciding_shape(node, changing)):
                 found.update(node.outputs)
     return found
 
 
-def _deciding_shape(node: Apply) -> Sequence[Variable]:
+def _deciding_shape(node: Apply, changing: Container[Variable]) -> Sequence[Variable]:
     """The inputs whose values may decide the outputs' shapes."""
     op = node.op
+    if isinstance(op, Scan) and not op.until:
+        fed = zip(op.body.inputs, node.inputs[1:], strict=True)
+        return node.inputs if _ragged(op, [inner for inner, outer in fed if outer in changing]) else node.inputs[:1]
     if isinstance(op, Primitive) and type(op).output_shapes is not Primitive.output_shapes:
         return [node.inputs[position] for position in op.size_inputs(node)]
     return node.inputs

@@ -55,6 +55,12 @@ class Gradient(Deferred):
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
         raise NotImplementedError("A gradient cannot be computed from values alone. Compile it, or call its eval().")
 
+    def compute_test_values(self, outputs: Sequence[Variable]) -> None:
+        """For `outputs` that hold this node, such as a loop's."""
+        from symgraph.gradient.reverse import compute_test_values
+
+        compute_test_values(outputs)
+
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         request = self.split(node.inputs)
         reached = len(request.ends) + len(request.seeds)

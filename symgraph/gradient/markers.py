@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from symgraph.control.transient import DisconnectedGrad, Marker
-from symgraph.gradient.errors import grad_undefined
+from symgraph.gradient.errors import NullType
 from symgraph.graph import Apply, Variable, describe
 from symgraph.ops.constants import as_variable
 from symgraph.ops.scalar.casts import cast
@@ -28,7 +28,11 @@ class ZeroGrad(Marker):
 @dataclass(frozen=True)
 class UndefinedGrad(Marker):
     def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
-        return [grad_undefined(self, 0, inputs[0])]
+        why = (
+            f"No gradient goes back to {describe(inputs[0])} through undefined_grad or a random draw. To hold the "
+            "result constant, wrap it in disconnected_grad. To differentiate a draw, write it as avg + std * normal()."
+        )
+        return [NullType(why)()]
 
     def __str__(self) -> str:
         return "undefined_grad"

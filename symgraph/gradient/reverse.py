@@ -75,14 +75,15 @@ def grad(
             results[variable] = NullType(str(status))()
         elif isinstance(status, Exception):
             raise status
-        elif status == ZERO or not is_float(status):
-            results[variable] = _zeros(variable)
         else:
+            # Zeros are deferred too, so that a function of them still counts as using the cost's inputs.
+            if status == ZERO or not is_float(status):
+                status = variable.dtype if is_float(variable.dtype) else config.floatX
             dtype = upcast(status, variable.dtype) if is_float(variable.dtype) else status
             with inheriting(origin):
                 results[variable] = deferred[variable] = request._replace(wrt=(variable,)).deferred(dtype)
     if config.compute_test_value != "off":
-        _compute_test_values(list(deferred.values()))
+        compute_test_values(list(deferred.values()))
 
     for variable, result in results.items():
         if add_names and result is not None and cost is not None and cost.name and variable.name:
@@ -161,9 +162,14 @@ def _zeros(variable: Variable) -> Variable:
 
 
 def _report_disconnected(variable: Variable, action: str) -> None:
+    subject, advice = describe(variable), "Leave it out, or pass disconnected_inputs='ignore'."
+    if variable.owner is not None:
+        if variable.name is None and getattr(variable.owner.op, "is_relabelling", False):
+            subject = f"this view of {subject}"
+        advice = "An expression that is typed twice is two variables: pass the one that the cost was built from."
     message = (
-        f"The cost does not depend on {describe(variable)}, other than through a shape, an index or a variable "
-        f"that is held constant. Leave it out, or pass disconnected_inputs='ignore'.{locate(current_origin())}"
+        f"The cost does not depend on {subject}, other than through a shape, an index or a variable that is held "
+        f"constant. {advice}{locate(current_origin())}"
     )
     if action == "raise":
         raise DisconnectedInputError(message)
@@ -171,7 +177,7 @@ def _report_disconnected(variable: Variable, action: str) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def _compute_test_values(outputs: Sequence[Variable]) -> None:
+def compute_test_values(outputs: Sequence[Variable]) -> None:
     expanded = expand_gradients(Graph([], outputs)).outputs
     values = {leaf: value for leaf in leaves(expanded) if (value := test_value(leaf)) is not None}
     if len(values) == len(leaves(expanded)):

@@ -27,7 +27,9 @@ def describe(variable: Variable) -> str:
     if isinstance(source, Constant):
         return f"the constant {source!r}"
     if source.owner is None:
-        return f"an unnamed {source.type}"
+        kind = "shared variable" if hasattr(source, "get_value") else "variable"
+        kind = "the random state" if getattr(source.tag, "is_rng", False) else f"the unnamed {kind}"
+        return f"{kind} made at {source.origin.location}" if source.origin.frames else f"an unnamed {source.type}"
     origin = source.owner.origin
     return f"the result of {origin.call or source.owner.op}" + (f" at {origin.location}" if origin.frames else "")
 
@@ -50,7 +52,8 @@ def blame(error: Exception, node: Apply, shapes: Sequence[Any]) -> None:
     error.symgraph_origin = node.origin  # type: ignore[attr-defined]
     context = locate(node.origin)
     for variable, shape in list(zip(node.inputs, shapes, strict=True))[:6]:
-        if not (isinstance(variable, Constant) and variable.ndim == 0):
+        is_ours = isinstance(variable, Constant) or (variable.owner and variable.owner.origin == node.origin)
+        if variable.ndim or not is_ours:
             context += f"\n  {node.op} was given {describe(variable)}: {variable.dtype} of shape {shape}"
     if len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (error.args[0] + context,)

@@ -108,7 +108,16 @@ class Scan(Nested):
                 break
         if self.reverse:
             rows_by_step.reverse()
-        return [*states, *(stack(list(rows)) for rows in zip(*rows_by_step, strict=True))]
+        by_output = list(zip(*rows_by_step, strict=True))
+        for variable, rows in zip(self.split_outputs(self.body.outputs)[1], by_output, strict=True):
+            if len(shapes := list(dict.fromkeys(row.shape for row in rows))) > 1:
+                problem = ValueError(
+                    f"A scan stacks its outputs, so they need one shape at every step, but {describe(variable)} had "
+                    f"{shapes[0]} and then {shapes[1]}. Pad it to a fixed shape."
+                )
+                blame(problem, node, [value.shape for value in values])
+                raise problem
+        return [*states, *(stack(list(rows)) for rows in by_output)]
 
     def _empty_stacks(self, node: Apply, values: Sequence[Any]) -> list[np.ndarray]:
         """With no steps, the rows' shapes come from a trial step on zeros, where the body allows one."""

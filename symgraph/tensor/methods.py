@@ -112,6 +112,12 @@ class _TensorMethods:
 
     __float__ = __int__
 
+    def __index__(self: Any) -> Any:
+        raise TypeError(
+            f"{describe(self)} is symbolic, so Python and NumPy cannot use it as a length or an index. Use T.zeros, "
+            "T.arange or scan, and make what it indexes a tensor with T.as_tensor_variable."
+        )
+
     def __rdivmod__(self: Any, other: Any) -> tuple[Variable, Variable]:
         return elemwise.divmod(other, self)
 

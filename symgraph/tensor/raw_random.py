@@ -160,6 +160,8 @@ def binomial(
         raise ValueError(f"A probability must lie between 0 and 1, not {p}.")
     lengths, (n, p) = _shaped(size, ndim, _parameter(n), _parameter(p))
     trials = scalar_value(n)
+    if trials is not None and (trials < 0 or trials % 1):
+        raise ValueError(f"n, the number of trials, cannot be {trials}. Pass a probability by name, as p=....")
     if trials == 1:
         successes = _unit(state, lengths, to_float(p.dtype)) < p
     elif trials in range(_MOST_TRIALS_SUMMED + 1):

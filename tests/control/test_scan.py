@@ -140,6 +140,9 @@ def test_test_values():
     x = T.dmatrix()
     x.tag.test_value = normal(3, 2)
     np.testing.assert_allclose(scan(lambda a, b: a + b, x, x[0] * 0)[0].tag.test_value, normal(3, 2).cumsum(0))
+    row = x[0]
+    np.testing.assert_allclose(symgraph.gradient.hessian(T.sum(row**2), row).tag.test_value, 2 * np.eye(2))
+    np.testing.assert_allclose(scan(lambda a: T.grad(T.sum(a**2), a), x)[0].tag.test_value, 2 * normal(3, 2))
 
 
 def test_errors_name_the_line():
@@ -147,6 +150,7 @@ def test_errors_name_the_line():
     for kind, words, build in [
         (ValueError, "fed back", lambda: scan(lambda a, total: total + a, x, 0)),
         (ValueError, "leading axis", lambda: scan(lambda a, total: a, x, x)),
+        (TypeError, "1 rows of sequences, then 1 earlier", lambda: scan(lambda a: a, x, 0.0)),
         (ValueError, "2 outputs", lambda: scan(lambda a, total: [a, a], x, 0.0)),
         (ValueError, "how many steps", lambda: scan(lambda: x)),
         (ValueError, "integer scalar", lambda: scan(lambda: x, n_steps=2.5)),
@@ -157,5 +161,7 @@ def test_errors_name_the_line():
     ]:
         with pytest.raises(kind, match=f"(?s){words}.*test_scan.py"):
             build()
+    with pytest.raises(ValueError, match=r"(?s)\(1,\) and then \(2,\).*test_scan.py"):
+        compiled([x], scan(lambda n: x[:n], T.arange(1, 3))[0])([1, 2, 3])
     with pytest.raises(ValueError, match="keep its shape"):
         compiled([x], scan(lambda v: v[1:], outputs_info=x, n_steps=2)[0])([1, 2, 3])

@@ -274,3 +274,16 @@ def test_the_backward_loop_does_not_sort_again():
     x = T.dmatrix("x")
     cost = scan(lambda row, best: T.sin((row + best)[T.argsort(row + best)]), x, x[0])[0].sum()
     assert sum(str(node.op).startswith("argsort") for node in all_nodes(prepared([x], [G.grad(cost, x)]).final)) == 1
+
+
+def test_a_nested_loop_does_not_keep_the_outer_weights_gradient_inside():
+    def model(xs, u):
+        def step(x, h):
+            return T.tanh(T.dot(scan(lambda row, total: T.sin(total + row), x, h)[0][-1], u))
+
+        return scan(step, xs, T.zeros_like(xs[0, 0]))[0]
+
+    check_derivatives(model, normal(3, 2, 2, 2), normal(2, 2), order=1)
+    xs, u = T.dtensor4("xs"), T.dmatrix("u")
+    gradient = prepared([xs, u], [G.grad(model(xs, u).sum(), u)]).final.outputs[0]
+    assert isinstance(gradient.owner.op, MatMul)

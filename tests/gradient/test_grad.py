@@ -325,3 +325,14 @@ def test_a_composite_op_keeps_to_its_connection_pattern():
     close(run([x, y], grad(first + second, [x, y]), 2, 3), [6, 2])
     with pytest.raises(DisconnectedInputError):
         grad(first, y)
+
+
+def test_a_zero_gradient_still_uses_the_inputs_of_its_cost():
+    x, weight = T.dvector("x"), symgraph.shared(np.ones(2))
+    equal(symgraph.function([x], grad(T.mean(x * weight > 0), weight), mode="fast_compile")([1, 2]), [0, 0])
+
+
+def test_an_expression_typed_twice_is_explained():
+    m = T.dmatrix("m")
+    with pytest.raises(DisconnectedInputError, match=r"view of 'm'.*typed twice"):
+        grad(m.T.sum(), m.T)

@@ -118,7 +118,9 @@ def _picked(table: Variable, labels: Variable) -> Variable:
         rows = reshape(table, [flatten(labels).shape[0], classes])
         return reshape(_picked(rows, flatten(labels)), leading)
     # The reshape fails unless each row has a label. Indices alone would stretch a single one.
-    return with_pattern(Take()(table, iota(leading[0]), reshape(labels, leading)), table.broadcastable[:1])
+    one_each = reshape(labels, leading)
+    one_each.name = labels.name
+    return with_pattern(Take()(table, iota(leading[0]), one_each), table.broadcastable[:1])
 
 
 def categorical_crossentropy(coding_dist: Any, true_dist: Any) -> Variable:
