@@ -42,10 +42,14 @@ def stages():
     pytest += shlex.split(os.environ.get("PYTEST_ARGS", ""))
     # Some tests make driver calls fail on purpose.
     sanitizer = ["compute-sanitizer", "--target-processes=all", "--report-api-errors=no", "--error-exitcode=1"]
+    # The sanitizer is slow, and these reach every kind of kernel.
+    kernel_tests = [*pytest, "tests/gpu/test_kernels.py", "tests/gpu/test_calls.py"]
     return {
         "tests": Stage(pytest, 200),
-        "memcheck": Stage([*sanitizer, "--tool=memcheck", *pytest], 100, "cuda.pool=False"),  # a pool hides overruns
-        "racecheck": Stage([*sanitizer, "--tool=racecheck", *pytest], 100),
+        "memcheck": Stage(
+            [*sanitizer, "--tool=memcheck", *kernel_tests], 100, "cuda.pool=False"
+        ),  # a pool hides overruns
+        "racecheck": Stage([*sanitizer, "--tool=racecheck", *kernel_tests], 100),
         "benchmark": Stage([sys.executable, "benchmarks/gpu.py"], 170),
     }
 

@@ -16,11 +16,12 @@ def test_the_losses_and_the_line_that_the_guard_names_are_the_cpus(monkeypatch, 
     pytest.importorskip("sklearn")
     monkeypatch.setattr("sys.argv", [str(DEMO), "--epochs=2", "--images=200", "--width=32"])
     losses, lines = {}, {}
-    for config.device in ("cpu", "cuda"):  # noqa: B020
+    for device in ("cpu", "cuda"):
+        config.device = device
         runpy.run_path(str(DEMO), run_name="__main__")
         out = capsys.readouterr().out
-        losses[config.device] = float(re.findall(r"loss=([\d.]+)", out)[-1])
-        lines[config.device] = re.search(r"NanGuardError: NaN.*\n\n(.*\n.*\n.*)", out)[1]
+        losses[device] = float(re.findall(r"loss=([\d.]+)", out)[-1])
+        lines[device] = re.search(r"NanGuardError: NaN.*\n\n(.*\n.*\n.*)", out)[1]
     assert "Back end: CUDA" in out
     assert losses["cuda"] == pytest.approx(losses["cpu"], abs=2e-4)
     assert lines["cuda"] == lines["cpu"] and "steps / updates[gradients]" in lines["cuda"]

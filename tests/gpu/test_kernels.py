@@ -41,7 +41,8 @@ def assert_like_numpy(cases, monkeypatch, tolerance=0):
     """Under three orders of threads, with the pool off and on, and with the same bits each time."""
     function, arguments = compiled(cases)
     runs = []
-    for seed, config.cuda.pool in [(0, False), (1, False), (2, True)]:  # noqa: B020
+    for seed, pool in [(0, False), (1, False), (2, True)]:
+        config.cuda.pool = pool
         monkeypatch.setenv("SIM_SEED", str(seed))
         results = function(*arguments)
         runs.append([result.tobytes() for result in results])

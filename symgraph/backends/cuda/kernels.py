@@ -89,14 +89,12 @@ class PackPrinter:
         return f"__shared__ __align__({VECTOR_BYTES}) {storage_type(buffer.dtype)} {array};"
 
     def _pointer_parameters(self) -> list[Parameter]:
-        """What one thread writes and another reads is not `__restrict__`, which would let loads cross barriers."""
+        """What is written is not `__restrict__`, which would let the compiler move its accesses across barriers."""
         written = Uses.of(self.pack).written | {STATUS}
-        read = {access.buffer for access in self.pack.accesses if not access.writes} | {STATUS}
         parameters = []
         for buffer, name in self._pointers.items():
-            restriction = "" if buffer in written and buffer in read else "__restrict__"
-            kind = f"{'' if buffer in written else 'const '}{storage_type(buffer.dtype)} *{restriction}"
-            parameters.append(Parameter(kind, name))
+            kind = storage_type(buffer.dtype)
+            parameters.append(Parameter(f"{kind} *" if buffer in written else f"const {kind} *__restrict__", name))
         return parameters
 
     def _chain(self) -> list[str]:

@@ -69,7 +69,8 @@ static __shared__ u64 sg_exchange[256];
 template <int LANES, int STRIDE, class T, class F> SG_INLINE T sg_combine(T value, F combined) {
     const int span = LANES * STRIDE, step = STRIDE > 32 ? STRIDE : 32;
 #pragma unroll
-    for (int gap = STRIDE; gap < span && gap < 32; gap *= 2) value = combined(value, (T)__shfl_xor_sync(~0u, value, gap));
+    for (int gap = STRIDE; gap < span && gap < 32; gap *= 2)
+        value = combined(value, (T)__shfl_xor_sync(~0u, value, gap));
     if (span > 32) {
         T *values = (T *)sg_exchange + threadIdx.x;
         *values = value;

@@ -113,7 +113,8 @@ def prepare_product(device: Device, cublas: Cublas | None, shape: Shape) -> Prod
     batches = _merged(shape.batches)
     if cublas is not None and len(batches) <= 1:
         length, *steps = batches[0] if batches else Batch(1, 0, 0, 0)
-        a, b, c = (matrix._replace(batch=step) for matrix, step in zip(shape[-3:], steps, strict=True))  # type: ignore[union-attr]
+        matrices = shape.a, shape.b, shape.c
+        a, b, c = (matrix._replace(batch=step) for matrix, step in zip(matrices, steps, strict=True))
         if (product := cublas.prepare(shape.dtype, length, shape.m, shape.n, shape.k, a, b, c)) is not None:
             return product
     return _tiled(_tiled_kernel(device, shape.dtype), shape, batches)
