@@ -23,6 +23,6 @@ def make_executable(graph: Graph, options: Options, target: str) -> Executable:
     try:
         device = CpuDevice()
     except ToolchainError as error:
-        warn_of_fallback(error)
+        warn_of_fallback(str(error))
         return Interpreter(graph, options)
     return make_plan(graph, options, device)

@@ -7,7 +7,7 @@ import scipy.special
 import symgraph
 import symgraph.tensor as T
 from symgraph.backends import make_executable
-from symgraph.backends.c import module
+from symgraph.backends.c import device, module
 from symgraph.backends.interface import Options
 from symgraph.graph import Graph
 from symgraph.rewrites.pipeline import Settings, prepare
@@ -151,6 +151,7 @@ def test_more_than_two_billion_elements():
 @pytest.mark.parametrize("cc", ["no-such-compiler", "false"])
 def test_without_a_working_compiler_numpy_gives_the_result(cc):
     symgraph.config.cc = cc
+    device.warn_of_fallback.cache_clear()
     x = T.dvector()
     with pytest.warns(RuntimeWarning, match="running on NumPy") as caught:
         f = symgraph.function([x], 2 * x)

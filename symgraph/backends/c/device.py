@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 
 import numpy as np
@@ -14,11 +15,13 @@ from symgraph.backends.interface import Array, Options
 from symgraph.backends.loops.ir import Program, Target
 from symgraph.backends.loops.sizes import Binding
 from symgraph.backends.plan.device import CannotCompile, Launch
+from symgraph.graph.origin import user_stacklevel
 
 
-def warn_of_fallback(error: ToolchainError) -> None:
-    # Python's default filter shows each text once.
-    warnings.warn(f"symgraph is running on NumPy, which is slower, because {error}", RuntimeWarning, stacklevel=1)
+@functools.cache  # once for each reason
+def warn_of_fallback(reason: str) -> None:
+    message = f"symgraph is running on NumPy, which is slower, because {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
 
 
 class _FallibleModule(CModule):
@@ -26,7 +29,7 @@ class _FallibleModule(CModule):
         try:
             return super().bind(sizes)
         except ToolchainError as error:
-            warn_of_fallback(error)
+            warn_of_fallback(str(error))
             raise CannotCompile from error
 
 

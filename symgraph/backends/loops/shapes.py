@@ -11,14 +11,12 @@ import numpy as np
 from symgraph.backends.loops.polynomial import Expr, product
 from symgraph.backends.loops.sizes import Sizes, untraced
 from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, evaluate_graph, is_float, leaves, toposort
+from symgraph.graph.types import MAX_ELEMENTS
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import Dim, ShapeReader
 
 Extents = tuple[Expr, ...]
-
-# Fused code never allocates most values, so without a limit an absurd size would run for days instead of failing.
-MAX_ELEMENTS = 2**40
 
 _INT64_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,

@@ -43,7 +43,8 @@ class Plan:
                 self._parts[step] = [make_plan(body, inner, device) for body in step.op.graphs]
             else:
                 self._parts[step] = []
-                device.announce_host_step(str(step.op))
+                if not hasattr(step.op, "run_directly"):
+                    device.announce_host_step(str(step.op))
         last_reader = {variable: step for step in steps for variable in step.inputs}
         self._dead_after: dict[Graph | Apply, list[Variable]] = defaultdict(list)
         for variable, step in last_reader.items():
@@ -86,12 +87,16 @@ class Plan:
             if watch is not None:
                 watch.see(node, [condition], [])
             return _run_part(parts[0 if condition else 1], values[1:], watch)
-        start, arrays = time.perf_counter(), on_host(values)
-        with np.errstate(all="ignore"):
-            results = evaluate_node(node, arrays)
+        start = time.perf_counter()
+        if hasattr(op, "run_directly"):  # a collective, which takes arrays wherever they are
+            results = op.run_directly(node, values)
+        else:
+            values = on_host(values)
+            with np.errstate(all="ignore"):
+                results = evaluate_node(node, values)
         self._seconds[node] += time.perf_counter() - start
         if watch is not None:
-            watch.see(node, arrays, results)
+            watch.see(node, values, results)
         return results
 
     def shortcut(self) -> None:
