@@ -52,6 +52,7 @@ def main():
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seconds", type=float, default=np.inf, help="start no more graphs after this long")
+    parser.add_argument("--no-shrink", action="store_true", help="save the compiles that shrinking takes")
     parser.add_argument("--isolate", action="store_true", help="give each temporary its own allocation")
     options = parser.parse_args()
     warnings.filterwarnings("error", "symgraph is running on NumPy")
@@ -68,7 +69,7 @@ def main():
             tally["graphs"] += len(seeds)
             if message := failure(part, seeds, STEPS, tally):
                 tally["failures"] += 1
-                seeds, steps, message = shrink(part, seeds, message)
+                seeds, steps, message = (seeds, STEPS, message) if options.no_shrink else shrink(part, seeds, message)
                 print(f"FAILED {options.part}, seeds {list(seeds)}, steps {list(steps)}: {message}\n", flush=True)
     print(f"{options.part} from seed {options.first}:", ", ".join(f"{n} {what}" for what, n in tally.items()))
     return 1 if tally["failures"] else 0

@@ -20,7 +20,7 @@ from symgraph.ops.windows import OverlapAdd
 ULPS = 8
 REPLAYS = 40
 ROUNDED_BY_IEEE = {"add", "sub", "mul", "true_div", "inv", "sqr", "sqrt", "cast_float32", "cast_float64"}
-LOSING_NAN = {"pow", "hypot"}  # 1 ** nan is 1 only by convention
+BY_CONVENTION = {"pow", "hypot"}  # 1 ** nan and (-inf) ** 0.5 could as well be NaN
 CHEAPEST_LIBRARY_FUNCTION = 7  # in Scalar.cost
 ACCUMULATING = (Reduce, MatMul, Cumulative, Recurrence, OverlapAdd, Put)
 
@@ -84,14 +84,15 @@ class Jitter:
         self.stays_finite = as_reals and seed % 2
 
     def __call__(self, node, values):
+        if self.as_reals:  # a rewrite may change the sign of a zero
+            values = [np.where((v == 0) & self.coin(v), -v, v) if v.dtype.kind == "f" else v for v in values]
         op, results = node.op, self.evaluate(node, values)
         if not is_float(node.outputs[0].dtype) or getattr(op, "moves_data", False) and not isinstance(op, ACCUMULATING):
             return results
         if isinstance(op, Elemwise):
-            if self.as_reals and op.scalar.name in LOSING_NAN:
-                results = [
-                    np.where((np.isnan(values[0]) | np.isnan(values[1])) & self.coin(results[0]), np.nan, results[0])
-                ]
+            if self.as_reals and op.scalar.name in BY_CONVENTION:
+                is_conventional = np.isnan(values[0]) | np.isnan(values[1]) | np.isneginf(values[0])
+                results = [np.where(is_conventional & self.coin(results[0]), np.nan, results[0])]
             is_rounded = op.scalar.cost >= CHEAPEST_LIBRARY_FUNCTION or (
                 self.as_reals and op.scalar.name in ROUNDED_BY_IEEE
             )
@@ -117,6 +118,7 @@ class Jitter:
         if self.stays_finite:
             huge = limits.max / self.rng.uniform(2, 100, result.shape)
             moved = np.where(np.isinf(moved), np.sign(moved) * huge, moved)
+            moved = np.where((result == 0) & ~exact_zero, np.copysign(1 / huge, result), moved)
         return np.asarray(moved, result.dtype)
 
 
@@ -169,16 +171,20 @@ def judge_rewrite(found, expected, written, arguments, rewritten, is_derivative)
         suspects &= ~(np.abs(found - truth) < np.abs(expected - truth))
         # The chain rule gives 0 * inf where the derivative exists.
         suspects &= ~(is_derivative & ~np.isfinite(truth))
-    if suspects.any():  # float64 is no judge of what is beyond its own range
-        (in_range,) = replay(written, arguments, in_range_only)
-        suspects &= in_range.shape == truth.shape and close(in_range, truth) | ~np.isfinite(found)
+    if not suspects.any():
+        return suspects
+    (in_range,) = replay(written, arguments, in_range_only)
+    is_known = close(in_range, truth) if in_range.shape == truth.shape else np.False_
+    suspects &= is_known | ~np.isfinite(found)
     was_finite = np.isfinite(expected)
     suspects = _remaining(
         suspects,
         (within(found, expected, reach) & was_finite for reach in scatter(written, arguments, expected, as_reals=True)),
     )
     # Where the graph as written fails outright, its replacement may be as rough as it needs to be.
-    may_be_rough = ~was_finite & np.isfinite(truth)
+    # So may a tiny derivative, as docs/rewrites.md says.
+    is_tiny = is_derivative and found.dtype.kind == "f" and np.abs(truth) < np.finfo(found.dtype).eps
+    may_be_rough = (~was_finite | ~is_known | is_tiny) & np.isfinite(truth)
     return _remaining(
         suspects,
         (within(found, truth, reach) for reach in scatter(written, arguments, truth, in_float64, as_reals=True)),

@@ -85,7 +85,11 @@ def _describe(found, expected, wrong, graph, arguments):
     lines = [f"{found[at]!r}, not {expected[at]!r}, at {at} of {found.shape}", symgraph.pp(graph.outputs[0])[:600]]
     for variable, value in zip(graph.inputs, arguments, strict=True):
         if variable in graph.readers:
-            shown = f"holds {value[at]!r} there" if value.shape == found.shape else np.array2string(value, threshold=12)
+            shown = (
+                f"holds {value[at]!r} there"
+                if value.shape == found.shape
+                else np.array2string(value.ravel(), threshold=20)
+            )
             lines.append(f"{variable} {value.dtype}{list(value.shape)} {shown}")
     return "\n".join(lines)
 

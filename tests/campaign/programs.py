@@ -13,6 +13,7 @@ from campaign.data import random_array
 import symgraph
 import symgraph.tensor as T
 from symgraph.control import ifelse, until
+from symgraph.gradient import disconnected_grad
 from symgraph.graph import Graph, SharedVariable, evaluate_graph, is_float
 from symgraph.graph.types import DTYPES
 from symgraph.ops.elemwise import SCALARS, Elemwise
@@ -43,7 +44,7 @@ IDIOMS = (
 OPERATORS = (T.add, T.sub, T.mul, T.true_div) * 3 + (T.maximum, T.minimum, T.pow, T.logaddexp, T.gt)
 REDUCTIONS = (T.sum, T.sum, T.mean, T.max, T.min, T.prod, T.var, T.std, T.logsumexp, T.any, T.all, T.argmax, T.argmin)
 # How a program that is wrong is turned down.
-REFUSALS = (TypeError, ValueError, IndexError, ZeroDivisionError, NotImplementedError)
+REFUSALS = (TypeError, ValueError, IndexError, ZeroDivisionError)
 
 
 class Item(NamedTuple):
@@ -150,6 +151,10 @@ class Program:
         operands = self.operands(x, op.scalar.arity)
         if op.scalar.integer_divisor and self.chance(0.8):
             operands[1] = T.switch(T.eq(operands[1], 0), 3, operands[1])
+        if op.scalar.name.startswith("uniform"):  # a key and a counter
+            operands = [T.cast(operand, "uint64") for operand in operands]
+        if op.scalar.name.startswith("gammainc"):  # it has no derivative in this one
+            operands[0] = disconnected_grad(T.as_tensor_variable(operands[0]))
         return op(*operands)
 
     def idiom(self, x):
