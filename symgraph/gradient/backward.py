@@ -17,6 +17,7 @@ from symgraph.gradient.summation import sum_masked
 from symgraph.graph import Apply, Origin, Variable, current_origin, inheriting, is_float, locate, toposort
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scan import Scan
 
 
@@ -89,7 +90,8 @@ def _through(
     mask = None if totals[0] is None else totals[0].mask
     if isinstance(op, Elemwise):
         assert grads[0] is not None
-        parts = _wanted_values(op.elementwise_gradients(node.inputs, outputs[0], grads[0]), wanted, node)
+        gradient = cast(grads[0], node.out.dtype)
+        parts = _wanted_values(op.elementwise_gradients(node.inputs, outputs[0], gradient), wanted, node)
         return [None if part is None else masks.through_elemwise(node, i, part, mask) for i, part in enumerate(parts)]
     wanted = [
         is_wanted and any(linked and gradient is not None for linked, gradient in zip(links, grads, strict=True))

@@ -9,7 +9,7 @@ from symgraph.control.conditional import IfElse
 from symgraph.control.transient import Deferred, Marker
 from symgraph.flags import config
 from symgraph.gradient.errors import DisconnectedType, NullType, NullTypeGradError
-from symgraph.gradient.step import call_l_op, keeps_wide_gradient
+from symgraph.gradient.step import call_l_op
 from symgraph.graph import Apply, Graph, Variable, inheriting, is_float, locate, toposort, upcast
 from symgraph.ops.branch import Branch
 from symgraph.ops.scalar.casts import CASTS
@@ -67,17 +67,15 @@ def _handed(node: Apply, variable: Variable, output: Variable, status: Status) -
         return ZERO
     if getattr(node.op, "scalar", None) in _CASTS:
         return variable.dtype if is_float(variable.dtype) else output.dtype
-    dtype = upcast(status, output.dtype)
-    return upcast(dtype, variable.dtype) if is_float(variable.dtype) else dtype
+    # A gradient takes its variable's dtype before it goes further back, so only the last step can widen it.
+    return upcast(output.dtype, variable.dtype) if is_float(variable.dtype) else output.dtype
 
 
 def _always_differentiable(node: Apply) -> bool:
     op = node.op
     if isinstance(op, Marker):
         return False
-    return (
-        isinstance(op, Deferred | IfElse) or keeps_wide_gradient(op) or type(op).__module__.startswith("symgraph.ops")
-    )
+    return isinstance(op, Deferred | IfElse) or type(op).__module__.startswith("symgraph.ops")
 
 
 def _probed(node: Apply, outputs: Sequence[Status | None], inputs: Sequence[Status | None]) -> list[Status | None]:

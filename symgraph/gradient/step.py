@@ -5,22 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from symgraph.control.transient import Marker
 from symgraph.gradient.errors import DisconnectedType, NullType, disconnected_type
 from symgraph.graph import Apply, Op, Primitive, Variable, describe, is_float, locate
 from symgraph.ops.constants import as_variable
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
-from symgraph.ops.reduction import Reduce, reduce, sum_to
+from symgraph.ops.reduction import reduce, sum_to
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import maximum
 from symgraph.ops.slicing import SetSlice
 from symgraph.ops.views import Alloc, lengths_of, reshape, with_pattern, zeros_like
-
-
-def keeps_wide_gradient(op: Op) -> bool:
-    """Whether a float64 gradient passes a float32 op as it is. At dearer ops, such as products, it is narrowed."""
-    return isinstance(op, Elemwise | Reduce | Marker) or getattr(op, "moves_data", False)
 
 
 def call_l_op(node: Apply, outputs: Sequence[Variable], grads: Sequence[Variable | None]) -> list[Variable | None]:
@@ -33,7 +26,7 @@ def call_l_op(node: Apply, outputs: Sequence[Variable], grads: Sequence[Variable
         if gradient is None:
             floats = output.dtype if is_float(output.dtype) else "floatX"
             gradient = zeros_like(output, floats) if isinstance(op, Primitive) else disconnected_type()
-        elif is_float(output.dtype) and not keeps_wide_gradient(op):
+        elif is_float(output.dtype):
             gradient = cast(gradient, output.dtype)
         given.append(gradient)
     parts = op.L_op(list(node.inputs), list(outputs), given)

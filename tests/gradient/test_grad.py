@@ -34,9 +34,12 @@ def test_dtypes():
     equal(run([x, d, i], gradients, [1, 2], [0.1, 3], [5, 6])[:5], [[0.1, 3], [0.5, 0.5], [0.5, 0.5], [1, 2], [0, 0]])
 
 
-def test_a_wide_gradient_does_not_widen_products():
-    x, w = T.fmatrix(), T.fmatrix()
-    final = prepared([x, w], [grad(T.tanh(T.dot(x, w)).sum() / x.shape[0], w)]).final
+def test_a_float64_cost_leaves_the_gradients_further_back_float32():
+    x, w, b = T.fmatrix(), T.fmatrix(), T.fvector()
+    gradients = grad(T.tanh(T.dot(x, w) + b).sum() / x.shape[0], [w, b])
+    assert [gradient.dtype for gradient in gradients] == ["float32", "float32"]
+    final = prepared([x, w, b], gradients).final
+    assert all(node.out.ndim == 0 for node in final.nodes if node.out.dtype == "float64")
     assert {node.out.dtype for node in final.nodes if str(node.op) == "dot"} == {"float32"}
 
 
