@@ -7,7 +7,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,9 @@ import numpy as np
 
 from symgraph.compat.patches import Patches
 from symgraph.compat.pickles import as_bytes
+
+
+_Changes = dict[str, Callable[[Any, Patches], None]]
 
 
 class _Empty(np.ndarray):
@@ -90,37 +93,52 @@ def _module_of(name: str, source: str, names: Sequence[str]) -> ModuleType:
     return module
 
 
-_RESTORERS: dict[str, Callable[[Any, Patches], None]] = {
-    "h5py": _restore_h5py,
-    "scipy": _restore_scipy,
-    "sklearn": _restore_sklearn,
-}
+def _mend_keras(conv_utils: Any, patches: Patches) -> None:
+    """Keras flips the kernels of weights that TensorFlow saved. It indexes with a list, which NumPy now refuses."""
+
+    def convert_kernel(kernel: Any) -> np.ndarray:
+        kernel = np.asarray(kernel)
+        if kernel.ndim not in (3, 4, 5):
+            raise ValueError(f"A kernel has 3, 4 or 5 axes, but this one has shape {kernel.shape}.")
+        return np.flip(kernel, tuple(range(kernel.ndim - 2))).copy()
+
+    patches.set(conv_utils, "convert_kernel", convert_kernel)
 
 
 def restore_on_import(patches: Patches) -> None:
-    for name, restore in _RESTORERS.items():
+    """For one run, since other code in the process may expect these libraries as they are now."""
+    _after_import({"h5py": _restore_h5py, "scipy": _restore_scipy, "sklearn": _restore_sklearn}, patches)
+
+
+def mend_clients() -> None:
+    """For good: these libraries run on Theano, and what is replaced in them can only raise."""
+    _after_import({"keras.utils.conv_utils": _mend_keras}, Patches())
+
+
+def _after_import(changes: _Changes, patches: Patches) -> None:
+    for name, change in changes.items():
         if name in sys.modules:
-            restore(sys.modules[name], patches)
-    finder = _Finder(patches)
+            change(sys.modules[name], patches)
+    finder = _Finder(changes, patches)
     sys.meta_path.insert(0, finder)
     patches.callback(sys.meta_path.remove, finder)
 
 
 class _Finder(MetaPathFinder):
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
+    def __init__(self, changes: _Changes, patches: Patches) -> None:
+        self._changes, self._patches = changes, patches
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in _RESTORERS:
+        if name not in self._changes:
             return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if not isinstance(finder, _Finder))
         spec = next(filter(None, others), None)
-        if spec is not None and spec.loader is not None and spec.submodule_search_locations is not None:
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):  # a loader for this one module
             execute = spec.loader.exec_module
 
-            def execute_and_restore(module: ModuleType) -> None:
+            def execute_and_change(module: ModuleType) -> None:
                 execute(module)
-                _RESTORERS[name](module, self._patches)
+                self._changes[name](module, self._patches)
 
-            spec.loader.exec_module = execute_and_restore  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_change  # type: ignore[method-assign]
         return spec

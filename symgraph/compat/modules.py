@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from symgraph.compat.layout import MISSING, MODULES, ONLY_FOR_PACKAGES
+from symgraph.compat.libraries import mend_clients
 
 _IMPORT_MACHINERY = ("symgraph.compat.", "importlib", "_frozen_importlib")
 
@@ -24,6 +25,7 @@ def install() -> None:
         raise RuntimeError("Another `theano` is already imported. Call symgraph.compat.install() before importing it.")
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
+        mend_clients()
 
 
 class _Finder(MetaPathFinder, Loader):

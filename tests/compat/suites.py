@@ -32,7 +32,6 @@ KERAS_FILES = """
 # A pattern for the test's name and its error, and the reason.
 EXPLAINED = {
     r"backend_test.*'NoneType' object has no attribute": "the test calls the TensorFlow back end, which is absent",
-    r"backend_test.*IndexError: only integers, slices": "Keras indexes a NumPy array with a list of slices",
     r"test_min_max_norm.*truth value of an empty array": "the test takes the truth of an empty NumPy array",
     r"test_selu.*relative difference among violations: 1\.\d+e-07": "1 ulp of float32 is above the test's rtol of 1e-7",
 }

@@ -24,7 +24,7 @@ EXPRESSIONS = {
     "round(2.5), round(-0.5), round(2.675, 2), round(1250, -2)": "(3.0, -1.0, 2.67, 1300.0)",
     "None < 0, 1 > None, None >= None, 5 < 'a', max(None, -1), cmp(1, 2)": "(True, True, True, True, -1, -1)",
     "sorted([1, 3, 2], lambda a, b: b - a), sorted('ba', key=ord, reverse=True)": "([3, 2, 1], ['b', 'a'])",
-    "map(lambda (a, b): a + b, [(1, 2)]), [x for x in 1, 2]": "([3], [1, 2])",
+    "map(lambda (a, b): a + b, [(1, 2)]), [x for x, y in (1, 0), (2, 0) if x]": "([3], [1, 2])",
     "reduce(max, xrange(3)), long(2)": "(2, 2)",
     "isinstance('a', basestring), isinstance('a', unicode), unicode('a', 'utf8')": "(True, True, 'a')",
     "'a'.decode('utf-8').encode('utf-8') + '!', u'\\xe9a'.encode('ascii', 'ignore')": "('a!', 'a')",

@@ -166,3 +166,14 @@ def test_h5py_gives_back_the_bytes_that_it_was_given(run):
         print(attributes['one'], attributes['many'].tolist(), attributes['text'], attributes['number'])
     """
     assert run(source) == "b'\\xc3\\xa9' [b'a', b'bc'] é 1\n"
+
+
+def test_keras_can_flip_its_kernels(run, write):
+    for name in ("__init__", "utils/__init__", "utils/conv_utils"):
+        write(f"keras/{name}.py", "")
+    source = """
+        import numpy as np
+        from keras.utils.conv_utils import convert_kernel
+        print(convert_kernel(np.arange(8).reshape(2, 2, 1, 2)).ravel())
+    """
+    assert run(source) == "[6 7 4 5 2 3 0 1]\n"

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 # Only the fixers of syntax. Those that rename things guess, and `semantics` need not.
-_FIXERS = "except exec ne numliterals paren print raise repr tuple_params".split()
+_FIXERS = "except exec ne numliterals print raise repr tuple_params".split()
 
 Position = tuple[int, int]  # a line, and a column in UTF-8 bytes
 
@@ -94,6 +94,7 @@ def _parse_python2(text: str) -> Any:
             continue
         tree.future_features = frozenset()
         _mend_tokens(tree)
+        _bracket_loop_tuples(tree)
         return tree
     return max(errors, key=_error_position)
 
@@ -122,6 +123,16 @@ def _mend_tokens(tree: Any) -> None:
             leaf.value = leaf.value.expandtabs(8)
         elif leaf.type == token.STRING:
             leaf.value = _string_literal(leaf.value, unicode_literals)
+
+
+def _bracket_loop_tuples(tree: Any) -> None:
+    """`[x for x in 1, 2]`. fissix's fixer knows only the simplest form."""
+    from fissix import fixer_util, pygram
+
+    for node in list(tree.pre_order()):
+        if node.type == pygram.python_symbols.testlist_safe:
+            node.insert_child(0, fixer_util.LParen())
+            node.append_child(fixer_util.RParen())
 
 
 def _string_literal(literal: str, is_unicode: bool) -> str:
