@@ -199,7 +199,10 @@ def _read_updates(pairs: Sequence[tuple[Any, Any]]) -> Updates:
     containers = set()
     for target, value in pairs:
         if not isinstance(target, SharedVariable):
-            raise TypeError(f"Only shared variables can be updated, and {target!r:.80} is not one.")
+            raise TypeError(
+                f"Only shared variables can be updated, and {target!r:.80} is not one. "
+                "To update a part of one, write (w, T.set_subtensor(w[key], value))."
+            )
         if target.container in containers:
             raise ValueError(f"{describe(target)} has two updates. Combine them into one.{locate(target.origin)}")
         containers.add(target.container)

@@ -105,3 +105,14 @@ def test_overrides_survive_pickling_and_loops():
     products, _ = symgraph.scan(lambda a, p: p * straight(a), v, 1.0)
     v, gradient = pickle.loads(pickle.dumps((v, T.grad(products[-1], v))))
     equal(run([v], [gradient], [2.5, 3.5]), [[3, 2]])
+
+
+def test_a_cheap_choice_between_equal_shapes_needs_no_branch():
+    g, other = T.dvectors("g", "other")
+    norm = g.norm(2)
+    clipped = ifelse(norm > 1, g / norm, g)
+    for value, expected in [([3, 4], [0.6, 0.8]), ([0, 0], [0, 0])]:
+        np.testing.assert_allclose(run([g], [clipped], value)[0], expected)
+    assert "branch" not in [str(node.op) for node in prepared([g], [clipped]).final.nodes]
+    # The side not taken may have another shape, or operands that do not fit.
+    equal(run([g, other], [ifelse(norm > 1, other, g), ifelse(norm > 1, g + other, g)], [0], [1, 2]), [[0], [0]])

@@ -1,0 +1,44 @@
+"""Sparing the trip to the host that a lazy conditional costs."""
+
+from __future__ import annotations
+
+from symgraph.analysis.shapes import Axis
+from symgraph.control.bodies import is_dear_function
+from symgraph.graph import Apply, Variable, toposort
+from symgraph.ops.branch import Branch
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scalar.logic import switch
+from symgraph.ops.views import DimShuffle
+from symgraph.rewrites.engine import Context, rule
+from symgraph.rewrites.simplify.matching import lengths
+
+_MOST_NODES = 16
+
+
+@rule(Branch, tags=["branch"])
+def branch_to_switch(node: Apply, context: Context) -> list[Variable] | None:
+    """An `ifelse` whose sides are a little arithmetic that cannot fail is a `switch`, which fuses."""
+    assert isinstance(node.op, Branch)
+    if sum(len(graph.nodes) for graph in node.op.graphs) > _MOST_NODES:
+        return None
+    condition, *arguments = node.inputs
+    firsts, seconds = (graph.applied_to(arguments) for graph in node.op.graphs)
+    pairs = list(zip(firsts, seconds, strict=True))
+    if not all(_is_harmless(inner, context) for inner in toposort([*firsts, *seconds], stop=set(arguments))):
+        return None
+    if not all(lengths(context).same_shape(first, second) for first, second in pairs):
+        return None
+    return [switch(condition, first, second) for first, second in pairs]
+
+
+def _is_harmless(node: Apply, context: Context) -> bool:
+    op = node.op
+    if not isinstance(op, Elemwise):
+        return isinstance(op, DimShuffle)
+    if not op.scalar.code or op.scalar.integer_divisor is not None or (node.out.ndim and is_dear_function(node)):
+        return False
+    return all(
+        is_unit or lengths(context).equal(Axis(operand, axis), Axis(node.out, axis))
+        for operand in node.inputs
+        for axis, is_unit in enumerate(operand.broadcastable)
+    )
