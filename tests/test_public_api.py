@@ -15,8 +15,10 @@ import symgraph
 import symgraph.tensor as T
 from symgraph import cli
 from symgraph.backends import cache
+from symgraph.compile.profiling import Profile
 from symgraph.graph import serial
 from symgraph.guard import evidence
+from symgraph.guard.guard import Guard
 
 ROOT = Path(__file__).resolve().parent.parent
 DOC_PAGE = ROOT / "docs" / "reference.md"
@@ -45,7 +47,9 @@ PUBLIC_MEMBERS = {
     "SharedVariable": "get_value set_value zero default_update",
     "TensorType": "clone filter dtype ndim broadcastable",
     "config": "change_flags get set is_set source to_dict",
-    "Function": "copy get_shared rewrites epsilons kernels source skipped name mode maker profile trust_input",
+    "Function": "copy get_shared rewrites epsilons kernels source skipped name mode target maker trust_input",
+    "Function.guard": "history skipped skips report",
+    "Function.profile": "summary by_kernel by_line",
     "Mode": "including excluding",
     "NanGuardError": "report",
     "CompareError": "cause",
@@ -58,6 +62,9 @@ PUBLIC_MEMBERS = {
     "RandomStreams": "seed updates gen state_updates",
     "MRG_RandomStreams": "multinomial_wo_replacement",
 }
+
+# Attributes whose classes have no public name.
+ATTRIBUTE_CLASSES = {"Function.guard": Guard, "Function.profile": Profile}
 
 # Users get instances of these, or test for them, but do not call them.
 NOT_CALLED = {"Elemwise", "Function", "Picture", "Report", "Subtensor", "IncSubtensor", "AdvancedSubtensor"}
@@ -175,6 +182,9 @@ def member_rows(name, owner):
             plain.append(member)
     if plain:
         yield row(f"`{name}.`", ticked(plain))
+    for attribute, kind in ATTRIBUTE_CLASSES.items():
+        if attribute.rpartition(".")[0] == name:
+            yield from member_rows(attribute, kind)
     # Some methods are a module's functions, applied to the object.
     module = {"Variable": T, "RandomStreams": T.raw_random}.get(name)
     if module is not None:
@@ -271,6 +281,7 @@ def test_public_modules_export_no_private_one():
 
 def test_listed_members_exist():
     everything = {name: value for module in PUBLIC_MODULES for name, value in exports(module).items()}
+    everything |= ATTRIBUTE_CLASSES
     for name, members in PUBLIC_MEMBERS.items():
         owner = everything[name] if inspect.isclass(everything[name]) else type(everything[name])
         known = {*dir(owner), *re.findall(r"self\.(\w+)(?:: [^=]+)?(?: =|,)", inspect.getsource(owner))}

@@ -46,12 +46,12 @@ class Profile:
                 self.first_call_seconds = self.seconds
 
     def by_kernel(self) -> list[Row]:
-        """Slowest first."""
+        """The cost of each kernel, slowest first."""
         kernels = self._executable.kernels()
         return _slowest_first([Row(_kernel_label(k), k.seconds, k.bytes_written) for k in kernels])
 
     def by_line(self) -> list[Row]:
-        """Slowest first. A fused kernel cannot be timed in parts, so it is divided evenly among its nodes."""
+        """The cost of each source line, slowest first. A fused kernel is divided evenly among its nodes."""
         seconds: dict[str, float] = defaultdict(float)
         written: dict[str, float] = defaultdict(float)
         for kernel in self._executable.kernels():

@@ -19,10 +19,10 @@ def run_as(platform, script, folder, **variables):
 
 
 @pytest.mark.parametrize(("platform", "reason"), [("win32", "needs a POSIX system"), ("darwin", "was not found")])
-def test_main_job_runs_on_numpy_and_says_why(platform, reason, tmp_path):
+def test_main_job_runs_on_numpy_with_one_warning(platform, reason, tmp_path):
     done = run_as(platform, HERE / "main_job.py", tmp_path, PATH="", CC="cc")
     assert (done.returncode, done.stdout) == (0, "NumPy\n"), done.stderr
-    (warning,) = {line for line in done.stderr.splitlines() if "RuntimeWarning: " in line}
+    (warning,) = (line for line in done.stderr.splitlines() if "RuntimeWarning: " in line)
     assert reason in warning
     package = f"{os.sep}symgraph{os.sep}"
     assert [line for line in done.stderr.splitlines() if "EncodingWarning" in line and package in line] == []
