@@ -69,7 +69,8 @@ class TheanoConfig:
         before = {name: value for name, value in _obsolete_values.items() if name in changes}
         try:
             with flags.config.preserved(ours):
-                _notice([text for item in changes.items() for text in _apply(Setting(*item, "change_flags"))])
+                settings = [Setting(name, value, "change_flags") for name, value in changes.items()]
+                _notice([text for setting in settings for text in _apply(setting)])
                 yield
         finally:
             _obsolete_values.update(before)

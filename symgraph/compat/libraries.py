@@ -16,7 +16,6 @@ import numpy as np
 from symgraph.compat.patches import Patches
 from symgraph.compat.pickles import as_bytes
 
-
 _Changes = dict[str, Callable[[Any, Patches], None]]
 
 

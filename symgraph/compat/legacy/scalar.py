@@ -155,7 +155,8 @@ class Elemwise(Op, metaclass=_AlsoOurs):
             _, loop = _compiled(self._source(node))
             loop(result.size, *(array.ctypes.data for array in (result, *operands)))
         else:
-            result.flat = [self.scalar_op.impl(*values) for values in zip(*(x.flat for x in operands), strict=True)]
+            rows = zip(*(operand.flat for operand in operands), strict=True)
+            result.flat[:] = [self.scalar_op.impl(*values) for values in rows]
         output_storage[0][0] = result
 
     def _source(self, node: Apply) -> str:

@@ -97,7 +97,8 @@ def _old_class(cls: Any) -> Any:
             if f"__{name}__" not in own:
                 setattr(cls, f"__{name}__", _from_cmp(getattr(operator, name)))
     if "__eq__" in own and own.get("__hash__", True) is None:  # defining equality did not take the hash away
-        cls.__hash__ = next(vars(base)["__hash__"] for base in cls.__mro__[1:] if "__hash__" in vars(base))
+        inherited = next(vars(base)["__hash__"] for base in cls.__mro__[1:] if "__hash__" in vars(base))
+        cls.__hash__ = inherited  # type: ignore[method-assign]
     return cls
 
 
