@@ -13,7 +13,7 @@ from symgraph.graph import Variable, leaves
 
 def evaluate(output: Variable, inputs_to_values: Mapping[Variable | str, Any]) -> Any:
     if not isinstance(inputs_to_values, Mapping):
-        raise TypeError(f"eval takes a dict, such as {{x: value}}, not a {type(inputs_to_values).__name__}.")
+        raise TypeError(f"eval takes a dict, such as {{x: value}}, not {type(inputs_to_values).__name__}.")
     values = {_input_for(output, key): value for key, value in inputs_to_values.items()}
     key = (tuple(values), tuple(config.to_dict().values()))
     cached_key, compiled = vars(output).get("_eval_cache", (None, None))

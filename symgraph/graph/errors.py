@@ -27,9 +27,8 @@ def describe(variable: Variable) -> str:
     if isinstance(source, Constant):
         return f"the constant {source!r}"
     if source.owner is None:
-        kind = "shared variable" if hasattr(source, "get_value") else "variable"
-        kind = "the random state" if getattr(source.tag, "is_rng", False) else f"the unnamed {kind}"
-        return f"{kind} made at {source.origin.location}" if source.origin.frames else f"an unnamed {source.type}"
+        kind = "random state" if getattr(source.tag, "is_rng", False) else "unnamed"
+        return f"<{kind}, made at {source.origin.location}>" if source.origin.frames else f"an unnamed {source.type}"
     origin = source.owner.origin
     return f"the result of {origin.call or source.owner.op}" + (f" at {origin.location}" if origin.frames else "")
 

@@ -213,3 +213,15 @@ def test_attributes_that_libraries_read():
     assert T.tanh in [node.op for node in f.maker.fgraph.toposort()]
     assert [(entry.variable, bool(entry.implicit)) for entry in f.maker.inputs] == [(x, False), (a, True)]
     assert len(f.maker.fgraph.outputs) == 2 and len(f.outputs) == 1
+
+
+def test_beginners_mistakes_are_explained():
+    x = T.matrix()
+    for words, mistake in [
+        ("made at test_calling.py.*T.arange or scan", lambda: range(T.lscalar())),
+        ("eval takes a dict", lambda: x.eval(np.ones((2, 2)))),
+        ("scan returns a pair", lambda: function([x], symgraph.scan(lambda row: row, x))),
+        ("set_subtensor", lambda: function([x], updates=[(symgraph.shared(np.ones(2))[0], x.sum())])),
+    ]:
+        with pytest.raises(TypeError, match=words):
+            mistake()

@@ -91,7 +91,7 @@ def test_refused_updates():
 
 def test_float64_update_names_where_it_came_in():
     w, x = shared(np.zeros(2, "float32"), "w"), T.fvector("x")
-    cost, line = (w * x).sum() / x.shape[0], this_line()
+    cost, line = (w / x.shape[0] * x).sum(), this_line()
     with pytest.raises(TypeError, match=f"(?s)'w'.*float32 and int64.*{line}"):
         function([x], updates={w: w - T.grad(T.tanh(cost), w)})
 
