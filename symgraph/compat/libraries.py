@@ -44,6 +44,13 @@ def _restore_h5py(h5py: Any, patches: Patches) -> None:
 
     h5py.AttributeManager.__getitem__ = read_bytes
     patches.callback(setattr, h5py.AttributeManager, "__getitem__", read)
+    h5py.Dataset.value = property(lambda dataset: dataset[()])
+    patches.callback(delattr, h5py.Dataset, "value")
+
+
+def _restore_yaml(yaml: Any, patches: Patches) -> None:
+    if hasattr(yaml, "FullLoader"):
+        patches.wrap(yaml, "load", lambda load, stream, Loader=yaml.FullLoader: load(stream, Loader))
 
 
 def _restore_scipy(scipy: ModuleType, patches: Patches) -> None:
@@ -106,7 +113,8 @@ def _mend_keras(conv_utils: Any, patches: Patches) -> None:
 
 def restore_on_import(patches: Patches) -> None:
     """For one run, since other code in the process may expect these libraries as they are now."""
-    _after_import({"h5py": _restore_h5py, "scipy": _restore_scipy, "sklearn": _restore_sklearn}, patches)
+    changes = {"h5py": _restore_h5py, "scipy": _restore_scipy, "sklearn": _restore_sklearn, "yaml": _restore_yaml}
+    _after_import(changes, patches)
 
 
 def mend_clients() -> None:

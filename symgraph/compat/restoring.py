@@ -9,6 +9,7 @@ import importlib.machinery
 import importlib.util
 import inspect
 import math
+import re
 import sys
 import time
 import warnings
@@ -46,7 +47,7 @@ def restore_standard_library(patches: Patches) -> None:
 
 
 def _pkg_resources() -> ModuleType:
-    """The part of it with which a library, such as Lasagne, asks for its own version."""
+    """The part of it with which a library, such as Lasagne, asks for versions."""
 
     class DistributionNotFound(Exception):
         pass
@@ -62,6 +63,7 @@ def _pkg_resources() -> ModuleType:
     module = ModuleType("pkg_resources")
     module.__spec__ = importlib.machinery.ModuleSpec("pkg_resources", None)
     vars(module).update(DistributionNotFound=DistributionNotFound, get_distribution=get_distribution)
+    vars(module).update(parse_version=lambda version: tuple(map(int, re.findall(r"\d+", version))))
     return module
 
 

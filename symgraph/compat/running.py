@@ -14,7 +14,7 @@ from symgraph.compat import libraries, restoring
 from symgraph.compat.modules import install
 from symgraph.compat.patches import Patches
 
-_OUR_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_MACHINERY = (__file__, os.path.join(os.path.dirname(__file__), "python2", ""), "<frozen importlib")
 
 
 def run_command(args: argparse.Namespace) -> int:
@@ -62,9 +62,15 @@ def _run(script: str, arguments: Sequence[str], python2: bool, patches: Patches)
 
 
 def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
-    while entry is not None and entry.tb_frame.f_code.co_filename.startswith((_OUR_FOLDER, "<frozen ")):
+    """The traceback that `python` would show: it has no frames of the importer or of translated operators."""
+    kept = []
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_MACHINERY):
+            kept.append(entry)
         entry = entry.tb_next
-    return entry
+    for outer, inner in zip(kept, [*kept[1:], None], strict=False):
+        outer.tb_next = inner
+    return kept[0] if kept else None
 
 
 def _suggest_python2(error: Exception) -> None:

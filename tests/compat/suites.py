@@ -132,9 +132,10 @@ def main(argv):
         if not files:
             parser.error("--only matches no file")
 
+        tests = next(root.rglob("tests"))  # the conftest.py above it is for a pytest that has gone
         np.random.seed(0)  # some cases are drawn while they are collected
         tally = Tally()
-        options = ["-c", os.devnull, "--rootdir", str(root), "--confcutdir", str(root), "-p", "no:cacheprovider"]
+        options = ["-c", os.devnull, "--rootdir", str(root), "--confcutdir", str(tests), "-p", "no:cacheprovider"]
         options += ["-q", "--tb=line", "-rN", "--disable-warnings", "--continue-on-collection-errors"]
         status = pytest.main([*options, *files, *argv[split + 1 :]], plugins=[tally, *plugins])
     unexplained = tally.summarize()

@@ -1,6 +1,7 @@
 """`symgraph run --python2`. The expected values are those that Python 2.7 defines."""
 
 import functools
+import re
 import sys
 
 import pytest
@@ -29,6 +30,7 @@ EXPRESSIONS = {
     "isinstance('a', basestring), isinstance('a', unicode), unicode('a', 'utf8')": "(True, True, 'a')",
     "'a'.decode('utf-8').encode('utf-8') + '!', u'\\xe9a'.encode('ascii', 'ignore')": "('a!', 'a')",
     "'a,b'.translate(None, ','), string.join(['a', 'b'])": "('ab', 'a b')",
+    "u'\\xe9'.encode('latin1').decode('latin1'), 010L, 00, 010.5": "('é', 8, 0, 10.5)",
     "list(itertools.izip('a', 'b'))": "[('a', 'b')]",
     "'%.1f %d' % (np.ones(1), np.ones((1, 1))), float(np.ones(1)), int(np.ones(1))": "('1.0 1', 1.0, 1)",
     "sys.maxint == sys.maxsize, (lambda: 0).func_name, random.sample(set([4]), 1)": "(True, '<lambda>', [4])",
@@ -158,7 +160,8 @@ def test_local_imports_are_translated_and_nothing_is_written(run2, write, tmp_pa
     source = """
         import sys
         sys.path.append('elsewhere')
-        import commands, lib, statistics
+        import commands, imp, lib, statistics
+        assert imp.load_source('settings', 'lib/sizes.py').half == 2
         print lib.half, lib.sizes.half, statistics.median([1, 2])
     """
     assert run2(source) == "far\n2 2 1.5\n"
@@ -212,6 +215,11 @@ def test_traceback_shows_the_users_text_and_line(run2):
     assert lines[1].endswith("line 5, in <module>") and lines[3].endswith("line 4, in f")
     assert lines[4].strip() == "print 'é', 0L, b.missing, 2"
     assert lines[5] == " " * lines[4].index("b.missing") + "^" * len("b.missing")
+
+
+def test_traceback_through_an_import_has_only_the_users_frames(run2, write):
+    write("broken.py", "print 1 / 0\n")
+    assert re.findall(r'(\w+)\.py", line', run2("import broken", fails=True)) == ["script", "broken"]
 
 
 def test_the_guard_points_into_the_untranslated_line(run2):

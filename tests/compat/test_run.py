@@ -162,10 +162,15 @@ def test_h5py_gives_back_the_bytes_that_it_was_given(run):
         import h5py
         attributes = h5py.File('a.h5', 'w').attrs
         attributes.update(one='é'.encode(), many=[b'a', b'bc'], text='é', number=1, none=[])
-        assert not attributes['none']
+        assert not attributes['none'] and h5py.File('b.h5', 'w').create_dataset('x', data=3).value == 3
         print(attributes['one'], attributes['many'].tolist(), attributes['text'], attributes['number'])
     """
     assert run(source) == "b'\\xc3\\xa9' [b'a', b'bc'] é 1\n"
+
+
+def test_yaml_needs_no_loader(run):
+    pytest.importorskip("yaml")
+    assert run("import yaml\nprint(yaml.load(yaml.dump({'shape': (1, 2)})))") == "{'shape': (1, 2)}\n"
 
 
 def test_keras_can_flip_its_kernels(run, write):

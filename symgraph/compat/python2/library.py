@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import itertools
 import os
 import random
@@ -15,6 +16,16 @@ from typing import Any
 
 from symgraph.compat.patches import Patches
 from symgraph.compat.python2 import files
+
+
+def _load_source(name: str, pathname: str) -> types.ModuleType:
+    from symgraph.compat.python2.importing import Python2Loader
+
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = os.path.abspath(pathname)
+    Python2Loader(name, module.__file__).exec_module(module)
+    return module
+
 
 # Only translated code sees these, since installed libraries try such imports to learn which Python they are on.
 RENAMED_MODULES = {
@@ -38,11 +49,12 @@ _COMPOSED_MODULES: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "StringIO": ((), {"StringIO": files.StringIO}),
     "cStringIO": ((), {"StringIO": files.StringIO}),
     "gzip": (("gzip",), {"open": files.open_gzip, "GzipFile": files.GzipFile}),
+    "imp": ((), {"load_source": _load_source, "new_module": types.ModuleType, "reload": importlib.reload}),
     "sets": ((), {"Set": set, "ImmutableSet": frozenset}),
     "urllib": ((*_URLS, "urllib"), {}),
     "urllib2": (_URLS, {}),
 }
-REMOVED_MODULES = frozenset({*RENAMED_MODULES, *_COMPOSED_MODULES, "__builtin__"} - sys.stdlib_module_names)
+REMOVED_MODULES = frozenset({*RENAMED_MODULES, *_COMPOSED_MODULES, "__builtin__"} - {"gzip", "imp", "urllib"})
 
 
 @cache
@@ -72,8 +84,16 @@ def restore_library(patches: Patches) -> None:
     patches.add(types, IntType=int, LongType=int, FloatType=float, BooleanType=bool, StringType=str, UnicodeType=str)
     patches.add(types, ListType=list, TupleType=tuple, DictType=dict, StringTypes=(str,), ClassType=type, TypeType=type)
     patches.add(os, getcwdu=os.getcwd)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # `print` wrote any bytes
+        patches.callback(_set_errors, sys.stdout, sys.stdout.errors)
+        sys.stdout.reconfigure(errors="surrogateescape")
     patches.wrap(os, "fdopen", _fdopen)
     patches.wrap(random, "sample", _sample)
+
+
+def _set_errors(stream: io.TextIOWrapper, errors: str | None) -> None:
+    if not stream.closed:
+        stream.reconfigure(errors=errors)
 
 
 def _fdopen(

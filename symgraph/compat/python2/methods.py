@@ -26,9 +26,13 @@ def _sort(items: list[Any], *arguments: Any, **options: Any) -> None:
     items.sort(**sort_options(*arguments, **options))
 
 
-def _recode(text: str, encoding: str = "ascii", errors: str = "strict") -> str:
-    """Both kinds of string are `str` now. Coding one only drops or replaces characters, if `errors` says so."""
-    return text if errors == "strict" else text.encode(encoding, errors).decode(encoding, errors)
+# A Python 2 `str` is held as the text that its bytes spell in UTF-8, so in that encoding these two change nothing.
+def _encode(text: str, encoding: str = "utf-8", errors: str = "surrogateescape") -> str:
+    return as_text(text.encode(encoding, errors))
+
+
+def _decode(text: str, encoding: str = "utf-8", errors: str = "strict") -> str:
+    return as_bytes(text).decode(encoding, errors)
 
 
 def _translate(text: str, table: Any, deletechars: str = "") -> str:
@@ -60,8 +64,8 @@ _METHODS: dict[str, tuple[Any, Callable[..., Any]]] = {
     "values": (Mapping, lambda mapping: list(mapping.values())),
     "items": (Mapping, lambda mapping: list(mapping.items())),
     "sort": (list, _sort),
-    "encode": (str, _recode),
-    "decode": (str, _recode),
+    "encode": (str, _encode),
+    "decode": (str, _decode),
     "translate": (str, _translate),
     "read": (_BINARY_FILES, _read),
     "readline": (_BINARY_FILES, lambda file, size=-1: as_text(file.readline(size))),

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 # Only the fixers of syntax. Those that rename things guess, and `semantics` need not.
-_FIXERS = "except exec ne numliterals print raise repr tuple_params".split()
+_FIXERS = "except exec ne print raise repr tuple_params".split()
 
 Position = tuple[int, int]  # a line, and a column in UTF-8 bytes
 
@@ -113,7 +113,7 @@ def _syntax_error(error: Exception, text: str, filename: str) -> SyntaxError:
 
 
 def _mend_tokens(tree: Any) -> None:
-    """A tab went to the next multiple of 8 columns, whatever the lines around it used."""
+    """Mend tabs and literals. A tab went to the next multiple of 8 columns, whatever the lines around it used."""
     from fissix.pgen2 import token
 
     unicode_literals = re.search(r"^from\s+__future__\s.*unicode_literals", str(tree), re.MULTILINE) is not None
@@ -121,6 +121,8 @@ def _mend_tokens(tree: Any) -> None:
         leaf.prefix = leaf.prefix.expandtabs(8)
         if leaf.type == token.INDENT:
             leaf.value = leaf.value.expandtabs(8)
+        elif leaf.type == token.NUMBER:
+            leaf.value = re.sub(r"^0(?=[0-7]+$)", "0o", leaf.value.rstrip("lL"))
         elif leaf.type == token.STRING:
             leaf.value = _string_literal(leaf.value, unicode_literals)
 
