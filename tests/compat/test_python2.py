@@ -212,9 +212,9 @@ def test_traceback_shows_the_users_text_and_line(run2):
         f((1, 2))
     """
     lines = run2(source, fails=True).splitlines()
-    assert lines[1].endswith("line 5, in <module>") and lines[3].endswith("line 4, in f")
-    assert lines[4].strip() == "print 'é', 0L, b.missing, 2"
-    assert lines[5] == " " * lines[4].index("b.missing") + "^" * len("b.missing")
+    assert lines[1].endswith("line 5, in <module>") and lines[-4].endswith("line 4, in f")
+    assert lines[-3].strip() == "print 'é', 0L, b.missing, 2"
+    assert lines[-2] == " " * lines[-3].index("b.missing") + "^" * len("b.missing")
 
 
 def test_traceback_through_an_import_has_only_the_users_frames(run2, write):
