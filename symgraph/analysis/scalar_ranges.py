@@ -39,6 +39,8 @@ def scalar_range(
             return _integer_range(scalar, operands, dtypes, result, numbers)
         if scalar.name in ("mod", "int_div"):
             return _float_remainder(scalar, operands, result, numbers)
+        if scalar.name == "weighted":
+            scalar = SCALARS["mul"]
         if scalar.arity > 1 and scalar.name not in _PIECEWISE_MONOTONE:
             return _declared_range(scalar, operands, dtypes, result, numbers), ()
         return _float_range(scalar, operands, dtypes, result, numbers)

@@ -41,6 +41,12 @@ def _exact_scan(step, xs, start):
     return np.array(states[1:], object)
 
 
+def _exact_assign(x, index, value):
+    result = x.copy()
+    result[index] = value
+    return result
+
+
 EXACT = {
     **{name: np.frompyfunc(function, 1, 1) for name, function in EXACT_SCALARS.items()},
     **{name: getattr(np, name) for name in "sum prod max min cumsum cumprod dot maximum minimum concatenate".split()},
@@ -51,10 +57,12 @@ EXACT = {
     "cast": lambda x, dtype: x,
     "map": lambda step, xs: np.array([step(x) for x in xs], object),
     "scan": _exact_scan,
+    "assign": _exact_assign,
 }
 SYMBOLIC = {
     **{name: getattr(T.nnet if name in ("sigmoid", "softplus") else T, name, None) for name in EXACT},
     "softmax": lambda x: symgraph.ops.normalizers.softmax(x),
+    "assign": lambda x, index, value: T.set_subtensor(x[index], value),
     "map": lambda step, xs: symgraph.map(step, xs)[0],
     "scan": lambda step, xs, start: symgraph.scan(step, xs, start)[0],
 }

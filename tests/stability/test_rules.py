@@ -24,6 +24,7 @@ from symgraph.rewrites.pipeline import expand
 from symgraph.rewrites.stability import STABILITY_RULES
 
 RULES = {rule.name: rule for rule in STABILITY_RULES}
+FOR_FLOAT32 = ("moments_in_float64", "inner_product_over_norms")
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -64,20 +65,27 @@ IDENTITIES = {
         *["1 - erf(x)", "1 + erf(x)", "1 - erfc(x)", "2 - erfc(x)", "1 - cos(x)", "1 + cos(x)", "cosh(x) - 1"],
         *["1 - tanh(x) ** 2", "1 - erf(x) ** 2", "1 - cos(x) ** 2", "1 - sin(x) ** 2", "cosh(x) ** 2 - 1"],
         *["1 - sigmoid(x) * sigmoid(y)", "1 - mean(sigmoid(u))", "1 - prod(sigmoid(u))", "1 - sigmoid(x) ** 3"],
-        "1 - (y * sigmoid(x) + (1 - y) * sigmoid(p))",
+        *["1 - (y * sigmoid(x) + (1 - y) * sigmoid(p))", "y - y * sigmoid(x)", "4 - (2 * tanh(x)) ** 2"],
     ],
     "difference_of_softplus": ["softplus(x) - x", "softplus(x) - softplus(-x)"],
     "one_pass_variance": ["mean(u ** 2) - mean(u) ** 2", "mean(u * v) - mean(u) * mean(v)", "sum(u * u) - sum(u) ** 2"],
     "moments_in_float64": ["dot(v, u ** 2) - dot(v, u) ** 2"],
     "power_of_root": ["sqrt(p) ** 2", "sqrt(sum(u * u)) ** 3", "(sqrt(p) / y) ** 2"],
     "handwritten_softmax": ["exp(u) / sum(exp(u))"],
-    "handwritten_sigmoid": ["1 / (1 + exp(-x))", "y / (1 + exp(x))", "exp(x) / (exp(y) + exp(x))"],
+    "handwritten_sigmoid": [
+        "1 / (1 + exp(-x))",
+        "y / (1 + exp(x))",
+        "exp(x) / (exp(y) + exp(x))",
+        "exp(x) / (exp(y) + exp(x) + exp(p))",
+    ],
     "ratio_of_exponentials": ["exp(x) / exp(y)", "v * exp(u) / sum(v * exp(u))", "sinh(x) / cosh(y)", "y / cosh(x)"],
     "product_of_exponentials": ["exp(x) * sigmoid(y)", "y * exp(x) * exp(p * y)"],
     "power_of_exponentials": ["sqrt(exp(x))", "sigmoid(x) ** 0.25", "exp(x) ** y"],
     "saturated_argument": ["exp(-exp(x))", "tanh(exp(x))"],
     "norm_without_overflow": ["sqrt(sum(u ** 2))", "(x * x + y * y) ** -0.5", "sqrt(x ** 2)"],
+    "inner_product_over_norms": ["sum(u * v) / sqrt(sum(u * u))"],
     "exponential_out_of_scan": ["map(sigmoid, u)"],
+    "exponential_into_scan": ["map(lambda p: p / sum(p), exp(stack([u, v])))"],
 }
 SYMBOLS = {
     **{name: sp.Symbol(name, real=True) for name in "xy"},
@@ -137,7 +145,7 @@ def test_every_rule_is_proved_and_swept():
 
 @pytest.mark.parametrize(("name", "formula"), [(name, text) for name, texts in IDENTITIES.items() for text in texts])
 def test_identity(name, formula):
-    variables, written = symbolic(formula, SYMBOLS, "float32" if name == "moments_in_float64" else "float64")
+    variables, written = symbolic(formula, SYMBOLS, "float32" if name in FOR_FLOAT32 else "float64")
     graph, log = Graph(variables, [written]), []
     rewritten = rewrite(rewrite(graph, STABILITY_RULES, log), [expand])
     assert name in [firing.rule for firing in log]
@@ -207,6 +215,12 @@ SWEEPS = {
     "saturated_argument": {"tanh(exp(x))": lambda x: mp.tanh(mp.exp(min(x, 10)))},
     "norm_without_overflow": {"sqrt(x ** 2 + (x / 2) ** 2)": lambda x: abs(x) * mp.sqrt(1.25)},
     "exponential_out_of_scan": {"log(map(sigmoid, x))": lambda x: -softplus(-x)},
+    "inner_product_over_norms": {
+        "sum(stack([x, x]) * stack([x, -x / 2]), 0) / sqrt(sum(stack([x, x]) ** 2, 0))": lambda x: (
+            abs(x) / mp.sqrt(8) if x else mp.nan
+        )
+    },
+    "exponential_into_scan": {"map(lambda p: p[0] / sum(p), exp(stack([x, -x]).T))": lambda x: sigmoid(2 * x)},
 }
 
 
@@ -231,7 +245,7 @@ def real(value):
 )
 def test_sweep(formula, truth, dtype):
     """Within 8 roundings of the result or the input. The slope has half its digits, or is lost beside the value."""
-    if dtype == "float64" and formula in SWEEPS["moments_in_float64"]:
+    if dtype == "float64" and any(formula in SWEEPS[name] for name in FOR_FLOAT32):
         pytest.skip("the rule is for float32")
     points, limits = whole_range(dtype), np.finfo(dtype)
     eps, tiny = float(limits.eps), float(limits.tiny)

@@ -210,6 +210,15 @@ SG_INLINE $t sg_times_exp_$t($t factor, $t x) {
     sympy=lambda sp, factor, x: factor * sp.exp(x),
 )
 
+
+def _weighted_derivative(g: Variable, z: Variable, weight: Variable, x: Variable) -> Sequence[Variable]:
+    return [g * x, only_where(invert(eq(weight, 0) & isinf(g)), g) * weight]
+
+
+# weight * x. The gradient for a weight of 0 can overflow, as it does where a large exponential is masked, but x has
+# no part in the result there and gets 0.
+weighted = define("weighted", 2, np.multiply, "$0 * $1", derivative=_weighted_derivative, sympy=lambda sp, w, x: w * x)
+
 # A power of two to divide by before squaring, given the float64 sum of squares without it. It is 1 unless that sum has
 # overflowed or lost digits to underflow.
 root_scale = define(

@@ -12,7 +12,7 @@ from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
 from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import and_, invert, neq, or_, switch
-from symgraph.ops.scalar.stable import MARKERS, logistic
+from symgraph.ops.scalar.stable import MARKERS, logistic, weighted
 from symgraph.ops.scalar.transcendental import sigmoid
 from symgraph.ops.views import broadcast_like
 from symgraph.rewrites.engine import Context, rule
@@ -104,9 +104,11 @@ def truth_of_mask(node: Apply, context: Context) -> Variable | None:
     return switch(truth, *others) if node.op == switch else truth if number(others[0]) == 0 else None
 
 
-@rule(identity, logistic, *MARKERS, tags=_TAGS)
+@rule(identity, logistic, weighted, *MARKERS, tags=_TAGS)
 def drop_markers(node: Apply, context: Context) -> Variable:
     """What only steered the stability rules and the gradient has done its job."""
+    if node.op == weighted:
+        return mul(*node.inputs)
     return sigmoid(*node.inputs) if node.op == logistic else node.inputs[0]
 
 

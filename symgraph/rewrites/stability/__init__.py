@@ -33,6 +33,8 @@ STABILITY_RULES: list[Rule] = [
     quotients.power_of_exponentials,
     quotients.saturated_argument,
     norms.norm_without_overflow,
+    norms.inner_product_over_norms,
     boundaries.exponential_out_of_scan,
+    boundaries.exponential_into_scan,
 ]
 AFTER_GRADIENT_RULES: list[Rule] = [norms.norm_gradient_in_float32]

@@ -14,8 +14,8 @@ from symgraph.rewrites.stability.spelling import affine, scaled
 @stability_rule(add, sub, tag="cancellation", witness="1 - cos(x)", at={"x": 1e-9})
 def complement(node: Apply, inquiry: Inquiry) -> Variable | None:
     """A constant minus something that approaches it is respelled without the subtraction: `exp(x) - 1`,
-    `1 - sigmoid(x)`, `1 - tanh(x) ** 2`, `1 + erf(x)`, `1 - cos(x)`, `(1 + r) ** n - 1`, and 1 minus a product or a
-    mean of probabilities."""
+    `1 - sigmoid(x)`, `1 - tanh(x) ** 2`, `1 + erf(x)`, `1 - cos(x)`, `(1 + r) ** n - 1`, `p - p * p`, and 1 minus a
+    product or a mean of probabilities."""
     return inquiry.ask(without_cancellation, node.out, False)
 
 

@@ -12,6 +12,7 @@ from symgraph.graph import Apply, Op, Variable, is_float
 from symgraph.ops.assembly import Concatenate, concatenate
 from symgraph.ops.constants import like
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import LogSoftmax, Softmax
 from symgraph.ops.products import MatMul, matmul
 from symgraph.ops.reduction import Cumulative, Reduce, restore_axes
@@ -22,12 +23,13 @@ from symgraph.ops.scalar.logic import maximum, minimum, only_where, switch
 from symgraph.ops.scalar.special import erfc, erfcx
 from symgraph.ops.scalar.stable import log_cosh, log_erfc, logistic, saturating, sech_squared, settled, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log, sigmoid, sinh, softplus, tanh
+from symgraph.ops.slicing import SetSlice
 from symgraph.ops.views import DimShuffle, dimshuffle, pad_left
 from symgraph.rewrites.stability.gaps import gap, log_from_gap, without_cancellation
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
 from symgraph.rewrites.stability.scaled import Scaled, joined, peak_along, power, product, relative_to, summed, total
-from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, is_moderate, moved, number, scaled, unmoved
-from symgraph.rewrites.stability.tails import LIMITS, SLOPES_AT_ZERO, saturating_difference, tails
+from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, is_moderate, moved, number, scaled
+from symgraph.rewrites.stability.tails import SLOPES_AT_ZERO, limits, plainer, saturating_difference, tails
 
 
 def _softplus(x: Variable) -> Scaled:
@@ -82,10 +84,12 @@ def _of_node(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
         respelled = yield without_cancellation, variable, True
         if respelled is not None and (yield tails, respelled):
             return (yield factored, respelled)
-        inner = yield from operand(core, variable.dtype)
+        inner = yield operand, core, variable.dtype
         return total(inner.times(scale), _constant(offset, variable.dtype))
     if core is not variable:
-        return (yield from operand(core, variable.dtype)).times(scale)
+        return (yield operand, core, variable.dtype).times(scale)
+    if (clearer := (yield plainer, variable)) is not None:
+        return (yield factored, clearer)
     of_node = _of_elementwise if isinstance(node.op, Elemwise) else _of_tensor_op
     return replace((yield from of_node(inquiry, node)), dtype=variable.dtype)
 
@@ -94,7 +98,7 @@ def _constant(value: float, dtype: str) -> Scaled:
     return Scaled(dtype).times(value)
 
 
-def operand(variable: Variable, dtype: str) -> Asking[Scaled]:
+def operand(inquiry: Inquiry, variable: Variable, dtype: str) -> Asking[Scaled]:
     """`factored`, for an operand of any dtype in arithmetic of `dtype`."""
     value = (yield number, variable) if all(variable.broadcastable) else None
     if value is not None and is_moderate(value):
@@ -115,11 +119,11 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     if op == pow_:
         return power((yield from _base(first, dtype)), node.inputs[1])
     if op == switch:
-        choices = [(yield from operand(node.inputs[1], dtype)), (yield from operand(node.inputs[2], dtype))]
+        choices = [(yield operand, node.inputs[1], dtype), (yield operand, node.inputs[2], dtype)]
         return _selected(first, *choices)
     if op in (add, sub) and (difference := (yield from saturating_difference(inquiry, node))) is not None:
-        return (yield from _of_saturating_difference(inquiry, *difference[1:], dtype)).times(difference[0])
-    left = yield from operand(first, dtype)
+        return (yield from _of_saturating_difference(*difference[1:], dtype)).times(difference[0])
+    left = yield operand, first, dtype
     if op == saturating:
         return left
     if op == abs_:
@@ -127,7 +131,7 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
         return replace(left, mantissa=mantissa, coefficient=abs(left.coefficient))
     if op == times_exp:
         return product(left, Scaled.exp(cast(node.inputs[1], dtype)))
-    right = yield from operand(node.inputs[1], dtype)
+    right = yield operand, node.inputs[1], dtype
     if op in (mul, true_div):
         return product(left, right, 1 if op == mul else -1)
     if op in (maximum, minimum):
@@ -141,8 +145,8 @@ def _base(variable: Variable, dtype: str) -> Asking[Scaled]:
     """A factor that occurs many times over. An ordinary one is taken apart in float64, and with its gap to 1, so that
     the result is no less accurate than it was."""
     if (yield tails, variable):
-        return (yield from operand(variable, dtype))
-    base = (yield from operand(variable, "float64")).with_unit_mantissa()
+        return (yield operand, variable, dtype)
+    base = (yield operand, variable, "float64").with_unit_mantissa()
     below_one = yield gap, variable, 1.0, True
     if below_one is None or base.exponent is None:
         return base
@@ -161,18 +165,19 @@ def _of_function_through_zero(node: Apply) -> Asking[Scaled]:
         elsewhere = Scaled.plain(settled(node.out))
     if not (yield tails, node.out).small:
         return elsewhere
-    near_zero = (yield from operand(x, dtype)).times(SLOPES_AT_ZERO[node.op])
+    near_zero = (yield operand, x, dtype).times(SLOPES_AT_ZERO[node.op])
     return _selected(abs(x) < like(float(np.finfo(dtype).eps), x), near_zero, elsewhere)
 
 
-def _of_saturating_difference(inquiry: Inquiry, p: Variable, q: Variable, dtype: str) -> Asking[Scaled]:
+def _of_saturating_difference(p: Variable, q: Variable, dtype: str) -> Asking[Scaled]:
     """Near either limit, p - q is the difference of the gaps to that limit."""
-    low, high = LIMITS[inquiry.op((yield unmoved, p))]
+    low, high = yield limits, p
     result = Scaled(dtype, settled(cast(p, dtype)) - settled(cast(q, dtype)))
     for limit, is_near in ((low, maximum(p, q) < like(low + 0.01, p)), (high, minimum(p, q) > like(high - 0.25, p))):
         gaps = []
         for x in (p, q):
-            gaps.append((yield from operand((yield gap, x, limit, False) if limit else -x, dtype)))
+            distance = (yield gap, x, limit, False) if limit else -x
+            gaps.append((yield operand, distance, dtype))
         result = _selected(is_near, total(*(_pure(side) for side in (gaps[1], gaps[0].times(-1)))), result)
     return result
 
@@ -185,6 +190,9 @@ def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     op, dtype = node.op, node.out.dtype
     if isinstance(op, Softmax):
         return Scaled.exp(LogSoftmax(op.axes)(node.inputs[0]))
+    if isinstance(op, SetSlice | Put):
+        whole, value = (yield factored, node.inputs[0]), (yield factored, node.inputs[1])
+        return joined([whole, value], lambda parts: op(*parts, *node.inputs[2:]))
     inputs = []
     for variable in node.inputs[: 1 if isinstance(op, MOVES) else None]:
         inputs.append((yield factored, variable))

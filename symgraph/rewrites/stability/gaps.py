@@ -5,15 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from symgraph.graph import Apply, Variable, is_float
 from symgraph.ops.assembly import Concatenate, concatenate
 from symgraph.ops.constants import like, scalar_value
 from symgraph.ops.normalizers import Softmax
-from symgraph.ops.reduction import Reduce, reduce
-from symgraph.ops.scalar.arithmetic import add, mul, pow_, sqr, sub, true_div
+from symgraph.ops.products import MatMul, matmul
+from symgraph.ops.reduction import Cumulative, Reduce, reduce
+from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sqr, sub, true_div
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.scalar.logic import clip, eq, isinf, isnan, minimum, only_where, switch
+from symgraph.ops.scalar.logic import clip, eq, isinf, isnan, maximum, minimum, only_where, switch
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, sech_squared, settled
 from symgraph.ops.scalar.transcendental import cos, cosh, exp, exp2, expm1, log, log1p, sigmoid, sin, sinh, tanh
@@ -23,12 +25,13 @@ from symgraph.rewrites.stability.spelling import (
     MOVES,
     affine,
     as_power,
+    cofactor,
     covers,
     lengths_in,
-    moved,
     number,
     reduced_axes,
     scaled,
+    through_move,
 )
 
 Spelling = Callable[[Variable], Variable]
@@ -62,7 +65,8 @@ GAPS_OF_SQUARES: dict[object, Spelling] = {
 }
 _KNOWN = tuple(dict.fromkeys(function for function, _ in GAPS))
 # Following other levels through a graph would find nothing, and could take quadratic time.
-_LEVELS = (0.5, 1, 2)
+LEVELS = (0.5, 1, 2)
+_OPPOSITE = {"max": "min", "min": "max"}
 _SATURATING = (exp, sigmoid, logistic, erfc, sech_squared)
 
 
@@ -79,10 +83,22 @@ def gap(inquiry: Inquiry, variable: Variable, level: float, thorough: bool) -> A
 
 
 def without_cancellation(inquiry: Inquiry, variable: Variable, thorough: bool) -> Asking[Variable | None]:
-    """The variable itself, spelled as a gap, if it is a constant plus something that can all but cancel it."""
+    """The variable itself, spelled as a gap, if it is a constant plus something that can all but cancel it, or a
+    multiple of that, such as x - x * p."""
     scale, core, offset = yield affine, variable
+    if core is variable and inquiry.op(variable) == sub:
+        return (yield from _with_common_factor(inquiry, variable))
     found = (yield gap, core, -offset / scale, thorough) if offset else None
     return None if found is None else conform(scaled(cast(found, variable.dtype), -scale), variable.type)
+
+
+def _with_common_factor(inquiry: Inquiry, difference: Variable) -> Asking[Variable | None]:
+    left, right = inquiry.operands(difference)
+    for factor, multiple, sign in ((left, right, 1), (right, left, -1)):
+        share = yield from cofactor(inquiry, multiple, factor)
+        if share is not None and (found := (yield gap, share, 1.0, False)) is not None:
+            return scaled(factor * found, sign)
+    return None
 
 
 def _gap_of_node(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
@@ -93,15 +109,19 @@ def _gap_of_node(inquiry: Inquiry, node: Apply, level: float, thorough: bool) ->
     if core is not variable:
         inner = yield gap, core, level / scale, thorough
         return None if inner is None else scaled(cast(inner, variable.dtype), scale)
-    if abs(level) not in _LEVELS:
+    power = yield as_power, variable
+    if power is not None and power[1] == 2 and (found := (yield _gap_of_square, power[0], level)) is not None:
+        return found
+    if abs(level) not in LEVELS:
         return None
     if isinstance(op, MOVES):
-        inner = yield gap, node.inputs[0], level, thorough
-        return None if inner is None else moved(node, inner)
+        return (yield from through_move(node, gap, level, thorough))
     if isinstance(op, Concatenate) or op == switch:
         return (yield from _gap_of_choice(node, level, thorough))
     if op == clip:
         return (yield from _gap_of_clip(inquiry, node, level, thorough))
+    if op in (maximum, minimum, abs_) or (isinstance(op, Reduce) and op.kind in _OPPOSITE):
+        return (yield from _gap_of_extreme(node, level)) if thorough else None
     if op in (add, sub):
         return (yield from _gap_of_sum(inquiry, node, level, thorough))
     if op == true_div and (mean := (yield from _gap_of_mean(inquiry, node, level, thorough))) is not None:
@@ -115,9 +135,11 @@ def _gap_of_node(inquiry: Inquiry, node: Apply, level: float, thorough: bool) ->
         return _gap_of_softmax(variable, op.axes) if thorough else None
     if thorough and (axes := reduced_axes(node, "sum")) is not None:
         return _gap_of_expectation(inquiry, node.inputs[0], axes)
-    if isinstance(op, Reduce) and op.kind == "prod":
-        return (yield from _gap_of_prod(inquiry, node, op.axes))
-    if op in (pow_, exp2) or (yield as_power, variable) is not None:
+    if thorough and isinstance(op, MatMul):
+        return (yield from _gap_of_mixture(inquiry, *node.inputs))
+    if isinstance(op, Reduce | Cumulative) and op.kind == "prod":
+        return (yield from _gap_of_prod(inquiry, node, replace(op, kind="sum")))
+    if op in (pow_, exp2) or power is not None:
         return (yield from _gap_of_power(inquiry, node))
     if op in (mul, true_div):
         return (yield from _gap_of_product(inquiry, node))
@@ -144,6 +166,39 @@ def _gap_of_choice(node: Apply, level: float, thorough: bool) -> Asking[Variable
         return None
     gaps = [like(level, node.out) - x if found is None else found for x, found in zip(choices, gaps, strict=True)]
     return concatenate(gaps, node.op.axis) if isinstance(node.op, Concatenate) else switch(node.inputs[0], *gaps)
+
+
+def _gap_of_square(inquiry: Inquiry, base: Variable, level: float) -> Asking[Variable | None]:
+    """level - base**2"""
+    node = inquiry.node(base)
+    scale, core, offset = yield affine, base
+    if node is None or offset:
+        return None
+    if core is not base:
+        square = scale * scale
+        inner = yield _gap_of_square, core, 1.0 if 1 / level == 1 / square else level / square
+        return None if inner is None else scaled(cast(inner, base.dtype), square)
+    if isinstance(node.op, MOVES):
+        return (yield from through_move(node, _gap_of_square, level))
+    if level == 1 and node.op in tuple(GAPS_OF_SQUARES):
+        return GAPS_OF_SQUARES[node.op](cast(node.inputs[0], base.dtype))
+    return None
+
+
+def _gap_of_extreme(node: Apply, level: float) -> Asking[Variable | None]:
+    """The largest number has the smallest gap."""
+    op, x = node.op, node.inputs[0]
+    first = yield gap, x, level, True
+    if first is None:
+        return None
+    if isinstance(op, Reduce):
+        return Reduce(_OPPOSITE[op.kind], op.axes)(first)
+    if op == abs_:
+        mirrored = yield gap, x, -level, True
+        at_zero = like(level, x) - settled(node.out)  # where abs has a slope of 0
+        return None if mirrored is None else switch(x > 0, first, switch(x < 0, -mirrored, at_zero))
+    second = yield gap, node.inputs[1], level, True
+    return None if second is None else (minimum if op == maximum else maximum)(first, second)
 
 
 def _gap_of_clip(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
@@ -221,6 +276,23 @@ def _gap_of_expectation(inquiry: Inquiry, terms: Variable, axes: tuple[int, ...]
     return None
 
 
+def _gap_of_mixture(inquiry: Inquiry, left: Variable, right: Variable) -> Asking[Variable | None]:
+    """The same for a matrix product, if the factor that is not a softmax has a gap."""
+    if _sums_to_one(inquiry, left, left.ndim - 1) and (gaps := (yield gap, right, 1.0, False)) is not None:
+        return matmul(left, gaps)
+    if _sums_to_one(inquiry, right, right.ndim - 2) and (gaps := (yield gap, left, 1.0, False)) is not None:
+        return matmul(gaps, right)
+    return None
+
+
+def _sums_to_one(inquiry: Inquiry, shares: Variable, axis: int) -> bool:
+    while isinstance(op := inquiry.op(shares), DimShuffle):
+        if not isinstance(source := op.order[axis], int):
+            return False
+        shares, axis = inquiry.operands(shares)[0], source
+    return op == Softmax((axis,))
+
+
 def _gap_of_softmax(shares: Variable, axes: tuple[int, ...]) -> Variable:
     # At most one share is near 1, and its gap is the sum of the others.
     leads = shares > 0.75
@@ -234,16 +306,16 @@ def _has_accurate_log(inquiry: Inquiry, variable: Variable) -> Asking[bool]:
     return not line.offset and inquiry.op(line.core) in _SATURATING and is_probability(inquiry, variable)
 
 
-def _gap_of_prod(inquiry: Inquiry, node: Apply, axes: tuple[int, ...]) -> Asking[Variable | None]:
+def _gap_of_prod(inquiry: Inquiry, node: Apply, total: Reduce | Cumulative) -> Asking[Variable | None]:
     (factors,) = node.inputs
     if (yield from _has_accurate_log(inquiry, factors)):
-        return 0 - expm1(reduce("sum", log(factors), axes))
+        return 0 - expm1(total(log(factors)))
     gaps = None if inquiry.op(factors) == pow_ else (yield gap, factors, 1.0, True)
     if gaps is None:
         return None
     close = abs(gaps) < 0.5
-    logs = reduce("sum", log1p(settled(-only_where(close, gaps))), axes)
-    return switch(reduce("sum", ~close, axes) < 1, settled(0 - expm1(logs)), 1 - settled(node.out))
+    logs = total(log1p(settled(-only_where(close, gaps))))
+    return switch(total(cast(~close, factors.dtype)) < 1, settled(0 - expm1(logs)), 1 - settled(node.out))
 
 
 def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
@@ -256,8 +328,6 @@ def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
         base, exponent = (cast(operand, variable.dtype) for operand in node.inputs)
     else:
         base, exponent = fixed[0], like(fixed[1], variable)
-        if fixed[1] == 2 and inquiry.op(base) in tuple(GAPS_OF_SQUARES):
-            return GAPS_OF_SQUARES[inquiry.op(base)](cast(inquiry.operands(base)[0], base.dtype))
     if (yield from _has_accurate_log(inquiry, base)):
         return 0 - expm1(times_log(exponent, log(base)))
     value = yield number, base

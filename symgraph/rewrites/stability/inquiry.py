@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Hashable, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,14 +20,16 @@ Asking = Generator[tuple[Any, ...], Any, Answer]
 class Inquiry:
     """Answers questions about the variables of one graph, each question once."""
 
-    def __init__(self) -> None:
+    def __init__(self, nodes: Sequence[Apply] = ()) -> None:
+        self.nodes = nodes  # as they were before this pass
+        self.compensated: set[Hashable] | None = None  # see logarithms._compensated
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._ranges = Ranges(exact=True)
 
     @classmethod
     def of(cls, context: Context) -> Inquiry:
         if __name__ not in context.memo:
-            context.memo[__name__] = cls()
+            context.memo[__name__] = cls(context.graph.nodes)
         return context.memo[__name__]
 
     def ask(self, question: Callable[..., Asking[Answer]], variable: Variable, *details: Hashable) -> Answer:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from symgraph.graph import Apply, Op, Variable, inheriting, is_float
 from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.scalar.arithmetic import true_div
+from symgraph.ops.scalar.arithmetic import add, sub, true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scalar.stable import log1mexp, non_negative, settled
@@ -29,7 +29,8 @@ from symgraph.ops.scalar.transcendental import (
 from symgraph.rewrites.stability.factoring import factored
 from symgraph.rewrites.stability.gaps import gap, log_from_gap
 from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
-from symgraph.rewrites.stability.spelling import affine, as_power, scaled, shifted, unmoved
+from symgraph.rewrites.stability.norms import widened
+from symgraph.rewrites.stability.spelling import affine, as_power, monomial, reduced_axes, scaled, shifted, unmoved
 from symgraph.rewrites.stability.tails import tails
 
 _BASES: dict[Op, float] = {log: math.e, log2: 2.0, log10: 10.0}
@@ -83,27 +84,52 @@ def log1p_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
     return log(1 + x) if found.small and inquiry.ask(tails, 1 + x) else None
 
 
+def _identity(variable: Variable) -> Hashable:
+    """What stays of a variable when the nodes that it is made from are rewritten."""
+    return variable if variable.owner is None else variable.owner.origin.frames
+
+
+def _compensated(inquiry: Inquiry) -> set[Hashable]:
+    """The `_identity` of each x for which the graph computes (1 + x) - 1."""
+    if inquiry.compensated is None:
+        sums = (inquiry.ask(affine, node.out) for node in inquiry.nodes if node.op in (add, sub))
+        undone = (inquiry.ask(affine, line.core) for line in sums if line.offset == -line.scale)
+        inquiry.compensated = {_identity(line.core) for line in undone if line.offset == 1}
+    return inquiry.compensated
+
+
 @stability_rule(*_BASES, tag="cancellation", witness="log(1 + x)", at={"x": 1e-20})
 def log_near_one(node: Apply, inquiry: Inquiry) -> Variable | None:
     """`log(1 + x)` is `log1p(x)`. The log of anything else whose distance from 1 is known, such as `cos(x)` or
-    `(1 + x) / (1 - x)`, uses `log1p` near 1."""
+    `(1 + x) / (1 - x)`, uses `log1p` near 1. A program that corrects for the rounding itself, and so computes
+    `(1 + x) - 1`, is left alone."""
     (x,) = node.inputs
     below_one = inquiry.ask(gap, x, 1.0, True)
     if below_one is None:
         return None
-    if inquiry.ask(affine, inquiry.ask(unmoved, x)).offset == 1:
-        return _in_base(node, log1p(-below_one))
+    line = inquiry.ask(affine, inquiry.ask(unmoved, x))
+    if line.offset == 1:
+        return None if _identity(line.core) in _compensated(inquiry) else _in_base(node, log1p(-below_one))
     return _in_base(node, _accurate_near_one(inquiry, x, log(settled(x))))
 
 
 @stability_rule(*_BASES, tag="logarithm", witness="log(x ** 2)", at={"x": -1e-30})
 def log_of_power(node: Apply, inquiry: Inquiry) -> Variable | None:
-    """`log(x ** p)` is `p * log(x)` for a constant p, with `abs(x)` if p is even."""
-    power = inquiry.ask(as_power, node.inputs[0])
+    """`log(x ** p)` is `p * log(x)` for a constant p, with `abs(x)` if p is even. A float32 sum of powers is taken
+    in float64, unless it has an epsilon."""
+    (x,) = node.inputs
+    power = inquiry.ask(as_power, x)
     if power is None:
-        return None
+        wide = inquiry.ask(widened, x) if x.dtype == "float32" and _is_pure_sum(inquiry, x) else None
+        return None if wide is None else node.op(settled(wide))
     base, exponent = cast(power[0], node.out.dtype), power[1]
     return scaled(node.op(abs(base) if exponent % 2 == 0 else base), exponent)
+
+
+def _is_pure_sum(inquiry: Inquiry, x: Variable) -> bool:
+    """Whether `x` is a multiple of a sum along axes, as a mean is."""
+    factors = [inquiry.node(inquiry.ask(unmoved, factor)) for factor in inquiry.ask(monomial, x).powers]
+    return any(factor is not None and reduced_axes(factor, "sum") is not None for factor in factors)
 
 
 def _above(x: Variable, lowest: float) -> Variable:

@@ -17,7 +17,17 @@ from symgraph.ops.scalar.stable import non_negative, root_scale, settled
 from symgraph.ops.views import Alloc, DimShuffle, Rebroadcast, conform, dimshuffle
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry, stability_rule
-from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, moved, scaled, shifted, unmoved
+from symgraph.rewrites.stability.spelling import (
+    MOVES,
+    affine,
+    as_power,
+    moved,
+    reduced_axes,
+    scaled,
+    shifted,
+    through_move,
+    unmoved,
+)
 
 _HIGHEST_POWER = 8  # that of the largest float32 still fits in float64
 
@@ -39,9 +49,8 @@ def widened(inquiry: Inquiry, variable: Variable) -> Asking[Variable | None]:
         left, right = (yield unmoved, node.inputs[0]), (yield unmoved, node.inputs[1])
         is_inner = left is right and all(variable.broadcastable[-2:])
         return matmul(*(cast(x, "float64") for x in node.inputs)) if is_inner else None
-    if isinstance(node.op, MOVES) or (isinstance(node.op, Reduce) and node.op.kind == "sum"):
-        inner = yield widened, node.inputs[0]
-        return None if inner is None else moved(node, inner)
+    if isinstance(node.op, MOVES) or reduced_axes(node, "sum") is not None:
+        return (yield from through_move(node, widened))
     if isinstance(node.op, Concatenate) or node.op in (add, maximum, mul, true_div):
         return (yield from _widened_operands(inquiry, node))
     return None
@@ -140,6 +149,41 @@ def norm_without_overflow(node: Apply, inquiry: Inquiry) -> Variable | None:
     return scale * root if exponent > 0 else root / scale
 
 
+def _wide_norms(inquiry: Inquiry, variable: Variable) -> Asking[Variable | None]:
+    """The variable in float64, if it is a product of norms that were taken in float64."""
+    node = inquiry.node(variable)
+    if node is not None and node.op == CASTS["float32"]:
+        return node.inputs[0] if inquiry.op(node.inputs[0]) in (sqrt, pow_) else None
+    if node is not None and isinstance(node.op, MOVES):
+        return (yield from through_move(node, _wide_norms))
+    if node is None or node.op != mul:
+        return None
+    factors = (yield _wide_norms, node.inputs[0]), (yield _wide_norms, node.inputs[1])
+    return None if None in factors else mul(*factors)
+
+
+def _wide_inner_product(inquiry: Inquiry, variable: Variable) -> Asking[Variable | None]:
+    """The variable in float64, if it is a sum of products. A matrix product would cost too much."""
+    node = inquiry.node(variable)
+    if node is None:
+        return None
+    if isinstance(node.op, MOVES):
+        return (yield from through_move(node, _wide_inner_product))
+    if isinstance(node.op, MatMul) and all(variable.broadcastable[-2:]):
+        return matmul(*(cast(x, "float64") for x in node.inputs))
+    if reduced_axes(node, "sum") is not None and inquiry.op(node.inputs[0]) == mul:
+        return node.op(mul(*(cast(x, "float64") for x in inquiry.operands(node.inputs[0]))))
+    return None
+
+
+@stability_rule(true_div, tag="norm", witness="sum(x * y) / sqrt(sum(x * x))", at={"x": [3e20, 4e20], "y": [1e20, 0]})
+def inner_product_over_norms(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """A float32 inner product that is divided by norms, as in a cosine, is taken in float64 as they are."""
+    norms = inquiry.ask(_wide_norms, node.inputs[1]) if node.out.dtype == "float32" else None
+    inner_product = None if norms is None else inquiry.ask(_wide_inner_product, node.inputs[0])
+    return None if inner_product is None else inner_product / norms
+
+
 def raised(inquiry: Inquiry, variable: Variable, exponent: float) -> Asking[Variable | None]:
     """variable ** exponent without the square root that the variable is made from, or None if it has none."""
     node = inquiry.node(variable)
@@ -152,8 +196,7 @@ def raised(inquiry: Inquiry, variable: Variable, exponent: float) -> Asking[Vari
         inner = yield raised, core, exponent
         return None if inner is None else conform(scaled(inner, scale**exponent), variable.type)
     if isinstance(node.op, MOVES):
-        inner = yield raised, node.inputs[0], exponent
-        return None if inner is None else moved(node, inner)
+        return (yield from through_move(node, raised, exponent))
     power = yield as_power, variable
     if power is not None and power[1] == 0.5:
         return _root_raised(inquiry, cast(power[0], variable.dtype), exponent)

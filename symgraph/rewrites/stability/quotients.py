@@ -12,15 +12,11 @@ from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, saturating
 from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, tanh
 from symgraph.rewrites.stability.factoring import factored, operand
-from symgraph.rewrites.stability.inquiry import Asking, Inquiry, stability_rule
+from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
 from symgraph.rewrites.stability.norms import widened
-from symgraph.rewrites.stability.scaled import Scaled
-from symgraph.rewrites.stability.spelling import affine, as_power, reduction_in_place, scaled, shifted
+from symgraph.rewrites.stability.scaled import Scaled, product
+from symgraph.rewrites.stability.spelling import affine, as_power, other_terms, reduction_in_place, scaled, shifted
 from symgraph.rewrites.stability.tails import Purity, Tails, shifted_by_peak, tails
-
-
-def _operand(inquiry: Inquiry, variable: Variable, dtype: str) -> Asking[Scaled]:
-    return (yield from operand(variable, dtype))
 
 
 def _fraction(node: Apply, inquiry: Inquiry) -> tuple[Variable | None, Variable] | None:
@@ -53,23 +49,24 @@ def handwritten_softmax(node: Apply, inquiry: Inquiry) -> Variable | None:
 def _two_terms(inquiry: Inquiry, variable: Variable, dtype: str) -> tuple[Scaled, Scaled] | None:
     scale, core, offset = inquiry.ask(affine, variable)
     if offset:
-        return Scaled(dtype).times(offset), inquiry.ask(_operand, core, dtype).times(scale)
+        return Scaled(dtype).times(offset), inquiry.ask(operand, core, dtype).times(scale)
     if inquiry.op(core) != add:
         return None
-    left, right = (inquiry.ask(_operand, term, dtype).times(scale) for term in inquiry.operands(core))
+    left, right = (inquiry.ask(operand, term, dtype).times(scale) for term in inquiry.operands(core))
     return left, right
 
 
 @stability_rule(true_div, inv, pow_, tag="quotient", witness="exp(x) / (1 + exp(x))", at={"x": 800})
 def handwritten_sigmoid(node: Apply, inquiry: Inquiry) -> Variable | None:
-    """`1 / (1 + exp(-x))`, `exp(a) / (exp(a) + exp(b))` and their multiples are sigmoids."""
+    """`1 / (1 + exp(-x))`, `exp(a) / (exp(a) + exp(b))` and their multiples are sigmoids. So is any
+    positive term's share of a sum."""
     fraction, dtype = _fraction(node, inquiry), node.out.dtype
     if fraction is None or not inquiry.ask(tails, fraction[1]):
         return None
     terms = _two_terms(inquiry, fraction[1], dtype)
     if terms is None or any(term.mantissa is not None for term in terms):
-        return None
-    numerator = Scaled(dtype) if fraction[0] is None else inquiry.ask(_operand, fraction[0], dtype)
+        return None if fraction[0] is None else _positive_share(inquiry, fraction[0], fraction[1], dtype)
+    numerator = Scaled(dtype) if fraction[0] is None else inquiry.ask(operand, fraction[0], dtype)
     for own, other in (terms, terms[::-1]):
         ratio = own.coefficient / other.coefficient
         if ratio > 0 and numerator.exponent is own.exponent:
@@ -77,6 +74,14 @@ def handwritten_sigmoid(node: Apply, inquiry: Inquiry) -> Variable | None:
             assert lead is not None
             return _share_of(numerator.times(1 / own.coefficient), logistic(shifted(lead, math.log(ratio))))
     return None
+
+
+def _positive_share(inquiry: Inquiry, term: Variable, total: Variable, dtype: str) -> Variable | None:
+    rest = other_terms(inquiry, total, term)
+    if rest is None or not inquiry.ask(tails, total).small:
+        return None
+    own, other = (inquiry.ask(operand, x, dtype) for x in (term, rest))
+    return logistic(product(own, other, -1).logarithm()) if own.is_positive and other.is_positive else None
 
 
 def _minus(left: Variable | None, right: Variable) -> Variable:

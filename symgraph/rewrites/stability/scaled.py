@@ -16,7 +16,7 @@ from symgraph.ops.reduction import reduce, restore_axes
 from symgraph.ops.scalar.arithmetic import inv, sgn
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import clip, eq, maximum, switch
-from symgraph.ops.scalar.stable import held, logaddexp, settled, times_exp
+from symgraph.ops.scalar.stable import held, logaddexp, settled, times_exp, weighted
 from symgraph.ops.scalar.transcendental import exp, expm1, log, softplus
 from symgraph.ops.views import alloc, length_of, with_pattern
 from symgraph.rewrites.stability.gaps import times_log
@@ -147,6 +147,10 @@ def product(left: Scaled, right: Scaled, sign: int = 1) -> Scaled:
         right = right.with_unit_mantissa()
     if left.mantissa is None or right.mantissa is None:
         mantissa = left.mantissa if right.mantissa is None else right.mantissa if sign > 0 else inv(right.mantissa)
+    elif left.is_unbounded:
+        mantissa = weighted(left.mantissa, right.mantissa if sign > 0 else inv(right.mantissa))
+    elif right.is_unbounded and sign > 0:
+        mantissa = weighted(right.mantissa, left.mantissa)
     else:
         mantissa = left.mantissa * right.mantissa if sign > 0 else left.mantissa / right.mantissa
     exponent = _combined(left.exponent, right.exponent, sign)

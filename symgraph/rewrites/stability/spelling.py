@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from symgraph.graph import Apply, Constant, Variable, evaluate_node, is_float
 from symgraph.ops.constants import like
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Take
+from symgraph.ops.normalizers import LogSumExp
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
 from symgraph.ops.scalar.casts import CASTS
@@ -82,7 +85,8 @@ def affine(inquiry: Inquiry, variable: Variable) -> Asking[Affine]:
     inner = yield affine, step.core
     if (step.offset and inner.offset) or not is_moderate(step.scale * inner.scale):
         return step
-    return Affine(step.scale * inner.scale, inner.core, step.scale * inner.offset + step.offset)
+    undoes = step.scale == 1 / inner.scale or inner.scale == 1 / step.scale  # c * (1 / c) need not round to 1
+    return Affine(1.0 if undoes else step.scale * inner.scale, inner.core, step.scale * inner.offset + step.offset)
 
 
 def _affine_step(inquiry: Inquiry, node: Apply) -> Asking[Affine | None]:
@@ -148,9 +152,34 @@ def monomial(inquiry: Inquiry, variable: Variable) -> Asking[Monomial]:
     return Monomial(coefficient, powers) if is_simple and is_moderate(coefficient) else itself
 
 
+def cofactor(inquiry: Inquiry, product: Variable, factor: Variable) -> Asking[Variable | None]:
+    """x, if the product is `factor * x`."""
+    if (yield as_power, product) == (factor, 2):
+        return factor
+    operands = inquiry.operands(product) if inquiry.op(product) == mul else []
+    return operands[1 - operands.index(factor)] if factor in operands else None
+
+
+def other_terms(inquiry: Inquiry, total: Variable, term: Variable) -> Variable | None:
+    """The sum of the others, if `term` is one of the first few terms that a search of the sum comes to."""
+    unsplit: list[tuple[Variable, list[Variable]]] = [(total, [])] if inquiry.op(total) == add else []
+    for part, beside in itertools.islice(unsplit, 4 * _MOST_FACTORS):  # grows as it goes
+        if part is term:
+            return add(*beside)
+        if inquiry.op(part) == add:
+            unsplit += [(x, [*beside, y]) for x, y in itertools.permutations(inquiry.operands(part))]
+    return None
+
+
 def moved(node: Apply, x: Variable) -> Variable:
     """What a node of `MOVES` does to its first input, done to `x`, which has the same shape."""
     return with_pattern(node.op(x, *node.inputs[1:]), node.out.broadcastable)
+
+
+def through_move(node: Apply, question: Callable[..., Asking[Any]], *details: Hashable) -> Asking[Variable | None]:
+    """The answer for a node of `MOVES`: that for its first input, if there is one, moved in the same way."""
+    inner = yield (question, node.inputs[0], *details)
+    return None if inner is None else moved(node, inner)
 
 
 def unmoved(inquiry: Inquiry, variable: Variable) -> Asking[Variable]:
@@ -178,15 +207,17 @@ def reduction_in_place(inquiry: Inquiry, variable: Variable, kind: str) -> Reduc
                 return None
             axes = long_axes
         result = source
-    if node is None or not isinstance(node.op, Reduce) or node.op.kind != kind:
+    if node is None or (reduced := reduced_axes(node, kind)) is None:
         return None
     rank = node.inputs[0].ndim
-    in_place = variable.ndim in (0, rank) and tuple(axes) == node.op.kept(range(rank))
-    return Reduction(node.inputs[0], node.op.axes) if in_place else None
+    in_place = variable.ndim in (0, rank) and tuple(axes) == tuple(axis for axis in range(rank) if axis not in reduced)
+    return Reduction(node.inputs[0], reduced) if in_place else None
 
 
 def reduced_axes(node: Apply, kind: str) -> tuple[int, ...] | None:
     """The axes, if the node is a reduction of this kind."""
+    if isinstance(node.op, LogSumExp):
+        return node.op.axes if kind == node.op.name else None
     return node.op.axes if isinstance(node.op, Reduce) and node.op.kind == kind else None
 
 

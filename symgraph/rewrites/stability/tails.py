@@ -14,25 +14,37 @@ from typing import NamedTuple
 from symgraph.graph import Apply, Op, Variable, is_float
 from symgraph.ops.assembly import Concatenate
 from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.normalizers import Softmax
+from symgraph.ops.gathering import Put
+from symgraph.ops.normalizers import LogSoftmax, Softmax
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Cumulative, Reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sub, true_div
 from symgraph.ops.scalar.gamma import gamma
-from symgraph.ops.scalar.logic import maximum, minimum, switch
+from symgraph.ops.scalar.logic import clip, maximum, minimum, switch
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, saturating, sech_squared, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log1p, sigmoid, sinh, softplus, tanh
-from symgraph.rewrites.stability.gaps import is_one_minus, without_cancellation
+from symgraph.ops.slicing import SetSlice
+from symgraph.ops.views import conform
+from symgraph.rewrites.stability.gaps import LEVELS, is_one_minus, without_cancellation
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
-from symgraph.rewrites.stability.spelling import MOVES, Reduction, affine, as_power, number, reduction_in_place, unmoved
+from symgraph.rewrites.stability.spelling import (
+    MOVES,
+    Reduction,
+    affine,
+    as_power,
+    covers,
+    number,
+    reduction_in_place,
+    through_move,
+)
 
 _HARMLESS_EXPONENT = 20
 _STEEP_POWER = 8
 # f -> f'(0), for functions that are as small as a small argument.
 SLOPES_AT_ZERO: dict[Op, float] = {expm1: 1.0, log1p: 1.0, tanh: 1.0, erf: 2 / math.sqrt(math.pi)}
 # f -> the limits that it approaches exponentially fast
-LIMITS = {sigmoid: (0.0, 1.0), logistic: (0.0, 1.0), tanh: (-1.0, 1.0), erf: (-1.0, 1.0), erfc: (0.0, 2.0)}
+_LIMITS = {sigmoid: (0.0, 1.0), logistic: (0.0, 1.0), tanh: (-1.0, 1.0), erf: (-1.0, 1.0), erfc: (0.0, 2.0)}
 
 
 class Purity(IntEnum):
@@ -71,9 +83,38 @@ def tails(inquiry: Inquiry, variable: Variable) -> Asking[Tails]:
         return (yield from _of_constant_plus(variable, line.core))
     if line.core is not variable:
         return (yield tails, line.core)
+    if (clearer := (yield plainer, variable)) is not None:
+        return (yield tails, clearer)
     if isinstance(node.op, Elemwise):
         return (yield from _of_elementwise(inquiry, node))
     return (yield from _of_tensor_op(inquiry, node))
+
+
+def plainer(inquiry: Inquiry, variable: Variable) -> Asking[Variable | None]:
+    """An equal expression that shows how it nears 0: without an idle floor, or in probabilities for their logs."""
+    op, operands = inquiry.op(variable), inquiry.operands(variable)
+    if op == expm1:
+        shares = yield _as_softmax, operands[0]
+        return None if shares is None else shares - 1
+    for x, floor in itertools.permutations(operands) if op == maximum else [operands[:2]] if op == clip else []:
+        if (yield number, floor) == 0 and covers(x, variable) and (yield tails, x) and inquiry.range(x).lo >= 0:
+            return conform(minimum(x, operands[2]) if op == clip else x, variable.type)
+    return None
+
+
+def _as_softmax(inquiry: Inquiry, logs: Variable) -> Asking[Variable | None]:
+    """exp(logs), if they are elements of a log-softmax."""
+    node = inquiry.node(logs)
+    scale, core, offset = yield affine, logs
+    if node is None or (scale, offset) != (1, 0) or core.dtype != logs.dtype:
+        return None
+    if core is not logs:
+        return (yield _as_softmax, core)
+    if isinstance(node.op, MOVES):
+        return (yield from through_move(node, _as_softmax))
+    if node.op == sub and (total := reduction_in_place(inquiry, node.inputs[1], "logsumexp")) is not None:
+        return Softmax(total.axes)(total.terms) if total.terms is node.inputs[0] else None
+    return Softmax(node.op.axes)(node.inputs[0]) if isinstance(node.op, LogSoftmax) else None
 
 
 def _of_constant_plus(variable: Variable, term: Variable) -> Asking[Tails]:
@@ -205,15 +246,29 @@ def _of_choices(choices: Sequence[Variable]) -> Asking[Tails]:
 
 
 def saturating_difference(inquiry: Inquiry, node: Apply) -> Asking[tuple[float, Variable, Variable] | None]:
-    """(scale, p, q), if a sum is `scale * (p - q)` for two values of a function that has `LIMITS`."""
+    """(scale, p, q), if a sum is `scale * (p - q)` for two values that have the same `limits`."""
     left, right = (yield affine, node.inputs[0]), (yield affine, node.inputs[1])
     cancels = left.scale == (right.scale if node.op == sub else -right.scale) and not (left.offset or right.offset)
-    functions = []
-    for line in (left, right):
-        functions.append(inquiry.op((yield unmoved, line.core)))
-    if cancels and all(isinstance(f, Elemwise) and f in LIMITS for f in functions):
-        return (left.scale, left.core, right.core) if LIMITS[functions[0]] == LIMITS[functions[1]] else None
-    return None
+    ends = (yield limits, left.core) if cancels else None
+    return (left.scale, left.core, right.core) if ends is not None and ends == (yield limits, right.core) else None
+
+
+def limits(inquiry: Inquiry, variable: Variable) -> Asking[tuple[float, float] | None]:
+    """The two values that a variable approaches exponentially fast, as a distribution function does 0 and 1."""
+    op, operands = inquiry.op(variable), inquiry.operands(variable)
+    scale, core, offset = yield affine, variable
+    if core is not variable:
+        ends = None if offset or scale < 0 else (yield limits, core)
+        return (scale * ends[0], scale * ends[1]) if ends is not None and scale * ends[1] in LEVELS else None
+    if isinstance(op, MOVES):
+        return (yield limits, operands[0])
+    if isinstance(op, Concatenate) or op == switch:
+        found = set()
+        for choice in operands[1:] if op == switch else operands:
+            if (yield number, choice) is None:
+                found.add((yield limits, choice))
+        return found.pop() if len(found) == 1 else None
+    return _LIMITS.get(op) if isinstance(op, Elemwise) else None
 
 
 def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
@@ -227,6 +282,8 @@ def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Tails]:
     if isinstance(op, MatMul):
         left, right = (yield tails, node.inputs[0]), (yield tails, node.inputs[1])
         return _sum_of([_product_of(node, left, right)._replace(purity=Purity.MIXED, pooled=True)])
+    if isinstance(op, SetSlice | Put) and op.mode == "set":
+        return (yield from _of_choices(node.inputs[:2]))
     if not isinstance(op, Reduce | Cumulative):
         return NONE
     inner = yield tails, node.inputs[0]
