@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
@@ -16,7 +16,7 @@ import numpy as np
 from symgraph.compat.patches import Patches
 from symgraph.compat.pickles import as_bytes
 
-_Changes = dict[str, Callable[[Any, Patches], None]]
+_Changes = Mapping[str, Callable[[Any, Patches], None]]
 
 
 class _Empty(np.ndarray):

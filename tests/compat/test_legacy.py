@@ -51,6 +51,7 @@ def test_walking_a_graph():
     out = inner * y + x
     assert gof.inputs([out]) == [x, y] and gof.inputs([out], blockers=[inner]) == [y, x]
     assert [node.op for node in gof.io_toposort([inner, x, y], [out])] == [T.mul, T.add]
+    assert inner.get_parents()[0].get_parents() == [x] and x.get_parents() == []
     assert gof.is_same_graph(x + 1, x + 1) and not gof.is_same_graph(x + 1, y + 1)
     assert gof.is_same_graph(x + 1, y + 1, givens={x: y})
 

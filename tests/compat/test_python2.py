@@ -175,6 +175,14 @@ def test_installed_modules_are_translated_only_if_they_must_be(run2, write, tmp_
     assert run2("import modern, ancient\nprint modern.half, ancient.half") == "2.5 2\n"
 
 
+def test_python3_modules_beside_the_script_are_left_alone(run2, write):
+    write("vendored.py", "half = 5 / 2\n")
+    write("vendored-1.0.dist-info/RECORD", "vendored.py,,\n")
+    write("typed.py", "half: float = 5 / 2\n")
+    write("plain.py", "half = 5 / 2\n")
+    assert run2("import vendored, typed, plain\nprint vendored.half, typed.half, plain.half") == "2.5 2.5 2\n"
+
+
 def test_files_hold_text_in_any_mode(run2):
     source = """
         import cPickle, csv, gzip, struct, StringIO

@@ -25,6 +25,9 @@ class _VariableMembers:
     def __rdiv__(self: Any, other: Any) -> Variable:
         return div_proxy(other, self)
 
+    def get_parents(self: Any) -> list[Apply]:
+        return [] if self.owner is None else [self.owner]
+
     @property
     def auto_name(self) -> str:
         return f"auto_{id(self)}"
@@ -47,6 +50,7 @@ _MEMBERS: dict[type, dict[str, Any]] = {
     TensorType: {"filter_variable": _filter_variable},
     Apply: {
         "default_output": _default_output,
+        "get_parents": lambda node: list(node.inputs),
         "nin": property(lambda node: len(node.inputs)),
         "nout": property(lambda node: len(node.outputs)),
     },

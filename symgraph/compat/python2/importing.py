@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
+from functools import cache
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -14,6 +16,7 @@ from symgraph.compat.patches import Patches
 from symgraph.compat.python2.library import restore_library
 from symgraph.compat.python2.names import python2_builtins
 from symgraph.compat.python2.semantics import translate
+from symgraph.compat.python2.syntax import has_python3_syntax
 
 
 def enable(patches: Patches, search_path: Iterable[str]) -> None:
@@ -60,7 +63,8 @@ class _Finder(MetaPathFinder):
             depth = name.count(".") + (spec.submodule_search_locations is not None)
             folders = Path(spec.origin).parents
             root = folders[min(depth, len(folders) - 1)]
-            loader = _InstalledLoader if self._is_installed(name, root) else Python2Loader
+            is_modern = self._is_installed(name, root) or has_python3_syntax(Path(spec.origin).read_bytes())
+            loader = _InstalledLoader if is_modern else Python2Loader
             spec.loader = loader(name, spec.origin)
         return spec
 
@@ -72,7 +76,16 @@ class _Finder(MetaPathFinder):
                 return not isinstance(loader, Python2Loader)
         if package == "symgraph" or os.path.realpath(root) in self._installed:
             return True
-        return root.name in ("site-packages", "dist-packages") or "_vendor" in root.parts or _declares_python3(root)
+        return (
+            root.name in ("site-packages", "dist-packages") or package in _put_by_pip(root) or _declares_python3(root)
+        )
+
+
+@cache
+def _put_by_pip(folder: Path) -> set[str]:
+    """The top-level names of what was installed into a folder, as `pip install --target` does."""
+    records = (record.read_text(errors="replace") for record in folder.glob("*.dist-info/RECORD"))
+    return {name for record in records for name in re.findall(r"^\w+", record, re.MULTILINE)}
 
 
 def _declares_python3(folder: Path) -> bool:

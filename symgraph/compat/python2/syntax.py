@@ -14,6 +14,16 @@ from typing import Any
 # Only the fixers of syntax. Those that rename things guess, and `semantics` need not.
 _FIXERS = "except exec ne print raise repr tuple_params".split()
 
+_ONLY_PYTHON3 = (
+    ast.JoinedStr,
+    ast.NamedExpr,
+    ast.Nonlocal,
+    ast.YieldFrom,
+    ast.AsyncFunctionDef,
+    ast.MatMult,
+    ast.Match,
+)
+
 Position = tuple[int, int]  # a line, and a column in UTF-8 bytes
 
 
@@ -56,6 +66,15 @@ def _try_parse(text: str, filename: str) -> ast.Module | None:
         return _parse_python3(text, filename)
     except SyntaxError:
         return None
+
+
+def has_python3_syntax(source: bytes) -> bool:
+    """Whether the source holds something that Python 2 could not read, such as an f-string or an annotation."""
+    tree = _try_parse(decode(source), "")
+    return tree is not None and any(
+        isinstance(node, _ONLY_PYTHON3) or getattr(node, "annotation", None) or getattr(node, "returns", None)
+        for node in ast.walk(tree)
+    )
 
 
 def future_features(tree: ast.Module) -> set[str]:
