@@ -11,7 +11,7 @@ from symgraph.graph import all_nodes
 from symgraph.guard import blocks
 from symgraph.guard.arithmetic import Wide
 from symgraph.guard.evidence import Evidence
-from symgraph.guard.hosts import ReplayError
+from symgraph.guard.hosts import TRIAL_ERRORS
 from symgraph.guard.naming import listing, number
 from symgraph.guard.replay import Replay
 from symgraph.guard.tracing import Examination, Fault
@@ -26,7 +26,9 @@ _REMEDIES = {
     "empty": "Skip batches where {} is empty, or divide a sum by T.maximum(size, 1).",
     "zero mask": "0 * nan and 0 * inf are nan. Select, rather than multiply: T.switch(T.eq(m, 0), 0, m * x).",
     "bad data": "Check where '{}' is loaded. If such values are meant, replace them: T.switch(T.isnan(x), 0, x).",
+    "infinite data": "Check where '{}' is loaded. If such values are meant, bound them first with T.clip.",
     "bad state": "Check how '{}' is initialised or loaded, and any unguarded function that updates it.",
+    "single": "Statistics along that axis need two elements or more: skip or merge such batches, or add an epsilon.",
     "wrapped": "Use a wider dtype than {}, or convert to float before the arithmetic.",
     "truncated": "Convert to float before dividing or scaling.",
     "constant": "Use an epsilon that survives in this dtype: for float32, 1e-7 beside 1, and 1e-37 beside 0.",
@@ -49,11 +51,13 @@ _REMEDIES = {
     "zero over zero": "Add an epsilon to the divisor ({}), and to the numerator too if the ratio should start near 1.",
     "zero divisor": "Add an epsilon to the divisor ({}), or handle the case where it is 0 with T.switch.",
     "overflow": "Keep the operands nearer to 1: rescale or clip them, or work with logarithms.",
+    "undefined": "Make the inputs shown above meet what the op needs, or mend them where they arise.",
     "host": "Look inside that op: its inputs are shown above.",
 }
 _GROWTH = "Lower the learning rate or clip the gradients: the overflow only ends a divergence that began earlier."
 _CONSTRAIN = "Nothing keeps '{}' in range: clip its update, or train a free variable and map that (softplus, exp)."
 _COUNTER = "If '{}' counts steps, start it at 1 or advance it before it is used."
+_LET_THROUGH = "Mend the call that first spoilt '{}'. nanguard.action=skip or raise keeps bad values out of the state."
 _EPSILON_FAILS = "epsilon=auto does not help: replayed with it, this call still fails."
 _FLOAT64_FAILS = "float64 does not help: replayed in it, this call still fails."
 _SINGULAR = {"steep", "singular gradient", "barely", "domain", "pole", "zero divisor"}
@@ -82,7 +86,7 @@ class Trials:
             return None
         try:
             return Replay(self._fault.replay.graph, self._evidence.arguments, self._evidence.hosts, Wide())
-        except (MemoryError, ReplayError, ValueError, IndexError, ZeroDivisionError):
+        except (MemoryError, *TRIAL_ERRORS):
             return None
 
     def float64(self, is_diverging: bool) -> str:
@@ -113,7 +117,7 @@ class Trials:
             trial = Examination(evidence.with_epsilons, evidence.arguments, evidence.hosts, evidence.options)
             if not trial.is_clean:
                 return _EPSILON_FAILS
-        except (MemoryError, ReplayError, ValueError, IndexError, ZeroDivisionError):
+        except (MemoryError, *TRIAL_ERRORS):
             return ""
         outcome = self._outcome(trial.replay.outputs)
         return f"Replayed with epsilon=auto, which changes the maths, this call is finite{outcome}."
@@ -149,7 +153,9 @@ def advise(steps: Sequence[Step], evidence: Evidence, trials: Trials, has_grown:
         remedies = [_COUNTER.format(subjects["given"])]
     elif "domain" in subjects and (trained := updated_source(steps, evidence)) is not None:
         remedies = [_CONSTRAIN.format(evidence.names.inputs[trained])]
-    is_given = not subjects.keys().isdisjoint({"bad data", "bad state", "written", "host"})
+    elif "bad state" in subjects and _was_let_through(subjects["bad state"], evidence):
+        remedies = [_LET_THROUGH.format(subjects["bad state"])]
+    is_given = not subjects.keys().isdisjoint({"bad data", "infinite data", "bad state", "written", "host"})
     advice = remedies[: 2 if is_given else 1]
     if not is_given and subjects.keys().isdisjoint({"wrapped", "truncated"}):
         advice += [trials.epsilon() if subjects.keys() & _SINGULAR else ""]
@@ -170,6 +176,11 @@ def updated_source(steps: Sequence[Step], evidence: Evidence) -> int | None:
     sources = [step.subject for step in steps if step.cause == "given"]
     written = {evidence.names.inputs[position]: position for position, past in evidence.histories.items() if past}
     return next((written[name] for name in sources if name in written), None)
+
+
+def _was_let_through(name: str, evidence: Evidence) -> bool:
+    readings = evidence.histories.get(evidence.names.inputs.index(name), ())
+    return any(not np.isfinite(reading.magnitude) for reading in readings)
 
 
 def _is_unstarted_counter(name: str, evidence: Evidence) -> bool:

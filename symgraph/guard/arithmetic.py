@@ -10,7 +10,10 @@ from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Executable
 from symgraph.graph import Apply, Constant, Graph, evaluate_node, is_float
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.reduction import Reduce
 from symgraph.ops.views import ShapeReader
+
+_JITTER_EPSILONS = 4
 
 
 class Arithmetic:
@@ -52,6 +55,29 @@ class Wide(Arithmetic):
 
 def _widened(dtype: str) -> str:
     return "float64" if is_float(dtype) else dtype
+
+
+class Jittered(Wide):
+    """Float64 with errors of the graph's own precision put in, to show how far rounding can move each result."""
+
+    def __init__(self, seed: int, sign: int = 1) -> None:
+        self._random = np.random.default_rng(seed)
+        self._sign = sign  # of two runs with one seed and opposite signs, one errs upwards and one downwards
+        self.has_failed = False
+
+    def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        op, results = node.op, super().evaluate(node, values)
+        picks = getattr(getattr(op, "scalar", None), "selects", None) or (
+            isinstance(op, Reduce) and op.kind in ("max", "min")
+        )
+        if picks or getattr(op, "moves_data", False) or results[0].dtype.kind != "f":
+            return results
+        is_new = ~np.isfinite(results[0])
+        for value in values:
+            is_new = is_new & (np.isfinite(value) if isinstance(op, Elemwise) else np.isfinite(value).all())
+        self.has_failed |= bool(is_new.any())
+        size = self._sign * _JITTER_EPSILONS * float(np.finfo(node.out.dtype).eps)
+        return [np.asarray(result * (1 + size * self._random.uniform(-1, 1, result.shape))) for result in results]
 
 
 class Native(Arithmetic):

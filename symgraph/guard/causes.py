@@ -79,7 +79,8 @@ class Explanation:
             text += f". The one followed here is at [{', '.join(map(str, birth.at))}]" if first != birth.at else ""
         if position is None:
             return Step(f"{text}, and it ends up in a result.", "written")
-        cause = "bad data" if position < self._names.first_shared else "bad state"
+        cause = "bad data" if np.isnan(value) else "infinite data"
+        cause = cause if position < self._names.first_shared else "bad state"
         return Step(f"{text}. It was there when the call began.", cause, self._names.inputs[position])
 
     def _mask_that_stayed(self, trail: Trail) -> list[Step]:

@@ -9,15 +9,12 @@ import numpy as np
 from symgraph.backends.interface import Array
 from symgraph.graph import Apply, Graph, locate
 from symgraph.guard import ours
-from symgraph.guard.arithmetic import Native, Wide
-from symgraph.guard.hosts import HostLog, ReplayError
+from symgraph.guard.arithmetic import Jittered, Native, Wide
+from symgraph.guard.hosts import TRIAL_ERRORS, HostLog
 from symgraph.guard.replay import Replay
 from symgraph.guard.subject import Subject
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.reduction import Reduce
 
 _JITTERED_RUNS = 2
-_JITTER_EPSILONS = 4
 _MARGIN = 30  # how many times the spread under jitter two right answers may differ by
 
 
@@ -27,28 +24,6 @@ class CompareError(AssertionError):
     def __init__(self, message: str, cause: str = "unknown") -> None:
         super().__init__(message)
         self.cause = cause
-
-
-class _Jittered(Wide):
-    """Float64 with errors of the graph's own precision put in, to show how far rounding can move each result."""
-
-    def __init__(self, seed: int) -> None:
-        self._random = np.random.default_rng(seed)
-        self.has_failed = False
-
-    def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        op, results = node.op, super().evaluate(node, values)
-        picks = getattr(getattr(op, "scalar", None), "selects", None) or (
-            isinstance(op, Reduce) and op.kind in ("max", "min")
-        )
-        if picks or getattr(op, "moves_data", False) or results[0].dtype.kind != "f":
-            return results
-        is_new = ~np.isfinite(results[0])
-        for value in values:
-            is_new = is_new & (np.isfinite(value) if isinstance(op, Elemwise) else np.isfinite(value).all())
-        self.has_failed |= bool(is_new.any())
-        size = _JITTER_EPSILONS * float(np.finfo(node.out.dtype).eps)
-        return [np.asarray(result * (1 + size * self._random.uniform(-1, 1, result.shape))) for result in results]
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
@@ -81,12 +56,12 @@ class _Call:
 
     def _slack(self, graph: Graph, exact: Sequence[np.ndarray]) -> tuple[list[np.ndarray], bool]:
         """For each element of each output, how far rounding may move it; and whether any op made a NaN or an Inf."""
-        jitters = [_Jittered(seed) for seed in range(_JITTERED_RUNS)]
+        jitters = [Jittered(seed) for seed in range(_JITTERED_RUNS)]
         runs = []
         for jitter in jitters:
             try:
                 runs.append(self._run(graph, jitter))
-            except (ValueError, IndexError, ZeroDivisionError, ReplayError):  # jitter changed a length or an index
+            except TRIAL_ERRORS:  # jitter changed a length or an index
                 continue
         slacks = []
         for position, (variable, value) in enumerate(zip(graph.outputs, exact, strict=True)):
@@ -138,7 +113,7 @@ class _Call:
         written = self.hosts.stand_in(prepared.written)
         try:
             wanted = self._run(written, Wide())
-        except (ValueError, IndexError, ZeroDivisionError, ReplayError):  # in work that the rules found unnecessary
+        except TRIAL_ERRORS:  # in work that the rules found unnecessary
             return
         slacks, has_failed = self._slack(written, wanted)
         if has_failed:  # the stability rules are meant to depart from such a formula

@@ -17,7 +17,7 @@ from symgraph.guard.advice import Trials, advise, updated_source
 from symgraph.guard.causes import KINDS, Explanation, blamed
 from symgraph.guard.evidence import Evidence
 from symgraph.guard.journals import summarize
-from symgraph.guard.naming import Names, listing, number, shorten
+from symgraph.guard.naming import Names, is_plumbing, listing, number, shorten
 from symgraph.guard.replay import Element, Frame
 from symgraph.guard.report import HERE, Report, Summary, own_stack, shorten_row
 from symgraph.guard.sources import copied_from, operands, regions
@@ -155,7 +155,7 @@ def summarize_inputs(element: Element, names: Names) -> list[Summary]:
     pairs: Sequence[tuple[Variable, Element | None]] = [(element.variable, element)]
     if node is not None:
         pairs = list(zip(node.inputs, _telling_operands(element), strict=True))
-    rows = [_summary(element.frame, variable, operand, names) for variable, operand in pairs]
+    rows = [_summary(element.frame, *_unwrapped(element.frame, *pair, names, as_named=True), names) for pair in pairs]
     is_division = node is not None and str(node.op) == "true_div"
     for position, (facts, cells) in enumerate(rows):
         if is_hidden(facts["name"]):
@@ -227,11 +227,11 @@ def subgraph(root: Element, names: Names) -> str:
 
 
 def _unwrapped(
-    frame: Frame, variable: Variable, element: Element | None, names: Names
+    frame: Frame, variable: Variable, element: Element | None, names: Names, as_named: bool = False
 ) -> tuple[Variable, Element | None]:
-    """Leave out the views that only line up axes."""
+    """Leave out the views that only line up axes. With `as_named`, those that end a user's expression stay."""
     while variable not in frame.arguments and variable.owner and getattr(variable.owner.op, "is_relabelling", False):
-        if names.short(frame, variable):
+        if names.short(frame, variable) or (as_named and not is_plumbing(frame.graph, variable.owner)):
             break
         variable, element = variable.owner.inputs[0], element and copied_from(element)
     return variable, element

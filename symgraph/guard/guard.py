@@ -18,6 +18,7 @@ import numpy as np
 
 from symgraph.backends.interface import Array, Watched
 from symgraph.graph import SharedVariable, current_origin, is_float
+from symgraph.graph.origin import user_stacklevel
 from symgraph.guard.journals import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
 from symgraph.guard.naming import assigned_name, shorten
 from symgraph.guard.report import NanGuardError, NanGuardWarning, Report, wants_colour
@@ -180,11 +181,7 @@ class Guard:
 
 
 def _warn(message: str) -> None:
-    """Warn from the user's own line."""
-    package, frame, level = os.path.dirname(os.path.dirname(__file__)) + os.sep, sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, NanGuardWarning, stacklevel=level)
+    warnings.warn(message, NanGuardWarning, stacklevel=user_stacklevel())
 
 
 def _debug(report: Report) -> None:

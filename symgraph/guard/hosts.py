@@ -18,6 +18,10 @@ class ReplayError(Exception):
     """A call cannot be run again."""
 
 
+# How a replay may fail once its arithmetic or graph is changed: a length, an index or a divisor comes out otherwise.
+TRIAL_ERRORS = (ReplayError, ValueError, IndexError, ZeroDivisionError)
+
+
 @dataclass(frozen=True)
 class StandIn(Primitive):
     """Takes the place of a host step. Its results are those that `HostLog` holds under `number`."""

@@ -14,22 +14,24 @@ from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.graph import Apply, Graph, Origin, SharedVariable, all_nodes, is_float
 from symgraph.guard import blocks, ours
 from symgraph.guard.advice import LARGEST_FOR_TRIALS
-from symgraph.guard.arithmetic import Arithmetic, Native
+from symgraph.guard.arithmetic import Arithmetic, Jittered, Native
 from symgraph.guard.causes import KINDS
 from symgraph.guard.evidence import Evidence
 from symgraph.guard.explaining import describe_failure, explain
-from symgraph.guard.hosts import HostLog, ReplayError
+from symgraph.guard.hosts import TRIAL_ERRORS, HostLog
 from symgraph.guard.journals import history
 from symgraph.guard.marks import Marking
 from symgraph.guard.naming import Names, assigned_name, input_name, listing
 from symgraph.guard.replay import Element
-from symgraph.guard.report import Report
+from symgraph.guard.report import Report, own_stack
+from symgraph.guard.sources import regions
 from symgraph.guard.subject import GuardOptions, Subject
 from symgraph.guard.tracing import Examination, Fault, kind_of
 from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
 _PATIENCE = 7.0  # seconds
+_REWRITTEN = "a rewrite changed the rounding. Without it this call is finite, but only just."
 
 # An element, in terms that hold across rewrites: the user's stack, whether it is in the gradient, and its index.
 Place = tuple[object, bool, blocks.Index]
@@ -91,8 +93,10 @@ class Inquest:
         else:
             fault, evidence, culprit = self._as_written(fault, evidence)
             report = self._explained(fault, evidence, bad)
-            if culprit is not None:
-                report = _blaming(report, "The formula as you wrote it is finite on this call.", culprit)
+            if culprit is not None and self._is_fragile(self.subject.prepared.written, evidence):
+                report = _on_last_digit(report, _REWRITTEN)
+            elif culprit is not None:
+                report = self._blaming(report, "The formula as you wrote it is finite on this call.", culprit)
             del fault
         return None if report is None else replace(report, evidence=_own_copy(evidence))
 
@@ -129,12 +133,20 @@ class Inquest:
             if written.is_clean:
                 culprit = ours.find_rule(self.subject, lambda other: self._examine(other.stabilized, evidence).is_clean)
                 return fault, evidence, culprit
-            original = written.fault() if birth.node is not None and birth.node.origin.rules else None
-        except (MemoryError, ReplayError, ValueError, IndexError, ZeroDivisionError):  # in work that rules removed
+            original = written.fault()
+        except (MemoryError, *TRIAL_ERRORS):  # in work that rules removed
             return fault, evidence, None
-        if original is not None and _place(birth) in map(_place, original.trail.path):
+        if original is not None and _is_same_story(fault, original):
             return original, replace(evidence, graph=written.replay.graph), None
         return fault, evidence, None
+
+    def _is_fragile(self, graph: Graph, evidence: Evidence) -> bool:
+        """Whether a graph that is clean on this call fails too, once its last digits fall otherwise."""
+        jitters = [Jittered(seed, sign) for seed in range(2) for sign in (1, -1)]
+        try:
+            return not all(self._examine(graph, evidence, j).is_clean for j in jitters)
+        except (MemoryError, *TRIAL_ERRORS):
+            return False
 
     def _look_closer(self, evidence: Evidence, outputs: Sequence[Array], bad: dict[int, str]) -> Report | None:
         """NumPy's replay is clean and the call was not. Suspect the later rules, single ops, rounding, then fusion."""
@@ -142,15 +154,17 @@ class Inquest:
         final = self._examine(subject.prepared.final, evidence)
         culprit: ours.Culprit | None
         if not final.is_clean:
+            if self._is_fragile(subject.prepared.stabilized, evidence) and (fault := final.fault()) is not None:
+                evidence = replace(evidence, graph=final.replay.graph)
+                return _on_last_digit(self._explained(fault, evidence, bad), _REWRITTEN)
             culprit = ours.find_rule(subject, lambda other: self._examine(other.final, evidence).is_clean)
         else:
             culprit = ours.find_op(subject, final.replay.graph, evidence.arguments, evidence.hosts)
         if culprit is None:
             native = self._examine(subject.prepared.final, evidence, Native(subject.target))
             if (fault := native.fault()) is not None:
-                report = self._explained(fault, evidence, bad)
-                note = f"This hangs on the last digit: NumPy rounds otherwise than the {subject.target} code does."
-                return replace(report, why=[*report.why, note])
+                reason = f"NumPy rounds otherwise than the {subject.target} code does."
+                return _on_last_digit(self._explained(fault, evidence, bad), reason)
             if not bad and not _differ(outputs, native):
                 return None
             culprit = ours.find_kernel(subject, final.replay, self.options.watch)
@@ -158,7 +172,18 @@ class Inquest:
             return None
         report = self._bare_report(bad, evidence.call_number)
         finding = "Replayed op by op on NumPy, this call is clean."
-        return _blaming(report, finding, culprit or ours.unreproduced(subject))
+        return self._blaming(report, finding, culprit or ours.unreproduced(subject))
+
+    def _blaming(self, report: Report, finding: str, culprit: ours.Culprit) -> Report:
+        return replace(
+            report,
+            headline=f"{KINDS[report.kind]} made by symgraph",
+            phase="gradient" if culprit.origin.gradient else "forward",
+            stack=own_stack(culprit.origin.stack, self._context) or report.stack,
+            causes=(culprit.cause,),
+            why=[finding, culprit.text],
+            advice=[culprit.advice, f"{ours.PLEASE_REPORT} report.save(path) writes what is needed."],
+        )
 
     def _learn(self, examination: Examination) -> None:
         """For a function that keeps tripping harmlessly, compile the test of whether the loss matters."""
@@ -235,16 +260,21 @@ def _place(element: Element) -> Place:
     return origin.frames, origin.gradient, element.at
 
 
-def _blaming(report: Report, finding: str, culprit: ours.Culprit) -> Report:
-    return replace(
-        report,
-        headline=f"{KINDS[report.kind]} made by symgraph",
-        phase="gradient" if culprit.origin.gradient else "forward",
-        stack=culprit.origin.stack or report.stack,
-        causes=(culprit.cause,),
-        why=[finding, culprit.text],
-        advice=[culprit.advice, f"{ours.PLEASE_REPORT} report.save(path) writes what is needed."],
-    )
+def _is_same_story(stable: Fault, written: Fault) -> bool:
+    """Whether the formula as written fails as its stable form does, rather than in a way that the rules cured."""
+    birth, original = stable.trail.birth, written.trail.birth
+    if birth.node is None or original.node is None:
+        return False
+    if birth.node.origin.rules:
+        return _place(birth) in map(_place, written.trail.path)
+    if (_place(birth), birth.node.op, stable.reached) != (_place(original), original.node.op, written.reached):
+        return False
+    pairs = zip(regions(birth), regions(original), strict=True)
+    return not any(ours.kernel_difference(a.values, b.values) for a, b in pairs)
+
+
+def _on_last_digit(report: Report, reason: str) -> Report:
+    return replace(report, why=[*report.why, f"This hangs on the last digit: {reason}"])
 
 
 def _differ(outputs: Sequence[Array], examination: Examination) -> bool:

@@ -161,11 +161,11 @@ class Names:
             node = None if variable in frame.arguments else variable.owner
             if node is None and isinstance(variable, Constant):
                 return number(variable.data.flat[0]) if variable.data.size == 1 else "a constant array"
+            if node is None and state_number(frame, variable) is not None:
+                return GRADIENT_TERM if frame.path[-1][0].origin.gradient else "the scan's state"
             if node is None:
-                return (
-                    "the scan's state" if state_number(frame, variable) is not None else "an input of the inner graph"
-                )
-            if not _is_plumbing(frame.graph, node):
+                return "an input of the inner graph"
+            if not is_plumbing(frame.graph, node):
                 return self._describe(frame.graph, node)
             variable = node.inputs[0]
         return name
@@ -184,7 +184,7 @@ class Names:
         frame, variable, at = element
         # Broadcasting adds axes that the user's variable does not have.
         while not self.short(frame, variable) and (node := Element(frame, variable, at).node):
-            if not _is_plumbing(frame.graph, node):
+            if not is_plumbing(frame.graph, node):
                 break
             order = getattr(node.op, "order", range(len(at)))
             variable = node.inputs[0]
@@ -215,7 +215,7 @@ def _ends_expression(graph: Graph, node: Apply) -> bool:
     return all(reader.op == node.op and not node.origin.call for reader in same)
 
 
-def _is_plumbing(graph: Graph, node: Apply) -> bool:
+def is_plumbing(graph: Graph, node: Apply) -> bool:
     is_neutral = getattr(node.op, "is_relabelling", False) or op_name(node).startswith("cast_float")
     return is_neutral and not _ends_expression(graph, node)
 

@@ -10,7 +10,19 @@ import numpy as np
 
 from symgraph.graph import Apply, Constant, Variable
 from symgraph.guard.blocks import whole
-from symgraph.guard.naming import GRADIENT_TERM, Names, factor_text, formula, key_text, listing, number, op_name, where
+from symgraph.guard.naming import (
+    GRADIENT_TERM,
+    Names,
+    factor_text,
+    formula,
+    key_text,
+    listing,
+    number,
+    op_name,
+    shorten,
+    source_of,
+    where,
+)
 from symgraph.guard.replay import Element, Frame
 from symgraph.guard.sources import Region, chosen_operands, copied_from, copies, operands, regions, state_number
 from symgraph.ops.elemwise import Elemwise
@@ -225,6 +237,8 @@ class _Inquiry:
             onward = [operand for operand in chosen if operand in variable]
             if onward:
                 return Step("", next=onward[0], concern=self.concern)
+            if node.origin.gradient and self.value == 0 and (written := shorten(source_of(node.origin.location))):
+                return Step(f"No gradient flows back through `{written}` here{self.line}.", "switch")
             if op.scalar.name == "switch":
                 return Step(f"{self.name} is {number(self.value)}, which a switch chose{self.line}.", "switch")
             return Step(f"{said}: it is at its bound.", "bound", self.name)
@@ -238,6 +252,7 @@ class _Inquiry:
         is_minor = (is_hidden(self.name) and (self.value == 0 or len(variable) < 2)) or "cast" in op.scalar.name
         is_minor |= self.name.startswith(GRADIENT_TERM) and bool(onward) and onward[0].value == self.value
         is_minor |= self.name.startswith("`") and len(variable) == 1 and variable[0].value == self.value
+        is_minor |= bool(node.origin.rules) and bool(onward) and onward[0].value == self.value == 0
         also = onward[1] if self.value == 0 and len(onward) > 1 and op.scalar.name != "mul" else None
         if onward and is_minor:
             return Step("", next=onward[0], concern=concern, also=also)
@@ -273,6 +288,10 @@ class _Inquiry:
         lengths = centre_shape or (1,) * len(shape)
         key = tuple(slice(None) if n == 1 else i for i, n in zip(element.at, lengths, strict=False))
         line = Region(element.frame, element.variable, key)
+        if shape and line.count() == 1 and _is_reduced_from(centre, element):
+            name = self.names.of(element.frame, element.variable)
+            text = f"{name} has shape {shape}, so {name}{key_text(key)} is a single element, and has no spread."
+            return Step(text, "single", self.name)
         if not shape or line.count() < 2 or line.count(lambda x: x != element.value):
             return None
         name = f"{self.names.of(element.frame, element.variable)}{key_text(key)}"
@@ -384,7 +403,8 @@ class _Inquiry:
             if not side.count(np.asarray):
                 if text := self._zero_line(side):
                     return Step(text, "zeros")
-                text = f"{said}, since the {line} of {self.names.of(side.frame, side.variable)} behind it is all zeros."
+                factor = self.names.of(side.frame, side.variable)
+                text = "" if is_hidden(factor) else f"{said}, since the {line} of {factor} behind it is all zeros."
                 return Step(text, next=side.first(np.ones_like))
         return Step(f"{said}, a product of {listing([self.names.of(side.frame, side.variable) for side in sides])}.")
 
@@ -412,6 +432,14 @@ class _Inquiry:
             return Step(text, "saturated", self.name, own, "large")
         text = f"{said}: its score is {number(top.value - own.value)} below the best, so the softmax underflows."
         return Step(text, "underflow", self.name, max(own, top, key=lambda score: abs(score.value)), "large")
+
+
+def _is_reduced_from(centre: Element, element: Element) -> bool:
+    """Whether `centre` is a reduction, such as a mean or a maximum, over the variable that holds `element`."""
+    centre = copies(centre)[-1]
+    if centre.node is not None and op_name(centre.node) == "true_div":
+        centre = copies(operands(centre)[0])[-1]
+    return centre.node is not None and isinstance(centre.node.op, Reduce) and centre.node.inputs[0] is element.variable
 
 
 def largest_term(element: Element) -> list[Element]:
