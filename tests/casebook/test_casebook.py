@@ -1,4 +1,4 @@
-"""Every case of the casebook, on every back end."""
+"""The casebook, on every back end."""
 
 import importlib.util
 import json
@@ -52,9 +52,43 @@ TELLS = {
 }
 
 
-def cases(*kinds):
-    paths = [path for kind in kinds for path in sorted((HERE / kind).glob("*.py"))]
-    return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parent.name}-{path.stem}")
+# A GPU run costs seconds of nvcc. These test only the wording and the verdict, which the host works out.
+NOT_ON_THE_GPU = {
+    "arithmetic_mask_times_infinity",
+    "bad_gradient_replaced",
+    "distance_by_expansion",
+    "exploding_gradient_through_time",
+    "huber_loss_on_missing_targets",
+    "nan_pixel_through_convolution",
+    "no_positive_anchors",
+    "overflow_with_a_true_zero",
+    "pixel_difference_wraps",
+    "rmsprop_epsilon_underflows",
+    "sample_variance_of_one",
+    "split_step_diverges",
+    "variance_underflows",
+    "viterbi_with_forbidden_moves",
+}
+
+
+def paths(*kinds):
+    return [path for kind in kinds for path in sorted((HERE / kind).glob("*.py"))]
+
+
+def name(path):
+    return f"{path.parent.name}-{path.stem}"
+
+
+def runs(kinds, modes):
+    """Each case in each mode on the processor, and once, guarded, on the GPU."""
+    rows = []
+    for path in paths(*kinds):
+        settings = [(backend, mode, ()) for backend in ("numpy", "c") for mode in modes]
+        if path.stem not in NOT_ON_THE_GPU:
+            settings.append(("cuda", "nanguard", pytest.mark.cuda))
+        for backend, mode, marks in settings:
+            rows.append(pytest.param(path, mode, backend, marks=marks, id=f"{backend}-{mode}-{name(path)}"))
+    return pytest.mark.parametrize(("path", "mode", "backend"), rows, indirect=["backend"])
 
 
 def load(path):
@@ -64,12 +98,12 @@ def load(path):
     return case
 
 
-@cases("blame")
+@runs(["blame"], ["nanguard"])
 @pytest.mark.filterwarnings("ignore:.*heading for an overflow")
-def test_blames(path, backend, tmp_path):
+def test_blames(path, mode, backend, tmp_path):
     case = load(path)
     with (
-        symgraph.config.change_flags(floatX="float32", mode="nanguard"),
+        symgraph.config.change_flags(floatX="float32", mode=mode),
         pytest.raises(symgraph.NanGuardError) as raised,
     ):
         case.run()
@@ -92,8 +126,7 @@ def test_blames(path, backend, tmp_path):
     assert str(symgraph.guard.replay_bundle(tmp_path / "call.zip")) == text
 
 
-@cases("cure", "clean")
-@pytest.mark.parametrize("mode", ["fast_run", "nanguard"])
+@runs(["cure", "clean"], ["fast_run", "nanguard"])
 def test_gives_the_true_values(path, mode, backend):
     case = load(path)
     with symgraph.config.change_flags(floatX="float32", mode=mode):
@@ -103,7 +136,7 @@ def test_gives_the_true_values(path, mode, backend):
         np.testing.assert_allclose(result, expected, rtol=case.RTOL, atol=case.ATOL)
 
 
-@cases("cure", "clean")
+@pytest.mark.parametrize("path", paths("cure", "clean"), ids=name)
 def test_compare_mode_raises_no_false_alarm(path):
     with symgraph.config.change_flags(floatX="float32", mode="compare", cc=""):
         results = load(path).run()
