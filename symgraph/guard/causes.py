@@ -142,6 +142,8 @@ class Explanation:
         if node.origin.rules and written and not node.op.scalar.symbol:  # type: ignore[attr-defined]
             # A stable form stands in for what the user wrote.
             return f"`{written}` is computed as {working}"
+        if written and node.origin.call not in ("", op_name(node)) and any(map(is_hidden, labels)):
+            return f"Inside `{written}`, {working}"
         named = formula(node, labels)
         if any(is_hidden(name) or name.startswith("`") for name in labels) or len(named) > 70:
             named = f"`{written}`" if written and not node.origin.call else working
@@ -188,6 +190,8 @@ class Explanation:
         limits = f"at least {low:g}" if high == math.inf else f"at most {high:g}" if low == -math.inf else ""
         function = "it" if node.origin.rules else scalar.name
         text = f"{said}: {function} needs a value {f'of {limits}' if limits else f'from {low:g} to {high:g}'}."
+        if node.origin.gradient:
+            text = f"The derivative of {_expression(node)} is undefined here: {text}"
         is_barely = bound != 0 and abs(x - bound) < 100 * np.finfo(node.out.dtype).eps
         if is_barely:
             text += f" This one is only {number(abs(x - bound))} beyond, the size of a rounding error."
@@ -223,8 +227,7 @@ class Explanation:
 
     def _in_forward_terms(self, birth: Element, node: Apply, step: Step) -> Step:
         """The user wrote the function, not its derivative."""
-        written = shorten(source_of(node.origin.location))
-        subject = f"`{written}`" if written else "this line"
+        subject = _expression(node)
         family = [n for n in all_nodes(birth.frame.replay.graph) if n.origin.frames == node.origin.frames]
         scalars = [n.op.scalar for n in family if isinstance(n.op, Elemwise) and not n.origin.gradient]
         text = (
@@ -288,7 +291,7 @@ class Explanation:
             phase = " in the gradient" if turned.node.origin.gradient else ""
             steps.append(Step(f"The Inf then became NaN{phase}, in {self._working(turned)}{where(turned)}."))
         for element in reversed(fault.trail.path):
-            if element.node is not None and op_name(element.node) == "mul" and not element.node.origin.gradient:
+            if _is_written_product(element.node):
                 zeros = [operand for operand in operands(element) if operand.value == 0]
                 if (
                     zeros
@@ -317,6 +320,16 @@ class Explanation:
             return Step(f"The {what} then decided which way {op_name(node)} went{where(site)}.")
         working = self._working(site) if isinstance(node.op, Elemwise) else op_name(node)
         return Step(f"The {what} then decided a result: {working} gave {number(site.value)}{where(site)}.")
+
+
+def _expression(node: Apply) -> str:
+    written = shorten(source_of(node.origin.location))
+    return f"`{written}`" if written else "this line"
+
+
+def _is_written_product(node: Apply | None) -> bool:
+    """Whether the user wrote this multiplication, rather than a function or a derivative that holds one."""
+    return node is not None and op_name(node) == "mul" and node.origin.call in ("", "mul") and not node.origin.gradient
 
 
 def _is_meant_to_remove(zero: Element, product: Element) -> bool:

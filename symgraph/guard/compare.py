@@ -75,8 +75,9 @@ class _Call:
             if value.dtype.kind == "f" and value.size:
                 # Two runs can agree by luck, so no element is held to less than is usual in its array.
                 limits = np.finfo(variable.dtype)
-                spread = spread + np.median(spread) + float(limits.eps) * _finite(value) + float(limits.tiny)
-            slacks.append(_MARGIN * spread)
+                with np.errstate(over="ignore"):
+                    spread = spread + np.median(spread) + float(limits.eps) * _finite(value) + float(limits.tiny)
+            slacks.append(_MARGIN * np.minimum(spread, 1e300))
         return slacks, any(jitter.has_failed for jitter in jitters)
 
     def _first_difference(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +27,7 @@ from symgraph.guard.naming import (
 from symgraph.guard.replay import Element, Frame
 from symgraph.guard.sources import Region, chosen_operands, copied_from, copies, operands, regions, state_number
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Reduce
@@ -181,7 +183,8 @@ class _Inquiry:
     """What can be said of one element from the op that made it, and which operand to ask about next."""
 
     def __init__(self, element: Element, concern: Concern, names: Names) -> None:
-        self.element, self.concern, self.names = copies(element)[-1], concern, names
+        self.copies = copies(element)
+        self.element, self.concern, self.names = self.copies[-1], concern, names
         self.value, self.name, self.line = element.value, label(element, names), where(self.element)
 
     def step(self) -> Step:
@@ -206,7 +209,7 @@ class _Inquiry:
     def _given(self) -> Step:
         position = self.names.input_position(self.element.frame, self.element.variable)
         if position is None:
-            return rounded_constant(self.element) or Step("")
+            return rounded_constant(self.element) or self._unwritten() or Step("")
         frame, variable, at = self.element
         text = f"{self.names.of_input(position)} is {number(self.value)}{f' at {key_text(at)}' if at else ''}"
         # A large part around the element may be all zeros: everything, its last axes, or a line along one axis.
@@ -222,6 +225,16 @@ class _Inquiry:
             ("large data" if is_data else "large state") if self.concern == "large" and abs(self.value) > 1e3 else ""
         )
         return Step(f"{text}.", cause or "given", self.names.inputs[position])
+
+    def _unwritten(self) -> Step | None:
+        """For a constant: the indexed write that passed this element by."""
+        for copy, source in pairwise(self.copies):
+            node = copy.node
+            if node is not None and isinstance(node.op, Put) and source.variable is node.inputs[0]:
+                if not node.origin.gradient:
+                    text = f"No index points at {self.name}{where(copy)}, so it keeps its initial {number(self.value)}."
+                    return Step(text, "unwritten", self.name)
+        return None
 
     def _elementwise(self, node: Apply, op: Elemwise) -> Step:
         given = operands(self.element)
@@ -259,7 +272,9 @@ class _Inquiry:
         aside = [operand for operand in variable if operand not in onward[:1]]
         known = [(given_as(operand, self.names) or label(operand, self.names), operand.value) for operand in aside]
         notes = [
-            f"{name} is {number(value)}" for name, value in known if " " not in name.partition("[")[0] and not also
+            f"{'the earlier ' * (name == self.name)}{name} is {number(value)}"  # as after `p = p / total`
+            for name, value in known
+            if " " not in name.partition("[")[0] and not also
         ]
         text = f"{said}, where {listing(notes)}." if notes else f"{said}."
         return Step(text, next=onward[0] if onward else None, concern=concern, also=also)
@@ -419,7 +434,8 @@ class _Inquiry:
         key = tuple(i if i == j else slice(None) for i, j in zip(start.at, end.at, strict=True))
         if Region(start.frame, start.variable, key).count(np.asarray):
             return ""
-        return f"{self.name} is 0{self.line}, since {self.names.inputs[position]}{key_text(key)} is all zeros."
+        zeros = f"{self.names.inputs[position]}{key_text(key)} is {'all zeros' if last else '0'}"
+        return f"{self.name} is 0{self.line}, since {zeros}."
 
     def _softmax(self, node: Apply) -> Step:
         own = Element(self.element.frame, node.inputs[0], self.element.at)

@@ -62,3 +62,22 @@ def test_state_that_was_let_through_is_not_blamed_on_its_initialisation():
         step(-1)
         step(1)
     assert step.guard.report.advice[0].startswith("Mend the call that first spoilt 'w'")
+
+
+def test_a_library_functions_own_arithmetic_is_not_passed_off_as_the_users(report_of):
+    p, y = T.dvector("p"), T.dvector("y")
+    report = report_of(symgraph.function([p, y], T.nnet.binary_crossentropy(p, y)), [1], [0])
+    assert report.why[0].startswith("Inside `T.nnet.binary_crossentropy(p, y)`, log(0)")
+    assert "zero mask" not in report_of(symgraph.function([p, y], T.nnet.binary_crossentropy(p, y)), [1], [1]).causes
+
+
+def test_a_log_that_only_the_derivative_takes_is_said_to_be_the_derivatives(report_of):
+    x, a = T.dscalar("x"), T.dscalar("a")
+    report = report_of(symgraph.function([x, a], T.grad(x**a, a)), -1, 2)
+    assert report.why[0].startswith("The derivative of `x**a` is undefined here: log(-1)")
+
+
+def test_a_class_that_was_never_counted(report_of):
+    labels = T.ivector("labels")
+    counts = T.inc_subtensor(T.zeros(3)[labels], 1)
+    assert "No index points at counts[1]" in report_of(symgraph.function([labels], 1 / counts), [0, 0, 2]).why[1]
