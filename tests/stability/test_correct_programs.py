@@ -44,6 +44,11 @@ def infinite_masks(x):
     return with_slopes(T.log(e.sum(axis=1)) + (e / e.sum(axis=1, keepdims=True))[:, 2], x)
 
 
+@program(a=[-inf, 0, 0], b=[0, -inf, -inf], c=[1, -inf, 0])
+def share_among_masked_terms(a, b, c):
+    return with_slopes(T.exp(a) / (T.exp(a) + T.exp(b) + T.exp(c)), a, b, c)
+
+
 @program(x=[[-inf, -inf], [inf, 0], [nan, 1]])
 def rows_with_no_finite_peak(x):
     return [T.log(T.exp(x).sum(axis=1)), T.log(T.exp(x[:, 0]) + T.exp(x[:, 1])), T.log(T.exp(x).cumsum(axis=1))]

@@ -81,7 +81,9 @@ def _positive_share(inquiry: Inquiry, term: Variable, total: Variable, dtype: st
     if rest is None or not inquiry.ask(tails, total).small:
         return None
     own, other = (inquiry.ask(operand, x, dtype) for x in (term, rest))
-    return logistic(product(own, other, -1).logarithm()) if own.is_positive and other.is_positive else None
+    if not (own.is_positive and other.is_positive):
+        return None
+    return logistic(saturating(product(own, other, -1).logarithm()))
 
 
 def _minus(left: Variable | None, right: Variable) -> Variable:

@@ -16,7 +16,7 @@ from symgraph.ops.reduction import reduce, restore_axes
 from symgraph.ops.scalar.arithmetic import inv, sgn
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import clip, eq, maximum, switch
-from symgraph.ops.scalar.stable import held, logaddexp, settled, times_exp, weighted
+from symgraph.ops.scalar.stable import held, logaddexp, non_negative, settled, times_exp, weighted
 from symgraph.ops.scalar.transcendental import exp, expm1, log, softplus
 from symgraph.ops.views import alloc, length_of, with_pattern
 from symgraph.rewrites.stability.gaps import times_log
@@ -175,7 +175,10 @@ def power(base: Scaled, exponent: Variable | float) -> Scaled:
     raised = None if base.exponent is None else times_log(y, base.exponent)
     if base.mantissa is None and base.coefficient > 0:
         return Scaled(base.dtype, exponent=raised, log=raised)
-    return Scaled(base.dtype, settled(settled(base.factor()) ** y), raised, is_unbounded=base.is_unbounded)
+    factor = base.factor()
+    if isinstance(exponent, float) and not exponent.is_integer():
+        factor = non_negative(factor)  # pow gives (-inf) ** 0.5 a value, where sqrt gives NaN
+    return Scaled(base.dtype, settled(settled(factor) ** y), raised, is_unbounded=base.is_unbounded)
 
 
 def _live_exponent(term: Scaled) -> Variable:
