@@ -4,6 +4,7 @@ PYTHONPATH=tests python -m campaign rewrites --graphs 1000
 """
 
 import argparse
+import faulthandler
 import sys
 import tempfile
 import time
@@ -46,12 +47,18 @@ def shrink(part, seeds, message):
     return seeds, steps, message
 
 
+def summary(tally):
+    return ", ".join(f"{count} {what}" for what, count in tally.items())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=PARTS)
     parser.add_argument("--graphs", type=int, default=1000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seconds", type=float, default=np.inf, help="start no more graphs after this long")
+    parser.add_argument("--patience", type=float, default=300, help="exit if one function takes this many seconds")
+    parser.add_argument("--progress", action="store_true", help="print each seed and the counts so far")
     parser.add_argument("--no-shrink", action="store_true", help="save the compiles that shrinking takes")
     parser.add_argument("--isolate", action="store_true", help="give each temporary its own allocation")
     options = parser.parse_args()
@@ -66,12 +73,15 @@ def main():
             if time.monotonic() > deadline:
                 break
             seeds = range(first, min(first + batch, end))
+            faulthandler.dump_traceback_later(options.patience, exit=True)
+            if options.progress:
+                print(f"at seed {first}: {summary(tally)}", flush=True)
             tally["graphs"] += len(seeds)
             if message := failure(part, seeds, STEPS, tally):
                 tally["failures"] += 1
                 seeds, steps, message = (seeds, STEPS, message) if options.no_shrink else shrink(part, seeds, message)
                 print(f"FAILED {options.part}, seeds {list(seeds)}, steps {list(steps)}: {message}\n", flush=True)
-    print(f"{options.part} from seed {options.first}:", ", ".join(f"{n} {what}" for what, n in tally.items()))
+    print(f"{options.part} from seed {options.first}: {summary(tally)}")
     return 1 if tally["failures"] else 0
 
 

@@ -21,6 +21,7 @@ ULPS = 8
 REPLAYS = 40
 ROUNDED_BY_IEEE = {"add", "sub", "mul", "true_div", "inv", "sqr", "sqrt", "cast_float32", "cast_float64"}
 BY_CONVENTION = {"pow", "hypot"}  # 1 ** nan and (-inf) ** 0.5 could as well be NaN
+STEEP = {"erfc", "gamma"}  # a rewrite through their logarithms is exact for an argument one unit away
 CHEAPEST_LIBRARY_FUNCTION = 7  # in Scalar.cost
 ACCUMULATING = (Reduce, MatMul, Cumulative, Recurrence, OverlapAdd, Put)
 
@@ -86,6 +87,8 @@ class Jitter:
     def __call__(self, node, values):
         if self.as_reals:  # a rewrite may change the sign of a zero
             values = [np.where((v == 0) & self.coin(v), -v, v) if v.dtype.kind == "f" else v for v in values]
+            if isinstance(node.op, Elemwise) and node.op.scalar.name in STEEP:
+                values = [self.moved(value, np.abs(value), [value]) for value in values]
         op, results = node.op, self.evaluate(node, values)
         if not is_float(node.outputs[0].dtype) or getattr(op, "moves_data", False) and not isinstance(op, ACCUMULATING):
             return results
