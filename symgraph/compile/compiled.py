@@ -22,7 +22,7 @@ from symgraph.compile.theano_view import FunctionGraph, Maker
 from symgraph.flags import config
 from symgraph.graph import Graph, SharedVariable, Variable, all_nodes, current_origin, describe, serial
 from symgraph.graph.types import HALF
-from symgraph.guard import Comparer, Guard, Subject
+from symgraph.guard import Comparer, Guard, NanGuardError, Subject
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Settings, prepare
 from symgraph.rewrites.stability import STABILITY_RULES
@@ -115,11 +115,15 @@ class Function:
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         # Small functions spend their time here, so the usual case takes as few steps as it can.
-        if keywords:
-            return self._call_with_keywords(arguments, keywords)
-        results = self._shortcut(*arguments)
-        if results is None:
-            results = self._bind_and_run(arguments, keywords)
+        try:
+            if keywords:
+                return self._call_with_keywords(arguments, keywords)
+            results = self._shortcut(*arguments)
+            if results is None:
+                results = self._bind_and_run(arguments, keywords)
+        except NanGuardError as error:
+            error.__traceback__ = None  # our frames would only push the report off the screen
+            raise
         return results[0] if self._gives_one_array else self._pack(results)
 
     def _call_with_keywords(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
