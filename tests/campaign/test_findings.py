@@ -1,5 +1,6 @@
 """What the campaign has found, each with its right value."""
 
+import mpmath
 import numpy as np
 
 import symgraph
@@ -12,3 +13,20 @@ def test_the_root_of_an_infinitely_negative_weight_stays_nan():
     weighted, constant = f([0, 0, 100], [-np.inf, -1, 4])
     np.testing.assert_allclose(weighted, [np.nan, np.nan, 2 * np.exp(50)], rtol=1e-6)
     assert np.isnan(constant).all()
+
+
+def test_polygamma_far_below_zero_is_right_and_does_not_hang():
+    x = T.dvector()
+    outputs = [T.polygamma(order, x) for order in range(4)] + [T.grad(T.tri_gamma(x).sum(), x)]
+    points = [2.5, -0.25, -31.75, -100.1, -1e15 - 0.25]
+    found = symgraph.function([x], outputs, mode="fast_compile")(points)
+
+    def exact(order, point):
+        point = mpmath.mpf(point)
+        if point > -1000:
+            return mpmath.psi(order, point)
+        cotangent = mpmath.diff(lambda t: mpmath.cot(mpmath.pi * t), mpmath.frac(point), order)
+        return (-1) ** order * mpmath.psi(order, 1 - point) - mpmath.pi * cotangent
+
+    for order, values in zip([0, 1, 2, 3, 2], found, strict=True):
+        np.testing.assert_allclose(values, [float(exact(order, point)) for point in points], rtol=1e-12)

@@ -34,6 +34,17 @@ def _family(name: str, numpy: Callable[..., Any], slope: Callable[..., Variable]
     return define(name, 2, numpy, "", derivative=derivative, result=to_float, sympy=sympy, cost=200, **facts)
 
 
+def _polygamma(n: np.ndarray, x: np.ndarray) -> Any:
+    """SciPy climbs from a negative x one step at a time. But f(x) - (-1)**n f(1 - x) has period 1."""
+    function, x = from_scipy("polygamma"), x.astype("float64")
+    is_far = (x < -30) & (x != np.rint(x))
+    if not is_far.any():
+        return function(n, x)
+    near = np.where(is_far, x - np.rint(x), x)
+    mirrored = function(n, np.where(is_far, 1 - x, 1)) - function(n, np.where(is_far, 1 - near, 1))
+    return function(n, near) + np.where(is_far, (-1.0) ** n * mirrored, 0)
+
+
 def _trigamma(x: np.ndarray) -> Any:
     x = x.astype("float64")
     mirrored = from_scipy("zeta")(2, np.where(x < 0, 1 - x, x))
@@ -70,7 +81,7 @@ SG_INLINE $t sg_trigamma_$t(f64 x) {
 _SLOW: dict[str, Any] = {"monotone": None, "cost": 150}
 
 polygamma: Elemwise = _family(
-    "polygamma", from_scipy("polygamma"), lambda n, x: polygamma(n + 1, x), lambda sp, n, x: sp.polygamma(n, x)
+    "polygamma", _polygamma, lambda n, x: polygamma(n + 1, x), lambda sp, n, x: sp.polygamma(n, x)
 )
 tri_gamma = real_function(
     "tri_gamma",
