@@ -119,7 +119,7 @@ class Jitter:
         moved = result + unit * self.rng.integers(-2, 3, result.shape)
         moved = np.where((moved == 0) & self.coin(result), -result, moved)
         if self.stays_finite:
-            huge = limits.max / self.rng.uniform(2, 100, result.shape)
+            huge = limits.max / 2 ** self.rng.uniform(1, 16, result.shape)
             moved = np.where(np.isinf(moved), np.sign(moved) * huge, moved)
             moved = np.where((result == 0) & ~exact_zero, np.copysign(1 / huge, result), moved)
         return np.asarray(moved, result.dtype)

@@ -30,3 +30,9 @@ def test_polygamma_far_below_zero_is_right_and_does_not_hang():
 
     for order, values in zip([0, 1, 2, 3, 2], found, strict=True):
         np.testing.assert_allclose(values, [float(exact(order, point)) for point in points], rtol=1e-12)
+
+
+def test_a_power_of_one_keeps_its_shape_under_a_log():
+    x = T.dvector()
+    found = symgraph.function([x], [T.log(1**x), T.log(1**x + 1)], mode="fast_compile")([2, -3, np.inf])
+    np.testing.assert_allclose(found, [[0, 0, 0], [np.log(2)] * 3], strict=True)

@@ -173,7 +173,8 @@ def power(base: Scaled, exponent: Variable | float) -> Scaled:
     base = base.with_unit_coefficient()
     y = constant(exponent, dtype=base.dtype) if isinstance(exponent, float) else cast(exponent, base.dtype)
     raised = None if base.exponent is None else times_log(y, base.exponent)
-    if base.mantissa is None and base.coefficient > 0:
+    # A base of 1 has no exponent to carry the shape of `y`.
+    if base.mantissa is None and base.coefficient > 0 and (raised is not None or isinstance(exponent, float)):
         return Scaled(base.dtype, exponent=raised, log=raised)
     factor = base.factor()
     if isinstance(exponent, float) and not exponent.is_integer():
