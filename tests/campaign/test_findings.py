@@ -36,3 +36,10 @@ def test_a_power_of_one_keeps_its_shape_under_a_log():
     x = T.dvector()
     found = symgraph.function([x], [T.log(1**x), T.log(1**x + 1)], mode="fast_compile")([2, -3, np.inf])
     np.testing.assert_allclose(found, [[0, 0, 0], [np.log(2)] * 3], strict=True)
+
+
+def test_a_sum_of_exponentials_over_itself_compiles():
+    x, y = T.dvectors("xy")
+    total = T.exp(x) + T.exp(y)
+    found = symgraph.function([x, y], total / total, mode="fast_compile")([0, 3, np.nan], [1, -2, 0])
+    np.testing.assert_allclose(found, [1, 1, np.nan])

@@ -165,7 +165,7 @@ def other_terms(inquiry: Inquiry, total: Variable, term: Variable) -> Variable |
     unsplit: list[tuple[Variable, list[Variable]]] = [(total, [])] if inquiry.op(total) == add else []
     for part, beside in itertools.islice(unsplit, 4 * _MOST_FACTORS):  # grows as it goes
         if part is term:
-            return add(*beside)
+            return add(*beside) if beside else None
         if inquiry.op(part) == add:
             unsplit += [(x, [*beside, y]) for x, y in itertools.permutations(inquiry.operands(part))]
     return None
