@@ -196,7 +196,9 @@ def verdicts(seeds, steps, tally):
                     found = _verdict(native, data | drawn)
                 tally["calls"] += 1
                 tally["calls stopped"] += found is not None
-                if (found is None) != (expected is None):
+                if found is None and expected is not None and _only_stays_in_state(expected):
+                    tally["bad state that an indexed update leaves unread"] += 1
+                elif (found is None) != (expected is None):
                     assert _hangs_on_rounding(alone[program], drawn), f"native: {found}\nNumPy: {expected}"
                     tally["verdicts that differ by rounding"] += 1
 
@@ -210,6 +212,12 @@ def _verdict(joined, data):
         assert "unexplained" not in error.report.causes and "made by symgraph" not in str(error), str(error)
         return error.report
     return None
+
+
+def _only_stays_in_state(report):
+    """Of an update that is made in place, generated code watches only the elements that it writes."""
+    is_indexed = report.subgraph.startswith(("set_", "inc_"))
+    return is_indexed and report.phase == "input" and report.reaches == f"the update of '{report.variable}'."
 
 
 def _hangs_on_rounding(joined, data):
