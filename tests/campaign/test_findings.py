@@ -43,3 +43,9 @@ def test_a_sum_of_exponentials_over_itself_compiles():
     total = T.exp(x) + T.exp(y)
     found = symgraph.function([x, y], total / total, mode="fast_compile")([0, 3, np.nan], [1, -2, 0])
     np.testing.assert_allclose(found, [1, 1, np.nan])
+
+
+def test_gammaln_of_a_subnormal_is_finite():
+    x, points = T.dvector(), [5e-324, -1e-310, 1e-31, 0.5]
+    found = symgraph.function([x], T.gammaln(x), mode="fast_compile")(points)
+    np.testing.assert_allclose(found, [float(mpmath.loggamma(point).real) for point in points], rtol=1e-15)

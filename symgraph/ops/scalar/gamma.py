@@ -45,6 +45,11 @@ def _polygamma(n: np.ndarray, x: np.ndarray) -> Any:
     return function(n, near) + np.where(is_far, (-1.0) ** n * mirrored, 0)
 
 
+def _gammaln(x: np.ndarray) -> Any:
+    """SciPy takes the log of 1 / x, which overflows for a subnormal x."""
+    return np.where(np.abs(x) < 1e-30, -np.log(np.abs(x)), from_scipy("gammaln")(x))
+
+
 def _trigamma(x: np.ndarray) -> Any:
     x = x.astype("float64")
     mirrored = from_scipy("zeta")(2, np.where(x < 0, 1 - x, x))
@@ -109,7 +114,7 @@ gamma = real_function(
 )
 gammaln = real_function(
     "gammaln",
-    lambda x: from_scipy("gammaln")(np.where(np.isinf(x), np.abs(x), x)),
+    lambda x: _gammaln(np.where(np.isinf(x), np.abs(x), x)),
     "${m}lgamma$f($0)",
     lambda g, z, x: g * psi(x),
     "loggamma",
