@@ -175,6 +175,7 @@ class GuardedRunner(Runner):
         from symgraph.backends.loops.ir import ABSORBED_SLOT, DECISION_SLOT, FIRST_OUTPUT_SLOT, INTERMEDIATE_SLOT
 
         guard, storages, updates, numbers = self.guard, self.storages, self.updates, self._call_numbers
+        limit = guard.limit
         unpack = struct.Struct(f"{FIRST_OUTPUT_SLOT + self.result_count + len(updates)}d").unpack_from
 
         def run(*arguments: Any) -> list[Array] | None:
@@ -182,6 +183,9 @@ class GuardedRunner(Runner):
             if outputs is None:
                 return None
             seen, number = unpack(outputs.pop().tobytes()), next(numbers)
+            # With no update there is no history to keep. A NaN makes the comparison false.
+            if not updates and sum(seen) < limit and guard.report is None:
+                return outputs
             magnitudes, largest = seen[FIRST_OUTPUT_SLOT:], seen[INTERMEDIATE_SLOT]
             suspicious = isnan(seen[DECISION_SLOT]) or not isfinite(seen[ABSORBED_SLOT])
             if suspicious or not guard.passes(magnitudes, largest, number):

@@ -50,7 +50,7 @@ class Guard:
         }
         for output, variable in self._updated.items():
             record_of(variable).attach(self, self._journal, output)
-        self._limit = BIG if options.big_is_error else math.inf
+        self.limit = BIG if options.big_is_error else math.inf
         self._next_review = dict.fromkeys(self._updated, RUNAWAY_SIZE)
         self._pending: tuple[int, int, Sequence[float]] | None = None
         self._call = self._last_skipped = self._skips_in_a_row = self._dumps = 0
@@ -86,7 +86,7 @@ class Guard:
             return None
         self._call, self.report = call_number, None
         entry = (perf_counter_ns(), call_number, magnitudes)
-        if watched.suspicious or not all(size < self._limit for size in (*magnitudes, watched.largest_intermediate)):
+        if watched.suspicious or not all(size < self.limit for size in (*magnitudes, watched.largest_intermediate)):
             self._take_back(arguments, outputs, watched)
             self.report = self._inquest.hold(arguments, outputs, watched, call_number)
             if self.report is not None:

@@ -1,5 +1,6 @@
 """Finding the GPU, its context across threads and forks, and its memory."""
 
+import gc
 import os
 import re
 import subprocess
@@ -174,6 +175,7 @@ def test_out_of_memory_gives_sizes_and_spoils_nothing(device, rows):
 @pytest.mark.simulator
 def test_pool_gives_way_before_memory_runs_out(device, monkeypatch):
     config.cuda.pool = True
+    gc.collect()  # or an earlier test's arrays could be freed halfway through this one
     device.pool.release_unused()
     with device:
         free, total = device.driver.mem_get_info()
