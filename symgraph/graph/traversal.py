@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 from symgraph.graph.op import Apply, Nested
@@ -80,3 +82,15 @@ def all_nodes(graph: Graph) -> Iterator[Apply]:
             if isinstance(node.op, Nested):
                 pending += [inner for inner in node.op.graphs if inner not in seen]
                 seen.update(node.op.graphs)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A pass makes many small objects that live on. Scanning them again and again would make it superlinear."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
 from symgraph.graph import Apply, Graph, Primitive, Variable
+from symgraph.graph.traversal import collector_paused
 from symgraph.rewrites.collectives import keeping_collectives
 from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule
 from symgraph.rewrites.loops import EXPOSING_RULES, LOOP_RULES, optimize_loops
@@ -39,18 +38,6 @@ def all_rules() -> list[Rule]:
     return [*_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A pass makes many small objects that live on. Scanning them again and again would make it superlinear."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Prepared:
     """A graph at each stage, all on the same inputs. A stage is worked out when it is first asked for."""
 
@@ -62,14 +49,14 @@ class Prepared:
         self._insertions: list[Insertion] = []
 
     @cached_property
-    @_collector_paused()
+    @collector_paused()
     def written(self) -> Graph:
         """Gradients expanded, and no rule applied."""
         graph = keeping_collectives(self.graph, lambda whole: expand_gradients(whole, None))
         return keeping_collectives(graph, make_lazy)
 
     @cached_property
-    @_collector_paused()
+    @collector_paused()
     def stabilized(self) -> Graph:
         """Stabilised, differentiated, and with any epsilons. Composite primitives are kept. The guard replays this."""
         before = self.settings.select(_BEFORE_GRADIENT, "stabilize")
@@ -86,7 +73,7 @@ class Prepared:
         return graph
 
     @cached_property
-    @_collector_paused()
+    @collector_paused()
     def final(self) -> Graph:
         """Simplified, and in the primitives that the back ends know."""
         select = self.settings.select

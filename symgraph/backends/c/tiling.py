@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from symgraph.backends.c.nests import Run, arrange
+from symgraph.backends.c.short_axes import unrolled, with_reductions_apart
 from symgraph.backends.c.staging import Staging
 from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Reduction, Repeat, Statement, Store
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product
@@ -158,8 +159,18 @@ class _Tiler:
         self.tiled.orders[loop] = order or arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
 
     def _add_loop(self, loop: Loop) -> None:
-        """A reduction over the innermost runs needs only a register. Any other accumulates in memory."""
         order = arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
+        if (written_out := unrolled(loop, order)) is not None:
+            self._add_loop(written_out)
+        elif (parts := with_reductions_apart(self.sizes, loop, order)) is not None:
+            self.written.update(statement.place.buffer for statement in parts[0].writes)
+            for part in parts:
+                self._add_loop(part)
+        else:
+            self._add_in_order(loop, order)
+
+    def _add_in_order(self, loop: Loop, order: list[Run]) -> None:
+        """A reduction over the innermost runs needs only a register. Any other accumulates in memory."""
         staging = Staging(self.sizes, loop, order, self.written)
         loop = staging.staged_loop
         self.before += staging.shared

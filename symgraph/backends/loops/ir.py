@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from symgraph.backends.loops.polynomial import Expr, product
+from symgraph.backends.loops.polynomial import Atom, Expr, product, substitute
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Axis, Buffer, Checked, Compute, Load, Step, Value, can_fail, walk
+from symgraph.backends.loops.values import Axis, Buffer, Checked, Compute, Integer, Load, Step, Value, can_fail, walk
 from symgraph.graph import Apply
 
 # The words through which kernels talk back. Watched slots hold the bits of the largest float64 magnitude seen.
@@ -107,15 +107,28 @@ class Loop:
 
     def with_values(self, replacements: Mapping[Value, Value]) -> Loop:
         """This loop with some of its values replaced by equal ones."""
+        return self._rebuilt(replacements, {})
+
+    def at(self, axis: Axis, position: int) -> Loop:
+        """The part of this loop, which has no reduction, where `axis` has one position."""
+        axes = tuple(other for other in self.axes if other is not axis)
+        return replace(self._rebuilt({}, {axis: position}), axes=axes, ordered=self.ordered - {axis})
+
+    def _rebuilt(self, replacements: Mapping[Value, Value], fixed: Mapping[Atom, Expr]) -> Loop:
         new = dict(replacements)
+
+        def rebuilt(value: Value) -> Any:
+            if any(new[operand] is not operand for operand in value.operands):
+                value = value.rebuilt(new.__getitem__)
+            if fixed and isinstance(value, Load):
+                return Load(value.buffer, substitute(value.offset, fixed))
+            return Integer(substitute(value.expr, fixed)) if fixed and isinstance(value, Integer) else value
+
         for value in self.values:
             if value not in new:
-                is_changed = any(new[operand] is not operand for operand in value.operands)
-                new[value] = value.rebuilt(new.__getitem__) if is_changed else value
+                new[value] = rebuilt(value)
         statements = [replace(statement, value=new[statement.value]) for statement in self.statements]
-        statements = [
-            s if isinstance(s, Watch) else replace(s, place=s.place.rebuilt(new.__getitem__)) for s in statements
-        ]
+        statements = [s if isinstance(s, Watch) else replace(s, place=rebuilt(s.place)) for s in statements]
         return replace(self, statements=tuple(statements))
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, substitute, terms_of
+from symgraph.backends.loops.polynomial import Atom, Expr, Polynomial, atoms_of, coefficient, substitute, terms_of
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.graph import Apply, is_float
 from symgraph.ops.elemwise import Elemwise, Scalar
@@ -190,7 +190,16 @@ def convert(value: Value, dtype: str, node: Apply | None = None) -> Value:
     if isinstance(value, Number):
         with np.errstate(all="ignore"):
             return Number(dtype, CASTS[dtype].scalar.numpy(np.array(value.number, value.dtype)).item())
+    if isinstance(value, Integer) and is_float(dtype) and _fits_int32(value.expr):
+        value = convert(value, "int32")  # most vector units cannot convert an int64
     return Compute(dtype, CASTS[dtype].scalar, (value,), node)
+
+
+def _fits_int32(expr: Expr) -> bool:
+    extents = {atom: atom.extent for atom in atoms_of(expr) if isinstance(atom, Counter)}
+    terms = [substitute(Polynomial({term: 1}), extents) * abs(factor) for term, factor in terms_of(expr).items()]
+    largest = sum(terms)
+    return isinstance(largest, int) and largest < 2**31
 
 
 def neutral(kind: str, dtype: str) -> Number:

@@ -33,6 +33,7 @@ from symgraph.backends.loops.watch import add_watches
 from symgraph.backends.plan.device import CannotCompile, Device, Launch, Module, on_host
 from symgraph.backends.reference import Interpreter
 from symgraph.graph import Graph
+from symgraph.graph.traversal import collector_paused
 
 _REMEMBERED_SIGNATURES = 512
 _REMEMBERED_VERSIONS = 64
@@ -176,6 +177,7 @@ class Segment:
         self._versions = [*self._versions, new][-_REMEMBERED_VERSIONS:]
         return new, launch
 
+    @collector_paused()
     def _specialise(self, history: Sequence[Numbers]) -> _Version | None:
         """A version for the last signature. Numbers that have always changed together stay one size."""
         sizes, fixed, variable = Sizes(), {}, {}

@@ -37,6 +37,11 @@ def _define_cast(dtype: str) -> Elemwise:
     if dtype == "bool":
         code, facts = "$0 != 0", {"decides": (0,)}
     elif is_float(dtype):
+        code = {
+            "f": "$0",
+            "i": "$0",
+            "b": "$0 ? 1.0f : 0.0f",
+        }  # gcc vectorises a selection, but not a bool's conversion
         facts = {"derivative": lambda g, z, x: [cast(g, x.dtype)], "monotone": "increasing", "sympy": lambda sp, x: x}
     else:
         code = {"f": f"sg_truncate{64 if dtype in _WIDE else 32}_$t($0)", "i": "$0"}
