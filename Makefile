@@ -10,7 +10,7 @@ ACTIVATE = . $(VENV)/bin/activate
 PYTEST = python -m pytest -q -n $(WORKERS) $(PYTEST_ARGS)
 CAMPAIGN = $(ACTIVATE) && PYTHONPATH=tests python -m campaign --first $(FIRST)
 
-.PHONY: demo test test-cpu test-cuda suites gpu-wheels gpu-check campaign sanitize lint dev
+.PHONY: demo test test-cpu test-cuda bench suites gpu-wheels gpu-check campaign sanitize lint dev
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/installed-demo
@@ -55,6 +55,15 @@ campaign: dev
 sanitize: dev
 	$(ACTIVATE) && tests/campaign/sanitized python -m pytest -q -s -p campaign.sanitizing -m "not cuda" \
 		tests/backends/test_random_graphs.py tests/campaign -k "not is_found"
+
+# Online, and outside CI: the tables in docs/performance.md. About 20 minutes.
+bench: $(VENV)/installed-bench
+	mkdir -p build/bench
+	$(ACTIVATE) && python benchmarks/run.py -e symgraph,symgraph+guard,pytensor,torch,inductor,jax --json build/bench/main.json
+	$(ACTIVATE) && python benchmarks/run.py -e symgraph,torch,jax --module other_workloads --json build/bench/other.json
+	$(ACTIVATE) && python benchmarks/run.py -e symgraph,jax --cold
+	$(ACTIVATE) && python benchmarks/overheads.py && python benchmarks/guard.py
+	$(ACTIVATE) && python benchmarks/plot.py build/bench/performance.png build/bench/main.json build/bench/other.json
 
 lint: dev
 	$(ACTIVATE) && ruff check . && ruff format --check . && mypy && lint-imports

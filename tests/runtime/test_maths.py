@@ -21,6 +21,7 @@ TRUTHS = {
     "log": np.log,
     "log1p": np.log1p,
     "tanh": np.tanh,
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
     "erf": scipy.special.erf,
     "sin": np.sin,
     "cos": np.cos,
@@ -67,7 +68,26 @@ def landmarks(dtype):
     """Special values, and the neighbours of each place where a method changes or a result overflows."""
     info = np.finfo(dtype)
     limits = np.array([info.smallest_subnormal, info.tiny, info.eps, info.max], "float64")
-    places = [0, 0.5, 1, 2, 3, 4, 6, 9, 18, 38, 176, 1418, 0.5**0.5, 2**0.5 - 1, 1 - 0.5**0.5, np.log(2) / 2]
+    places = [
+        0,
+        0.5,
+        1,
+        2,
+        3,
+        4,
+        6,
+        9,
+        18,
+        38,
+        132.5,
+        176,
+        753.5,
+        1418,
+        0.5**0.5,
+        2**0.5 - 1,
+        1 - 0.5**0.5,
+        np.log(2) / 2,
+    ]
     places += [2.0**52, 2.0**80, 2.0**108]
     centres = np.array([*places, *limits, *np.log(limits), np.log(limits[0]) - np.log(2), np.inf, np.nan], dtype)
     with np.errstate(all="ignore"):

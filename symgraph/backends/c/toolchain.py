@@ -38,12 +38,15 @@ _FLAGS = (
 )
 # Jump threading copies the rest of a loop body for each clamp, and the vector code then computes every copy.
 # Moving work into or out of the arms of a selection leaves conditions that the vectoriser gives up on.
+# Early scheduling interleaves the long chains of several functions, which the processor cannot see across.
 _GCC_FLAGS = (
     "-fvect-cost-model=dynamic",
     "-fno-thread-jumps",
     "-fno-tree-pre",
     "-fno-code-hoisting",
     "-fno-tree-sink",
+    "-fschedule-insns",
+    "-fsched-pressure",
     "-fno-semantic-interposition",
 )
 _MESSAGE_LINES = 20

@@ -40,6 +40,16 @@ SG_FROM_LIBRARY(erf)
 SG_FROM_LIBRARY(sin)
 SG_FROM_LIBRARY(cos)
 
+SG_INLINE f32 sg_sigmoidf(f32 x) {
+    f32 small = expf(-fabsf(x));
+    return (x < 0 ? small : 1) / (1 + small);
+}
+
+SG_INLINE f64 sg_sigmoid(f64 x) {
+    f64 small = exp(-fabs(x));
+    return (x < 0 ? small : 1) / (1 + small);
+}
+
 SG_INLINE f32 sg_powf(f32 x, f32 y) { return powf(x, y); }
 SG_INLINE f64 sg_pow(f64 x, f64 y) { return pow(x, y); }
 

@@ -37,13 +37,7 @@ saturating = _marker(
 MARKERS = (settled, held, saturating)
 
 # The sigmoid, with a slope that keeps its digits where the value rounds to 1, for the price of a second exp.
-SCALARS["logistic"] = replace(
-    sigmoid.scalar,
-    name="logistic",
-    derivative=lambda g, z, x: [g * (z * logistic(-x))],
-    support="",
-    needs=(sigmoid,),
-)
+SCALARS["logistic"] = replace(sigmoid.scalar, name="logistic", derivative=lambda g, z, x: [g * (z * logistic(-x))])
 logistic: Elemwise = Elemwise(SCALARS["logistic"])
 
 # What is left of sqrt(x)**2 or exp(log(x)).

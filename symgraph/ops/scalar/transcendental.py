@@ -84,14 +84,9 @@ def _sigmoid(x: np.ndarray) -> Any:
 sigmoid = real_function(
     "sigmoid",
     _sigmoid,
-    "sg_sigmoid_$t($0)",
+    "sg_sigmoid$f($0)",
     lambda g, z, x: g * z * (1 - z),
     lambda sp, x: 1 / (1 + sp.exp(-x)),
-    support="""
-SG_INLINE $t sg_sigmoid_$t($t x) {
-    $t small = sg_exp$f(-${m}fabs$f(x));
-    return (x < 0 ? small : 1) / (1 + small);
-}""",
     cost=26,
     image=(0.0, 1.0),
 )

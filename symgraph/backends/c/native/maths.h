@@ -31,13 +31,24 @@ SG_INLINE f64 sg_reduce(f64 x, int bias, u64 *power) {
     return SG_FMA(n, -1.9082149292705877e-10, SG_FMA(n, -0x1.62e42feep-1, x));
 }
 
+/* exp of a reduced argument. */
+SG_INLINE f32 sg_exp_nearf(f32 r) {
+    f32 p = SG_FMAF(SG_FMAF(SG_FMAF(0.008289625f, r, 0.04189816f), r, 0.16667649f), r, 0.49999148f);
+    return SG_FMAF(SG_FMAF(p, r, 0.9999997f), r, 1.0f);
+}
+
+SG_INLINE f64 sg_exp_near(f64 r) {
+    f64 p = SG_FMA(SG_FMA(2.5006538825925355e-08, r, 2.7630251951264264e-07), r, 2.755756133982784e-06);
+    p = SG_FMA(SG_FMA(SG_FMA(p, r, 2.480149302907812e-05), r, 0.00019841269542032739), r, 0.001388888894381294);
+    p = SG_FMA(SG_FMA(SG_FMA(p, r, 0.008333333333472791), r, 0.04166666666652852), r, 0.1666666666666646);
+    return SG_FMA(SG_FMA(SG_FMA(p, r, 0.5000000000000011), r, 1.0), r, 1.0);
+}
+
 /* 2^n is applied in two halves, to overflow and underflow correctly. At the lower clamp both are exactly zero. */
 SG_INLINE f32 sg_expf(f32 x) {
     u32 power;
     x = x < -176.0f ? -176.0f : x;
-    f32 r = sg_reducef(x > 89.0f ? 89.0f : x, 254, &power);
-    f32 p = SG_FMAF(SG_FMAF(SG_FMAF(0.008289625f, r, 0.04189816f), r, 0.16667649f), r, 0.49999148f);
-    p = SG_FMAF(SG_FMAF(p, r, 0.9999997f), r, 1.0f);
+    f32 p = sg_exp_nearf(sg_reducef(x > 89.0f ? 89.0f : x, 254, &power));
     u32 half = power >> 1;
     return p * sg_from_bitsf(half << 23) * sg_from_bitsf((power - half) << 23);
 }
@@ -45,13 +56,24 @@ SG_INLINE f32 sg_expf(f32 x) {
 SG_INLINE f64 sg_exp(f64 x) {
     u64 power;
     x = x < -1418.0 ? -1418.0 : x;
-    f64 r = sg_reduce(x > 710.0 ? 710.0 : x, 2046, &power);
-    f64 p = SG_FMA(SG_FMA(2.5006538825925355e-08, r, 2.7630251951264264e-07), r, 2.755756133982784e-06);
-    p = SG_FMA(SG_FMA(SG_FMA(p, r, 2.480149302907812e-05), r, 0.00019841269542032739), r, 0.001388888894381294);
-    p = SG_FMA(SG_FMA(SG_FMA(p, r, 0.008333333333472791), r, 0.04166666666652852), r, 0.1666666666666646);
-    p = SG_FMA(SG_FMA(SG_FMA(p, r, 0.5000000000000011), r, 1.0), r, 1.0);
+    f64 p = sg_exp_near(sg_reduce(x > 710.0 ? 710.0 : x, 2046, &power));
     u64 half = power >> 1;
     return p * sg_from_bits(half << 52) * sg_from_bits((power - half) << 52);
+}
+
+/* e / (1 + e) or 1 / (1 + e), where e = exp(-|x|). All are scaled by 2^64, so that only the quotient can underflow. */
+SG_INLINE f32 sg_sigmoidf(f32 x) {
+    u32 power;
+    f32 y = -__builtin_fabsf(x), p = sg_exp_nearf(sg_reducef(y < -132.5f ? -132.5f : y, 127 + 64, &power));
+    f32 scale = sg_from_bitsf(power << 23);
+    return (x < 0 ? p * scale : 0x1p64f) / SG_FMAF(p, scale, 0x1p64f);
+}
+
+SG_INLINE f64 sg_sigmoid(f64 x) {
+    u64 power;
+    f64 y = -__builtin_fabs(x), p = sg_exp_near(sg_reduce(y < -753.5 ? -753.5 : y, 1023 + 64, &power));
+    f64 scale = sg_from_bits(power << 52);
+    return (x < 0 ? p * scale : 0x1p64) / SG_FMA(p, scale, 0x1p64);
 }
 
 /* expm1 of a reduced argument. */
