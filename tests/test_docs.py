@@ -1,5 +1,6 @@
 """The manual's Python blocks run: each page as one script, in an empty folder."""
 
+import os
 import re
 import subprocess
 import sys
@@ -47,3 +48,12 @@ def test_script_keeps_line_numbers_and_only_python():
     page = "Title\n```python\nif x:\n    y\n```\n```sh\nls\n```\n- item\n  ```python\n  z\n  ```\n"
     numbered = {number: line for number, line in enumerate(script_of(page).splitlines(), start=1) if line}
     assert numbered == {3: "if x:", 4: "    y", 11: "z"}
+
+
+def test_the_readme_shows_the_real_report(tmp_path):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    program, report = (re.search(rf"```{kind}\n(.*?)```", readme, re.DOTALL)[1] for kind in ("python", "text"))
+    (tmp_path / "train.py").write_text(program, encoding="utf-8")
+    environment = {**os.environ, "SYMGRAPH_FLAGS": "mode=nanguard"}
+    done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stderr.endswith(report), done.stderr
