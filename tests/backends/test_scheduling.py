@@ -78,6 +78,17 @@ def test_ragged_batches_cost_a_few_compiles(compiles):
     assert len(compiles) <= 4
 
 
+def test_code_planned_for_a_tiny_batch_is_not_kept_for_a_big_one(compiles):
+    x = T.fmatrix()
+    f = symgraph.function([x], T.tanh(x).sum(1))
+    counts = []
+    for rows in (32, 1, 2, 5000, 3000):
+        batch = normal(rows, 20)
+        np.testing.assert_allclose(f(batch), np.tanh(batch).sum(1), atol=1e-5)
+        counts.append(len(compiles))
+    assert counts == [1, 2, 2, 3, 3]
+
+
 def test_sizes_from_arguments_and_from_data(compiles):
     n, x = T.iscalar(), T.dvector()
     half = T.cast(T.ceil(x.shape[0] / 2), "int64")

@@ -196,7 +196,7 @@ def convert(value: Value, dtype: str, node: Apply | None = None) -> Value:
 
 
 def _fits_int32(expr: Expr) -> bool:
-    extents = {atom: atom.extent for atom in atoms_of(expr) if isinstance(atom, Counter)}
+    extents: dict[Atom, Expr] = {atom: atom.extent for atom in atoms_of(expr) if isinstance(atom, Counter)}
     terms = [substitute(Polynomial({term: 1}), extents) * abs(factor) for term, factor in terms_of(expr).items()]
     largest = sum(terms)
     return isinstance(largest, int) and largest < 2**31

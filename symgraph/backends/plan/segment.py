@@ -37,6 +37,7 @@ from symgraph.graph.traversal import collector_paused
 
 _REMEMBERED_SIGNATURES = 512
 _REMEMBERED_VERSIONS = 64
+_TINY_LENGTH, _LONGEST_LIKE_TINY = 8, 64
 _SAMPLE_LENGTHS = (64, 2, 1)
 _BAD_ARGUMENTS = (ValueError, IndexError, ZeroDivisionError)
 
@@ -190,6 +191,8 @@ class Segment:
                 continue
             if past not in symbols:
                 symbols[past] = len(symbols), sizes.given(past[-1])
+                if past[-1] < _TINY_LENGTH:  # what suits it would be slow for much longer axes
+                    sizes.assume_at_least(_LONGEST_LIKE_TINY, symbols[past][1])
             variable[position] = symbols[past][0]
             exprs.append(symbols[past][1])
         remaining = iter(exprs)

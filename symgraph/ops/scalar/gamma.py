@@ -45,7 +45,7 @@ def _polygamma(n: np.ndarray, x: np.ndarray) -> Any:
     return function(n, near) + np.where(is_far, (-1.0) ** n * mirrored, 0)
 
 
-def _gammaln(x: np.ndarray) -> Any:
+def _gammaln(x: Any) -> Any:
     """SciPy takes the log of 1 / x, which overflows for a subnormal x."""
     return np.where(np.abs(x) < 1e-30, -np.log(np.abs(x)), from_scipy("gammaln")(x))
 
