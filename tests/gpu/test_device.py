@@ -1,6 +1,5 @@
 """Finding the GPU, its context across threads and forks, and its memory."""
 
-import gc
 import os
 import re
 import subprocess
@@ -17,6 +16,7 @@ from symgraph.backends.cuda import toolkit
 from symgraph.backends.cuda.array import DeviceArray
 from symgraph.backends.cuda.device import get_device
 from symgraph.backends.cuda.doctor import describe
+from symgraph.backends.cuda.memory import Pool
 from symgraph.backends.cuda.toolkit import CudaUnavailableError
 from symgraph.flags import config
 
@@ -148,19 +148,19 @@ def test_process_ends_quietly(pool):
 @pytest.mark.cuda
 def test_pool_reuses_a_block_for_a_similar_size(device):
     config.cuda.pool = True
-    device.pool.release_unused()
-    address = device.pool.allocate(100_000).address
-    assert 100_000 <= device.pool.unused_bytes <= 112_500
-    first, second = device.pool.allocate(100_001), device.pool.allocate(100_001)
+    pool = Pool(device)
+    address = pool.allocate(100_000).address
+    assert 100_000 <= pool.unused_bytes <= 112_500
+    first, second = pool.allocate(100_001), pool.allocate(100_001)
     assert first.address == address != second.address
 
 
 @pytest.mark.cuda
 def test_without_the_pool_sizes_are_exact_and_nothing_is_kept(device):
     config.cuda.pool = False
-    device.pool.release_unused()
-    assert device.pool.allocate(1001).size == 1001
-    assert device.pool.unused_bytes == 0
+    pool = Pool(device)
+    assert pool.allocate(1001).size == 1001
+    assert pool.unused_bytes == 0
 
 
 @pytest.mark.cuda
@@ -173,15 +173,18 @@ def test_out_of_memory_gives_sizes_and_spoils_nothing(device, rows):
 
 
 @pytest.mark.simulator
-def test_pool_gives_way_before_memory_runs_out(device, monkeypatch):
-    config.cuda.pool = True
-    gc.collect()  # or an earlier test's arrays could be freed halfway through this one
-    device.pool.release_unused()
-    with device:
-        free, total = device.driver.mem_get_info()
-    monkeypatch.setenv("SIM_MEMORY_BYTES", str(total - free + 1_000_000))
-    device.pool.allocate(600_000)
-    block = device.pool.allocate(1_000_000)  # fits only with the unused block freed, and without rounding up
-    assert block.size == 1_000_000
-    with pytest.raises(MemoryError, match="needs 100 bytes. 0 bytes of"):
-        device.pool.allocate(100)
+def test_pool_gives_way_before_memory_runs_out():
+    # In a process of its own, where no other test's arrays can be freed halfway through.
+    done = run(
+        """
+        pool = get_device().pool
+        pool.allocate(600_000)
+        block = pool.allocate(1_000_000)  # fits only with the unused block freed, and without rounding up
+        print(block.size)
+        pool.allocate(100)
+        """,
+        SIM_MEMORY_BYTES="1000000",
+        SYMGRAPH_FLAGS="cuda.pool=True",
+    )
+    assert done.stdout == "1000000\n", done.stderr
+    assert re.search("MemoryError.*needs 100 bytes. 0 bytes of", done.stderr)

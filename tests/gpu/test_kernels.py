@@ -239,7 +239,7 @@ def test_ragged_shapes_share_a_module_until_they_outgrow_it():
     x = T.matrix()
     function = symgraph.function([x], [softmax(T, x), x.sum(axis=0), x.sum()])
     sources = set()
-    for shape in [(5, 7), (6, 9), (70, 33), (300, 2), (2, 1025), (3, 9000)]:
+    for shape in [(5, 7), (9, 10), (70, 33), (300, 2), (2, 1025), (3, 9000)]:
         value = whole(*shape)
         for found, expected in zip(function(value), [softmax(np, value), value.sum(0), value.sum()], strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-5)
