@@ -11,7 +11,16 @@ from symgraph.backends.loops.ir import Loop, Member, Product, Reduction, Store, 
 from symgraph.backends.loops.memory import pack, spans_of
 from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, substitute
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.text import Body, Dialect, literal, polynomial_text, register_type, storage_type
+from symgraph.backends.loops.text import (
+    Body,
+    Dialect,
+    block,
+    indented,
+    literal,
+    polynomial_text,
+    register_type,
+    storage_type,
+)
 from symgraph.backends.loops.values import Buffer, Load, Step, neutral
 from symgraph.graph import is_float
 from symgraph.ops.reduction import COMBINERS, accumulator_dtype
@@ -36,14 +45,6 @@ class PrintedKernel(NamedTuple):
     body: str  # kernels with equal bodies share one function
     operands: list[Buffer]
     scratch_bytes: Expr
-
-
-def indented(lines: Sequence[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
-
-
-def block(opening: str, lines: Sequence[str]) -> list[str]:
-    return [f"{opening} {{".lstrip(), *indented(lines), "}"]
 
 
 def _kept_by_columns(kernel: TiledKernel) -> set[Buffer]:

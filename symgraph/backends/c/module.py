@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from symgraph.backends.c.kernels import KernelPrinter, SizeTable, block
+from symgraph.backends.c.kernels import KernelPrinter, SizeTable
 from symgraph.backends.c.machine import available_cpus
 from symgraph.backends.c.runtime import load_runtime
 from symgraph.backends.c.tiling import TiledKernel, tile_block
@@ -17,7 +17,7 @@ from symgraph.backends.loops.memory import plan_arena
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.schedule import find_row_locals
 from symgraph.backends.loops.sizes import Binding, value_of
-from symgraph.backends.loops.text import Dialect
+from symgraph.backends.loops.text import Dialect, block
 from symgraph.backends.loops.values import Buffer
 from symgraph.backends.plan.device import Launch
 

@@ -16,14 +16,6 @@ _OVERFLOWING = frozenset(["add", "sub", "mul", "neg", "sqr", "abs"])
 ITEM = Atom()  # the position within a vector
 
 
-def indented(lines: Sequence[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
-
-
-def block(opening: str, lines: Sequence[str]) -> list[str]:
-    return [f"{opening} {{".lstrip(), *indented(lines), "}"]
-
-
 class CudaDialect(Dialect):
     """nvcc has no -fwrapv and exploits signed overflow, so arithmetic that can overflow is done unsigned."""
 

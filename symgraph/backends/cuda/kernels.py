@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from symgraph.backends.cuda.dialect import block
 from symgraph.backends.cuda.layout import THREADS, VECTOR_BYTES, WARP
 from symgraph.backends.cuda.module import Parameter
 from symgraph.backends.cuda.nests import TEAM, NestPrinter, Registers
@@ -13,7 +12,7 @@ from symgraph.backends.cuda.parts import Part
 from symgraph.backends.loops.ir import ERROR_SLOT, Kernel
 from symgraph.backends.loops.polynomial import Atom, Expr
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.text import Dialect, storage_type
+from symgraph.backends.loops.text import Dialect, block, storage_type
 from symgraph.backends.loops.values import Buffer, Load
 
 # Sums on the way to an offset, and counters on their last turn, go past the size itself.

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from symgraph.backends.cuda.dialect import ITEM, CudaBody, block
+from symgraph.backends.cuda.dialect import ITEM, CudaBody
 from symgraph.backends.cuda.layout import THREADS, WARP, Layout, Run, count, is_multiple, is_total
 from symgraph.backends.cuda.parts import BLOCK, SPLIT
 from symgraph.backends.loops.ir import Loop, Reduction, Store, Watch
 from symgraph.backends.loops.polynomial import Atom, Expr
-from symgraph.backends.loops.text import Dialect, literal, polynomial_text, register_type
+from symgraph.backends.loops.text import Dialect, block, literal, polynomial_text, register_type
 from symgraph.backends.loops.values import Buffer, Load, lookups_in, neutral
 from symgraph.ops.reduction import COMBINERS, accumulator_dtype
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from string import Template
 
 import numpy as np
@@ -12,6 +12,14 @@ from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, terms_of
 from symgraph.backends.loops.values import Buffer, Checked, Compute, Integer, Load, Lookup, Number, Value, walk
 from symgraph.graph import is_float
 from symgraph.ops.elemwise import Scalar
+
+
+def indented(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def block(opening: str, lines: Sequence[str]) -> list[str]:
+    return [f"{opening} {{".lstrip(), *indented(lines), "}"]
 
 
 def storage_type(dtype: str) -> str:
