@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from symgraph.analysis.conditions import Facts, facts_from, seen
@@ -14,6 +13,7 @@ from symgraph.analysis.scalar_ranges import Outcome, scalar_range
 from symgraph.analysis.shapes import Axis, equal_lengths, index_axes
 from symgraph.analysis.tensor_ranges import opaque_range, tensor_range
 from symgraph.graph import Apply, Constant, Graph, Nested, Op, Primitive, Variable, describe, inheriting, is_float
+from symgraph.graph.forking import cached_property
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import SCALARS, Elemwise
 from symgraph.ops.gathering import Take

@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from symgraph.flags import config
+from symgraph.graph.origin import user_stacklevel
 
 __all__ = ["CacheSummary", "cached_file", "clear", "summary"]
 
@@ -58,10 +59,14 @@ def cached_file(key_text: str, suffix: str, build: Callable[[Path], None]) -> Pa
             return candidate / name
 
     # Built elsewhere, so that a full cache is not taken for a failing compiler.
-    with tempfile.TemporaryDirectory(prefix="symgraph-build-") as workshop:
+    # Not a TemporaryDirectory, which a forked child would delete as it exits.
+    workshop = tempfile.mkdtemp(prefix="symgraph-build-")
+    try:
         built = Path(workshop, "built" + suffix)
         build(built)
         content = built.read_bytes()
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
     try:
         return _store(folder / name, content)
     except OSError as error:
@@ -164,7 +169,7 @@ def _stand_in(folder: Path, error: OSError) -> Path:
             f"symgraph cannot use the cache folder {str(folder)!r} ({error.strerror or error}), so compiled code "
             "is kept only until this process ends. Mend the folder, or set the flag base_compiledir to another.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=user_stacklevel(),
         )
     return _stand_ins[folder]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -21,6 +20,7 @@ from symgraph.compile.running import ComparingRunner, GuardedRunner, Runner
 from symgraph.compile.theano_view import FunctionGraph, Maker
 from symgraph.flags import config
 from symgraph.graph import Graph, SharedVariable, Variable, all_nodes, current_origin, describe, serial
+from symgraph.graph.forking import cached_property
 from symgraph.graph.types import HALF
 from symgraph.guard import Comparer, Guard, NanGuardError, Subject
 from symgraph.rewrites.engine import Firing

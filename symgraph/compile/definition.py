@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from symgraph.compile.io import In, Out
@@ -23,6 +22,7 @@ from symgraph.graph import (
     locate,
     toposort,
 )
+from symgraph.graph.forking import cached_property
 from symgraph.graph.origin import user_stacklevel
 from symgraph.graph.precision import explain_float64
 from symgraph.ops.constants import as_variable

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import operator
-import os
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from symgraph.graph.forking import lock_that_forks_wait_for
 from symgraph.graph.types import TensorType, is_on_device, to_host
 
 # Held by whatever changes state. Reentrant, since a user's op may call another function.
-state_lock = threading.RLock()
+# A fork waits for it, so that a child never inherits half an update.
+state_lock = lock_that_forks_wait_for()
 # None while a function may be writing state, and then a new token. A call that only reads takes no lock: it checks
 # that the token has stayed the same, and otherwise repeats itself under the lock.
 state_token: list[object] = [object()]
-
-if hasattr(os, "register_at_fork"):  # a child must inherit neither a held lock nor half an update
-    os.register_at_fork(
-        before=state_lock.acquire, after_in_parent=state_lock.release, after_in_child=state_lock.release
-    )
 
 Write = tuple[Any, Any, Any]  # target[key] = value
 

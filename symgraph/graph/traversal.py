@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
+import threading
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 
+from symgraph.graph.forking import cached_property, in_child
 from symgraph.graph.op import Apply, Nested
 from symgraph.graph.variable import Variable
 
@@ -84,13 +85,28 @@ def all_nodes(graph: Graph) -> Iterator[Apply]:
                 seen.update(node.op.graphs)
 
 
+_pausing: set[int] = set()  # the threads that are to switch the collector on again
+
+
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """A pass makes many small objects that live on. Scanning them again and again would make it superlinear."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
+    _pausing.add(threading.get_ident())
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        _pausing.discard(threading.get_ident())
+
+
+def _resume_collector() -> None:
+    if _pausing:
+        gc.enable()
+        _pausing.clear()
+
+
+in_child(_resume_collector)

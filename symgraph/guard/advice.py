@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from symgraph.graph import all_nodes
+from symgraph.graph.forking import cached_property
 from symgraph.guard import blocks
 from symgraph.guard.arithmetic import Wide
 from symgraph.guard.evidence import Evidence

@@ -10,7 +10,6 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
@@ -18,6 +17,7 @@ import numpy as np
 
 from symgraph.backends.interface import Array, Watched
 from symgraph.graph import SharedVariable, current_origin, is_float
+from symgraph.graph.forking import cached_property
 from symgraph.graph.origin import user_stacklevel
 from symgraph.guard.journals import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
 from symgraph.guard.naming import assigned_name, shorten

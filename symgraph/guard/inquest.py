@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.graph import Apply, Graph, Origin, SharedVariable, all_nodes, is_float
+from symgraph.graph.forking import cached_property
 from symgraph.guard import blocks, ours
 from symgraph.guard.advice import LARGEST_FOR_TRIALS
 from symgraph.guard.arithmetic import Arithmetic, Jittered, Native

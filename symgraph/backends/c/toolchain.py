@@ -19,6 +19,7 @@ from typing import TypeVar
 from symgraph.backends.c.machine import available_cpus, cpu_identity, thread_count
 from symgraph.backends.cache import cached_file
 from symgraph.flags import config
+from symgraph.graph.forking import spawn_lock
 
 __all__ = ["Compiler", "Library", "ToolchainError", "compile_library", "describe", "find_compiler", "load_built"]
 
@@ -226,10 +227,20 @@ def _run(command: Sequence[str]) -> str:
     import subprocess
 
     try:
-        finished = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        with spawn_lock:
+            pipe = subprocess.PIPE
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True, errors="replace"
+            )
     except OSError as error:
         raise ToolchainError(f"the C compiler {command[0]!r} cannot be run: {error.strerror}.") from error
-    if finished.returncode:
-        message = "\n".join(finished.stderr.splitlines()[:_MESSAGE_LINES])
-        raise ToolchainError(f"the C compiler {command[0]!r} failed with status {finished.returncode}.\n{message}")
-    return finished.stdout
+    with process:
+        try:
+            output, errors = process.communicate()
+        except BaseException:
+            process.kill()
+            raise
+    if process.returncode:
+        message = "\n".join(errors.splitlines()[:_MESSAGE_LINES])
+        raise ToolchainError(f"the C compiler {command[0]!r} failed with status {process.returncode}.\n{message}")
+    return output

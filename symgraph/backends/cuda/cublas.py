@@ -6,7 +6,6 @@ import ctypes
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from symgraph.backends.cuda.device import Device
 from symgraph.backends.cuda.toolkit import CudaError
 from symgraph.flags import config
+from symgraph.graph.forking import RenewedLock
 
 __all__ = ["Cublas", "Product", "Strides", "find_cublas"]
 
@@ -65,7 +65,7 @@ class Cublas:
         self.library_name: str = library._name
         self._library = library
         self._handle = ctypes.c_void_p()
-        self._lock = threading.Lock()
+        self._lock = RenewedLock()
         with device:
             status = library.cublasCreate_v2(ctypes.byref(self._handle))
             if status:  # it needs memory, and does not always say so
@@ -107,7 +107,7 @@ class Cublas:
 
         def product(a_address: int, b_address: int, c_address: int) -> None:
             operands = (a_address, left.leading, a.batch, b_address, right.leading, b.batch)
-            with self._lock:
+            with self._lock.get():
                 status = gemm(*head, *operands, zero, c_address, result.leading, c.batch, batches)
             self._check(status)
 

@@ -6,16 +6,16 @@ import atexit
 import ctypes
 import functools
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from symgraph.backends.cuda.memory import Pool
 from symgraph.backends.cuda.toolkit import CudaError, CudaUnavailableError, device_hint, find_nvcc, load_driver
+from symgraph.graph.forking import RenewedLock
 
 __all__ = ["Device", "get_device", "open_device", "ordinal_of"]
 
-_opening = threading.Lock()
+_opening = RenewedLock()
 
 
 class Device:
@@ -106,7 +106,7 @@ def get_device(target: str = "cuda") -> Device:
 
 def open_device(ordinal: int) -> Device:
     """The one Device with this number. Holding arrays on it needs no nvcc."""
-    with _opening:
+    with _opening.get():
         return _open_once(ordinal)
 
 

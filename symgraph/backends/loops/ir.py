@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from symgraph.backends.loops.polynomial import Atom, Expr, product, substitute
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Axis, Buffer, Checked, Compute, Integer, Load, Step, Value, can_fail, walk
 from symgraph.graph import Apply
+from symgraph.graph.forking import cached_property
 
 # The words through which kernels talk back. Watched slots hold the bits of the largest float64 magnitude seen.
 ERROR_SLOT, DECISION_SLOT, ABSORBED_SLOT, INTERMEDIATE_SLOT, FIRST_OUTPUT_SLOT = range(5)

@@ -6,7 +6,6 @@ argument of the next version, so that ragged batches cost a few compiles, not on
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -33,6 +32,7 @@ from symgraph.backends.loops.watch import add_watches
 from symgraph.backends.plan.device import CannotCompile, Device, Launch, Module, on_host
 from symgraph.backends.reference import Interpreter
 from symgraph.graph import Graph
+from symgraph.graph.forking import RenewedLock
 from symgraph.graph.traversal import collector_paused
 
 _REMEMBERED_SIGNATURES = 512
@@ -80,7 +80,7 @@ class Segment:
     def __init__(self, graph: Graph, options: Options, device: Device) -> None:
         self.graph, self.options, self.device = graph, options, device
         self._sizing = sizing_inputs(graph)
-        self._lock = threading.Lock()
+        self._lock = RenewedLock()
         self._versions: list[_Version] = []
         self._history: list[Numbers] = []
         self._launches: dict[Hashable, _Bound] = {}
@@ -150,7 +150,7 @@ class Segment:
         if not self._can_compile:
             return None
         numbers = (*(length for array in arrays for length in array.shape), *values)
-        with self._lock:
+        with self._lock.get():
             try:
                 found = self._bind(numbers)
             except CannotCompile:
