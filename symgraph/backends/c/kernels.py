@@ -5,11 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from symgraph.backends.c.interrupts import (
+    WORK_PER_POLL,
+    charge,
+    has_long_tiles,
+    is_negligible,
+    work_of,
+    work_per_position,
+    work_per_tile,
+)
 from symgraph.backends.c.nests import Run
 from symgraph.backends.c.tiling import TASK, Accumulation, TiledKernel
 from symgraph.backends.loops.ir import Loop, Member, Product, Reduction, Store, Watch
 from symgraph.backends.loops.memory import pack, spans_of
-from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, substitute
+from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, product, substitute
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.text import (
     Body,
@@ -71,6 +80,8 @@ class KernelPrinter:
         self.by_columns = _kept_by_columns(kernel)
         self.used: list[list[Buffer]] = []  # by each member
         self.watches: dict[tuple[int, str], str] = {}
+        self.has_long_tiles = has_long_tiles(sizes, kernel)
+        self.has_budget = False
 
     def print(self) -> PrintedKernel:
         kernel = self.kernel
@@ -88,6 +99,8 @@ class KernelPrinter:
         for (slot, dtype), name in self.watches.items():
             self.declarations.append(f"{'i32' if dtype == 'float32' else 'i64'} {name} = 0;")
             lines.append(f"sg_record_{storage_type(dtype)}(call->status + {slot}, {name});")
+        if self.has_budget:
+            self.declarations.append("i64 budget = SG_WORK_PER_POLL;")
         if kernel.can_fail:
             self.declarations.append("i64 failed = 0;")
             lines.append("if (failed) sg_fail(call);")
@@ -100,8 +113,14 @@ class KernelPrinter:
         start = [f"const i64 first = tile * ({tile});"]
         if self.rows == _ROWS.expr:
             start.append(f"const i64 rows = {total} - first < {tile} ? {total} - first : {tile};")
+        if not is_negligible(work_of([self.kernel])):
+            start.append(self._spend(self._integer(charge(self.sizes, work_per_tile(self.kernel)))))
         opening = f"for (i64 tile = task * tiles / ({tasks}), end = (task + 1) * tiles / ({tasks}); tile < end; tile++)"
         return [f"const i64 tiles = ({total} + {tile} - 1) / ({tile});", *block(opening, [*start, *lines])]
+
+    def _spend(self, work: str) -> str:
+        self.has_budget = True
+        return f"if (sg_spend(call, &budget, {work})) return;"
 
     def _name(self, atom: Atom) -> str:
         if atom not in self.names:
@@ -147,17 +166,38 @@ class KernelPrinter:
 
     def _nest(self, member: Member, runs: Sequence[Run], body: Body, endings: Sequence[list[str]]) -> list[str]:
         lines = [*body.lines[-1], *endings[-1]]
+        counts = self.has_long_tiles  # until one level has taken on the counting
+        work = work_per_position(member)  # of one pass of the loop at `level`
+        if isinstance(member, Product):
+            work = work * product(
+                Run((a,)).extent(member.row, self.kernel.tile) for a in (member.i, member.j, member.k)
+            )
         for level in reversed(range(len(runs))):
-            run = runs[level]
+            run, counter = runs[level], f"i{level}"
             extent = self._integer(run.extent(member.row, self.rows))
+            whole = work * run.extent(member.row, self.kernel.tile)
             if extent == "1":
-                lines = block("", [f"const i64 i{level} = 0;", *lines])
+                lines = block("", [f"const i64 {counter} = 0;", *lines])
             elif lines:
-                lines = block(f"for (i64 i{level} = 0; i{level} < {extent}; i{level}++)", lines)
+                in_strips = counts and not is_negligible(whole)
+                start, end = ("strip", "strip_end") if in_strips else ("0", extent)
+                lines = block(f"for (i64 {counter} = {start}; {counter} < {end}; {counter}++)", lines)
                 if isinstance(member, Loop) and run is runs[-1] and run.axis not in member.ordered:
                     lines.insert(0, "SG_INDEPENDENT")
-            lines = [*body.lines[level], *lines, *endings[level]]
+                if in_strips:
+                    lines, counts = self._over_strips(lines, extent, work), False
+            lines, work = [*body.lines[level], *lines, *endings[level]], whole
         return block("", lines)
+
+    def _over_strips(self, loop: list[str], extent: str, work: Expr) -> list[str]:
+        """A long loop goes in strips, so that looking for Ctrl-C does not keep it from being vectorised."""
+        length = max(1, WORK_PER_POLL // work) if isinstance(work, int) else 1
+        length = 1 << (length.bit_length() - 1)
+        lines = [
+            f"const i64 strip_end = {extent} - strip < {length} ? {extent} : strip + {length};",
+            self._spend(f"(strip_end - strip) * {self._integer(charge(self.sizes, work))}"),
+        ]
+        return block(f"for (i64 strip = 0; strip < {extent}; strip += {length})", [*lines, *loop])
 
     def _loop(self, loop: Loop) -> list[str]:
         runs = self.kernel.orders[loop]
@@ -221,5 +261,5 @@ class KernelPrinter:
         for place, axes in ((product.a, (i, k)), (product.b, (k, j)), (product.c, (i,))):
             fields += [f"&{body.element(place)}", *(self._integer(coefficient(place.offset, axis)) for axis in axes)]
         function = f"call->runtime->product_{storage_type(product.c.dtype)}"
-        call = f"{function}(call, &(sg_product){{{', '.join(fields)}}}, 1);"
+        call = f"if ({function}(call, &(sg_product){{{', '.join(fields)}}}, 1)) return;"
         return self._nest(product, runs, body, [*([] for _ in runs), [call]])

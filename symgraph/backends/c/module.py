@@ -6,13 +6,14 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from symgraph.backends.c.interrupts import Commits, charge, is_negligible, work_of
 from symgraph.backends.c.kernels import KernelPrinter, SizeTable
 from symgraph.backends.c.machine import available_cpus
 from symgraph.backends.c.runtime import load_runtime
 from symgraph.backends.c.tiling import TiledKernel, tile_block
 from symgraph.backends.c.toolchain import Compiler, Library, compile_library
 from symgraph.backends.interface import Options
-from symgraph.backends.loops.ir import Kernel, Program, Repeat, kernels_in
+from symgraph.backends.loops.ir import Kernel, Product, Program, Repeat, kernels_in
 from symgraph.backends.loops.memory import plan_arena
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.schedule import find_row_locals
@@ -48,7 +49,9 @@ class CModule:
         self._dialect, self._table = Dialect("__builtin_"), SizeTable(len(program.constants))
         self._functions: dict[tuple[str, bool], str] = {}  # by body, and whether it is inlined
         self._scratch_bytes: set[Expr] = {0}
-        self._work = _work(body)
+        self._work = work_of(body)
+        self._commits = Commits(body)
+        self._multiplies = any(isinstance(member, Product) for kernel in self.kernels for member in kernel.members)
         self._main = self._print_main(body)
         self._library: Library | None = None
 
@@ -75,21 +78,28 @@ class CModule:
     def _print_block(self, steps: Sequence[Kernel | Repeat], is_tiny: bool) -> list[str]:
         lines = []
         for step in steps:
+            if step in self._commits.numbers:
+                lines.append(f"call->commits = {self._commits.numbers[step]};")
             lines += self._print_repeat(step) if isinstance(step, Repeat) else self._print_launch(step, is_tiny)
         return lines
 
     def _print_repeat(self, repeat: Repeat) -> list[str]:
         """The kernels of a tiny step are inlined, and Ctrl-C is looked for only now and then."""
-        work = _work(repeat.body)
+        work = work_of(repeat.body)
         is_tiny = isinstance(work, int) and work < _TINY_STEP_WORK
         count, depth = repeat.step.extent, repeat.step.depth
         turn, steps = f"turn{depth}", self._table.text(count)
         lines = [
-            f"if ({f'{turn} % 256 == 0 && ' if is_tiny else ''}call->runtime->interrupted(call)) return 1;",
+            f"if ({turn} % 256 == 0 && {self._spend(256 * work)}) return 1;"
+            if is_tiny
+            else f"if ({self._spend(work)}) return 1;",
             f"call->steps[{depth}] = {f'{steps} - 1 - {turn}' if repeat.reverse else turn};",
             *self._print_block(repeat.body, is_tiny),
         ]
         return block(f"for (i64 {turn} = 0; {turn} < {steps}; {turn}++)", lines)
+
+    def _spend(self, work: Expr) -> str:
+        return f"sg_spend(call, &call->budget, {self._table.text(charge(self.program.sizes, work))})"
 
     def _print_launch(self, kernel: Kernel, is_tiny: bool) -> list[str]:
         assert isinstance(kernel, TiledKernel)
@@ -108,6 +118,8 @@ class CModule:
             lines = [f"{slot} -= {clock};", *lines, f"{slot} += {clock};"]
         if kernel.can_fail:
             lines.append("if (call->status[0]) return 1;")
+        if not is_negligible(work := work_of([kernel])):
+            lines.append(f"if ({self._spend(work)}) return 1;")
         return block("", lines)
 
     def _address(self, buffer: Buffer) -> str:
@@ -141,10 +153,11 @@ class CModule:
             return tuple(value_of(extent, sizes) for extent in shape)
 
         written = set(program.outputs)
+        revocable = self._commits.revocable(sizes, min(self.threads, available_cpus()))
         entry: Launch = runtime.Entry(
             self._library.address("sg_program"),
             (self._library, program.constants),
-            [(buffer.dtype, lengths(shape), buffer in written) for buffer, shape in program.inputs],
+            [(b.dtype, lengths(shape), b in written, b in revocable.copied) for b, shape in program.inputs],
             [(buffer.dtype, lengths(shape)) for buffer, shape in program.results],
             [*(data.ctypes.data for data in program.constants.values()), *lengths(list(self._table.positions))],
             value_of(self._arena_bytes, sizes),
@@ -153,15 +166,7 @@ class CModule:
             self.threads,
             value_of(self._work, sizes) > _WORK_THAT_RELEASES_THE_GIL,
             self.options.poison,
+            self._multiplies,
+            revocable.commits,
         )
         return entry
-
-
-def _work(block: Sequence[Kernel | Repeat]) -> Expr:
-    total: Expr = 0
-    for step in block:
-        if isinstance(step, Repeat):
-            total = total + step.step.extent * _work(step.body)
-        else:
-            total = total + sum(member.work for member in step.members)
-    return total

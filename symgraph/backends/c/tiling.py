@@ -66,6 +66,7 @@ def _rows_per_tile(rows: int, row_bytes: int, operand_bytes: int, tasks: int, gr
 
     A matrix product reads its right operand once per tile, so the bigger that is, the taller the tiles.
     """
+    rows, row_bytes = max(rows, 1), max(row_bytes, 1)  # a length that is an argument may be zero
     tile = max(
         _TILE_BYTES // row_bytes, min(_OPERAND_READS_PER_TILE * operand_bytes // row_bytes, _TALLEST_PRODUCT_TILE)
     )
@@ -86,7 +87,7 @@ def _useful_tasks(work: int, partial_elements: int) -> int:
 
 def _task_count(rows: int, tile: int, useful: int) -> int:
     """A power of two, since such a number of cores is common, unless each tile is a task."""
-    tiles = _divide_up(rows, tile)
+    tiles = max(1, _divide_up(rows, tile))
     return tiles if tiles <= useful else 1 << (useful.bit_length() - 1)
 
 

@@ -9,6 +9,7 @@ typedef struct {
     PyArray_Dims shape;
     size_t bytes;
     int written;
+    int copied; /* the program works on a copy of this input, which is written back only if it runs to its end */
 } array_spec;
 
 typedef struct {
@@ -19,6 +20,7 @@ typedef struct {
     array_spec *specs; /* the inputs, then the results */
     Py_ssize_t input_count, array_count;
     npy_intp status_slots;
+    size_t copied_bytes;
 } Entry;
 
 PyObject *sg_kernel_error;
@@ -52,8 +54,26 @@ static int bind_inputs(const Entry *self, PyObject *const *arguments, char **arr
     return 1;
 }
 
+static size_t room_for_copy(const array_spec *spec) { return spec->copied ? sg_round_up(spec->bytes, 128) : 0; }
+
+static int run_on_copies(const Entry *self, PyObject *const *arguments, char **arrays, u64 *status) {
+    char *copies = sg_take(self->copied_bytes), *next = copies;
+    if (!copies) {
+        PyErr_Format(PyExc_MemoryError, "cannot allocate %zu bytes for the function's updates", self->copied_bytes);
+        return -1;
+    }
+    for (Py_ssize_t index = 0; index < self->input_count; next += room_for_copy(&self->specs[index++]))
+        if (self->specs[index].copied) arrays[index] = memcpy(next, arrays[index], self->specs[index].bytes);
+    int outcome = sg_run(&self->launch, arrays, status);
+    for (Py_ssize_t index = 0; outcome == 0 && !status[0] && index < self->input_count; index++)
+        if (self->specs[index].copied)
+            memcpy(PyArray_BYTES((PyArrayObject *)arguments[index]), arrays[index], self->specs[index].bytes);
+    sg_give_back(copies);
+    return outcome;
+}
+
 /* Fills the list `results` and runs the program. Returns -1 with an exception set on failure. */
-static int compute(const Entry *self, char **arrays, PyObject *results) {
+static int compute(const Entry *self, PyObject *const *arguments, char **arrays, PyObject *results) {
     for (Py_ssize_t index = self->input_count; index < self->array_count; index++) {
         const array_spec *spec = &self->specs[index];
         PyObject *result = sg_new_result(spec->dtype, spec->shape.len, spec->shape.ptr, spec->bytes);
@@ -69,7 +89,9 @@ static int compute(const Entry *self, char **arrays, PyObject *results) {
         PyList_SET_ITEM(results, self->array_count - self->input_count, slots);
         status = PyArray_DATA((PyArrayObject *)slots);
     }
-    if (sg_run(&self->launch, arrays, status) < 0) return -1;
+    int outcome =
+        self->copied_bytes ? run_on_copies(self, arguments, arrays, status) : sg_run(&self->launch, arrays, status);
+    if (outcome < 0) return -1;
     if (!status[0]) return 0;
     PyObject *code = PyLong_FromUnsignedLongLong(status[0]);
     if (code) PyErr_SetObject(sg_kernel_error, code);
@@ -88,7 +110,7 @@ static PyObject *entry_call(PyObject *callable, PyObject *const *arguments, size
     PyObject *results;
     if (bind_inputs(self, arguments, arrays)) {
         results = PyList_New(self->array_count - self->input_count + (self->status_slots > 1));
-        if (results && compute(self, arrays, results) < 0) Py_CLEAR(results);
+        if (results && compute(self, arguments, arrays, results) < 0) Py_CLEAR(results);
     } else {
         results = Py_NewRef(Py_None);
     }
@@ -104,7 +126,7 @@ static int fail(PyObject *type, const char *message) {
 static int read_spec(PyObject *description, const char *format, array_spec *spec) {
     PyObject *fields = PySequence_Tuple(description);
     int parsed = fields && PyArg_ParseTuple(fields, format, PyArray_DescrConverter, &spec->dtype,
-                                            PyArray_IntpConverter, &spec->shape, &spec->written);
+                                            PyArray_IntpConverter, &spec->shape, &spec->written, &spec->copied);
     Py_XDECREF(fields);
     if (!parsed) return -1;
     if (!PyDataType_ISNUMBER(spec->dtype) || !PyArray_ISNBO(spec->dtype->byteorder))
@@ -123,8 +145,10 @@ static int read_specs(Entry *self, PyObject *inputs, PyObject *results) {
     if (!(self->specs = PyMem_Calloc(count, sizeof(array_spec)))) return fail(PyExc_MemoryError, "too many arrays");
     self->input_count = input_count;
     self->array_count = count;
-    for (Py_ssize_t index = 0; index < input_count; index++)
-        if (read_spec(PyTuple_GET_ITEM(inputs, index), "O&O&p:input", &self->specs[index]) < 0) return -1;
+    for (Py_ssize_t index = 0; index < input_count; index++) {
+        if (read_spec(PyTuple_GET_ITEM(inputs, index), "O&O&p|p:input", &self->specs[index]) < 0) return -1;
+        self->copied_bytes += room_for_copy(&self->specs[index]);
+    }
     for (Py_ssize_t index = 0; index < count - input_count; index++)
         if (read_spec(PyTuple_GET_ITEM(results, index), "O&O&:result", &self->specs[input_count + index]) < 0)
             return -1;
@@ -154,14 +178,17 @@ static int read_bytes(PyObject *number, size_t *bytes) {
 
 static int configure(Entry *self, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"program_address", "library", "inputs", "results", "sizes", "arena_bytes",
-                            "scratch_bytes", "status_slots", "threads", "heavy", "poison", NULL};
+                            "scratch_bytes", "status_slots", "threads", "heavy", "poison", "multiplies",
+                            "revocable_commits", NULL};
     unsigned long long address;
     PyObject *library, *inputs, *results, *sizes, *arena_bytes, *scratch_bytes;
     Py_ssize_t threads;
     sg_launch *launch = &self->launch;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "KOOOOOOnnp|p:Entry", names, &address, &library, &inputs,
+    launch->multiplies = 1;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "KOOOOOOnnp|ppi:Entry", names, &address, &library, &inputs,
                                      &results, &sizes, &arena_bytes, &scratch_bytes, &self->status_slots, &threads,
-                                     &launch->heavy, &launch->poison))
+                                     &launch->heavy, &launch->poison, &launch->multiplies,
+                                     &launch->revocable_commits))
         return -1;
     if (!address) return fail(PyExc_ValueError, "the program's address is null");
     self->vectorcall = entry_call;
@@ -203,7 +230,8 @@ PyTypeObject sg_entry_type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "symgraph.backends.c._runtime.Entry",
     .tp_doc = "Entry(program_address, library, inputs, results, sizes, arena_bytes, scratch_bytes, status_slots, "
-              "threads, heavy, poison=False)\n\n"
+              "threads, heavy, poison=False, multiplies=True, revocable_commits=0)\n\n"
+              "An input is (dtype, shape, written) or (dtype, shape, written, copied).\n"
               "Calling it gives the list of results, or None if the arrays are not exactly as `inputs` describes.",
     .tp_basicsize = sizeof(Entry),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,

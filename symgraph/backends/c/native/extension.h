@@ -25,11 +25,14 @@ typedef struct {
     sg_program_function program;
     const i64 *sizes;
     size_t arena_bytes, scratch_bytes; /* multiples of 128, so that threads share no cache line */
-    int threads, heavy, poison;
+    int threads, heavy, poison, multiplies;
+    /* Once more than this many of the kernels that write to inputs have begun, the call runs to its end. */
+    int revocable_commits;
 } sg_launch;
 
-/* Returns -1 with a Python exception set if the program was interrupted or memory ran out. */
+/* Returns -1 with a Python exception set if the program was interrupted, or never began for lack of memory. */
 int sg_run(const sg_launch *launch, char *const *arrays, u64 *status);
+int sg_find_main_thread(void);
 void sg_use_variant(const sg_variant *variant);
 
 /* results.c: arrays whose memory is recycled. */

@@ -5,6 +5,7 @@
 #define INNER_DEPTH 2048
 #define WIDE_COLUMNS 8
 #define SHORT_DEPTH 256
+#define STRIPS_PER_POLL 32
 
 INLINE void TYPED(inner_step)(const int rows, const int columns, const sg_product *tile, i64 k, i64 count,
                               VECTOR *sums) {
@@ -75,16 +76,21 @@ static __attribute__((noinline)) void TYPED(short_row_by_columns)(const sg_produ
 }
 
 /* The bigger operand goes by once, while the smaller stays in the cache. */
-static void TYPED(by_inner_products)(const sg_product *p) {
+static void TYPED(by_inner_products)(const sg_product *p, const sg_call *call) {
+    unsigned strips = 0;
     for (i64 k = 0; k < p->k; k += INNER_DEPTH) {
         if (p->m == 1 && p->k <= SHORT_DEPTH) {
             TYPED(short_row_by_columns)(p);
         } else if (p->m < p->n) {
-            for (i64 j = 0; j < p->n; j += INNER_COLUMNS)
+            for (i64 j = 0; j < p->n; j += INNER_COLUMNS) {
+                if (strips++ % STRIPS_PER_POLL == 0 && sg_stops(call)) return;
                 for (i64 i = 0; i < p->m; i += INNER_ROWS) TYPED(inner_tile_at)(p, i, j, k);
+            }
         } else {
-            for (i64 i = 0; i < p->m; i += INNER_ROWS)
+            for (i64 i = 0; i < p->m; i += INNER_ROWS) {
+                if (strips++ % STRIPS_PER_POLL == 0 && sg_stops(call)) return;
                 for (i64 j = 0; j < p->n; j += INNER_COLUMNS) TYPED(inner_tile_at)(p, i, j, k);
+            }
         }
     }
 }

@@ -20,6 +20,13 @@
 
 SG_INLINE void sg_fail(const sg_call *call) { __atomic_store_n(call->status, 1, __ATOMIC_RELAXED); }
 
+/* Counts work against a budget, and looks for an interrupt when that has run out. If true, return at once. */
+SG_INLINE int sg_spend(const sg_call *call, i64 *budget, i64 work) {
+    if (__builtin_expect((*budget -= work) >= 0, 1)) return 0;
+    *budget = SG_WORK_PER_POLL;
+    return call->runtime->interrupted(call);
+}
+
 /* As integers, the bits of magnitudes are in order of size, with NaN above infinity. */
 SG_INLINE i32 sg_larger_f32(i32 largest, f32 x) {
     i32 bits = sg_to_bitsf(x) & 0x7fffffff;

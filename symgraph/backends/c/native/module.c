@@ -62,7 +62,7 @@ __attribute__((visibility("default"))) PyObject *PyInit__runtime(void) {
     import_array();
     find_usable_variants();
     sg_use_variant(usable[0]);
-    if (sg_prepare_results() < 0) return NULL;
+    if (sg_prepare_results() < 0 || sg_find_main_thread() < 0) return NULL;
     sg_kernel_error = PyErr_NewExceptionWithDoc("symgraph.backends.c._runtime.KernelError",
                                                 "A program failed. args[0] is its status slot 0.", NULL, NULL);
     PyObject *module = sg_kernel_error ? PyModule_Create(&definition) : NULL;

@@ -9,6 +9,7 @@
 #define MOST_VECTORS 8
 #define TILE_ROWS(vectors) ((vectors) == PANEL_VECTORS ? 6 : MOST_ROWS)
 #define SMALL_BYTES 16384 /* a panel that spans no more than this is in the level 1 cache as it lies */
+#define COLUMNS_PER_POLL 16384 /* a multiple of every tile's width */
 #define DISTANT_BYTES (2 << 20) /* a bigger operand may well come from main memory */
 
 /* In `tile`, b has adjacent columns, padded to whole vectors. If `copies`, b is also written to `packed`, which
@@ -188,7 +189,7 @@ INLINE void TYPED(band_by_panel)(sg_product *tile, i64 rows, int add, int packs,
     }
 }
 
-static void TYPED(by_outer_products)(const sg_product *p, i64 depth, char *buffer) {
+static void TYPED(by_outer_products)(const sg_product *p, i64 depth, char *buffer, const sg_call *call) {
     const i64 b_span = depth * (p->b_row < 0 ? -p->b_row : p->b_row) * sizeof(T);
     const int b_serves = p->b_column == 1 && (p->m <= TILE_ROWS(PANEL_VECTORS) || b_span <= SMALL_BYTES);
     const int packs_a = TYPED(should_pack_a)(p, depth);
@@ -206,6 +207,7 @@ static void TYPED(by_outer_products)(const sg_product *p, i64 depth, char *buffe
             const i64 next_rows = prefetches_a ? SG_MIN(p->m - i - band.m, band_rows) : 0;
             if (packs_a) TYPED(pack_a)(&band, (T *)(buffer + SG_PACKED_B_BYTES));
             for (i64 j = 0, width; j < p->n; j += width) {
+                if (j % COLUMNS_PER_POLL == 0 && sg_stops(call)) return;
                 const int is_wide = p->n - j >= wide;
                 width = is_wide ? wide : SG_MIN(p->n - j, PANEL_COLUMNS);
                 sg_product tile = {

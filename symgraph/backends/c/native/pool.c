@@ -37,6 +37,7 @@ static struct {
     /* Read only by a thread that holds a claim, and until that is finished the job cannot change. */
     OWN_CACHE_LINE sg_job job;
     const void *context;
+    sg_call call;
     i64 count, tasks_per_claim;
     OWN_CACHE_LINE atomic_int unfinished;
     worker workers[SG_MAX_THREADS];
@@ -79,12 +80,18 @@ static int claim(int owner, int thread) {
     return -1;
 }
 
-static void work(int thread, int threads) {
+/* `caller` is NULL on a worker. */
+static void work(int thread, int threads, const sg_call *caller) {
+    sg_call own;
     for (int turn = 0; turn < threads; turn++) {
         int owner = (thread + turn) % threads, finished = 0;
         for (int taken; (taken = claim(owner, thread)) >= 0; finished++) {
             i64 first = taken * pool.tasks_per_claim, end = SG_MIN(first + pool.tasks_per_claim, pool.count);
-            for (i64 task = first; task < end; task++) pool.job(pool.context, task, thread);
+            if (!caller && !finished) {
+                own = pool.call;
+                own.thread = thread;
+            }
+            for (i64 task = first; task < end; task++) pool.job(pool.context, task, caller ? caller : &own);
         }
         if (finished) atomic_fetch_sub(&pool.unfinished, finished);
     }
@@ -112,7 +119,7 @@ static void *serve(void *argument) {
     for (;;) {
         range dealt = {atomic_load(&self->range)};
         if (dealt.next < dealt.end) {
-            work((int)(self - pool.workers), dealt.threads);
+            work((int)(self - pool.workers), dealt.threads, NULL);
         } else {
             if (spin(&wait)) continue;
             sleep_until_dealt(self);
@@ -129,6 +136,7 @@ static void forget_workers(void) {
         atomic_store(&pool.workers[thread].asleep, 0);
     }
     pool.started = 0;
+    atomic_store(&pool.unfinished, 0);
     atomic_store(&pool.busy, 0);
 }
 
@@ -156,9 +164,9 @@ static int start_workers(int threads) {
     return pool.started + 1;
 }
 
-void sg_parallel(sg_job job, const void *context, i64 count, int threads) {
+void sg_parallel(const sg_call *call, sg_job job, const void *context, i64 count, int threads) {
     if (threads < 2 || count < 2 || atomic_exchange(&pool.busy, 1)) {
-        for (i64 task = 0; task < count; task++) job(context, task, 0);
+        for (i64 task = 0; task < count; task++) job(context, task, call);
         return;
     }
     threads = (int)SG_MIN(threads, count);
@@ -166,6 +174,7 @@ void sg_parallel(sg_job job, const void *context, i64 count, int threads) {
 
     pool.job = job;
     pool.context = context;
+    pool.call = *call;
     pool.count = count;
     pool.tasks_per_claim = sg_divide_up(count, MAX_CLAIMS);
     int claims = (int)sg_divide_up(count, pool.tasks_per_claim);
@@ -178,9 +187,12 @@ void sg_parallel(sg_job job, const void *context, i64 count, int threads) {
     for (int thread = 1; thread < threads; thread++)
         if (atomic_load(&pool.workers[thread].asleep)) wake(&pool.workers[thread]);
 
-    work(0, threads);
+    work(0, threads, call);
     spinner wait = {0};
-    while (atomic_load(&pool.unfinished))
-        if (!spin(&wait)) nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
+    while (atomic_load(&pool.unfinished) > 0) {
+        if (spin(&wait)) continue;
+        call->runtime->interrupted(call); /* only this thread can run signal handlers, and so stop the others */
+        nanosleep(&(struct timespec){.tv_nsec = 20000}, NULL);
+    }
     atomic_store_explicit(&pool.busy, 0, memory_order_release);
 }

@@ -1,13 +1,11 @@
 /* Plans a matrix product: which kernels, and which blocks of c for which threads. The order of each element's sum
  * follows from the shapes and strides alone. */
-#include <pthread.h>
-#include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "runtime.h"
 
 #define WORK_PER_THREAD 131072  /* multiply-adds that repay handing a block to another thread */
+#define WORK_THAT_POLLS 16e6    /* a product with fewer multiply-adds does not look for an interrupt */
 #define FEW_ROWS 6              /* up to here, each element of b is loaded once, and loading it is the cost */
 #define STREAMED_BYTES 524288   /* a bigger b comes from beyond the level 2 cache ... */
 #define STREAMED_DEPTH 16       /* ... fastest as a few long rows at a time */
@@ -16,25 +14,12 @@
 typedef struct {
     const sg_product_kernels *kernels;
     sg_product product;
-    int inner;
+    int inner, polls;
     i64 depth;
     i64 row_unit, row_units, row_blocks;
     i64 column_unit, column_units, column_blocks;
-    atomic_int *failed;
+    char *packing;
 } plan;
-
-static pthread_key_t buffer_key;
-
-__attribute__((constructor)) static void create_buffer_key(void) { pthread_key_create(&buffer_key, free); }
-
-/* Where this thread packs operands. */
-static char *thread_buffer(void) {
-    void *buffer = pthread_getspecific(buffer_key);
-    if (buffer) return buffer;
-    if (posix_memalign(&buffer, 64, SG_PACKED_B_BYTES + SG_PACKED_A_BYTES)) return NULL;
-    pthread_setspecific(buffer_key, buffer);
-    return buffer;
-}
 
 /* Gives axes of length one the strides that suit the kernels, and turns matrix times vector into vector times
  * matrix, whose result fills the lanes. */
@@ -83,18 +68,15 @@ static void share_out(plan *work, int threads) {
     }
 }
 
-static void compute(const plan *work, const sg_product *block) {
-    char *buffer;
+static void compute(const plan *work, const sg_product *block, const sg_call *call) {
+    char *buffer = work->packing + call->thread * SG_PACKING_BYTES;
     if (work->inner)
-        work->kernels->by_inner_products(block);
-    else if ((buffer = thread_buffer()))
-        work->kernels->by_outer_products(block, work->depth, buffer);
+        work->kernels->by_inner_products(block, work->polls ? call : NULL);
     else
-        atomic_store(work->failed, 1);
+        work->kernels->by_outer_products(block, work->depth, buffer, work->polls ? call : NULL);
 }
 
-static void compute_block(const void *context, i64 task, int thread) {
-    (void)thread;
+static void compute_block(const void *context, i64 task, const sg_call *call) {
     const plan *work = context;
     sg_product block = work->product;
     i64 down = task / work->column_blocks, across = task % work->column_blocks, item = work->kernels->item_bytes;
@@ -107,33 +89,34 @@ static void compute_block(const void *context, i64 task, int thread) {
     block.a = (const char *)block.a + top * block.a_row * item;
     block.b = (const char *)block.b + left * block.b_column * item;
     block.c = (char *)block.c + (top * block.c_row + left) * item;
-    compute(work, &block);
+    compute(work, &block, call);
 }
 
-int sg_multiply(const sg_product_kernels *kernels, const sg_product *product, int threads) {
+int sg_multiply(const sg_call *call, const sg_product_kernels *kernels, const sg_product *product, char *packing,
+                int threads) {
     i64 item = kernels->item_bytes;
-    if (product->m <= 0 || product->n <= 0) return 1;
+    if (product->m <= 0 || product->n <= 0) return 0;
     if (product->k <= 0) {
         for (i64 row = 0; row < product->m; row++)
             memset((char *)product->c + row * product->c_row * item, 0, product->n * item);
-        return 1;
+        return 0;
     }
-    atomic_int failed = 0;
     plan work;
     const sg_product *p = &work.product;
     work.kernels = kernels;
     work.product = normalised(*product);
-    work.failed = &failed;
+    work.packing = packing;
     work.inner = prefers_inner_products(p, kernels->lanes);
     work.depth = choose_depth(p, item);
 
     f64 shares = (f64)SG_MAX(p->m, FEW_ROWS / 2) * (f64)p->n * (f64)p->k / WORK_PER_THREAD;
+    work.polls = shares > WORK_THAT_POLLS / WORK_PER_THREAD;
     if (shares < threads) threads = SG_MAX((int)shares, 1);
     /* With one band of rows, a packed panel is not needed again, so there is no limit on a block's width. */
     int keeps_panels = !work.inner && p->m > SG_LONE_BAND_ROWS;
     if (threads == 1 && (!keeps_panels || (p->n + kernels->panel_columns) * work.depth * item <= SG_PACKED_B_BYTES)) {
-        compute(&work, p);
-        return !failed;
+        compute(&work, p, call);
+        return work.polls && sg_stops(call);
     }
     work.row_unit = work.inner ? 4 : 2;
     work.column_unit = work.inner ? 4 : kernels->panel_columns;
@@ -145,6 +128,6 @@ int sg_multiply(const sg_product_kernels *kernels, const sg_product *product, in
         work.column_blocks = sg_divide_up(work.column_units, panels_kept);
     }
     if (threads > 1) share_out(&work, threads);
-    sg_parallel(compute_block, &work, work.row_blocks * work.column_blocks, threads);
-    return !failed;
+    sg_parallel(call, compute_block, &work, work.row_blocks * work.column_blocks, threads);
+    return work.polls && sg_stops(call);
 }

@@ -14,6 +14,7 @@ typedef float f32;
 typedef double f64;
 
 #define SG_MAX_LOOP_DEPTH 16
+#define SG_WORK_PER_POLL (1 << 20) /* scalar operations between two calls of `interrupted`: under a millisecond */
 
 typedef struct sg_call sg_call;
 
@@ -34,9 +35,10 @@ typedef struct {
 typedef struct {
     /* Runs tasks 0 to count - 1, on several threads if `threaded`, and returns when all are done. */
     void (*run_tasks)(const sg_call *call, sg_task task, i64 count, int threaded);
-    /* Not threaded when called from inside a task. The bits of the result do not depend on `threaded`. */
-    void (*product_f32)(const sg_call *call, const sg_product *product, int threaded);
-    void (*product_f64)(const sg_call *call, const sg_product *product, int threaded);
+    /* Not threaded when called from inside a task. The bits of the result do not depend on `threaded`.
+     * Returns true if it was interrupted. */
+    int (*product_f32)(const sg_call *call, const sg_product *product, int threaded);
+    int (*product_f64)(const sg_call *call, const sg_product *product, int threaded);
     /* Reductions of n adjacent values, in an order that depends on n alone. Extremes propagate NaN. */
     f64 (*sum_f32)(const f32 *values, i64 n);
     f64 (*sum_f64)(const f64 *values, i64 n);
@@ -44,7 +46,7 @@ typedef struct {
     f64 (*max_f64)(const f64 *values, i64 n);
     f32 (*min_f32)(const f32 *values, i64 n);
     f64 (*min_f64)(const f64 *values, i64 n);
-    /* Cheap enough to ask at every step of a loop. If true, the program must return at once. */
+    /* Whether a signal handler has raised an exception. If so, the task or program must return at once. */
     int (*interrupted)(const sg_call *call);
     /* A monotonic clock, for the profiler. */
     u64 (*nanoseconds)(void);
@@ -57,6 +59,9 @@ struct sg_call {
     char *arena;         /* this call's intermediates, 64-byte aligned */
     u64 *status;         /* zero at entry; slot 0 is set on an error, and the rest belong to the guard and profiler */
     void *owner;         /* the runtime's own state for this call */
+    int thread;          /* 0 is the caller's. Every other thread works on a copy of this structure */
+    int commits;         /* how many of the kernels that write to inputs have begun */
+    i64 budget;          /* the work that the program may do before it next asks `interrupted`; negative once it is */
     i64 steps[SG_MAX_LOOP_DEPTH]; /* the step that each enclosing scan is at */
 };
 

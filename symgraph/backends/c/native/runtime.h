@@ -16,10 +16,10 @@ static inline i64 sg_round_up(i64 value, i64 unit) { return sg_divide_up(value, 
 
 #define SG_MAX_THREADS 256
 
-typedef void (*sg_job)(const void *context, i64 task, int thread);
+typedef void (*sg_job)(const void *context, i64 task, const sg_call *call);
 
-/* Runs tasks 0 to count - 1 on threads numbered below `threads`. The caller is thread 0. */
-void sg_parallel(sg_job job, const void *context, i64 count, int threads);
+/* Runs tasks 0 to count - 1 on up to `threads` threads. Each job finds its thread's number in the call that it gets. */
+void sg_parallel(const sg_call *call, sg_job job, const void *context, i64 count, int threads);
 u64 sg_nanoseconds(void);
 
 /* memory.c: recycled, 64-byte aligned blocks. The GIL must be held. */
@@ -37,17 +37,22 @@ size_t sg_idle_bytes(void);
 #define SG_LONE_BAND_ROWS 72     /* up to here a is one band, and itself stays in the level 2 cache */
 #define SG_PACKED_B_BYTES 262144 /* stays in the level 2 cache while all of a goes by */
 #define SG_PACKED_A_BYTES (SG_LONE_BAND_ROWS * SG_MAX_DEPTH(8) * sizeof(f64))
+#define SG_PACKING_BYTES (SG_PACKED_B_BYTES + SG_PACKED_A_BYTES)
+
+/* A product that is too short to be worth interrupting has no `call`. */
+static inline int sg_stops(const sg_call *call) { return call && call->runtime->interrupted(call); }
 
 typedef struct {
     int item_bytes, lanes, panel_columns;
     /* Each element is summed in passes of `depth` terms, so its bits do not depend on how c was cut up. */
-    void (*by_outer_products)(const sg_product *block, i64 depth, char *buffer);
+    void (*by_outer_products)(const sg_product *block, i64 depth, char *buffer, const sg_call *call);
     /* For operands that are both adjacent along k. */
-    void (*by_inner_products)(const sg_product *block);
+    void (*by_inner_products)(const sg_product *block, const sg_call *call);
 } sg_product_kernels;
 
-/* Returns 0 if memory ran out. */
-int sg_multiply(const sg_product_kernels *kernels, const sg_product *product, int threads);
+/* `packing` has SG_PACKING_BYTES for each thread of the call. Returns true if the call was interrupted. */
+int sg_multiply(const sg_call *call, const sg_product_kernels *kernels, const sg_product *product, char *packing,
+                int threads);
 
 /* The numeric routines for one instruction set. */
 typedef struct {
