@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
-from symgraph.gradient import masks
+from symgraph.gradient import masks, ties
 from symgraph.gradient.branches import branch_gradient
 from symgraph.gradient.errors import DisconnectedType, NullType, NullTypeGradError
 from symgraph.gradient.loops import scan_gradient
@@ -17,6 +17,7 @@ from symgraph.gradient.summation import sum_masked
 from symgraph.graph import Apply, Origin, Variable, current_origin, inheriting, is_float, locate, toposort
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.linalg import Spectral
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scan import Scan
 
@@ -43,6 +44,10 @@ def backpropagate(
     active = _active(nodes, wrt, constants)
     # A derivative that reads its op's result reads it under the identity that the user named.
     shown = {node.inputs[0]: node.out for node in nodes if is_barrier(node)}
+
+    def terms_of(variable: Variable) -> list[Variable]:
+        return [term.part.gradient for term in terms.get(variable, ())]
+
     for node in reversed(nodes):
         wanted = [variable in active and variable not in fixed for variable in node.inputs]
         totals = [_total(terms, v) if is_float(v.dtype) and v not in constants else None for v in node.outputs]
@@ -51,6 +56,8 @@ def backpropagate(
         origin = node.origin.differentiated()
         with inheriting(origin):
             parts = _through(node, [shown.get(output, output) for output in node.outputs], totals, wanted)
+            if isinstance(node.op, Spectral) and parts[0] is not None:
+                parts = [Masked(ties.mended(node, parts[0].gradient, totals, terms_of))]
         for variable, part in zip(node.inputs, parts, strict=True):
             if part is not None:
                 terms[variable].append(_Term(part, origin))
@@ -87,6 +94,8 @@ def _through(
     if isinstance(op, Branch):
         return branch_gradient(node, totals, wanted, backpropagate)
     grads = [None if total is None else total.gradient for total in totals]
+    if isinstance(op, ties.Limit):
+        return ties.limit_gradient(node, grads, wanted, backpropagate)
     mask = None if totals[0] is None else totals[0].mask
     if isinstance(op, Elemwise):
         assert grads[0] is not None

@@ -52,11 +52,19 @@ def _as_column(vector: Variable) -> Variable:
     return restore_axes(vector, [vector.ndim])
 
 
-def _off_diagonal_quotient(numerator: Variable, values: Variable) -> Variable:
-    """numerator[i, j] / (values[j] - values[i]), and 0 on the diagonal. Equal values do no harm to a 0."""
-    gaps = _as_row(values) - _as_column(values)
-    numerator = only_where(~eq(_offsets(numerator), 0), numerator)
-    return numerator / switch(eq(gaps, 0) & eq(numerator, 0), like(1, gaps), gaps)
+def _quotient(numerator: Variable, divisor: Variable) -> Variable:
+    """0 where the divisor is 0. That is only a stand-in: at a tie, `gradient.ties` replaces the whole gradient."""
+    is_zero = eq(divisor, 0)
+    return only_where(~is_zero, numerator) / switch(is_zero, like(1, divisor), divisor)
+
+
+def _over_gaps(numerator: Variable, values: Variable) -> Variable:
+    """numerator[i, j] / (values[j] - values[i])."""
+    return _quotient(numerator, _as_row(values) - _as_column(values))
+
+
+def _skew(x: Variable) -> Variable:
+    return (x - transposed(x)) / 2
 
 
 def _with_diagonal(x: Variable, diagonal: Variable) -> Variable:
@@ -273,8 +281,14 @@ class Solve(MatrixOp):
         return [sum_to(for_a, a), sum_to(for_b, b)]
 
 
+class Spectral(MatrixOp):
+    """A factorisation into values and vectors. Its `L_op` holds where the values are apart: see `gradient.ties`."""
+
+    values_at = 0  # which output holds the values
+
+
 @dataclass(frozen=True)
-class Eigh(MatrixOp):
+class Eigh(Spectral):
     """The ascending eigenvalues, and the eigenvectors as columns, of the symmetric matrix in one triangle."""
 
     lower: bool = True
@@ -287,12 +301,12 @@ class Eigh(MatrixOp):
 
     def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
         values, vectors = outputs
-        inner = _with_diagonal(_off_diagonal_quotient(matmul(transposed(vectors), grads[1]), values), grads[0])
+        inner = _with_diagonal(_over_gaps(_skew(matmul(transposed(vectors), grads[1])), values), grads[0])
         return [_folded(_chain(vectors, inner, transposed(vectors)), self.lower)]
 
 
 @dataclass(frozen=True)
-class Eig(MatrixOp):
+class Eig(Spectral):
     """The eigenvalues, which must be real, and the eigenvectors as columns of length 1."""
 
     def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
@@ -307,7 +321,7 @@ class Eig(MatrixOp):
     def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
         values, vectors = outputs
         across = grads[1] - vectors * reduce("sum", vectors * grads[1], -2, keepdims=True)
-        inner = _with_diagonal(_off_diagonal_quotient(matmul(transposed(vectors), across), values), grads[0])
+        inner = _with_diagonal(_over_gaps(matmul(transposed(vectors), across), values), grads[0])
         return [Solve()(transposed(vectors), matmul(inner, transposed(vectors)))]
 
 
@@ -315,12 +329,81 @@ def _leading(x: Variable, axis: int, count: Variable) -> Variable:
     return take_slice(x, along(axis % x.ndim, slice(None, count)))
 
 
+class _Checked(Primitive):
+    """Inputs: a gradient, and what tells whether it exists. The result has NaN for each matrix that has none."""
+
+    def exists(self, gradient: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def make_node(self, gradient: Variable, evidence: Variable) -> Apply:
+        return Apply(self, [gradient, evidence], [gradient.type()])
+
+    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
+        return [shapes[0]]
+
+    def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
+        return np.where(self.exists(*values)[..., None, None], values[0], np.nan)
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [False]]
+
+
+def _largest(x: np.ndarray) -> np.ndarray:
+    return np.abs(x).max((-2, -1), initial=0)
+
+
 @dataclass(frozen=True)
-class SVD(MatrixOp):
-    """u, the descending singular values, and v transposed. The gradient leaves out the vectors that `full` adds."""
+class SpanOnly(_Checked):
+    """The gradient for the columns that complete a basis. The cost may depend only on their span."""
+
+    undefined_when = "the cost depends on which vectors complete the basis, and the matrix determines only their span"
+
+    def exists(self, gradient: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+        if not gradient.any():
+            return np.array(True)
+        within = evidence.swapaxes(-1, -2) @ gradient
+        return _largest(within - within.swapaxes(-1, -2)) <= np.sqrt(np.finfo(gradient.dtype).eps) * _largest(gradient)
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        return [grads[0], None]
+
+    def __str__(self) -> str:
+        return "gradient for the added vectors"
+
+
+@dataclass(frozen=True)
+class FullRankOnly(_Checked):
+    """A gradient that is to be divided by the triangle of a QR factorisation, which is the second input."""
+
+    undefined_when = "the leading columns of the matrix are linearly dependent, so they do not determine q"
+
+    def exists(self, gradient: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+        rounding = 8 * np.finfo(evidence.dtype).eps * np.abs(evidence).max(-2, initial=0)
+        return (np.abs(np.diagonal(evidence, 0, -2, -1)) > rounding).all(-1)
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        return [self(grads[0], inputs[1]), None]
+
+    def __str__(self) -> str:
+        return "gradient through qr"
+
+
+def _thin(basis: Variable, gradient: Variable, count: Variable, full: bool) -> tuple[Variable, Variable]:
+    """The first columns of an orthogonal matrix and their gradient, with that of the rest, which turn when they do."""
+    if not full:
+        return basis, gradient
+    rest, for_rest = (take_slice(x, along(x.ndim - 1, slice(count, None))) for x in (basis, gradient))
+    basis, gradient = _leading(basis, -1, count), _leading(gradient, -1, count)
+    return basis, gradient - matmul(rest, matmul(transposed(SpanOnly()(for_rest, rest)), basis))
+
+
+@dataclass(frozen=True)
+class SVD(Spectral):
+    """u, the descending singular values, and v transposed."""
 
     full: bool = False
     square = False
+    values_at = 1
 
     def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
         rank = min(rows, columns)
@@ -331,24 +414,26 @@ class SVD(MatrixOp):
 
     def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
         values, rank = outputs[1], length_of(outputs[1], -1)
-        u, for_u = (_leading(x, -1, rank) for x in (outputs[0], grads[0]))
-        v, for_v = (transposed(_leading(x, -2, rank)) for x in (outputs[2], grads[2]))
+        u, for_u = _thin(outputs[0], grads[0], rank, self.full)
+        v, for_v = _thin(transposed(outputs[2]), transposed(grads[2]), rank, self.full)
         within_u, within_v = matmul(transposed(u), for_u), matmul(transposed(v), for_v)
-        turning = (within_u - transposed(within_u)) * _as_row(values) + _as_column(values) * (
-            within_v - transposed(within_v)
-        )
-        inner = _with_diagonal(_off_diagonal_quotient(turning, values * values), grads[1])
+        # Only turning u and v together is resisted by the gaps. Turning them against each other is by the sums.
+        together = _over_gaps(_skew(within_u + within_v), values)
+        against = _quotient(_skew(within_u - within_v), _as_row(values) + _as_column(values))
+        inner = _with_diagonal(together + against, grads[1])
 
-        def divided(outside: Variable) -> Variable:
-            return outside / switch(eq(outside, 0) & eq(_as_row(values), 0), like(1, values), _as_row(values))
+        def outside(basis: Variable, gradient: Variable, within: Variable) -> Variable:
+            # A square basis leaves nothing outside but rounding errors, which a small value would magnify.
+            part = only_where(length_of(basis, -2) > rank, gradient - matmul(basis, within))
+            return _quotient(part, _as_row(values))
 
-        left, right = divided(for_u - matmul(u, within_u)), divided(for_v - matmul(v, within_v))
+        left, right = outside(u, for_u, within_u), outside(v, for_v, within_v)
         return [matmul(matmul(u, inner) + left, transposed(v)) + matmul(u, transposed(right))]
 
 
 @dataclass(frozen=True)
 class QR(MatrixOp):
-    """Orthonormal columns, and an upper triangle. The gradient leaves out the columns that `full` adds."""
+    """Orthonormal columns, and an upper triangle."""
 
     full: bool = False
     square = False
@@ -363,14 +448,15 @@ class QR(MatrixOp):
     def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
         (a,), last = inputs, inputs[0].ndim - 1
         rows, columns = length_of(a, -2), length_of(a, -1)
-        q, for_q = (_leading(x, -1, columns) for x in (outputs[0], grads[0]))
+        q, for_q = _thin(outputs[0], grads[0], columns, self.full)
         r, for_r = (_leading(x, -2, columns) for x in (outputs[1], grads[1]))
         # The columns of a wide matrix beyond the square ones are only projected on q.
         rest, for_rest = (take_slice(x, along(last, slice(rows, None))) for x in (a, for_r))
         r, for_r = _leading(r, -1, rows), _leading(for_r, -1, rows)
         for_q = for_q + matmul(rest, transposed(for_rest))
         inner = symmetrized(matmul(r, transposed(for_r)) - matmul(transposed(for_q), q), lower=True)
-        for_square = transposed(Solve("upper")(r, transposed(for_q + matmul(q, inner))))
+        divisor = switch(eq(_offsets(r), 0) & eq(r, 0), like(1, r), r)
+        for_square = transposed(Solve("upper")(divisor, transposed(FullRankOnly()(for_q + matmul(q, inner), r))))
         return [concatenate([for_square, matmul(q, for_rest)], last)]
 
 
