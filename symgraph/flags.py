@@ -199,6 +199,11 @@ class _NanGuardFlags(_Section):
 class _CudaFlags(_Section):
     pool: bool = _flag(True, _BOOL, "Reuse device memory through a pool.")
     cublas: bool = _flag(True, _BOOL, "Use cuBLAS for matrix products where it is installed.")
+    keep_sources: str = _flag(
+        "",
+        _Kind("a folder, or empty", _to_optional_folder),
+        "Where to save each module's source. Kernels then carry line numbers, for compute-sanitizer and profilers.",
+    )
 
 
 class _MpiFlags(_Section):

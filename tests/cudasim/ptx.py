@@ -27,6 +27,7 @@ class Layout(NamedTuple):
 def translate(ptx, resources):
     """C++ that exports `sim_kernels`. `resources` gives each kernel's (registers, static shared bytes)."""
     ptx = re.sub(r"[ \t]*//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.M)
+    ptx = re.sub(r"^\s*\.section\s+\.debug\w*\s*\{[^}]*\}", "", ptx, flags=re.M)  # from -lineinfo
     ptx = re.sub(r"^\}(?!\n+(\.|\Z))", "\t}", ptx, flags=re.M)  # so that only a function ends in column 0
     outside_functions = VARIABLE.finditer(FUNCTION.sub("", ptx))
     declarations = [declare(variable) for variable in outside_functions if variable["space"] != "param"]

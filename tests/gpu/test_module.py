@@ -12,6 +12,7 @@ from symgraph.backends.cuda import toolkit
 from symgraph.backends.cuda.array import DeviceArray
 from symgraph.backends.cuda.module import Module, Parameter, Signature
 from symgraph.backends.cuda.toolkit import CudaError, CudaUnavailableError, find_nvcc
+from symgraph.flags import config
 from symgraph.ops.elemwise import SCALARS
 
 pytestmark = pytest.mark.cuda
@@ -57,6 +58,40 @@ def test_second_load_comes_from_the_cache(device, monkeypatch):
     Module(device, SOURCE)
     monkeypatch.setattr(toolkit.Nvcc, "_run", lambda *arguments: pytest.fail("nvcc ran again"))
     assert launch(Module(device, SOURCE).kernel(ROUNDING), 3, 2.0, 1.0)[1:] == [0.5, 0.5]
+
+
+def test_kept_sources_are_the_files_that_line_numbers_name(device, tmp_path):
+    config.cuda.keep_sources = tmp_path / "kept"
+    source = SOURCE.replace("1 / a", "1 / a + __shfl_xor_sync(1, 0, 0)")  # inlined code adds a section to the PTX
+    assert launch(Module(device, source).kernel(ROUNDING), 3, 2.0, 1.0)[1:] == [0.5, 0.5]
+    ptx = find_nvcc().compile(source, "sm_90", "ptx").decode()
+    file, line = re.search(r"\.loc\s+(\d+) (\d+)", ptx.partition(".entry rounding")[2]).groups()
+    name = re.search(rf'\.file\s+{file} ".*?(\w+\.cu)"', ptx)[1]
+    assert " rounding(" in (tmp_path / "kept" / name).read_text().splitlines()[int(line) - 1]
+
+    config.cuda.keep_sources = tmp_path / "kept" / name
+    with pytest.raises(CudaError, match="cannot be saved in .* cuda.keep_sources"):
+        Module(device, SOURCE)
+
+
+def test_the_pool_gives_way_to_loading_and_launching(device, monkeypatch):
+    def needing_the_pools_memory(request):
+        def demanding(*arguments):
+            if device.pool.unused_bytes:
+                raise device.driver.MemoryError("out of memory")
+            answer = request(*arguments)
+            device.pool.allocate(100_000)  # unused at once, and in the way of the next request
+            return answer
+
+        return demanding
+
+    config.cuda.pool, driver = True, device.driver
+    device.pool.allocate(100_000)
+    for owner, name in [(driver, "module_from_buffer"), (driver.Module, "get_function")]:
+        monkeypatch.setattr(owner, name, needing_the_pools_memory(getattr(owner, name)))
+    kernel = Module(device, SOURCE).kernel(ROUNDING)
+    kernel._launch = needing_the_pools_memory(kernel._launch)
+    assert launch(kernel, 3, 2.0, 1.0)[1:] == [0.5, 0.5]
 
 
 def test_errors_say_what_failed(device):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,6 +60,15 @@ class Signature:
         return f'extern "C" __global__ void __launch_bounds__({threads}, 1) {self.name}({parameters})'
 
 
+def _making_room(device: Device, request: Callable[..., Any], *arguments: object) -> Any:
+    """Make a request that needs device memory, which the pool may be holding unused."""
+    try:
+        return request(*arguments)
+    except device.driver.MemoryError:
+        device.pool.release_unused()
+        return request(*arguments)
+
+
 class Module:
     """`source`, after the prelude, compiled for a device and loaded. It stays loaded while a kernel of it lives."""
 
@@ -71,10 +81,9 @@ class Module:
         with device:
             device.retired.clear()
             try:
-                self._loaded = device.driver.module_from_buffer(image)
+                self._loaded = _making_room(device, device.driver.module_from_buffer, image)
             except device.driver.MemoryError:
-                device.pool.release_unused()
-                self._loaded = device.driver.module_from_buffer(image)
+                raise  # the device's block explains it
             except device.driver.Error as error:
                 raise CudaError(
                     f"{device} cannot load what nvcc {nvcc.version} compiled ({error}). If the driver is older "
@@ -82,8 +91,9 @@ class Module:
                 ) from error
 
     def kernel(self, signature: Signature) -> Kernel:
-        with self.device:
-            return Kernel(self, signature, self._loaded.get_function(signature.name).prepare([signature.format]))
+        with self.device:  # the driver loads lazily, so a kernel takes its memory only now
+            function = _making_room(self.device, self._loaded.get_function, signature.name)
+            return Kernel(self, signature, function.prepare([signature.format]))
 
     def __del__(self) -> None:
         if self._loaded is not None:
@@ -106,7 +116,7 @@ class Kernel:
         if 0 in grid:
             return
         try:
-            self._launch(grid, self.signature.block, *arguments)
+            _making_room(self.module.device, self._launch, grid, self.signature.block, *arguments)
         except self.module.device.driver.Error as error:
             if isinstance(error, self.module.device.driver.MemoryError):
                 raise

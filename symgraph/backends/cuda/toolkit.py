@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from symgraph.backends.cache import cached_file
+from symgraph.flags import config
 
 __all__ = ["NVCC_FLAGS", "CudaError", "CudaUnavailableError", "Nvcc", "find_nvcc", "load_driver", "prelude"]
 
@@ -87,23 +89,27 @@ class Nvcc:
 
     def compile(self, source: str, architecture: str, target: Literal["cubin", "ptx"] = "cubin") -> bytes:
         """The prelude and `source`, compiled for an architecture such as "sm_90". This needs no GPU."""
-        text = f"{prelude()}\n{source}"
+        parts, flags = [prelude(), source], list(NVCC_FLAGS)
+        if config.cuda.keep_sources:
+            parts = [f'#line 1 "{_keep(part, Path(config.cuda.keep_sources))}"\n{part}' for part in parts]
+            flags.append("-lineinfo")
+        text = "\n".join(parts)
 
         def build(output: Path) -> None:
-            output.write_bytes(self._run(text, architecture, target))
+            output.write_bytes(self._run(text, flags, architecture, target))
 
         # nvcc takes further flags from these two variables.
         extra_flags = [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")]
-        key = json.dumps([self.identity, NVCC_FLAGS, extra_flags, architecture, text])
+        key = json.dumps([self.identity, flags, extra_flags, architecture, text])
         try:
             try:
                 return cached_file(key, f".{target}", build).read_bytes()
             except FileNotFoundError:  # another process cleared the cache just now
-                return self._run(text, architecture, target)
+                return self._run(text, flags, architecture, target)
         except OSError as error:
             raise CudaError(f"Compiled code cannot be written: {error}. Check the folder in TMPDIR.") from error
 
-    def _run(self, text: str, architecture: str, target: str) -> bytes:
+    def _run(self, text: str, flags: list[str], architecture: str, target: str) -> bytes:
         # The first half of SourceModule, without its cache, whose writes are not atomic.
         from pycuda import compiler, driver
 
@@ -112,7 +118,7 @@ class Nvcc:
             return compiler.compile(
                 ascii_text,
                 nvcc=self.path,
-                options=list(NVCC_FLAGS),
+                options=list(flags),
                 no_extern_c=True,
                 arch=architecture,
                 cache_dir=False,
@@ -126,6 +132,22 @@ class Nvcc:
                     "Put the nvcc of a CUDA toolkit that supports it first on PATH."
                 ) from None
             raise CudaError("\n".join([f"{self.path} failed:", *said.splitlines()[:_MESSAGE_LINES]])) from None
+
+
+def _keep(text: str, folder: Path) -> str:
+    """Save `text` in `folder`, under a name that depends only on the text, and return that name."""
+    content = text.encode("ascii", "replace")
+    path = folder / f"{hashlib.sha256(content).hexdigest()[:16]}.cu"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not path.exists() or path.stat().st_size != len(content):
+            path.write_bytes(content)
+    except OSError as error:
+        raise CudaError(
+            f"The source cannot be saved in {folder} ({error.strerror}). Set the flag cuda.keep_sources to another "
+            "folder, or leave it empty."
+        ) from error
+    return path.name
 
 
 def find_nvcc() -> Nvcc:
