@@ -1,4 +1,7 @@
-"""One adapter per engine: an array vocabulary, and `build`, which returns a call that runs one step."""
+"""One adapter per engine: an array vocabulary, and `build`, which returns a call that runs one step.
+
+With `on_gpu`, data and results stay on the device and a step does not wait for it. `wait` does, and `to_host` copies.
+"""
 
 import importlib
 
@@ -14,8 +17,8 @@ def adam_step(m, w, g, mean, square):
 class Graph:
     """symgraph, Theano and PyTensor. Their flags come from the environment (see run.py)."""
 
-    def __init__(self, package):
-        self.package = package
+    def __init__(self, package, on_gpu=False):
+        self.package, self.on_gpu = package, on_gpu
         self.lib = importlib.import_module(package)
         self.T = T = importlib.import_module(package + ".tensor")
         self.exp, self.log, self.tanh, self.sqrt, self.dot = T.exp, T.log, T.tanh, T.sqrt, T.dot
@@ -31,6 +34,9 @@ class Graph:
 
     def mean(self, x, axis=None, keepdims=False):
         return x.mean(axis=axis, keepdims=keepdims)
+
+    def max(self, x, axis=None, keepdims=False):
+        return x.max(axis=axis, keepdims=keepdims)
 
     def log_softmax(self, x):
         return self.log(self.softmax(x))
@@ -63,16 +69,38 @@ class Graph:
             for w, g in zip(params, self.lib.grad(outputs[0], params), strict=False):
                 mean, square = (self.lib.shared(np.zeros_like(w.get_value())) for _ in range(2))
                 updates += zip((w, mean, square), adam_step(self, w, g, mean, square), strict=False)
-        function, values = self.lib.function(inputs, outputs, updates=updates), list(fed.values())
+        values = list(fed.values())
+        if self.on_gpu:
+            from symgraph.backends.cuda.array import DeviceArray
+
+            values = [DeviceArray.from_host(self.device(), value) for value in values]
+            outputs = [self.lib.Out(output, on_device=True) for output in outputs]
+        function = self.lib.function(inputs, outputs, updates=updates)
         return lambda: function(*values)
+
+    def device(self):
+        from symgraph.backends.cuda.device import open_device
+
+        return open_device(0)
+
+    def wait(self, results):
+        if self.on_gpu:
+            self.device().synchronize()
+
+    def to_host(self, result):
+        if self.on_gpu and not hasattr(result, "__cuda_array_interface__"):
+            raise RuntimeError("The result is not on the GPU, so there is nothing to time.")
+        return np.asarray(result)
 
 
 class Jax:
-    def __init__(self, guard):
+    def __init__(self, guard, on_gpu=False):
         import jax
         import jax.numpy as jnp
 
         self.jax, self.jnp = jax, jnp
+        self.wait, self.to_host = jax.block_until_ready, np.asarray
+        self.end_step = (lambda results: results) if on_gpu else self.wait
         jax.config.update("jax_debug_nans", guard)
         self.exp, self.log, self.tanh, self.sqrt, self.dot = jnp.exp, jnp.log, jnp.tanh, jnp.sqrt, jnp.dot
         self.relu, self.sigmoid = jax.nn.relu, jax.nn.sigmoid
@@ -83,6 +111,9 @@ class Jax:
 
     def mean(self, x, axis=None, keepdims=False):
         return x.mean(axis=axis, keepdims=keepdims)
+
+    def max(self, x, axis=None, keepdims=False):
+        return x.max(axis=axis, keepdims=keepdims)
 
     def pick(self, x, labels):
         return self.jnp.take_along_axis(x, labels[:, None], 1)
@@ -114,22 +145,23 @@ class Jax:
 
         if work.job != "train":
             function = jax.jit(grad if work.job == "grad" else lambda p, d: [value(p, d)])
-            return lambda: jax.block_until_ready(function(params, data))
+            return lambda: self.end_step(function(params, data))
         state = {k: (w, self.jnp.zeros_like(w), self.jnp.zeros_like(w)) for k, w in params.items()}
         function = jax.jit(train, donate_argnums=0)
 
         def step():
             nonlocal state
             loss, state = function(state, data)
-            return [loss.block_until_ready()]
+            return self.end_step([loss])
 
         return step
 
 
 class Torch:
-    def __init__(self, compiled, guard):
+    def __init__(self, compiled, guard, on_gpu=False):
         import torch
 
+        self.device = "cuda" if on_gpu else "cpu"
         self.torch, self.compile = torch, torch.compile if compiled else lambda f: f
         torch.autograd.set_detect_anomaly(guard)
         self.exp, self.log, self.tanh, self.sqrt, self.dot = torch.exp, torch.log, torch.tanh, torch.sqrt, torch.matmul
@@ -141,6 +173,9 @@ class Torch:
 
     def mean(self, x, axis=None, keepdims=False):
         return x.mean(axis, keepdims)
+
+    def max(self, x, axis=(), keepdims=False):
+        return x.amax(axis, keepdims)
 
     def pick(self, x, labels):
         return x.gather(1, labels[:, None])
@@ -155,8 +190,8 @@ class Torch:
 
     def build(self, work):
         torch = self.torch
-        params = {k: torch.tensor(v, requires_grad=True) for k, v in work.params.items()}
-        data = {k: torch.tensor(v) for k, v in work.data.items()}
+        params = {k: torch.tensor(v, device=self.device, requires_grad=True) for k, v in work.params.items()}
+        data = {k: torch.tensor(v, device=self.device) for k, v in work.data.items()}
         value = self.compile(lambda: work.formula(self, **params, **data))
         leaves = list(params.values())
         if work.job == "value":
@@ -183,6 +218,13 @@ class Torch:
             return [loss]
 
         return step
+
+    def wait(self, results):
+        if self.device == "cuda":
+            self.torch.cuda.synchronize()
+
+    def to_host(self, result):
+        return result.detach().cpu().numpy()
 
 
 def engine(name, guard):

@@ -1,193 +1,189 @@
-"""GPU kernels beside a device-to-device copy, torch.compile and JAX, and the cost of the guard.
+"""symgraph on a GPU beside torch, torch.compile and JAX, and the cost of the guard.
 
-    python benchmarks/gpu.py [--rows 16384] [--columns 4096] [CASE...]
+    python benchmarks/gpu.py [--json FILE] [bandwidth | models | CASE...]
 
-Data is float32 and stays on the device. A time is the median, over rounds that alternate between the contenders, of
-the wall-clock time per call in a run of calls that ends with a wait for the device. "of copy" is the rate at which a
-case moves the bytes that it must read and write, as a share of the copy's. Each result is checked against NumPy first.
+Data is float32 and stays on the device, and nobody uses TF32. A time is the median, over rounds that alternate between
+the contenders, of the wall-clock time per call in a run of calls that ends with a wait for the device. "of copy" is
+the rate at which a case moves the bytes that it must read and write, as a share of a device-to-device copy's.
+
+Each result is first compared, in its norm and in 65,536 of its elements, with the same case in float64: on eager torch
+if that sees the GPU, and otherwise on NumPy. A contender that is wrong, fails or hangs loses only that figure. The
+status is 1 if symgraph has lost one.
 """
 
 import argparse
-import importlib
-import os
+import json
 import statistics
 import sys
-import time
-from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
 
-import numpy as np
-
-import symgraph
-import symgraph.tensor as T
-from symgraph.backends.cuda.device import get_device
-from symgraph.backends.cuda.toolkit import CudaUnavailableError
+from gpu_contenders import (
+    GUARDED,
+    PEERS,
+    PLAIN,
+    REFERENCE,
+    Contender,
+    Failure,
+    Worker,
+    installed_peers,
+    seconds_per_call,
+)
+from gpu_workloads import BANDWIDTH, CASES, MODELS, Sizes
 
 TARGET_SHARE_OF_COPY = 0.85
 TARGET_GUARD_COST = 1.10
+TOLERANCE = 1e-4
+TOLERANCE_OF_PROGRESS = 1e-2  # for the change in a loss, which is a small difference of float32 values
+GROUPS = {"bandwidth": BANDWIDTH, "models": MODELS}
 
 
-class Case(NamedTuple):
-    formula: Callable  # (a module with NumPy's names, *matrices)
-    inputs: int
+def disagreement(found, truth):
+    """Why a contender's results are not the reference's, or None."""
+    if len(found.digests) != len(truth.digests):
+        return f"it gives {len(found.digests)} results, not {len(truth.digests)}"
+    for number, (ours, true) in enumerate(zip(found.digests, truth.digests, strict=True)):
+        is_progress = truth.job == "train" and number == len(truth.digests) - 1
+        if (error := ours.error(true)) > (TOLERANCE_OF_PROGRESS if is_progress else TOLERANCE):
+            return f"result {number} is wrong, with a relative error of {error:.2g}"
+    return None
 
 
-def softmax(xp, x):
-    e = xp.exp(x - xp.max(x, axis=1, keepdims=True))
-    return e / xp.sum(e, axis=1, keepdims=True)
-
-
-def layer_norm(xp, x):
-    centred = x - xp.mean(x, axis=1, keepdims=True)
-    return centred / xp.sqrt(xp.mean(centred * centred, axis=1, keepdims=True) + 1e-5)
-
-
-CASES = {
-    "axpy": Case(lambda xp, x, y: 2.5 * x + y, 2),
-    "gelu": Case(lambda xp, x: 0.5 * x * (1 + xp.tanh(0.7978846 * (x + 0.044715 * x * x * x))), 1),
-    "adam_step": Case(lambda xp, w, m, v: w - 0.001 * m / (xp.sqrt(v * v) + 0.1), 3),
-    "sum_of_squares": Case(lambda xp, x: xp.sum(x * x), 1),
-    "row_sums": Case(lambda xp, x: xp.sum(x * x, axis=1), 1),
-    "column_sums": Case(lambda xp, x: xp.sum(x * x, axis=0), 1),
-    "softmax": Case(softmax, 1),
-    "layer_norm": Case(layer_norm, 1),
-}
-
-
-class Contender(NamedTuple):
-    call: Callable
-    to_host: Callable = np.asarray
-
-
-def with_symgraph(case, arrays, mode):
-    result = case.formula(T, *map(symgraph.shared, arrays))
-    function = symgraph.function([], symgraph.Out(result, on_device=True), mode=mode)
-    if not hasattr(function(), "__cuda_array_interface__"):
-        sys.exit("symgraph's result is not on the GPU, so there is nothing to time.")
-    return Contender(function)
-
-
-class TorchNames:
-    """torch, whose `max` along an axis also gives indices."""
-
-    def __init__(self, torch):
-        self.exp, self.tanh, self.sqrt = torch.exp, torch.tanh, torch.sqrt
-        self.sum, self.mean, self.max = torch.sum, torch.mean, torch.amax
-
-
-def with_torch(torch, case, arrays):
-    torch.compiler.reset()
-    names, tensors = TorchNames(torch), [torch.from_numpy(array).cuda() for array in arrays]
-    compiled = torch.compile(lambda *matrices: case.formula(names, *matrices), fullgraph=True, dynamic=False)
-    return Contender(lambda: compiled(*tensors), lambda result: result.cpu().numpy())
-
-
-def with_jax(jax, case, arrays):
-    placed = [jax.device_put(array) for array in arrays]
-    compiled = jax.jit(lambda *matrices: case.formula(jax.numpy, *matrices))
-    return Contender(lambda: compiled(*placed))
-
-
-def find_peers():
-    """The peers that are installed and see a GPU."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    candidates = {
-        "torch.compile": ("torch", lambda torch: torch.cuda.is_available(), with_torch),
-        "JAX": ("jax", lambda jax: jax.default_backend() == "gpu", with_jax),
-    }
-    peers = {}
-    for name, (package, sees_gpu, prepare) in candidates.items():
-        try:
-            module = importlib.import_module(package)
-        except ImportError:
-            print(f"{name}: not installed")
-            continue
-        print(f"{name}: {module.__version__}{'' if sees_gpu(module) else ', which sees no GPU'}")
-        if sees_gpu(module):
-            peers[name] = (prepare, module)
-    return peers
-
-
-def seconds_per_call(device, calls, options):
-    times = {name: [] for name in calls}
-    for _ in range(1 + options.rounds):  # the first warms up
-        for name, call in calls.items():
-            device.synchronize()
-            start = time.perf_counter()
-            for _ in range(options.calls):
-                result = call()
-            if hasattr(result, "block_until_ready"):  # JAX may not have launched it yet
-                result.block_until_ready()
-            device.synchronize()
-            times[name].append((time.perf_counter() - start) / options.calls)
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
-
-
-def measure(device, case, matrices, peers, copy, options):
-    """Each contender's time, and the bytes that the case must move."""
-    arrays = matrices[: case.inputs]
-    contenders = {mode: with_symgraph(case, arrays, mode) for mode in ("fast_run", "nanguard")}
-    contenders |= {name: prepare(module, case, arrays) for name, (prepare, module) in peers.items()}
-    expected = case.formula(np, *(array.astype("float64") for array in arrays))
+def measure(case, contenders, options):
+    """One case's figures and problems, by contender."""
+    prepared, problems = {}, {}
+    for contender in contenders.values():
+        contender.ask("prepare", case, options.sizes)
     for name, contender in contenders.items():
-        result = contender.to_host(contender.call())
-        if result.shape != expected.shape or not np.allclose(result, expected, rtol=1e-4, atol=1e-5):
-            sys.exit(f"{name} gives a wrong result.")
-    calls = {"copy": copy} | {name: contender.call for name, contender in contenders.items()}
-    return seconds_per_call(device, calls, options), sum(array.nbytes for array in arrays) + 4 * expected.size
+        try:
+            prepared[name] = contender.answer()
+        except Failure as failure:
+            problems[name] = str(failure)
+    truth = prepared.pop(REFERENCE, None)
+    for name, found in prepared.items():
+        if problem := disagreement(found, truth) if truth else "there is no reference to check it against":
+            problems[name] = problem
+
+    # A wrong contender is timed too, for the record: the table leaves it out.
+    samples = {name: [] for name in prepared}
+    for _ in range(options.rounds):
+        for name in list(samples):
+            contenders[name].ask("time", options.calls)
+            try:
+                samples[name].append(contenders[name].answer())
+            except Failure as failure:
+                problems[name] = str(failure)
+                del samples[name]
+    return {
+        "seconds": {name: statistics.median(times) for name, times in samples.items() if name not in problems},
+        "problems": problems,
+        "rounds": samples,
+        "first_call_seconds": {name: found.first_call_seconds for name, found in prepared.items()},
+        "engines": {name: found.engine for name, found in (prepared | ({REFERENCE: truth} if truth else {})).items()},
+        "least_bytes": prepared[PLAIN].least_bytes if PLAIN in prepared else None,
+    }
 
 
-def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--rows", type=int, default=16384)
-    parser.add_argument("--columns", type=int, default=4096)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--calls", type=int, default=20, help="calls in each run")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - CASES.keys():
-        parser.error(f"there is no case {', '.join(sorted(unknown))}")
-    if min(options.rows, options.columns, options.rounds, options.calls) < 1:
-        parser.error("sizes and counts must be at least 1")
-    return options
-
-
-def main():
-    options = parse_arguments()
-    symgraph.config.device, symgraph.config.floatX = "cuda", "float32"
-    try:
-        device = get_device()
-    except CudaUnavailableError as error:
-        sys.exit(str(error))
-    print(f"{device}, matrices of {options.rows} x {options.columns}")
-    peers = find_peers()
-    matrices = list(np.random.default_rng(0).standard_normal((3, options.rows, options.columns), "float32"))
-    size = matrices[0].nbytes
+def copy_rate(device, options):
+    """Bytes read and written per second."""
+    size = 4 * options.sizes.rows * options.sizes.columns
     source, target = device.pool.allocate(size), device.pool.allocate(size)
 
     def copy():
         with device:
             device.driver.memcpy_dtod(target.address, source.address, size)
 
-    headings = ["symgraph us", "copy GB/s", "of copy", "guard / plain", *(f"{name} / ours" for name in peers)]
+    with device:
+        device.driver.memset_d8(source.address, 1, size)
+    times = [seconds_per_call(copy, lambda _: device.synchronize(), options.calls) for _ in range(options.rounds)]
+    return 2 * size / statistics.median(times)
+
+
+def cells_and_misses(case, row, peers, rate):
+    seconds = row["seconds"]
+    if PLAIN not in seconds:
+        return ["-"] * (3 + len(peers)), []
+    ours = seconds[PLAIN]
+    share = row["least_bytes"] / ours / rate
+    cells = [f"{ours * 1e6:.0f}", f"{share:.0%}" if case in BANDWIDTH else ""]
+    cells += [f"{seconds[name] / ours:.2f}" if name in seconds else "-" for name in (GUARDED, *peers)]
+    missed = {
+        f"under {TARGET_SHARE_OF_COPY:.0%} of the copy's bandwidth": case in BANDWIDTH and share < TARGET_SHARE_OF_COPY,
+        f"the guard costs over {TARGET_GUARD_COST - 1:.0%}": seconds.get(GUARDED, ours) > TARGET_GUARD_COST * ours,
+        "slower than torch.compile": seconds.get("torch.compile", ours) < ours,
+    }
+    return cells, [f"  {case}: {text}" for text, holds in missed.items() if holds]
+
+
+def run(contenders, options, record):
+    """Print each case, and save `record`, as soon as it is measured. Whether symgraph has all its figures."""
+    peers = [name for name in contenders if name in PEERS]
+    headings = ["symgraph us", "of copy", "guard / plain", *(f"{name} / ours" for name in peers)]
     widths = [len(heading) + 3 for heading in headings]
-    print("\n" + " " * 16 + "".join(map(str.rjust, headings, widths)))
-    misses = []
-    for name in options.cases or CASES:
-        times, moved = measure(device, CASES[name], matrices, peers, copy, options)
-        ours, copy_rate = times["fast_run"], 2 * size / times["copy"]
-        share, guard = moved / ours / copy_rate, times["nanguard"] / ours
-        cells = [f"{ours * 1e6:.0f}", f"{copy_rate / 1e9:.0f}", f"{share:.0%}", f"{guard:.2f}"]
-        cells += [f"{times[peer] / ours:.2f}" for peer in peers]
-        print(name.ljust(16) + "".join(map(str.rjust, cells, widths)))
-        missed = {
-            f"under {TARGET_SHARE_OF_COPY:.0%} of the copy's bandwidth": share < TARGET_SHARE_OF_COPY,
-            f"the guard costs over {TARGET_GUARD_COST - 1:.0%}": guard > TARGET_GUARD_COST,
-            "slower than torch.compile": times.get("torch.compile", ours) < ours,
-        }
-        misses += [f"  {name}: {text}" for text, holds in missed.items() if holds]
-    print("\n".join(["\nTargets missed:", *misses]) if misses else "\nNo target that was measured was missed.")
+    print("\n" + " " * 18 + "".join(map(str.rjust, headings, widths)), flush=True)
+    misses, rows = [], record.setdefault("cases", {})
+    for case in options.cases:
+        rows[case] = row = measure(case, contenders, options)
+        cells, missed = cells_and_misses(case, row, peers, record["copy_bytes_per_second"])
+        misses += missed
+        notes = [f"    {name}: {problem}" for name, problem in row["problems"].items()]
+        print(case.ljust(18) + "".join(map(str.rjust, cells, widths)), *notes, sep="\n", flush=True)
+        if options.json:
+            draft = Path(f"{options.json}.part")
+            draft.write_text(json.dumps(record, indent=1))
+            draft.replace(options.json)
+    references = {row["engines"].get(REFERENCE, "nothing") for row in rows.values()}
+    print(f"\nChecked against float64 on {' and '.join(sorted(references))}.")
+    print("\n".join(["Targets missed:", *misses]) if misses else "No target that was measured was missed.")
+    return all({PLAIN, GUARDED} <= row["seconds"].keys() for row in rows.values())
+
+
+def parse_arguments(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join([*GROUPS, *CASES]))
+    parser.add_argument("--rows", type=int, default=16384, help="of the matrices of the bandwidth cases")
+    parser.add_argument("--columns", type=int, default=4096)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--calls", type=int, default=20, help="calls in each run")
+    parser.add_argument("--limit", type=float, default=90, help="seconds that a contender may take to prepare a case")
+    parser.add_argument("--json", help="also write every figure to this file, after each case")
+    parser.add_argument("--small", action="store_true", help="tiny sizes and one call, to try this script out")
+    parser.add_argument("--cpu-peers", action="store_true", help="run the peers on the CPU, to try this script out")
+    options = parser.parse_intermixed_args(arguments)
+    options.cases = [case for name in options.cases or GROUPS for case in GROUPS.get(name, [name])]
+    if unknown := set(options.cases) - CASES.keys():
+        parser.error(f"there is no case {', '.join(sorted(unknown))}")
+    if min(options.rows, options.columns, options.rounds, options.calls, options.limit) < 1:
+        parser.error("sizes and counts must be at least 1")
+    options.sizes = Sizes(options.rows, options.columns, 1)
+    if options.small:
+        options.sizes, options.rounds, options.calls = Sizes(64, 68, 128), 1, 1
+    return options
+
+
+def main():
+    from symgraph.backends.cuda.device import get_device
+    from symgraph.backends.cuda.toolkit import CudaUnavailableError
+
+    options = parse_arguments()
+    try:
+        device = get_device()
+    except CudaUnavailableError as error:
+        sys.exit(str(error))
+    peers, rate = installed_peers(), copy_rate(device, options)
+    rows, columns, _ = options.sizes
+    print(f"{device} copies {rate / 1e9:.0f} GB/s. The bandwidth cases are {rows} x {columns}.")
+    if absent := [name for name in PEERS if name not in peers]:
+        print(f"Not installed: {', '.join(absent)}.")
+    record = {"device": str(device), "copy_bytes_per_second": rate, "sizes": options.sizes._asdict()}
+    record |= {"calls": options.calls, "cpu_peers": options.cpu_peers}
+    names = [REFERENCE, PLAIN, GUARDED, *peers]
+    contenders = {name: Contender(Worker(name, options.cpu_peers), options.limit) for name in names}
+    try:
+        return 0 if run(contenders, options, record) else 1
+    finally:
+        for contender in contenders.values():
+            contender.close()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
