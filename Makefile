@@ -4,6 +4,7 @@ VENV ?= .venv
 WORKERS ?= 2
 GPU_PYTHON ?= python3.12
 GPU_WHEELS ?= build/gpu-wheels
+OUT ?= build/gpu-check
 FIRST ?= 0
 
 ACTIVATE = . $(VENV)/bin/activate
@@ -27,11 +28,12 @@ test-cuda: dev
 
 # Online, and with no need of a GPU: PyCUDA as wheels. GPU_PYTHON must be the version that the GPU machine has.
 gpu-wheels:
-	$(GPU_PYTHON) tests/gpu/prepare_wheels.py $(GPU_WHEELS)
+	$(PYTHON) tests/gpu/prepare_wheels.py "$(GPU_WHEELS)" --python "$(GPU_PYTHON)"
 
-# On a real GPU, offline, with the packages that PYTHON has: the tests, compute-sanitizer and the benchmark.
+# On a real GPU, offline, with the packages that PYTHON has. It leaves one archive in the folder OUT.
+# STAGES=correctness, STAGES=sanitizers and STAGES=benchmark each take under ten minutes: see docs/gpu.md.
 gpu-check:
-	$(PYTHON) tests/gpu/check_hardware.py $(GPU_WHEELS) $(STAGES)
+	exec env $(PYTHON) tests/gpu/check_hardware.py "$(GPU_WHEELS)" $(STAGES) --out "$(OUT)"
 
 # Online, and outside CI: Lasagne's and Keras's own tests, from their source releases.
 suites: $(VENV)/installed-suites build/suites/Lasagne-0.1.tar.gz build/suites/Keras-2.2.4.tar.gz

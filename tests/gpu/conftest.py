@@ -1,3 +1,6 @@
+import os
+from types import SimpleNamespace
+
 import pytest
 
 from symgraph import config
@@ -22,3 +25,47 @@ def no_fallback(monkeypatch):
     from symgraph.backends.plan.segment import Segment
 
     monkeypatch.setattr(Segment, "_interpret", lambda *_: pytest.fail("the call ran on NumPy"))
+
+
+@pytest.fixture
+def device_log(request):
+    """`sim_log`, or on a real GPU its nearest match. A test that takes this one runs on both."""
+    return request.getfixturevalue("sim_log" if "SIM_LIBCUDA" in os.environ else "spied_log")
+
+
+@pytest.fixture
+def spied_log(device, monkeypatch):
+    """Like `sim_log`, but noted in Python as the calls are made. A launch's line has only a name."""
+    from symgraph.backends.cuda.cublas import Cublas
+    from symgraph.backends.cuda.device import Device
+    from symgraph.backends.cuda.module import Kernel
+
+    launches, transfers = [], []
+
+    def noting(lines, function, describe):
+        def noted(*arguments):
+            if line := describe(*arguments):
+                lines.append(line)
+            return function(*arguments)
+
+        return noted
+
+    for lines, owner, name, describe in [
+        (launches, Kernel, "__call__", lambda kernel, grid, *_: all(grid) and kernel.signature.name),
+        (transfers, device.driver, "memcpy_htod", lambda _, host: f"to_device {host.nbytes}"),
+        (transfers, device.driver, "memcpy_dtoh", lambda host, _: f"to_host {host.nbytes}"),
+        (transfers, Device, "synchronize", lambda _: "synchronize"),
+    ]:
+        monkeypatch.setattr(owner, name, noting(lines, getattr(owner, name), describe))
+
+    def prepare(*arguments, original=Cublas.prepare):
+        product = original(*arguments)
+        return product and noting(launches, product, lambda *_: "cublas_gemm")
+
+    monkeypatch.setattr(Cublas, "prepare", prepare)
+
+    def take(lines):
+        taken, lines[:] = lines[:], []
+        return taken
+
+    return SimpleNamespace(launches=lambda: take(launches), transfers=lambda: take(transfers))

@@ -1,30 +1,83 @@
-"""usage: python tests/gpu/prepare_wheels.py FOLDER
+"""Put PyCUDA and the other small packages of `make gpu-check` into a folder, as wheels, for an offline machine.
 
-Put PyCUDA and what it imports, as wheels for this Python, into FOLDER, for `make gpu-check` on an offline machine.
-This needs nvcc, g++ and a package index, but no GPU.
+This needs nvcc, g++, a package index and the GPU machine's version of Python, but no GPU.
 """
 
+import argparse
+import os
+import shlex
 import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from gpu.hardware.machine import SMALL  # noqa: E402
 
 from cudasim import build  # noqa: E402
 
 
-def main(folder):
+def candidates(command: str) -> Iterator[str]:
+    """pyenv and uv keep versions that PATH does not show, or shows only as a shim that refuses to run."""
+    yield command
+    for lookup in (["pyenv", "whence", "--path", command], ["uv", "python", "find", command]):
+        if shutil.which(lookup[0]):
+            try:
+                yield from map(shlex.quote, reversed(build.run(*lookup).splitlines()))
+            except build.SimulatorError:
+                continue
+
+
+def find_python(command: str) -> str:
+    """The interpreter's own path. `command` is shell text."""
+    for candidate in candidates(command):
+        try:
+            return build.run("sh", "-c", f"{candidate} -c 'import sys; print(sys.executable)'").splitlines()[-1]
+        except build.SimulatorError:
+            continue
+    sys.exit(
+        f"{command} does not run, and neither pyenv nor uv has it. Install the version of Python that the GPU "
+        "machine has, or give its path: make gpu-wheels GPU_PYTHON=/path/to/python"
+    )
+
+
+def check_can_build(python: str) -> None:
+    if shutil.which("g++") is None:
+        sys.exit("g++ is not on PATH, and PyCUDA is built from source. Install a C++ compiler.")
+    headers = build.run(python, "-c", "import sysconfig; print(sysconfig.get_path('include'))").splitlines()[-1]
+    if not Path(headers, "Python.h").exists():
+        sys.exit(f"{headers} lacks Python.h. Install the headers of {python}: on Debian, its -dev package.")
+
+
+def main(folder: Path, command: str) -> None:
+    python = find_python(command)
+    check_can_build(python)
+    print(f"Preparing wheels for {build.run(python, '--version').strip()} at {python}", flush=True)
     # Optimised, unlike the simulator's, since the benchmark times launches through it.
-    built = build.build_pycuda(build.cache_folder(), build.find_toolkit(), sys.executable, optimization="-O2")
-    shutil.copytree(built / "wheels", folder, dirs_exist_ok=True)
-    wheels = list(folder.glob("*.whl"))
-    print(f"{folder} holds {len(wheels)} wheels, {sum(wheel.stat().st_size for wheel in wheels) / 1e6:.1f} MB in all.")
+    built = build.build_pycuda(build.cache_folder(), build.find_toolkit(), python, optimization="-O2")
+    with tempfile.TemporaryDirectory() as scratch:
+        build.run(python, "-m", "venv", scratch)
+        pip = [Path(scratch, "bin", "python"), "-m", "pip", "--disable-pip-version-check"]
+        ready = Path(scratch, "wheels")
+        build.run(*pip, "wheel", "--wheel-dir", ready, *built.glob("wheels/*.whl"), *SMALL.values())
+        wheels = list(ready.glob("*.whl"))
+        folder.mkdir(parents=True, exist_ok=True)
+        for wheel in wheels:
+            for earlier in folder.glob(f"{wheel.name.partition('-')[0]}-*.whl"):  # pip refuses two versions
+                earlier.unlink()
+            shutil.copy(wheel, folder)
+        megabytes = sum(map(os.path.getsize, wheels)) / 1e6
+    print(f"{folder} holds {len(wheels)} wheels, {megabytes:.1f} MB in all. Copy it to the GPU machine with the tree.")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--python", default=shlex.quote(sys.executable), help="by default, this one")
+    options = parser.parse_args()
     try:
-        main(Path(sys.argv[1]))
+        main(options.folder, options.python)
     except build.SimulatorError as error:
-        sys.exit(str(error))
+        sys.exit(f"The wheels cannot be prepared: {error}")

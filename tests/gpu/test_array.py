@@ -137,11 +137,11 @@ def test_foreign_arrays_that_cannot_be_used(device):
 
 
 @pytest.mark.parametrize(("stream", "expected"), [(None, []), (1, []), (0x7000, ["synchronize"])])
-def test_wrapping_waits_only_for_another_stream(device, sim_log, stream, expected):
+def test_wrapping_waits_only_for_another_stream(device, device_log, stream, expected):
     theirs = foreign(to_device(device, CUBE), stream=stream)
-    sim_log.transfers()
+    device_log.transfers()
     to_device(device, theirs)
-    assert sim_log.transfers() == expected
+    assert device_log.transfers() == expected
 
 
 @pytest.mark.simulator

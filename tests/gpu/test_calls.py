@@ -33,17 +33,17 @@ def softmax_loss(**options):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_the_softmax_loss_and_its_gradient_take_two_launches(mode, sim_log):
+def test_the_softmax_loss_and_its_gradient_take_two_launches(mode, device_log):
     x, y = normal(70, 200), rng.integers(0, 200, 70, "int32")
     loss, gradient = softmax_loss(mode=mode)(x, y)
-    assert len(sim_log.launches()) == 2
+    assert len(device_log.launches()) == 2
     p = np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
     np.testing.assert_allclose(loss, -np.log(p[range(70), y]).mean(), rtol=1e-5)
     np.testing.assert_allclose(gradient, (p - np.eye(200)[y]) / 70, atol=1e-8)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_adam_takes_one_launch_and_its_state_stays_on_the_device(mode, sim_log):
+def test_adam_takes_one_launch_and_its_state_stays_on_the_device(mode, device_log):
     g, p, m, v = (symgraph.shared(value) for value in (normal(70, 71), *np.zeros((3, 70, 71), "float32")))
     t = symgraph.shared(np.float32(0))
     rate = 0.01 * T.sqrt(1 - 0.999 ** (t + 1)) / (1 - 0.9 ** (t + 1))
@@ -51,39 +51,49 @@ def test_adam_takes_one_launch_and_its_state_stays_on_the_device(mode, sim_log):
     updates = {t: t + 1, m: new_m, v: new_v, p: p - rate * new_m / (T.sqrt(new_v) + 1e-12)}
     step = symgraph.function([], [], updates=list(updates.items()), mode=mode)
     step()
-    sim_log.launches(), sim_log.transfers()
+    device_log.launches(), device_log.transfers()
     step()
-    assert len(sim_log.launches()) == 1
-    assert [line.split()[0] for line in sim_log.transfers()] == (["to_host"] if mode == "nanguard" else [])
+    assert len(device_log.launches()) == 1
+    assert [line.split()[0] for line in device_log.transfers()] == (["to_host"] if mode == "nanguard" else [])
     np.testing.assert_allclose(p.get_value(), -0.02 * np.sign(g.get_value()), rtol=1e-3)
 
 
-def test_a_scan_copies_nothing_between_its_steps(sim_log):
+def test_a_scan_copies_nothing_between_its_steps(device_log):
     xs, w, h = T.tensor3(), T.matrix(), T.matrix()
     states, _ = symgraph.scan(lambda x, h: T.tanh(x + T.dot(h, w)), sequences=xs, outputs_info=h)
     outputs = [states[-1], symgraph.grad(states.sum(), w)]
     values = normal(9, 8, 20), normal(20, 20) / 5, normal(8, 20)
     found = symgraph.function([xs, w, h], outputs)(*values)
-    assert [line.split()[0] for line in sim_log.transfers()] == ["to_device"] * 3 + ["to_host"] * 2
+    assert [line.split()[0] for line in device_log.transfers()] == ["to_device"] * 3 + ["to_host"] * 2
     expected = symgraph.function([xs, w, h], outputs, mode="fast_compile")(*values)
     for ours, truth in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, truth, atol=1e-4)
 
 
-def test_a_scan_of_small_steps_takes_many_in_one_launch(sim_log, monkeypatch):
+def test_the_log_for_real_gpus_agrees_with_the_simulators(device, sim_log, spied_log):
+    x, w = T.matrix(), T.matrix()
+    function = symgraph.function([x, w], T.tanh(T.dot(x, w)).sum(axis=0), mode="nanguard")
+    function(normal(70, 90), normal(90, 80))
+    device.synchronize()
+    launches = [line.split()[0] for line in sim_log.launches()]
+    assert spied_log.launches() == launches and "cublas_gemm" in launches and len(launches) > 1
+    assert spied_log.transfers() == sim_log.transfers()
+
+
+def test_a_scan_of_small_steps_takes_many_in_one_launch(device_log, monkeypatch):
     for module in (kernels, program):
         monkeypatch.setattr(module, "STEPS_PER_LAUNCH", 16)
     xs, h = T.matrix(), T.vector()
     states, _ = symgraph.scan(lambda x, h: T.tanh(x + h[::-1] - h.mean()), sequences=xs, outputs_info=h)
     outputs, values = [states, symgraph.grad(states.sum(), h)], [normal(35, 40), normal(40)]
     found = symgraph.function([xs, h], outputs)(*values)
-    assert len(sim_log.launches()) < 12
+    assert len(device_log.launches()) < 12
     expected = symgraph.function([xs, h], outputs, mode="fast_compile")(*values)
     for ours, truth in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, truth, atol=1e-4)
 
 
-def test_a_scan_that_may_stop_reads_back_only_its_condition(sim_log):
+def test_a_scan_that_may_stop_reads_back_only_its_condition(device_log):
     xs, w = T.matrix(), T.vector()
 
     def step(x, total):
@@ -92,11 +102,11 @@ def test_a_scan_that_may_stop_reads_back_only_its_condition(sim_log):
     totals, _ = symgraph.scan(step, sequences=xs, outputs_info=T.zeros_like(w))
     found = symgraph.function([xs, w], totals)(np.ones((9, 101), "float32"), np.full(101, 2, "float32"))
     np.testing.assert_array_equal(found, np.repeat([[2], [4], [6], [8], [10]], 101, axis=1))
-    large = [line for line in sim_log.transfers() if line.startswith("to_host") and int(line.split()[1]) > 8]
+    large = [line for line in device_log.transfers() if line.startswith("to_host") and int(line.split()[1]) > 8]
     assert large == [f"to_host {found.nbytes}"]
 
 
-def test_arguments_and_results_can_stay_on_the_device(device, sim_log):
+def test_arguments_and_results_can_stay_on_the_device(device, device_log):
     class Foreign:
         def __init__(self, array):
             self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
@@ -105,9 +115,9 @@ def test_arguments_and_results_can_stay_on_the_device(device, sim_log):
     x, host = T.vector(), normal(5001)
     double = symgraph.function([x], symgraph.Out(2 * x, on_device=True))
     placed = DeviceArray.from_host(device, host)
-    sim_log.transfers()
+    device_log.transfers()
     results = [double(double(placed[:-1])), double(Foreign(placed[1:]))]  # the second is not aligned for vectors
-    assert sim_log.transfers() == []
+    assert device_log.transfers() == []
     np.testing.assert_array_equal(results[0], 4 * host[:-1])
     np.testing.assert_array_equal(results[1], 2 * host[1:])
 
@@ -191,10 +201,10 @@ def test_a_host_step_is_announced_once_and_shown():
     assert "host" in symgraph.debugprint(function, file="str")
 
 
-def test_float64_runs_on_the_device(sim_log):
+def test_float64_runs_on_the_device(device_log):
     x = T.dvector()
     assert symgraph.function([x], T.log1p(x).sum())([1e-200, 1e-200]) == 2e-200
-    assert len(sim_log.launches()) == 1
+    assert len(device_log.launches()) == 1
 
 
 def test_a_missing_compiler_is_an_error_and_not_a_fallback(monkeypatch):

@@ -25,12 +25,18 @@ def source_for(inputs, outputs, shapes, **options):
     return segment._specialise([tuple(length for shape in shapes for length in shape)]).module.source
 
 
+def find_programs():
+    """The toolkit's own folder. The nvcc on PATH may be a wrapper that lies elsewhere."""
+    plan = subprocess.run(["nvcc", "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True).stderr
+    return Path(re.search(r"_HERE_=(.*)", plan)[1].strip())
+
+
 def assembled(source, architecture, folder):
     """The PTX, once ptxas has confirmed that it needs no local memory: no spills and no arrays outside registers."""
     nvcc = find_nvcc()
     ptx = nvcc.compile(source, architecture, "ptx").decode()
     (folder / "module.ptx").write_text(ptx.rstrip("\0"))
-    ptxas = Path(os.environ.get("SIM_NVCC", nvcc.path)).resolve().with_name("ptxas")
+    ptxas = find_programs() / "ptxas"
     command = [ptxas, "-arch", architecture, "-v", folder / "module.ptx", "-o", folder / "module.cubin"]
     report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
