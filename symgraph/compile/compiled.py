@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -18,13 +19,14 @@ from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_mode
 from symgraph.compile.profiling import Profile
 from symgraph.compile.running import ComparingRunner, GuardedRunner, Runner
 from symgraph.compile.theano_view import FunctionGraph, Maker
+from symgraph.compile.variants import Variants
 from symgraph.flags import config
 from symgraph.graph import Graph, SharedVariable, Variable, all_nodes, current_origin, describe, serial
 from symgraph.graph.forking import cached_property
 from symgraph.graph.types import HALF
 from symgraph.guard import Comparer, Guard, NanGuardError, Subject
 from symgraph.rewrites.engine import Firing
-from symgraph.rewrites.pipeline import Settings, prepare
+from symgraph.rewrites.pipeline import Prepared, Settings, prepare
 from symgraph.rewrites.stability import STABILITY_RULES
 
 
@@ -79,31 +81,39 @@ class Function:
         self._definition = definition
         self._settings = settings
         self._graph = definition.graph
-        self._prepared = prepare(self._graph, settings)
         self._binder = Binder(definition.inputs, _title(name), self.target.startswith("cuda"))
         self._gives_one_array = definition.packing == "one" and not self._binder.on_device
         profiled = config.profile if profile is None else bool(profile)
-        self._runner = self._make_runner(profiled)
-        self.profile = Profile(self._binder.title, self._runner.executable) if profiled else None
+        self._variants = Variants(prepare(self._graph, settings), partial(self._make_runner, profiled=profiled))
+        self.profile = Profile(self._binder.title, self.kernels) if profiled else None
         self._native_shortcut: Shortcut | None = None
         self._shortcut: Shortcut = _no_shortcut
 
-    def _make_runner(self, profiled: bool) -> Runner:
-        definition, mode, final = self._definition, self.mode, self._prepared.final
+    @property
+    def _prepared(self) -> Prepared:
+        return self._variants.latest.prepared
+
+    @property
+    def _runner(self) -> Runner:
+        return self._variants.latest.runner
+
+    def _make_runner(self, prepared: Prepared, profiled: bool) -> Runner:
+        definition, mode, final = self._definition, self.mode, prepared.final
         positions = {variable: position for position, variable in enumerate(self._graph.inputs)}
         updates = {output: positions[v] for output, v in enumerate(definition.updates, len(definition.outputs))}
         options = Options(updates, fuse="fusion" not in self._settings.excluding, profile=profiled)
         if isinstance(mode, CompareMode):
             # The watch is only there to record host steps, which must not run twice.
             executable = make_executable(final, replace(options, updates={}, watch="guard", poison=True), self.target)
-            return ComparingRunner(final, executable, updates, Comparer(self._subject(updates)))
+            return ComparingRunner(final, executable, updates, Comparer(self._subject(prepared, updates)))
         if isinstance(mode, NanGuardMode):
-            self.guard = Guard(self._subject(updates), mode.options())
+            subject = self._subject(prepared, updates)
+            self.guard = self.guard or Guard(subject, mode.options())
             executable = make_executable(final, replace(options, watch=self.guard.options.watch), self.target)
-            return GuardedRunner(final, executable, updates, self.guard)
+            return GuardedRunner(final, executable, updates, self.guard, subject)
         return Runner(final, make_executable(final, options, self.target), updates)
 
-    def _subject(self, updates: Mapping[int, int]) -> Subject:
+    def _subject(self, prepared: Prepared, updates: Mapping[int, int]) -> Subject:
         definition = self._definition
         labels = self.output_labels
         variables = list(self._graph.inputs)
@@ -111,7 +121,7 @@ class Function:
             if entry.name not in (None, entry.variable.name):
                 variables[position] = entry.variable.clone()
                 variables[position].name = entry.name
-        return Subject(self.name, self._graph, self._prepared, self._settings, self.target, variables, labels, updates)
+        return Subject(self.name, self._graph, prepared, prepared.settings, self.target, variables, labels, updates)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         # Small functions spend their time here, so the usual case takes as few steps as it can.
@@ -143,18 +153,19 @@ class Function:
             self._runner.participant.call_begins(self._graph)
         if self.profile is not None:
             with self.profile.timing_call():
-                return self._runner(arrays)
+                return self._variants.choose(arrays).runner(arrays)
         results = self._shortcut(*arrays)
         if results is None:
-            results = self._runner(arrays)
-            self._renew_shortcut()
+            runner = self._variants.choose(arrays).runner
+            results = runner(arrays)
+            self._renew_shortcut(runner)
         return results
 
-    def _renew_shortcut(self) -> None:
-        native = self._runner.executable.shortcut() if self._runner.repeatable else None
+    def _renew_shortcut(self, runner: Runner) -> None:
+        native = runner.executable.shortcut() if runner.repeatable else None
         if native is not None and native is not self._native_shortcut:
             self._native_shortcut = native
-            self._shortcut = self._binder.accepting_numbers(self._runner.shortcut(native))
+            self._shortcut = self._binder.accepting_numbers(runner.shortcut(native))
 
     def _pack(self, results: list[Array]) -> Any:
         definition = self._definition
@@ -252,7 +263,7 @@ class Function:
             "version": serial.VERSION,
             "definition": self._definition.to_state(),
             "mode": self.mode,
-            "settings": asdict(self._settings),
+            "settings": {key: value for key, value in asdict(self._settings).items() if key != "sizes"},
             "name": self.name,
             "trust_input": self.trust_input,
         }

@@ -6,11 +6,11 @@ import atexit
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TextIO
 
-from symgraph.backends.interface import Executable, KernelInfo
+from symgraph.backends.interface import KernelInfo
 from symgraph.graph import Origin
 
 
@@ -25,12 +25,12 @@ class Row(NamedTuple):
 class Profile:
     """A function's `profile`. Its summary is printed at exit, unless it was printed after the last call."""
 
-    def __init__(self, title: str, executable: Executable) -> None:
+    def __init__(self, title: str, kernels: Callable[[], list[KernelInfo]]) -> None:
         self.title = title
         self.calls = 0
         self.seconds = 0.0
         self.first_call_seconds = 0.0
-        self._executable = executable
+        self._kernels = kernels
         self._calls_summarized = 0
         atexit.register(self._summarize_at_exit)
 
@@ -47,14 +47,14 @@ class Profile:
 
     def by_kernel(self) -> list[Row]:
         """The cost of each kernel, slowest first."""
-        kernels = self._executable.kernels()
+        kernels = self._kernels()
         return _slowest_first([Row(_kernel_label(k), k.seconds, k.bytes_written) for k in kernels])
 
     def by_line(self) -> list[Row]:
         """The cost of each source line, slowest first. A fused kernel is divided evenly among its nodes."""
         seconds: dict[str, float] = defaultdict(float)
         written: dict[str, float] = defaultdict(float)
-        for kernel in self._executable.kernels():
+        for kernel in self._kernels():
             labels = [_line_label(origin) for origin in kernel.origins] or [_line_label(Origin())]
             for label, count in Counter(labels).items():
                 seconds[label] += kernel.seconds * count / len(labels)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.compile.arguments import Shortcut
 from symgraph.graph import Graph, Primitive, SharedVariable, all_nodes
 from symgraph.graph.state import Write, state_lock, state_token, write_at_once
-from symgraph.guard import Comparer, Guard, Report
+from symgraph.guard import Comparer, Guard, Report, Subject
 
 Result = TypeVar("Result")
 
@@ -135,16 +134,17 @@ class Runner:
 class GuardedRunner(Runner):
     """Commits only what the guard lets through."""
 
-    def __init__(self, graph: Graph, executable: Executable, updates: Mapping[int, int], guard: Guard) -> None:
+    def __init__(
+        self, graph: Graph, executable: Executable, updates: Mapping[int, int], guard: Guard, subject: Subject
+    ) -> None:
         super().__init__(graph, executable, updates)
-        self.guard = guard
-        self._call_numbers = itertools.count(1)
+        self.guard, self.subject = guard, subject
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         return _exclusively(self.run, arguments)
 
     def run(self, arguments: Sequence[Array]) -> list[Array]:
-        number, watched = next(self._call_numbers), None
+        number, watched = next(self.guard.call_numbers), None
         committed = [False]
         try:
             try:
@@ -153,7 +153,7 @@ class GuardedRunner(Runner):
                 assert watched is not None
                 if watched.undo is not None:
                     watched = watched._replace(undo=_once(watched.undo))
-                report = self.guard.judge(inputs, outputs, watched, number)
+                report = self.guard.judge(self.subject, inputs, outputs, watched, number)
             except BaseException as error:
                 self.failed(error)
                 raise
@@ -174,7 +174,7 @@ class GuardedRunner(Runner):
         """Under watch, `native` writes nothing in place, and gives all outputs and then what the kernels saw."""
         from symgraph.backends.loops.ir import ABSORBED_SLOT, DECISION_SLOT, FIRST_OUTPUT_SLOT, INTERMEDIATE_SLOT
 
-        guard, storages, updates, numbers = self.guard, self.storages, self.updates, self._call_numbers
+        guard, storages, updates, numbers = self.guard, self.storages, self.updates, self.guard.call_numbers
         limit = guard.limit
         unpack = struct.Struct(f"{FIRST_OUTPUT_SLOT + self.result_count + len(updates)}d").unpack_from
 
@@ -191,7 +191,8 @@ class GuardedRunner(Runner):
             if suspicious or not guard.passes(magnitudes, largest, number):
                 with state_lock:
                     inputs = [*arguments, *map(_stored, storages)]
-                    report = guard.judge(inputs, outputs, Watched(np.array(magnitudes), suspicious, largest), number)
+                    watched = Watched(np.array(magnitudes), suspicious, largest)
+                    report = guard.judge(self.subject, inputs, outputs, watched, number)
                     if report is not None and not act_alone[0](guard, report):
                         return outputs[: self.result_count]
             if updates:

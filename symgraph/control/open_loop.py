@@ -40,6 +40,7 @@ class OpenLoop(Deferred):
     until: bool
     truncate_gradient: int
     name: str | None
+    low_memory: bool = False
 
     def split(self, items: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         """The number of steps with the sequences and initial states, the step's inputs, and its results."""
@@ -47,7 +48,8 @@ class OpenLoop(Deferred):
         return items[: 1 + count], items[1 + count : 1 + 2 * count], items[1 + 2 * count :]
 
     def around(self, body: Graph) -> Scan:
-        return Scan(body, self.n_sequences, self.n_states, False, self.until, self.truncate_gradient, self.name)
+        counts = self.n_sequences, self.n_states
+        return Scan(body, *counts, False, self.until, self.truncate_gradient, self.name, self.low_memory)
 
     def make_node(self, *inputs: Variable) -> Apply:  # type: ignore[override]
         feeds, changing, results = self.split(inputs)

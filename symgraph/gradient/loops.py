@@ -133,7 +133,7 @@ class _Backward:
             sequences = {row: take_slice(sequence, [slice(start, None)]) for row, sequence in sequences.items()}
         body = closed([*sequences, *self.initials, *invariants], outputs)
         name = None if op.name is None else f"grad of {op.name}"
-        backward = Scan(body, len(sequences), len(self.initials), reverse=not op.reverse, name=name)
+        backward = Scan(body, len(sequences), len(self.initials), not op.reverse, name=name, low_memory=op.low_memory)
         inputs = [*sequences.values(), *self.initials.values(), *(self.outer[variable] for variable in invariants)]
         return steps, start, backward.make_node(steps if start is None else steps - start, *inputs).outputs
 

@@ -32,7 +32,7 @@ def worth_saving(op: Scan, backward_outputs: Sequence[Variable]) -> list[Variabl
         continues = isinstance(node.op, DimShuffle | Rebroadcast | Reshape) or node.op in (add, sub)
         if isinstance(node.op, MatMul) or (continues and not linear.isdisjoint(node.inputs)):
             linear.add(node.out)
-        if node.out in linear or _is_dear(node):
+        if has_effects(node) if op.low_memory else node.out in linear or _is_dear(node):
             dear.update(output for output in node.outputs if output in changing)
 
     _, states, _ = op.split_inputs(op.body.inputs)

@@ -40,7 +40,11 @@ def sum_masked(parts: Sequence[Masked]) -> Masked:
 
 
 def sum_terms(terms: Sequence[Variable]) -> Variable:
-    """The sum of variables of one shape. Gradients of indexing go into one array, rather than one each."""
+    """The sum of variables of one shape. Gradients of indexing go into one array, rather than one each.
+
+    An index array may name a row any number of times. Its shares are summed before they meet a dense term, beside which
+    each of them might round away.
+    """
     dtype = upcast(*(term.dtype for term in terms))
     dense, scatters = [], []
     for term in terms:
@@ -51,7 +55,14 @@ def sum_terms(terms: Sequence[Variable]) -> Variable:
             dense.append(term)
     if not scatters or (dense and upcast(*(term.dtype for term in dense)) != dtype):
         return add(*terms)
-    total = add(*dense) if dense else scatters.pop(0).out
+    if not dense:
+        return _scattered(scatters[0].out, scatters[1:])
+    total = _scattered(add(*dense), [node for node in scatters if not isinstance(node.op, Put)])
+    gathers = [node for node in scatters if isinstance(node.op, Put)]
+    return add(total, _scattered(gathers[0].out, gathers[1:])) if gathers else total
+
+
+def _scattered(total: Variable, scatters: Sequence[Apply]) -> Variable:
     for node in scatters:
         total = node.rebuilt([total, *node.inputs[1:]]).out
     return total

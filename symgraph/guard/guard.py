@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import re
@@ -17,7 +18,6 @@ import numpy as np
 
 from symgraph.backends.interface import Array, Watched
 from symgraph.graph import SharedVariable, current_origin, is_float
-from symgraph.graph.forking import cached_property
 from symgraph.graph.origin import user_stacklevel
 from symgraph.guard.journals import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
 from symgraph.guard.naming import assigned_name, shorten
@@ -37,6 +37,8 @@ class Guard:
         self.subject, self.options = subject, options
         self.report: Report | None = None
         self.skips = 0
+        self.call_numbers = itertools.count(1)
+        self._inquests: dict[object, Inquest] = {}
         self._compiled = current_origin()
         name, place = subject.name or assigned_name(self._compiled), self._compiled.location
         unnamed = f"the function compiled at {place}" if place else "an unnamed function"
@@ -75,9 +77,9 @@ class Guard:
         return False
 
     def judge(
-        self, arguments: Sequence[Array], outputs: list[Array], watched: Watched, call_number: int
+        self, subject: Subject, arguments: Sequence[Array], outputs: list[Array], watched: Watched, call_number: int
     ) -> Report | None:
-        """The report on a call, or None if nothing bad mattered.
+        """The report on a call, or None if nothing bad mattered. `subject` is the variant of the function that ran.
 
         To replay, it takes back the updates that were made in place, and puts copies of their results in `outputs`.
         """
@@ -88,7 +90,7 @@ class Guard:
         entry = (perf_counter_ns(), call_number, magnitudes)
         if watched.suspicious or not all(size < self.limit for size in (*magnitudes, watched.largest_intermediate)):
             self._take_back(arguments, outputs, watched)
-            self.report = self._inquest.hold(arguments, outputs, watched, call_number)
+            self.report = self._inquest(subject).hold(arguments, outputs, watched, call_number)
             if self.report is not None:
                 self._pending = entry
                 return self.report
@@ -96,11 +98,12 @@ class Guard:
         self._review_growth(magnitudes)
         return None
 
-    @cached_property
-    def _inquest(self) -> Inquest:
+    def _inquest(self, subject: Subject) -> Inquest:
         from symgraph.guard.inquest import Inquest  # most programs never need it
 
-        return Inquest(self.subject, self.options, self._function, self._compiled)
+        if subject.prepared not in self._inquests:
+            self._inquests[subject.prepared] = Inquest(subject, self.options, self._function, self._compiled)
+        return self._inquests[subject.prepared]
 
     def _take_back(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched) -> None:
         if watched.undo is not None:
@@ -120,7 +123,7 @@ class Guard:
                     return
 
     def _warn_of_growth(self, position: int, readings: list[Reading]) -> None:
-        found = growth(self._inquest.names.inputs[position], readings, self._function)
+        found = growth(self._inquest(self.subject).names.inputs[position], readings, self._function)
         if found is not None:
             # When one variable runs away the others follow, and one warning says it all.
             for variable in self.history():

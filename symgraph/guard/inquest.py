@@ -31,6 +31,7 @@ from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
 _PATIENCE = 7.0  # seconds
+_NARROWED = "Only the rows that are selected later were computed, so shapes and positions here count those rows alone."
 _REWRITTEN = "a rewrite changed the rounding. Without it this call is finite, but only just."
 
 # An element, in terms that hold across rewrites: the user's stack, whether it is in the gradient, and its index.
@@ -105,7 +106,7 @@ class Inquest:
 
     def _explained(self, fault: Fault, evidence: Evidence, bad: dict[int, str]) -> Report:
         try:
-            return explain(fault, evidence)
+            return self._noting_selection(explain(fault, evidence), fault)
         except Exception as error:
             birth, problem = fault.trail.birth, describe_failure(error)
         origin = birth.variable.origin if birth.node is None else birth.node.origin
@@ -119,6 +120,12 @@ class Inquest:
             causes=("unexplained",),
         )
 
+    def _noting_selection(self, report: Report, fault: Fault) -> Report:
+        node, narrowed = fault.trail.birth.node, self.subject.prepared.decisions.narrowed
+        if node is None or all(variable.owner.origin.frames != node.origin.frames for variable in narrowed):
+            return report
+        return replace(report, why=[*report.why, _NARROWED])
+
     def _as_written(self, fault: Fault, evidence: Evidence) -> tuple[Fault, Evidence, ours.Culprit | None]:
         """Replay without the stability rules. If that is clean, a rule is to blame.
 
@@ -126,6 +133,8 @@ class Inquest:
         """
         birth, replay = fault.trail.birth, fault.replay
         has_rules = birth.node is not None and any(node.origin.rules for node in all_nodes(evidence.graph))
+        if self.subject.prepared.decisions:  # the graph as written is far larger than the one that was replayed
+            return fault, evidence, None
         if not has_rules or replay.largest_size > LARGEST_FOR_TRIALS or not evidence.has_time(replay.seconds):
             return fault, evidence, None
         try:

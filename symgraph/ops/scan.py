@@ -32,6 +32,8 @@ class Scan(Nested):
     until: bool = False
     truncate_gradient: int = -1
     name: str | None = None
+    # The body's values are large, so none is stored for all steps: not by a rule, and not for the gradient.
+    low_memory: bool = False
 
     @property
     def graphs(self) -> Sequence[Graph]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
 from symgraph.graph import Apply, Graph, Primitive, Variable
@@ -15,6 +17,7 @@ from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule
 from symgraph.rewrites.loops import EXPOSING_RULES, LOOP_RULES, optimize_loops
 from symgraph.rewrites.selection import Settings
 from symgraph.rewrites.simplify import CANONICAL_RULES, SPECIAL_RULES
+from symgraph.rewrites.sizing import SIZING_RULES, Decisions, Sizer
 from symgraph.rewrites.stability import AFTER_GRADIENT_RULES, STABILITY_RULES
 
 if TYPE_CHECKING:
@@ -35,7 +38,7 @@ def expand(node: Apply, context: Context) -> Sequence[Variable] | None:
 
 def all_rules() -> list[Rule]:
     """Every rule that can be named in `optimizer_including` and `optimizer_excluding`."""
-    return [*_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
+    return [*SIZING_RULES, *_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
 
 
 class Prepared:
@@ -57,12 +60,27 @@ class Prepared:
 
     @cached_property
     @collector_paused()
+    def sizer(self) -> Sizer:
+        return Sizer(self.graph, self.settings.select(SIZING_RULES, "specialize"))
+
+    @cached_property
+    def decisions(self) -> Decisions:
+        """What the rewrites that depend on sizes do."""
+        if self.settings.sizes is None:
+            return Decisions()
+        scalars = {self.graph.inputs[position]: np.asarray(value) for position, value in self.settings.sizes.scalars}
+        return self.sizer.decide(self.settings.sizes.shapes, scalars.get) or Decisions()
+
+    @cached_property
+    @collector_paused()
     def stabilized(self) -> Graph:
         """Stabilised, differentiated, and with any epsilons. Composite primitives are kept. The guard replays this."""
         before = self.settings.select(_BEFORE_GRADIENT, "stabilize")
         after = self.settings.select(_AFTER_GRADIENT, "stabilize")
         stabilize = (lambda forward: rewrite(forward, before, self._log)) if before else None
-        graph = keeping_collectives(self.graph, lambda whole: expand_gradients(whole, stabilize))
+        graph = self.sizer.apply(self.decisions) if self.decisions else self.graph
+        self._log += self.decisions.firings()
+        graph = keeping_collectives(graph, lambda whole: expand_gradients(whole, stabilize))
         graph = keeping_collectives(
             graph, lambda whole: make_lazy(rewrite(whole, after, self._log) if after else whole)
         )

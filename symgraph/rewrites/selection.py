@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from symgraph.flags import config
 from symgraph.rewrites.engine import Rule
@@ -36,6 +37,13 @@ def split_names(names: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(name.strip() for text in texts for name in text.split(":") if name.strip())
 
 
+class CallSizes(NamedTuple):
+    """The shape of each input in one call, and by position the values of the scalars that decide other shapes."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    scalars: tuple[tuple[int, Any], ...]
+
+
 @dataclass(frozen=True)
 class Settings:
     """What decides the rewrites of one function. `excluding` wins over `including`."""
@@ -44,6 +52,8 @@ class Settings:
     including: tuple[str, ...] = ()
     excluding: tuple[str, ...] = ()
     epsilon: str | float = "off"
+    # For the rewrites that depend on sizes. They are left out until a call is known.
+    sizes: CallSizes | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "optimizer", str(self.optimizer).lower())

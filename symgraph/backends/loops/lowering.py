@@ -176,10 +176,19 @@ class _Lowering:
             self.deferred[node] = movement.prepare_patch(site, base, self.builder.copy(value, node))
             return base
         source = node.inputs[0]
-        if base.buffer is None or source not in self.made_here or self.demands.readers[source] > 1:
+        if self._is_only_read_back(node):
+            base = new_tensor(base.dtype, base.shape)
+        elif base.buffer is None or source not in self.made_here or self.demands.readers[source] > 1:
             base = self.builder.copy(base, node)
         movement.prepare_patch(site, base, value)()
         return base
+
+    def _is_only_read_back(self, node: Apply) -> bool:
+        """Whether only the elements that a `Put` sets are ever read, so that the others need not be filled."""
+        if node.op != Put("set") or node.out in self.graph.outputs:
+            return False
+        readers = self.graph.readers.get(node.out, ())
+        return all(isinstance(reader.op, Take) and reader.inputs == [node.out, *node.inputs[2:]] for reader in readers)
 
     def _lower_scan(self, site: Site, op: Scan) -> list[Tensor]:
         builder, node = self.builder, site.node

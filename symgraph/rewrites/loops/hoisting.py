@@ -7,6 +7,7 @@ from collections.abc import Callable
 from symgraph.control.bodies import has_effects, is_dear_function
 from symgraph.graph import Apply, Constant, Variable, toposort
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.gathering import Take
 from symgraph.ops.products import MatMul
 from symgraph.ops.scalar.transcendental import log, log1p, log2, log10
 from symgraph.ops.scan import Scan
@@ -52,7 +53,10 @@ def hoist_invariants(node: Apply, context: Context) -> list[Variable] | None:
 @rule(Scan, tags=TAGS)
 def hoist_sequence_work(node: Apply, context: Context) -> list[Variable] | None:
     """Products, dear functions and outputs that need no state are computed for all steps at once."""
-    unreduced = Loop(node).unreduced()
+    loop = Loop(node)
+    if loop.op.low_memory:
+        return None
+    unreduced = loop.unreduced()
 
     def is_worth_it(inner: Apply, fixed: dict[Variable, Variable]) -> bool:
         return (is_shared_product(inner, fixed) and inner.out in unreduced) or _is_dear(inner, fixed)
@@ -73,9 +77,11 @@ def hoist_logarithms(node: Apply, context: Context) -> list[Variable] | None:
         return None
     if not any(inner.op in _LOGARITHMS for inner in loop.op.body.nodes):
         return None
-    return _hoist(
-        node, context, lambda inner, fixed: inner.op in _LOGARITHMS and _is_dear(inner, fixed), with_outputs=False
-    )
+
+    def is_worth_it(inner: Apply, fixed: dict[Variable, Variable]) -> bool:
+        return inner.op in _LOGARITHMS and _is_dear(inner, fixed)
+
+    return _hoist(node, context, is_worth_it, with_outputs=False)
 
 
 def _hoist(
@@ -93,6 +99,8 @@ def _hoist(
         if inner.out in fixed or not any(variable in stacks for variable in inner.inputs):
             continue
         if isinstance(inner.op, MatMul) and not is_worth_it(inner, fixed):
+            continue
+        if loop.op.low_memory and isinstance(inner.op, Take):  # its stack can be far larger than that of its indices
             continue
         if (stack := batched(inner, stacks, fixed)) is not None:
             stacks[inner.out] = stack

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from symgraph.control.bodies import ragged
 from symgraph.gradient.summation import is_zeros
 from symgraph.graph import Apply, Constant, Variable, inheriting, substitute, toposort
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import MatMul, matmul, transposed
@@ -18,7 +19,7 @@ from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.transcendental import exp, sigmoid
 from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import DimShuffle, Rebroadcast, with_pattern
+from symgraph.ops.views import DimShuffle, Rebroadcast, with_pattern, zeros_like
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.loops.batching import batched, is_shared_product, merge_steps, repeated, steps_first
 from symgraph.rewrites.loops.editing import Built, Loop, State
@@ -87,7 +88,7 @@ def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
     Only derivatives are regrouped: a sum that the user wrote keeps its order.
     """
     loop = Loop(node)
-    if loop.op.until or not node.origin.gradient:
+    if loop.op.until or loop.op.low_memory or not node.origin.gradient:
         return None
     body, uneven = loop.op.body, ragged(loop.op)
     uses = Counter([*body.outputs, *(variable for inner in body.nodes for variable in inner.inputs)])
@@ -120,8 +121,13 @@ def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
         sums = [_summed(term, bases[term], stacks) for term in terms if term in sunk]
         rest = built.finals.get(state, initials[state])
         built.finals[state] = add(*sums) if sums and is_zeros(rest) else add(rest, *sums)
-        for lookup in lookups:
-            built.finals[state] = _scattered(built.finals[state], lookup, stacks)
+        if lookups:
+            # The lookups' many small shares are summed before they meet a dense term.
+            dense = built.finals[state]
+            sparse = dense if is_zeros(dense) else zeros_like(dense)
+            for lookup in lookups:
+                sparse = _scattered(sparse, lookup, stacks)
+            built.finals[state] = sparse if is_zeros(dense) else add(dense, sparse)
     return loop.replacement(built)
 
 
@@ -179,7 +185,8 @@ def _summed(term: Variable, base: Variable, stacks: _Stacks) -> Variable:
 @rule(Scan, tags=TAGS)
 def sink_products(node: Apply, context: Context) -> list[Variable] | None:
     """An output that multiplies by a fixed matrix, and that no later step reads, is computed for all steps at once."""
-    return _sink_tails(node, context, is_shared_product)
+    assert isinstance(node.op, Scan)
+    return None if node.op.low_memory else _sink_tails(node, context, is_shared_product)
 
 
 @rule(Scan, tags=TAGS)
@@ -199,7 +206,7 @@ def _sink_tails(node: Apply, context: Context, starts: _Start) -> list[Variable]
     unreduced = loop.unreduced()
     first = {inner for inner in loop.op.body.nodes if inner.out in unreduced and starts(inner, stacks.fixed)}
     tails = {row: _tail(row, first, staying, stacks.fixed, uneven) for row in loop.rows}
-    sunk = {row: tail for row, tail in tails.items() if tail}
+    sunk = {row: tail for row, tail in tails.items() if tail and (not loop.op.low_memory or _keeps_size(tail))}
     if not sunk:
         return None
     loop.rows = [row for row in loop.rows if row not in sunk]
@@ -210,6 +217,11 @@ def _sink_tails(node: Apply, context: Context, starts: _Start) -> list[Variable]
     built = stacks.build()
     built.stacks.update({row: stacks.of(row) for row in sunk})
     return loop.replacement(built)
+
+
+def _keeps_size(tail: Sequence[Apply]) -> bool:
+    """Whether no value on the way is larger than the result, which is stacked in any case."""
+    return all(_is_view(node) or isinstance(node.op, Elemwise | Softmax) for node in tail)
 
 
 def _tail(

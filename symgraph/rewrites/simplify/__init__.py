@@ -1,6 +1,15 @@
 """Rules that make a graph smaller or cheaper and keep its meaning. None hides a NaN, as `x * 0` or `x - x` would."""
 
-from symgraph.rewrites.simplify import arithmetic, branches, broadcasts, constants, scatter, shapes, views
+from symgraph.rewrites.simplify import (
+    arithmetic,
+    branches,
+    broadcasts,
+    constants,
+    scatter,
+    shapes,
+    sparse_updates,
+    views,
+)
 
 __all__ = ["CANONICAL_RULES", "SPECIAL_RULES"]
 
@@ -36,7 +45,7 @@ SPECIAL_RULES = [
     arithmetic.divide_by_power_of_two,
     views.transpose_product,
     branches.branch_to_switch,
-    scatter.increment_in_place,
+    sparse_updates.increment_in_place,
     scatter.slices_to_concatenation,
     scatter.scatter_to_one_hot,
     scatter.sum_one_hot,

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from symgraph.analysis.shapes import Axis
 from symgraph.graph import Apply, Constant, Variable
@@ -11,7 +10,6 @@ from symgraph.ops.assembly import concatenate
 from symgraph.ops.constants import like
 from symgraph.ops.gathering import Put, Take
 from symgraph.ops.reduction import Reduce
-from symgraph.ops.scalar.arithmetic import add, mul, neg, sub, true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import eq, only_where, switch
 from symgraph.ops.slicing import WHOLE, SetSlice
@@ -19,7 +17,7 @@ from symgraph.ops.views import Alloc, DimShuffle, Iota, Rebroadcast, alloc, dims
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.simplify.matching import lengths, made_by, number
 
-_TAGS = ["scatter"]
+TAGS = ["scatter"]
 # Longer chains are not moved, which keeps the work linear. They grow at their end instead.
 _LONGEST_CHAIN = 16
 
@@ -30,7 +28,7 @@ def _is_zeros(x: Variable) -> bool:
     return isinstance(x, Constant) and not x.data.any()
 
 
-def _increments(x: Variable, context: Context) -> list[Apply]:
+def increments(x: Variable, context: Context) -> list[Apply]:
     """The nodes, first to last, if `x` is zeros with some increments that nothing else reads."""
     chain: list[Apply] = []
     while x.owner is not None and isinstance(x.owner.op, Put | SetSlice) and x.owner.op.mode == "inc":
@@ -41,60 +39,10 @@ def _increments(x: Variable, context: Context) -> list[Apply]:
     return chain[::-1] if _is_zeros(x) else []
 
 
-def _scaled_increments(x: Variable, context: Context) -> tuple[list[Apply], Callable[[Variable], Variable]]:
-    """Increments into zeros, and a function that does to one of them what `x` does to their sum."""
-    steps: list[tuple[Apply, int]] = []
-    while (node := x.owner) is not None and node.op in (neg, mul, true_div) and context.uses[x] <= 1 and len(steps) < 4:
-        position = int(node.op == mul and node.inputs[0].ndim == 0)
-        if node.inputs[position].type != x.type or any(v.ndim for v in node.inputs if v is not node.inputs[position]):
-            break
-        if node.op != neg and node.inputs[0] is node.inputs[1]:
-            break
-        steps.append((node, position))
-        x = node.inputs[position]
-    chain = _increments(x, context)
-
-    # A factor that is not finite would turn the zeros to NaN. The zeros of a gradient are exempt: like an unselected
-    # branch, an element that was not indexed gets no gradient at all.
-    factors = [number(node.inputs[1 - position]) for node, position in steps if node.op != neg]
-    if any(factor is not None and not (math.isfinite(factor) and factor) for factor in factors):
-        chain = []
-    if None in factors and not all(node.origin.gradient for node in chain):
-        chain = []
-
-    def scale(value: Variable) -> Variable:
-        for node, position in reversed(steps):
-            value = node.op(*node.inputs[:position], value, *node.inputs[position + 1 :])
-        return value
-
-    return chain, scale
-
-
-@rule(add, sub, tags=_TAGS)
-def increment_in_place(node: Apply, context: Context) -> Variable | None:
-    """`a - c * inc(zeros, v, i)` is `inc(a, -c * v, i)`, whose cost is that of the rows touched.
-
-    Values for one element are then added to it one at a time, and not to each other first.
-    """
-    first, second = node.inputs
-    if node.out.ndim == 0 or not first.type == second.type == node.out.type:
-        return None
-    for base, sparse in ((first, second), (second, first)) if node.op == add else ((first, second),):
-        chain, scale = _scaled_increments(sparse, context)
-        if chain and lengths(context).same_shape(base, sparse):
-            for link in chain:
-                value = scale(link.inputs[1])
-                inputs = [base, value if node.op == add else neg(value), *link.inputs[2:]]
-                # An index error should still name the line of the index.
-                base = link.rebuilt(inputs).out
-            return base
-    return None
-
-
-@rule(SetSlice, tags=_TAGS)
+@rule(SetSlice, tags=TAGS)
 def slices_to_concatenation(node: Apply, context: Context) -> Variable | None:
     """The gradients of `z[:, :n]` and `z[:, n:]` tile that of `z`, so they are joined and not added into zeros."""
-    chain = [*_increments(node.inputs[0], context), node]
+    chain = [*increments(node.inputs[0], context), node]
     if len(chain) == 1 or not all(_increments_one_span(link) for link in chain):
         return None
     spans = {}
@@ -127,7 +75,7 @@ def _increments_one_span(node: Apply) -> bool:
     return all(number(bound) is not None for bound in node.inputs[2:])
 
 
-@rule(Put, tags=_TAGS)
+@rule(Put, tags=TAGS)
 def scatter_to_one_hot(node: Apply, context: Context) -> Variable | None:
     """One element for each row, put at `[arange(n), labels]` of zeros, is a switch that fuses with its readers."""
     zeros, value, *indices = node.inputs
@@ -151,7 +99,7 @@ def scatter_to_one_hot(node: Apply, context: Context) -> Variable | None:
     return only_where(is_label, dimshuffle(value, [0, "x"]) if value.ndim else value)
 
 
-@rule(Reduce, tags=_TAGS)
+@rule(Reduce, tags=TAGS)
 def sum_one_hot(node: Apply, context: Context) -> Variable | None:
     """The sum of a row that is zero but for one element is that element."""
     assert isinstance(node.op, Reduce)

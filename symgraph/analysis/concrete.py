@@ -1,0 +1,138 @@
+"""The shapes that the variables of a graph would have in one call, worked out without running it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
+
+import numpy as np
+
+from symgraph.control.conditional import IfElse
+from symgraph.control.open_loop import OpenLoop
+from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable, evaluate_node, toposort
+from symgraph.ops.scan import Scan
+from symgraph.ops.views import ShapeReader
+
+Shape = tuple[int, ...]
+
+# Sizes are computed from scalars and shape vectors. Anything larger is data.
+_LARGEST_EVALUATED = 64
+
+
+class ConcreteShapes:
+    """`shapes[variable]` is a tuple, or None if only running the graph can tell.
+
+    `scalar(variable)` gives the value of an input, or None. It is asked only for inputs that decide a shape.
+    Arguments that do not fit raise the ValueError, IndexError or ZeroDivisionError that the call would raise.
+    """
+
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Shape | None], scalar: Callable[[Variable], np.ndarray | None]
+    ) -> None:
+        self._shapes = dict(zip(graph.inputs, inputs, strict=True))
+        self._inputs, self._scalar = set(graph.inputs), scalar
+        self._values: dict[Variable, np.ndarray | None] = {}
+        self.bodies: dict[Apply, ConcreteShapes] = {}
+        fed = _open_loop_feeds(graph)
+        for node in graph.nodes:
+            if node.out in fed:
+                feed, dropped = fed[node.out]
+                self._shapes[node.out] = _tail(self[feed], dropped)
+            else:
+                self._shapes.update(zip(node.outputs, self._infer(node) or (), strict=False))
+
+    def __getitem__(self, variable: Variable) -> Shape | None:
+        if isinstance(variable, Constant):
+            return variable.data.shape
+        return self._shapes.get(variable) if variable.ndim else ()
+
+    def elements(self, variable: Variable) -> int:
+        """How many elements the variable has, or 0 if that is not known."""
+        shape = self[variable]
+        return 0 if shape is None else math.prod(shape)
+
+    def integer(self, variable: Variable) -> int | None:
+        """The value of an integer scalar, if it follows from shapes, constants and scalar inputs."""
+        for node in toposort([variable], stop=self):
+            results = self._evaluate(node)
+            self._values.update(zip_longest(node.outputs, results or ()))
+        value = self._value(variable)
+        return None if value is None else int(value)
+
+    def __contains__(self, variable: object) -> bool:
+        """Whether `integer` need not look behind the variable."""
+        assert isinstance(variable, Variable)
+        if variable in self._values or variable in self._inputs or variable.owner is None:
+            return True
+        is_data = self[variable] is None or self.elements(variable) > _LARGEST_EVALUATED
+        return is_data or isinstance(variable.owner.op, ShapeReader)
+
+    def _value(self, variable: Variable) -> np.ndarray | None:
+        if isinstance(variable, Constant):
+            return variable.data
+        if variable in self._inputs:
+            return None if variable.ndim else self._scalar(variable)
+        node = variable.owner
+        if node is not None and isinstance(node.op, ShapeReader) and (shape := self[node.inputs[0]]) is not None:
+            return np.asarray(node.op.evaluate(node, np.broadcast_to(False, shape)))
+        return self._values.get(variable)
+
+    def _evaluate(self, node: Apply) -> Sequence[np.ndarray] | None:
+        op = node.op
+        if not isinstance(op, Primitive) or op.has_effects or isinstance(op, Nested | OpenLoop):
+            return None
+        values = [value for variable in node.inputs if (value := self._value(variable)) is not None]
+        if len(values) < len(node.inputs):
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                return evaluate_node(node, values)
+        except NotImplementedError:  # a gradient that is not expanded yet
+            return None
+
+    def _infer(self, node: Apply) -> Sequence[Shape | None] | None:
+        op, given = node.op, [self[variable] for variable in node.inputs]
+        if isinstance(op, Scan):
+            sequences, states, invariants = op.split_inputs(given[1:])
+            outer = dict(zip(op.body.inputs, node.inputs[1:], strict=True))
+            fixed = set(op.split_inputs(op.body.inputs)[2])
+
+            def scalar(inner: Variable) -> np.ndarray | None:
+                is_integer = inner in fixed and np.dtype(inner.dtype).kind in "iu"
+                value = self.integer(outer[inner]) if is_integer else None
+                return None if value is None else np.asarray(value, inner.dtype)
+
+            body = ConcreteShapes(op.body, [*(_tail(shape, 1) for shape in sequences), *states, *invariants], scalar)
+            self.bodies[node] = body
+            return [*states, *self._stacks(node, [body[row] for row in op.split_outputs(op.body.outputs)[1]])]
+        if isinstance(op, OpenLoop):
+            results = op.split(given)[2][: len(node.outputs)]
+            return [*results[: op.n_states], *self._stacks(node, results[op.n_states :])]
+        if isinstance(op, IfElse):
+            count = len(node.outputs)
+            return [a if a == b else None for a, b in zip(given[1 : 1 + count], given[1 + count :], strict=True)]
+        shapes = [shape for shape in given if shape is not None]
+        if not isinstance(op, Primitive) or len(shapes) < len(given):
+            return None
+        sizes = [self.integer(node.inputs[position]) for position in op.size_inputs(node)]
+        return None if None in sizes else op.output_shapes(node, shapes, sizes)
+
+    def _stacks(self, loop: Apply, rows: Sequence[Shape | None]) -> list[Shape | None]:
+        """A loop that may stop early is counted at its full length."""
+        steps = self.integer(loop.inputs[0])
+        return [None if steps is None or row is None else (max(steps, 0), *row) for row in rows]
+
+
+def _tail(shape: Shape | None, dropped: int) -> Shape | None:
+    return None if shape is None else shape[dropped:]
+
+
+def _open_loop_feeds(graph: Graph) -> Mapping[Variable, tuple[Variable, int]]:
+    """For each step input of an open loop, what feeds it, and how many leading axes it lacks of that."""
+    fed = {}
+    for node in graph.nodes:
+        if isinstance(node.op, OpenLoop):
+            (_, *feeds), changing, _ = node.op.split(node.inputs)
+            fed.update({v: (feeds[k], int(k < node.op.n_sequences)) for k, v in enumerate(changing)})
+    return fed
