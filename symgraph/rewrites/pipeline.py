@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
 from symgraph.graph import Apply, Graph, Primitive, Variable
+from symgraph.graph.forking import cached_property
 from symgraph.graph.traversal import collector_paused
 from symgraph.rewrites.collectives import keeping_collectives
 from symgraph.rewrites.engine import Context, Firing, Rule, rewrite, rule

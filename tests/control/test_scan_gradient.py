@@ -266,8 +266,7 @@ def test_an_embedding_that_steps_look_up_is_updated_row_by_row(shape):
     check_derivatives(model, normal(5, 2), normal(2, 2))
     table, u = T.dmatrices("table", "u")
     updated = prepared([table, u], [table - 0.1 * G.grad(model(table, u).sum(), table)]).final.outputs[0]
-    assert [str(updated.owner.op), str(updated.owner.inputs[0].owner.op)] == ["inc_take", "inc_take"]
-    assert updated.owner.inputs[0].owner.inputs[0] is table
+    assert str(updated.owner.op) == "inc_take" and updated.owner.inputs[0] is table
 
 
 def test_the_backward_loop_does_not_sort_again():

@@ -169,8 +169,7 @@ def test_sparse_descent_touches_only_its_rows():
     cost = T.sqr(table[rows]).sum() + table[rows + 1].sum()
     new_table = table - rate * symgraph.grad(cost, table)
     node = prepared([table, rows, rate], new_table).final.outputs[0].owner
-    assert str(node.op) == str(node.inputs[0].owner.op) == "inc_take"
-    assert node.inputs[0].owner.inputs[0] is table
+    assert str(node.op) == "inc_take" and node.inputs[0] is table
     assert_same([table, rows, rate], new_table, np.arange(10).reshape(5, 2), [0, 3, 0], 0.25)
 
 

@@ -219,3 +219,11 @@ def test_peak_memory(name):
     script = "\n".join(map(textwrap.dedent, [before, PROGRAMS[name], after]))
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_work_that_needs_no_count_of_rows_waits_for_the_last_segment():
+    w, x = symgraph.shared(np.ones(5), "w"), T.dvector("x")
+    f = symgraph.function([x], x[x > 0].sum(), updates={w: T.exp(w)})
+    f([1.0, -1.0])
+    steps = [{str(node.op) for node in kernel.nodes} for kernel in f.kernels()]
+    assert steps.index({"nonzero"}) < next(k for k, ops in enumerate(steps) if "exp" in ops)

@@ -74,6 +74,7 @@ def partition(graph: Graph, state: Iterable[Variable] = ()) -> list[Graph | Appl
     last = max((stage + (node in on_host) for node, stage in stages.items()), default=0)
     if last == 0:
         return [graph]
+    _delay_unneeded_work(graph, stages, on_host, last)
     _delay_patches(graph, stages, on_host, last)
     members: list[list[Apply]] = [[] for _ in range(last + 1)]
     crossing = set(graph.outputs)
@@ -92,6 +93,34 @@ def partition(graph: Graph, state: Iterable[Variable] = ()) -> list[Graph | Appl
             steps.append(Graph(inputs, outputs))
         steps += [node for node in nodes if node in on_host]
     return steps
+
+
+def _delay_unneeded_work(graph: Graph, stages: dict[Apply, int], on_host: set[Apply], last: int) -> None:
+    """Work moves to the segment that reads it, so that its results are fused there and not stored in between.
+
+    Nodes that share tensors move together or not at all: parting them would store what they share.
+    """
+    neighbours: dict[Apply, list[Apply]] = {node: [] for node in graph.nodes if node not in on_host}
+    for node in neighbours:
+        for variable in node.inputs:
+            source = None if is_integer_scalar(variable) else variable.owner
+            if source is not None and source in neighbours and stages[source] == stages[node]:
+                neighbours[node].append(source)
+                neighbours[source].append(node)
+    groups = []
+    while neighbours:
+        first, unvisited = neighbours.popitem()
+        groups.append([first])
+        for node in unvisited:  # grows as it goes
+            if node in neighbours:
+                groups[-1].append(node)
+                unvisited += neighbours.pop(node)
+    for group in sorted(groups, key=lambda group: -stages[group[0]]):
+        members = set(group)
+        read = [(v, r) for node in group for v in node.outputs for r in graph.readers.get(v, ()) if r not in members]
+        # An integer may be a size, which must be known before its reader's segment starts.
+        if not any(is_integer_scalar(variable) for variable, _ in read):
+            stages.update(dict.fromkeys(group, min((stages[reader] for _, reader in read), default=last)))
 
 
 def _delay_patches(graph: Graph, stages: dict[Apply, int], on_host: set[Apply], last: int) -> None:
