@@ -2,6 +2,9 @@
 
 The cost follows Med2Vec (Choi et al., 2016): a visit predicts the next visit's codes, and each code predicts the
 others of its visit. As in many Theano programs, one function stores the gradients and a second applies them.
+
+The cost is written over all pairs of codes, but only the rows that a batch reads are computed. So it also runs at the
+size of a real vocabulary: python examples/embedding.py --codes 32228 --width 500 --steps 20
 """
 
 import argparse
@@ -11,15 +14,15 @@ import numpy as np
 import symgraph
 import symgraph.tensor as T
 
-DISEASES, CODES_EACH, WIDTH, BATCH = 8, 6, 32, 32
-CODES = DISEASES * CODES_EACH
+CODES_EACH, BATCH = 6, 32  # each disease has six codes
+MOST_CHECKED = 600
 
 
-def batch(rng, codes_a_visit):
+def batch(rng, n_codes, codes_a_visit):
     """Two visits in a row for each patient, who has one disease, and all pairs of codes in the first."""
-    visits = np.zeros((2, BATCH, CODES), "float32")
+    visits = np.zeros((2, BATCH, n_codes), "float32")
     pairs = []
-    for patient, disease in enumerate(rng.integers(DISEASES, size=BATCH)):
+    for patient, disease in enumerate(rng.integers(n_codes // CODES_EACH, size=BATCH)):
         first, second = (disease * CODES_EACH + rng.permutation(CODES_EACH)[:codes_a_visit] for _ in range(2))
         visits[0, patient, first] = visits[1, patient, second] = 1
         pairs += [(a, b) for a in first for b in first if a != b]
@@ -48,30 +51,37 @@ def adagrad(inputs, cost, parameters, rate=0.05):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--codes", type=int, default=48)
+    parser.add_argument("--width", type=int, default=32)
     args = parser.parse_args()
+    if args.codes < 2 * CODES_EACH or args.width < 1:
+        parser.error(f"--codes must be at least {2 * CODES_EACH}, and --width at least 1")
 
     symgraph.config.floatX = "float32"
     rng = np.random.default_rng(0)
-    embedding = symgraph.shared(rng.uniform(0, 0.2, (CODES, WIDTH)).astype("float32"), "embedding")
-    readout = symgraph.shared(np.zeros((WIDTH, CODES), "float32"), "readout")
+    embedding = symgraph.shared(
+        rng.random((args.codes, args.width), "float32") / np.float32(args.width**0.5), "embedding"
+    )
+    readout = symgraph.shared(np.zeros((args.width, args.codes), "float32"), "readout")
     inputs = [T.matrix("visit"), T.matrix("following"), T.ivector("left"), T.ivector("right")]
     store_gradients, update = adagrad(inputs, build_cost(*inputs, embedding, readout), [embedding, readout])
 
     for step in range(1, args.steps + 1):
-        cost = store_gradients(*batch(rng, codes_a_visit=3))
+        cost = store_gradients(*batch(rng, args.codes, codes_a_visit=3))
         update()
-        if step % 50 == 0:
+        if step % max(args.steps // 10, 1) == 0:
             print(f"step {step}: cost {cost:.4f}")
     codes = np.maximum(embedding.get_value(), 0)
     codes /= np.linalg.norm(codes, axis=1, keepdims=True) + 1e-9
-    nearest = np.where(np.eye(CODES), -np.inf, codes @ codes.T).argmax(axis=1)
-    print(
-        f"Nearest code is of the same disease: {np.mean(nearest // CODES_EACH == np.arange(CODES) // CODES_EACH):.1%}"
-    )
+    checked = np.arange(min(args.codes, MOST_CHECKED))
+    similarity = codes[checked] @ codes.T
+    similarity[checked, checked] = -np.inf
+    is_right = similarity.argmax(axis=1) // CODES_EACH == checked // CODES_EACH
+    print(f"Nearest code is of the same disease: {is_right.mean():.1%}")
 
     print("\nNow a batch in which every visit has one code.\n")
     try:
-        store_gradients(*batch(rng, codes_a_visit=1))
+        store_gradients(*batch(rng, args.codes, codes_a_visit=1))
     except symgraph.NanGuardError as error:
         print(f"NanGuardError: {error}")
 
