@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ from symgraph.guard.tracing import Examination, Fault, kind_of
 from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
+_LARGE_BYTES = 64 << 20
 _PATIENCE = 7.0  # seconds
 _NARROWED = "Only the rows that are selected later were computed, so shapes and positions here count those rows alone."
 _REWRITTEN = "a rewrite changed the rounding. Without it this call is finite, but only just."
@@ -293,6 +295,8 @@ def _differ(outputs: Sequence[Array], examination: Examination) -> bool:
 
 def _own_copy(evidence: Evidence) -> Evidence | None:
     """The caller may reuse its arrays before the report is saved."""
+    if sum(argument.nbytes for argument in evidence.arguments) > _LARGE_BYTES:
+        gc.collect()  # a replay's frames refer to one another, so its arrays would otherwise outlive it
     try:
         return replace(evidence, arguments=[argument.copy() for argument in evidence.arguments])
     except MemoryError:
