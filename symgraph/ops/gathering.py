@@ -12,6 +12,7 @@ import numpy as np
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe
 from symgraph.graph.types import INTEGER_DTYPES
 from symgraph.ops.constants import like
+from symgraph.ops.lengths import smaller
 from symgraph.ops.reduction import sum_to
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import check_fits
@@ -38,7 +39,7 @@ def selection_shape(shape: Shape, index_shapes: Sequence[Shape]) -> Shape:
             if joint[axis] != 1:
                 raise IndexError(f"Index arrays of shapes {list(index_shapes)} do not broadcast together.")
             joint[axis] = length
-    if any(length == 0 for length in shape[: len(index_shapes)]) and math.prod(joint) > 0:
+    if any(smaller(length, 1) < smaller(math.prod(joint), 1) for length in shape[: len(index_shapes)]):
         raise IndexError(f"Every index is out of bounds for an empty axis of shape {shape}.")
     return (*joint, *shape[len(index_shapes) :])
 
@@ -101,12 +102,19 @@ class Put(Primitive):
     def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
         result = values[0].copy()
         key = _checked(values[2:], node, result.shape)
-        if self.mode == "set":
-            result[key] = values[1]
-        else:
-            # add.at is given a value of full shape: some NumPy releases broadcast it wrongly.
-            shape = selection_shape(result.shape, [index.shape for index in key])
-            np.add.at(result, key, np.broadcast_to(values[1], shape))
+        # NumPy visits indices in an order that follows their layout, unless they lie along one axis, with a value each.
+        shape = selection_shape(result.shape, [index.shape for index in key])
+        joint, rest = shape[: key[0].ndim], shape[key[0].ndim :]
+        key = tuple(np.broadcast_to(index, joint).ravel() for index in key)
+        value = np.broadcast_to(values[1], shape).reshape(math.prod(joint), *rest)
+        if self.mode == "inc":
+            np.add.at(result, key, value)
+        elif value.size:
+            # Even then it promises nothing of a repeated index, so only the last write to each place is made.
+            places = np.ravel_multi_index([index.astype("intp") for index in key], result.shape[: len(key)], "wrap")
+            last = len(places) - 1 - np.unique(places[::-1], return_index=True)[1]
+            kept = slice(None) if len(last) == len(places) else last
+            result[tuple(index[kept] for index in key)] = value[kept]
         return result
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
