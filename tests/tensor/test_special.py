@@ -12,7 +12,7 @@ REAL = [-20.25, -3.6, -0.4, *POSITIVE]
 
 
 def erfcinv(y):
-    with mpmath.workdps(80):
+    with mpmath.workdps(400):
         return mpmath.erfinv(1 - mpmath.mpf(y))
 
 
@@ -51,6 +51,54 @@ def test_values_on_each_back_end(backend, dtype, tolerance):
         with mpmath.workdps(30):
             expected = [float(FUNCTIONS[name][1](mpmath.mpf(float(x)))) for x in at]
         assert_same(result, expected, tolerance, 0, name)
+
+
+def around(*centres):
+    return [centre * (1 + offset) for centre in centres for offset in (0, 3e-16, -1e-12, 2e-7, -1e-4, 3e-3, -0.03, 0.1)]
+
+
+def polygamma(n):
+    return lambda x: T.polygamma(n, x), lambda x: mpmath.psi(n, x)
+
+
+# Zeros, the neighbourhoods of poles, and the ends of the range of either dtype.
+PSI_POINTS = [-24.75, *around(1.4616321449683622, -1.5734984731623904, -24.7545, -1.00001, -3.0000001), 1e-38, 1e30]
+HARD = {
+    "psi": (*NATIVE["psi"][:2], PSI_POINTS),
+    "gammaln": (*NATIVE["gammaln"][:2], [*around(1, 2, -2.4570247382208006, -3.9552942848585979), 1.5e-45, -1e-40]),
+    "erfc": (T.erfc, mpmath.erfc, [-3, 0.6, 9.3, 10.01, 25.76502, 26.9012102]),
+    "erfcx": (*NATIVE["erfcx"][:2], [-25.0000326, -9.3, 5.9, 6.1, 3e4]),
+    "erfcinv": (*NATIVE["erfcinv"][:2], [5e-324, 1.5e-323, 1.5e-45, 4.2e-45, 1e-40, 1.9999999]),
+    "slope of erfcx": (
+        lambda x: T.grad(T.erfcx(x).sum(), x),
+        lambda x: 2 * x * mpmath.erfc(x) * mpmath.exp(x * x) - 2 / mpmath.sqrt(mpmath.pi),
+        [-2, 12.5, 300, 1e7],
+    ),
+    "polygamma 0": (*polygamma(0), PSI_POINTS),
+    "polygamma 2": (*polygamma(2), [-22.5, -100.5, -2.9999, -0.3]),
+    "j0": (*HOST["j0"][:2], [*around(2.404825557695773, -5.520078110286311), 1e9, 5e28, -2.6e247]),
+    "j1": (*HOST["j1"][:2], [*around(3.8317059702075125, 29.046828534916855), -6e19, 1e-40]),
+    "jv": (*HOST["jv"][:2], [1e-20, 30.5, 3e31]),
+    "i0": (*HOST["i0"][:2], [91, -712, 1e300]),
+    "i1": (*HOST["i1"][:2], [91, -712, -1e300]),
+    "iv": (lambda x: T.iv(1, x), HOST["i1"][1], [2.3e-308, -712, 1e300]),
+}
+
+
+@pytest.mark.parametrize(("dtype", "ulps"), [("float32", 8), ("float64", 64)])
+def test_hard_points_on_each_back_end(backend, dtype, ulps):
+    with np.errstate(over="ignore"):
+        points = [np.array(at).astype(dtype) for _, _, at in HARD.values()]
+    points = [at[np.isfinite(at) & ((at > 0) | (at != np.rint(at)) | (at < -100))] for at in points]
+
+    def build(*xs):
+        return [ours(x) for (ours, _, _), x in zip(HARD.values(), xs, strict=True)]
+
+    for name, at, result in zip(HARD, points, run(build, *points, mode="fast_run"), strict=True):
+        with mpmath.workdps(60), np.errstate(over="ignore"):
+            expected = np.array([float(HARD[name][1](mpmath.mpf(float(x)))) for x in at]).astype(dtype)
+        limits = np.finfo(dtype)
+        assert_same(result, expected, ulps * limits.eps, 2 * limits.smallest_subnormal, name)
 
 
 def test_poles_and_domains_on_each_back_end(backend):

@@ -6,8 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from symgraph.graph import Variable
 from symgraph.ops.constants import like
-from symgraph.ops.scalar.arithmetic import NON_NEGATIVE, sqr
+from symgraph.ops.scalar.arithmetic import NON_NEGATIVE, inv, sqr
+from symgraph.ops.scalar.logic import maximum, switch
 from symgraph.ops.scalar.transcendental import UNIT, exp, real_function
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
@@ -24,12 +28,45 @@ def from_scipy(name: str) -> Callable[..., Any]:
     return function
 
 
+def _times_gaussian(factor: Any, x: np.ndarray, sign: int) -> Any:
+    """factor * exp(sign * x ** 2). The rounding of the square would be magnified, so it is split into an exact part."""
+    x = np.clip(x, -30, 30)  # beyond which the result has overflowed or underflowed
+    head = x.astype("float32").astype("float64")
+    return factor * np.exp(sign * (x - head) * (x + head)) * np.exp(sign * head * head)
+
+
+def _erfc(x: np.ndarray) -> Any:
+    x = x.astype("float64")
+    return np.where(x > 0.5, _times_gaussian(from_scipy("erfcx")(x), x, -1), from_scipy("erfc")(x))
+
+
+def _erfcx(x: np.ndarray) -> Any:
+    x = x.astype("float64")
+    return np.where(x < 0, _times_gaussian(from_scipy("erfc")(x), x, 1), from_scipy("erfcx")(x))
+
+
+def _erfcx_slope(g: Variable, z: Variable, x: Variable) -> Variable:
+    # The two terms cancel for a large x, where the asymptotic series of their difference takes over.
+    start = like(5 if x.dtype == "float32" else 12, x)
+    step, series = sqr(inv(maximum(x, start))), like(1, x)
+    for k in range(12, 0, -1):
+        series = 1 - like(k + 0.5, x) * step * series
+    return g * switch(x > start, like(-_ERF_SLOPE / 2, z) * step * series, 2 * x * z - like(_ERF_SLOPE, z))
+
+
+def _erfcinv(x: np.ndarray) -> Any:
+    """SciPy halves x, which loses the last bit of a subnormal."""
+    x = x.astype("float64")
+    from_log = from_scipy("ndtri_exp")(np.log(x) - math.log(2)) * -math.sqrt(0.5)
+    return np.where(x < 1e-300, from_log, from_scipy("erfcinv")(x))
+
+
 erf = real_function(
     "erf", from_scipy("erf"), "sg_erf$f($0)", lambda g, z, x: g * like(_ERF_SLOPE, z) * exp(-sqr(x)), "erf", image=UNIT
 )
 erfc = real_function(
     "erfc",
-    from_scipy("erfc"),
+    _erfc,
     "${m}erfc$f($0)",
     lambda g, z, x: g * like(-_ERF_SLOPE, z) * exp(-sqr(x)),
     "erfc",
@@ -38,13 +75,16 @@ erfc = real_function(
 )
 erfcx = real_function(
     "erfcx",
-    from_scipy("erfcx"),
+    _erfcx,
     "sg_scaled_erfc_$t($0)",
-    lambda g, z, x: g * (2 * x * z - like(_ERF_SLOPE, z)),
+    _erfcx_slope,
     lambda sp, x: sp.exp(x**2) * sp.erfc(x),
     support="""
 SG_INLINE $t sg_scaled_erfc_$t(f64 x) {
-    if (x < 6) return ($t)(${m}exp(x * x) * ${m}erfc(x));
+    if (x < 6) {
+        f64 square = x * x, error = x > -30 ? ${m}fma(x, x, -square) : 0; /* which exp would magnify */
+        return ($t)(${m}exp(square) * (${m}erfc(x) * (1 + error)));
+    }
     f64 fraction = x; /* Laplace's continued fraction */
     for (int k = 24; k > 0; k--) fraction = x + 0.5 * k / fraction;
     return ($t)(0.5641895835477563 / fraction);
@@ -85,15 +125,18 @@ def _horner(coefficients: tuple[float, ...], variable: str) -> str:
 
 
 def _quantile_support() -> str:
-    """The quantile at p, given q = p - 1/2 and min(p, 1 - p). It has no branches, so that it vectorises."""
+    """The quantile at p, given q = p - 1/2 and beyond = min(p, 1 - p) * exp(shift). With no branches, it vectorises.
+
+    The shift lets a caller avoid halving a subnormal number.
+    """
     parts = [
         f"    $t {region}_{part} = {_horner(coefficients, region)};"
         for region, fit in _QUANTILE_FITS.items()
         for part, coefficients in zip(("above", "below"), fit, strict=True)
     ]
     return "\n".join([
-        "\nSG_INLINE $t sg_normal_quantile_$t($t q, $t beyond) {",
-        "    $t r = ${m}sqrt$f(-sg_log$f(beyond));",
+        "\nSG_INLINE $t sg_normal_quantile_$t($t q, $t beyond, $t shift) {",
+        "    $t r = ${m}sqrt$f(shift - sg_log$f(beyond));",
         "    $t centre = ($t)0.180625 - q * q, tail = r - ($t)1.6, far_tail = r - 5;",
         *parts,
         "    int central = ${m}fabs$f(q) <= ($t)0.425;",
@@ -108,7 +151,7 @@ def _quantile_support() -> str:
 normal_quantile = real_function(
     "normal_quantile",
     from_scipy("ndtri"),
-    "sg_normal_quantile_$t($0 - ($t)0.5, $0 < 1 - $0 ? $0 : 1 - $0)",
+    "sg_normal_quantile_$t($0 - ($t)0.5, $0 < 1 - $0 ? $0 : 1 - $0, 0)",
     lambda g, z, x: g * like(math.sqrt(2 * math.pi), z) * exp(sqr(z) / 2),
     lambda sp, x: sp.sqrt(2) * sp.erfinv(2 * x - 1),
     support=_quantile_support(),
@@ -119,7 +162,7 @@ normal_quantile = real_function(
 erfinv = real_function(
     "erfinv",
     from_scipy("erfinv"),
-    "sg_normal_quantile_$t($0 / 2, (1 - ${m}fabs$f($0)) / 2) * ($t)0.7071067811865476",
+    "sg_normal_quantile_$t($0 / 2, (1 - ${m}fabs$f($0)) / 2, 0) * ($t)0.7071067811865476",
     lambda g, z, x: g * like(1 / _ERF_SLOPE, z) * exp(sqr(z)),
     "erfinv",
     needs=(normal_quantile,),
@@ -129,8 +172,8 @@ erfinv = real_function(
 )
 erfcinv = real_function(
     "erfcinv",
-    from_scipy("erfcinv"),
-    "sg_normal_quantile_$t((1 - $0) / 2, ($0 < 1 ? $0 : 2 - $0) / 2) * ($t)0.7071067811865476",
+    _erfcinv,
+    "sg_normal_quantile_$t((1 - $0) / 2, $0 < 1 ? $0 : 2 - $0, ($t)0.6931471805599453) * ($t)0.7071067811865476",
     lambda g, z, x: g * like(-1 / _ERF_SLOPE, z) * exp(sqr(z)),
     "erfcinv",
     needs=(normal_quantile,),
