@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from symgraph.control.conditional import make_lazy
 from symgraph.gradient.errors import GradientError
-from symgraph.gradient.expansion import expand_gradients
 from symgraph.gradient.reverse import grad
-from symgraph.graph import Graph, SharedVariable, TensorType, Variable, evaluate_graph, is_float, leaves
-from symgraph.ops.constants import constant
+from symgraph.graph import TensorType, Variable, is_float
 from symgraph.ops.reduction import reduce
 
 # (inputs, outputs) -> a function from the inputs' values to the list of the outputs' values
@@ -22,11 +21,10 @@ _STEPS = {"float32": 3e-3, "float64": 1e-6}
 _TOLERANCES = {"float32": 1e-2, "float64": 1e-4}
 
 
-def _interpret(inputs: list[Variable], outputs: list[Variable]) -> Callable[..., Sequence[np.ndarray]]:
-    shared = [leaf for leaf in leaves(outputs) if isinstance(leaf, SharedVariable)]
-    graph = make_lazy(expand_gradients(Graph([*inputs, *shared], outputs)))
-    state = [np.asarray(variable.get_value()) for variable in shared]
-    return lambda *values: evaluate_graph(graph, [*values, *state])
+def _compiler(mode: Any) -> Compiler:
+    # Compiling is a layer above this one, so it is reached as a user reaches it: by its public name, when it is called.
+    function = importlib.import_module("symgraph").function
+    return partial(function, mode=mode, on_unused_input="ignore", no_default_updates=True, profile=False)
 
 
 def verify_grad(
@@ -41,12 +39,12 @@ def verify_grad(
     mode: Any = None,
     cast_to_output_type: bool = False,
     no_debug_ref: bool = True,
-    evaluate: Compiler = _interpret,
+    evaluate: Compiler | None = None,
 ) -> None:
     """Raise GradientError unless the gradient of `fun` at the arrays `pt` agrees with central differences.
 
     The output is weighted at random, `n_tests` times. An element fails if it misses both `abs_tol` and `rel_tol`.
-    The graphs run on NumPy as they are written, unless `evaluate` is given, for which `symgraph.function` will do.
+    The function and its gradient are compiled in `mode`, or in the default mode. Random draws stay fixed.
     """
     if not isinstance(pt, list | tuple):
         raise TypeError("pt must be a list of arrays, one for each argument of fun.")
@@ -63,13 +61,16 @@ def verify_grad(
     abs_tol, rel_tol = (_TOLERANCES[dtype] if tolerance is None else tolerance for tolerance in (abs_tol, rel_tol))
     rng = np.random.default_rng(0) if rng is None else rng
 
-    forward = evaluate(inputs, [output])
+    compiled = _compiler(mode) if evaluate is None else evaluate
+    forward = compiled(inputs, [output])
+    shape = forward(*point)[0].shape
+    weighting = output.type.clone(dtype=output.dtype if is_float(output.dtype) else dtype)("weights")
+    gradients = grad(reduce("sum", output * weighting), inputs, disconnected_inputs="ignore")
+    backward = compiled([*inputs, weighting], gradients)
     for _ in range(n_tests):
-        weights = np.asarray(rng.uniform(0.5, 1.5, forward(*point)[0].shape))
-        weighted = output * constant(weights, dtype=output.dtype if is_float(output.dtype) else dtype)
-        gradients = grad(reduce("sum", weighted), inputs, disconnected_inputs="ignore")
-        for position, actual in enumerate(evaluate(inputs, gradients)(*point)):
-            expected = _differences(forward, weights, point, position, step)
+        weights = np.asarray(rng.uniform(0.5, 1.5, shape), weighting.dtype)
+        for position, actual in enumerate(backward(*point, weights)):
+            expected = _differences(forward, weights.astype("float64"), point, position, step)
             _compare(position, actual, expected, abs_tol, rel_tol)
 
 
