@@ -14,7 +14,7 @@ from symgraph.gradient.markers import is_barrier
 from symgraph.gradient.masks import Masked
 from symgraph.gradient.step import call_l_op
 from symgraph.gradient.summation import sum_masked
-from symgraph.graph import Apply, Origin, Variable, current_origin, inheriting, is_float, locate, toposort
+from symgraph.graph import Apply, Constant, Origin, Variable, current_origin, inheriting, is_float, locate, toposort
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.linalg import Spectral
@@ -40,6 +40,8 @@ def backpropagate(
     terms: dict[Variable, list[_Term]] = defaultdict(list)
     for variable, seed in seeds:
         terms[variable].append(_Term(seed, current_origin()))
+    # What is done with these, such as the results of a loop's step, cannot be seen from here.
+    leaving = [variable for variable, own in terms.items() if any(_is_given(term.part.gradient) for term in own)]
     nodes = toposort(list(terms), stop=constants)
     active = _active(nodes, wrt, constants)
     # A derivative that reads its op's result reads it under the identity that the user named.
@@ -57,11 +59,15 @@ def backpropagate(
         with inheriting(origin):
             parts = _through(node, [shown.get(output, output) for output in node.outputs], totals, wanted)
             if isinstance(node.op, Spectral) and parts[0] is not None:
-                parts = [Masked(ties.mended(node, parts[0].gradient, totals, terms_of))]
+                parts = [Masked(ties.mended(node, parts[0].gradient, totals, terms_of, leaving))]
         for variable, part in zip(node.inputs, parts, strict=True):
             if part is not None:
                 terms[variable].append(_Term(part, origin))
     return [_total(terms, variable) for variable in wrt]
+
+
+def _is_given(gradient: Variable) -> bool:
+    return gradient.owner is None and not isinstance(gradient, Constant)
 
 
 def _active(nodes: Sequence[Apply], wrt: Collection[Variable], constants: Container[Variable]) -> set[Variable]:

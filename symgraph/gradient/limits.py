@@ -169,11 +169,11 @@ def _tie_exactly(op: Spectral, values: np.ndarray, errors: np.ndarray) -> bool:
 
 
 def limit(
-    op: Spectral, graph: Graph, bypasses: Graph, matrices: np.ndarray, factors: Factors, others: Factors
+    op: Spectral, graph: Graph, invariants: Graph, matrices: np.ndarray, factors: Factors, others: Factors
 ) -> list[np.ndarray]:
     """The outputs of `graph`, which is in float64 and takes the factors and `others`. The first is for the matrices.
 
-    `bypasses` gives the other terms of the same gradient. They are not taken to a limit, so they must not need one.
+    They are NaN if those of `invariants`, which has the same inputs, depend on the choice of tied vectors.
     """
     batch, epsilon = matrices.shape[:-2], float(np.finfo(matrices.dtype).eps)
     actual = spectra.in_float64(op, factors)
@@ -201,7 +201,7 @@ def limit(
         at_tie = approach(snapped, tied).limits()
         if isinstance(op, SVD) and np.isnan(at_tie[0]).any() and not snapped[1].all():
             at_tie = _filled(at_tie, approach(snapped, tied).limits(flip_u=False))
-        if not (np.isnan(at_tie[0]) & tied).any() and approach(snapped, tied).depends_on_basis(bypasses):
+        if not (np.isnan(at_tie[0]) & tied).any() and approach(snapped, tied).depends_on_basis(invariants):
             missing = per_output(tied)
         results = [np.where(*parts) for parts in zip(per_output(tied), at_tie, results, strict=True)]
         missing = [flags | np.isnan(result) for flags, result in zip(missing, results, strict=True)]

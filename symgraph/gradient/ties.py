@@ -96,8 +96,9 @@ class Limit(Primitive):
     shaped_like: tuple[int, ...] = (0,)  # for each output, the input whose gradient it is
     # The graph recomputes a variable that some gradient names, and a second derivative could not find it in there.
     hides_named: bool = False
-    # On the graph's inputs: the gradients that go round the factorisation to what its matrices were made from.
-    bypasses: Graph | None = None
+    # On the graph's inputs, what must not depend on the choice of tied vectors for the limit to be the whole story:
+    # gradients that go round the factorisation to the sources of its matrices, and results that are used elsewhere.
+    invariants: Graph | None = None
 
     @property
     def undefined_when(self) -> str:  # for the guard
@@ -109,7 +110,7 @@ class Limit(Primitive):
 
     @cached_property
     def _wide(self) -> tuple[Graph, Graph]:
-        return _in_float64(self.graph), _in_float64(self.bypasses or Graph(self.graph.inputs, []))
+        return _in_float64(self.graph), _in_float64(self.invariants or Graph(self.graph.inputs, []))
 
     @property
     def n_factors(self) -> int:
@@ -160,12 +161,12 @@ def _can_run_again(node: Apply) -> bool:
 
 
 def _limit_of(
-    op: Spectral, factors: Sequence[Variable], gradient: Variable, bypasses: Sequence[Variable]
+    op: Spectral, factors: Sequence[Variable], gradient: Variable, invariants: Sequence[Variable]
 ) -> tuple[Limit, list[Variable]]:
     """The op that holds the graph from the factors to the gradient, and what that reads besides, which stays fixed."""
     new = {factor: factor.type() for factor in factors}
     nodes, named = [], []
-    for node in toposort([gradient, *bypasses], stop=set(factors)):
+    for node in toposort([gradient, *invariants], stop=set(factors)):
         if new.keys().isdisjoint(node.inputs) or isinstance(node.op, ShapeReader):
             continue
         if isinstance(node.op, Barrier | PassThrough):
@@ -176,14 +177,21 @@ def _limit_of(
             nodes.append(node.rebuilt([new.get(variable, variable) for variable in node.inputs]))
             new.update(zip(node.outputs, nodes[-1].outputs, strict=True))
     others = free_variables(nodes, [new[gradient], *named], set(new.values()))
-    inputs, around = [*(new[factor] for factor in factors), *others], [new[v] for v in bypasses if v in new]
+    inputs, around = [*(new[factor] for factor in factors), *others], [new[v] for v in invariants if v in new]
     return Limit(op, closed(inputs, [new[gradient]]), (0,), bool(named), closed(inputs, around)), others
 
 
-def mended(node: Apply, usual: Variable, grads: Gradients, terms_of: Callable[[Variable], list[Variable]]) -> Variable:
+def mended(
+    node: Apply,
+    usual: Variable,
+    grads: Gradients,
+    terms_of: Callable[[Variable], list[Variable]],
+    leaving: Sequence[Variable],
+) -> Variable:
     """The gradient for a factorisation's input, given that by the usual formula and those for its outputs.
 
-    `terms_of` gives the terms of a variable's gradient that have been found so far.
+    `terms_of` gives the terms of a variable's gradient that have been found so far. `leaving` are results whose
+    gradients come from outside the graph.
     """
     op = node.op
     assert isinstance(op, Spectral)
@@ -191,7 +199,7 @@ def mended(node: Apply, usual: Variable, grads: Gradients, terms_of: Callable[[V
     check = HasCloseValues(isinstance(op, SVD), tuple(position == 2 for position in for_vectors))
     condition = check(usual, node.outputs[op.values_at], *for_vectors.values())
     sources = dict.fromkeys(v for earlier in toposort(node.outputs) for v in earlier.inputs)
-    limit, others = _limit_of(op, node.outputs, usual, [term for source in sources for term in terms_of(source)])
+    limit, others = _limit_of(op, node.outputs, usual, [*leaving, *(term for v in sources for term in terms_of(v))])
     arguments = [usual, *node.inputs, *node.outputs, *others]
     if_close, if_apart = ([variable.type(variable.name) for variable in arguments] for _ in range(2))
     for position, factor in enumerate(if_close[2 : 2 + limit.n_factors]):

@@ -192,8 +192,34 @@ class Cofactors(MatrixOp):
         return (u * (sign[..., None] * others)[..., None, :]) @ vt
 
     def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
-        (z,), (g,), inverse = outputs, grads, transposed(Inverse()(inputs[0]))
-        return [reduce("sum", g * z, (-2, -1), keepdims=True) * inverse - _chain(z, transposed(g), inverse)]
+        return [CofactorSlope()(inputs[0], grads[0])]
+
+
+@dataclass(frozen=True)
+class CofactorSlope(MatrixOp):
+    """The derivative of the cofactors in a direction, the second input. A singular matrix has one too."""
+
+    def make_node(self, a: Variable, direction: Variable) -> Apply:  # type: ignore[override]
+        return Apply(self, [a, direction], [a.type()])
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        u, values, vt = np.linalg.svd(matrices[0])
+        same = np.eye(values.shape[-1], dtype=bool)
+        # The product of all values but the i-th and the j-th, from those before the j-th and those after it.
+        rows = np.where(same, 1, values[..., None, :])
+        others = np.ones_like(rows)
+        others[..., 1:] = np.cumprod(rows[..., :-1], -1)
+        others[..., :-1] *= np.cumprod(rows[..., :0:-1], -1)[..., ::-1]
+        others = np.where(same, 0, others)
+        turned = (vt @ matrices[1].swapaxes(-1, -2)) @ u
+        inner = np.where(same, others @ np.diagonal(turned, 0, -2, -1)[..., None], -others * turned)
+        return np.sign(np.linalg.det(u) * np.linalg.det(vt))[..., None, None] * (u @ inner @ vt)
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        (a, h), (g,), inverse = inputs, grads, transposed(Inverse()(inputs[0]))
+        along_g = self(a, g)
+        third = reduce("sum", h * along_g, (-2, -1), keepdims=True) * inverse
+        return [third - _chain(along_g, transposed(h), inverse) - _chain(outputs[0], transposed(g), inverse), along_g]
 
 
 @dataclass(frozen=True)

@@ -276,6 +276,13 @@ def test_several_factorisations_and_control_flow(spelling):
     np.testing.assert_allclose(found, (np.tril(weights) + np.tril(weights, -1)) / 64, atol=1e-9)
 
 
+def test_vectors_that_leave_a_loop_give_no_wrong_zero():
+    stack = T.dtensor3()
+    (w, v), _ = symgraph.map(eigh, stack)
+    logarithm = T.dot(v[0] * T.log(w[0]), v[0].T)
+    assert np.isnan(T.grad(logarithm[1, 0], stack).eval({stack: np.eye(2)[None]})).all()
+
+
 def test_forward_mode_and_second_derivatives():
     a, direction, weights = T.dmatrix(), symmetric(1, -2, 3), normal(3, 3)
     found = []

@@ -61,7 +61,9 @@ def test_value_and_gradient(name):
     check_gradient(ours, *arrays)
 
 
-@pytest.mark.parametrize("name", ["det", "cholesky", "eigh", "svd of tall", "qr of tall", "solve lower", "expm"])
+@pytest.mark.parametrize(
+    "name", ["det", "det of singular", "cholesky", "eigh", "svd", "svd of tall", "qr of tall", "solve lower", "expm"]
+)
 def test_second_derivative(name):
     ours, _, *arrays = CASES[name]
 
@@ -70,6 +72,10 @@ def test_second_derivative(name):
         return T.grad(sum(T.sin(z).sum() for z in (outputs if isinstance(outputs, list) else [outputs])), xs)
 
     check_gradient(gradient, *arrays)
+
+
+def test_third_derivative_of_det():
+    check_gradient(lambda a: T.grad(T.sin(T.grad(nlinalg.det(a), a)).sum(), a), A)
 
 
 def test_equal_eigenvalues_have_a_gradient():
