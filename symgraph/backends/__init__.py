@@ -2,9 +2,45 @@
 
 from __future__ import annotations
 
+from itertools import chain
+from typing import TYPE_CHECKING
+
 from symgraph.backends.interface import Executable, Options
+from symgraph.backends.notices import Notices
 from symgraph.backends.reference import Interpreter
-from symgraph.graph import Graph
+from symgraph.graph import Graph, all_nodes, describe
+from symgraph.graph.types import HALF
+
+if TYPE_CHECKING:
+    from symgraph.backends.plan.device import Device
+
+
+def usable_target(graph: Graph, target: str, notices: Notices) -> str:
+    """`target`, or "numpy", with a warning, if it cannot run `graph` at all."""
+    if target == "numpy":
+        return target
+    results = (variable for node in all_nodes(graph) for variable in (*node.inputs, *node.outputs))
+    half = next((v for v in chain(graph.inputs, results, graph.outputs) if v.dtype == HALF), None)
+    if half is not None:
+        message = (
+            f"There is no native code for float16, the dtype of {describe(half)}, so everything runs on NumPy, "
+            "which is slower. Use float32 instead."
+        )
+        notices.slower(HALF, message, half.origin if half.owner is None else half.owner.origin)
+        return "numpy"
+    return "numpy" if target == "c" and _cpu() is None else target
+
+
+def _cpu() -> Device | None:
+    """None, with a warning, if there is no working compiler."""
+    from symgraph.backends.c.device import CpuDevice, warn_of_fallback
+    from symgraph.backends.c.toolchain import ToolchainError
+
+    try:
+        return CpuDevice()
+    except ToolchainError as error:
+        warn_of_fallback(str(error))
+        return None
 
 
 def make_executable(graph: Graph, options: Options, target: str) -> Executable:
@@ -16,13 +52,7 @@ def make_executable(graph: Graph, options: Options, target: str) -> Executable:
         from symgraph.backends.cuda.executable import GpuExecutable
 
         return GpuExecutable(graph, options, target)
-    from symgraph.backends.c.device import CpuDevice, warn_of_fallback
-    from symgraph.backends.c.toolchain import ToolchainError
     from symgraph.backends.plan.executor import make_plan
 
-    try:
-        device = CpuDevice()
-    except ToolchainError as error:
-        warn_of_fallback(str(error))
-        return Interpreter(graph, options)
-    return make_plan(graph, options, device)
+    device = _cpu()
+    return Interpreter(graph, options) if device is None else make_plan(graph, options, device)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from symgraph.backends.notices import Notices
 from symgraph.graph import Apply, Origin
 
 # A NumPy array, or a device array, which has `shape`, `dtype`, `__array__` and `__cuda_array_interface__`.
@@ -25,6 +26,7 @@ class Options:
     # Fill new buffers with NaN, to expose reads of memory that nothing wrote.
     poison: bool = False
     profile: bool = False
+    notices: Notices = field(default_factory=Notices, compare=False)
 
 
 class Watched(NamedTuple):
@@ -75,6 +77,10 @@ class Executable(Protocol):
         Watched, it writes nothing in place, and returns all outputs and then the status slots (see `loops.ir`). If
         the arguments are not just like the latest ones, or the call would fail, it does nothing and returns None.
         """
+
+    @property
+    def is_interpreted(self) -> bool:
+        """Whether the latest call ran wholly on NumPy, by choice or because compiling failed."""
 
     def kernels(self) -> list[KernelInfo]:
         """The steps, as planned for the latest shapes (before the first call, for sample shapes)."""

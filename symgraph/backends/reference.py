@@ -18,6 +18,8 @@ from symgraph.ops.scan import Scan
 class Interpreter:
     """The `Executable` that needs no compiler."""
 
+    is_interpreted = True
+
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph, self.options = graph, options
         self._seconds: dict[Apply, float] = defaultdict(float)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from symgraph.backends import make_executable
+from symgraph.backends import make_executable, usable_target
 from symgraph.backends.interface import Array, KernelInfo, Options
+from symgraph.backends.notices import Notices
 from symgraph.compile.arguments import Binder, Shortcut
 from symgraph.compile.definition import Definition, define
 from symgraph.compile.io import In, Out
@@ -21,9 +21,9 @@ from symgraph.compile.running import ComparingRunner, GuardedRunner, Runner
 from symgraph.compile.theano_view import FunctionGraph, Maker
 from symgraph.compile.variants import Variants
 from symgraph.flags import config
-from symgraph.graph import Graph, SharedVariable, Variable, all_nodes, current_origin, describe, serial
+from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, serial
 from symgraph.graph.forking import cached_property
-from symgraph.graph.types import HALF
+from symgraph.graph.traversal import collector_paused
 from symgraph.guard import Comparer, Guard, NanGuardError, Subject
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Prepared, Settings, prepare
@@ -56,11 +56,6 @@ def function(
     return Function(definition, mode, mode.settings(), name, profile)
 
 
-def _holds_float16(graph: Graph) -> bool:
-    results = (variable for node in all_nodes(graph) for variable in (*node.inputs, *node.outputs))
-    return any(variable.dtype == HALF for variable in chain(graph.inputs, graph.outputs, results))
-
-
 def _no_shortcut(*arguments: Any) -> None:
     return None
 
@@ -76,15 +71,17 @@ class Function:
     ) -> None:
         self.name = name
         self.mode = mode
-        self.target = "numpy" if _holds_float16(definition.graph) else mode.target()
+        self._notices = Notices(_title(name))
+        self._target = usable_target(definition.graph, mode.target(), self._notices)
         self.guard: Guard | None = None
         self._definition = definition
         self._settings = settings
         self._graph = definition.graph
-        self._binder = Binder(definition.inputs, _title(name), self.target.startswith("cuda"))
+        self._binder = Binder(definition.inputs, self._notices.title, self._target.startswith("cuda"))
         self._gives_one_array = definition.packing == "one" and not self._binder.on_device
         profiled = config.profile if profile is None else bool(profile)
-        self._variants = Variants(prepare(self._graph, settings), partial(self._make_runner, profiled=profiled))
+        with self._notices.progress.showing(f"rewriting {len(self._graph.nodes):,} nodes"), collector_paused():
+            self._variants = Variants(prepare(self._graph, settings), partial(self._make_runner, profiled=profiled))
         self.profile = Profile(self._binder.title, self.kernels) if profiled else None
         self._native_shortcut: Shortcut | None = None
         self._shortcut: Shortcut = _no_shortcut
@@ -98,20 +95,22 @@ class Function:
         return self._variants.latest.runner
 
     def _make_runner(self, prepared: Prepared, profiled: bool) -> Runner:
-        definition, mode, final = self._definition, self.mode, prepared.final
+        with self._notices.progress.showing("rewriting for these sizes"):
+            definition, mode, final = self._definition, self.mode, prepared.final
         positions = {variable: position for position, variable in enumerate(self._graph.inputs)}
         updates = {output: positions[v] for output, v in enumerate(definition.updates, len(definition.outputs))}
-        options = Options(updates, fuse="fusion" not in self._settings.excluding, profile=profiled)
+        fuse = "fusion" not in self._settings.excluding
+        options = Options(updates, fuse=fuse, profile=profiled, notices=self._notices)
         if isinstance(mode, CompareMode):
             # The watch is only there to record host steps, which must not run twice.
-            executable = make_executable(final, replace(options, updates={}, watch="guard", poison=True), self.target)
+            executable = make_executable(final, replace(options, updates={}, watch="guard", poison=True), self._target)
             return ComparingRunner(final, executable, updates, Comparer(self._subject(prepared, updates)))
         if isinstance(mode, NanGuardMode):
             subject = self._subject(prepared, updates)
             self.guard = self.guard or Guard(subject, mode.options())
-            executable = make_executable(final, replace(options, watch=self.guard.options.watch), self.target)
+            executable = make_executable(final, replace(options, watch=self.guard.options.watch), self._target)
             return GuardedRunner(final, executable, updates, self.guard, subject)
-        return Runner(final, make_executable(final, options, self.target), updates)
+        return Runner(final, make_executable(final, options, self._target), updates)
 
     def _subject(self, prepared: Prepared, updates: Mapping[int, int]) -> Subject:
         definition = self._definition
@@ -121,7 +120,7 @@ class Function:
             if entry.name not in (None, entry.variable.name):
                 variables[position] = entry.variable.clone()
                 variables[position].name = entry.name
-        return Subject(self.name, self._graph, prepared, prepared.settings, self.target, variables, labels, updates)
+        return Subject(self.name, self._graph, prepared, prepared.settings, self._target, variables, labels, updates)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         # Small functions spend their time here, so the usual case takes as few steps as it can.
@@ -177,6 +176,11 @@ class Function:
         return results[0] if definition.packing == "one" else dict(zip(definition.packing, results, strict=True))
 
     # What was compiled.
+
+    @property
+    def target(self) -> str:
+        """The back end: "numpy", "c", or the GPU's name. It becomes "numpy" if compiling fails."""
+        return "numpy" if self._runner.executable.is_interpreted else self._target
 
     def rewrites(self, only_stabilizing: bool = False) -> list[Firing]:
         """The rules that fired, each with the origin of the expression that it rewrote."""

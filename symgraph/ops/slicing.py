@@ -10,6 +10,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable
 from symgraph.ops.constants import as_size, as_variable, like, scalar_value
+from symgraph.ops.lengths import if_negative, larger, positive_part, smaller
 from symgraph.ops.reduction import sum_to
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.views import Movement, aligned, fits_into, with_pattern, zeros_like
@@ -38,13 +39,13 @@ def resolve_slice(part: slice, n: Length) -> Span:
     def clamp(bound: Length, default: Length) -> Length:
         if bound is None:
             return default
-        return max(bound + n, lowest) if bound < 0 else min(bound, highest)
+        return if_negative(bound, lambda: larger(bound + n, lowest), lambda: smaller(highest, bound))
 
     if step > 0:
         start, stop = clamp(part.start, lowest), clamp(part.stop, highest)
-        return Span(start, max((stop - start + step - 1) // step, 0), step)
+        return Span(start, positive_part((stop - start + step - 1) // step), step)
     start, stop = clamp(part.start, highest), clamp(part.stop, lowest)
-    return Span(start, max((start - stop - step - 1) // -step, 0), step)
+    return Span(start, positive_part((start - stop - step - 1) // -step), step)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Constant, Length, Primitive, Shape, TensorType, Variable, describe
 from symgraph.ops.constants import as_size, as_variable, constant, scalar_value
+from symgraph.ops.lengths import positive_part, stretches_to
 
 
 def normalize_axis(axis: Any, ndim: int) -> int:
@@ -177,7 +178,7 @@ class Alloc(Movement):
 
 def fits_into(shape: Shape, target: Shape) -> bool:
     """Whether a value of `shape`, of rank 0 or full rank, broadcasts to `target` as it would in NumPy."""
-    return all(length == wanted or length == 1 for length, wanted in zip(shape, target, strict=False))
+    return all(stretches_to(length, wanted) for length, wanted in zip(shape, target, strict=False))
 
 
 class ShapeReader(Primitive):
@@ -237,7 +238,7 @@ class Iota(Primitive):
         return (0,)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
-        return [(max(sizes[0], 0),)]
+        return [(positive_part(sizes[0]),)]
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
         return np.arange(int(values[0]))

@@ -10,6 +10,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable
 from symgraph.ops.constants import scalar_value
+from symgraph.ops.lengths import positive_part
 from symgraph.ops.views import Movement, check_lengths, lengths_of, with_pattern
 
 
@@ -31,7 +32,7 @@ class _Sliding(Primitive):
             raise ValueError(f"A window needs at least one element on each axis, but its shape is {tuple(window)}.")
         counts = []
         for length, extent, stride, dilation in zip(image, window, self.strides, self.dilations, strict=True):
-            counts.append(max((length - (extent - 1) * dilation - 1) // stride + 1, 0))
+            counts.append(positive_part((length - (extent - 1) * dilation - 1) // stride + 1))
         return tuple(counts)
 
     def _cells(self, window: Shape, positions: Shape) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:

@@ -20,6 +20,7 @@ from symgraph.backends.c.machine import available_cpus, cpu_identity, thread_cou
 from symgraph.backends.cache import cached_file
 from symgraph.flags import config
 from symgraph.graph.forking import spawn_lock
+from symgraph.graph.progress import report_stage
 
 __all__ = ["Compiler", "Library", "ToolchainError", "compile_library", "describe", "find_compiler", "load_built"]
 
@@ -77,7 +78,8 @@ class Compiler:
             objects = [str(output.with_name(f"{source.stem}.o")) for source in sources]
             jobs = [[*command, "-c", source, "-o", target] for source, target in zip(inputs, objects, strict=True)]
             with ThreadPoolExecutor(available_cpus()) as executor:
-                list(executor.map(_run, jobs))
+                for finished, _ in enumerate(executor.map(_run, jobs), 1):
+                    report_stage(f"{finished} of {len(jobs)} C files done")
             inputs = objects
         _run([*command, "-shared", *inputs, "-o", str(output), *link_flags])
         if not output.exists():

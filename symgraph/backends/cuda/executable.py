@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,12 +20,17 @@ from symgraph.graph import Graph
 
 class GpuDevice:
     # Whole updates go to new arrays: launches can be interrupted, and a swap of arrays cannot.
-    target = Target(overwrites_state=False, fused_product_bytes=None, loops_vector_products=True, gathers_overlaps=True)
+    target = Target(
+        overwrites_state=False,
+        fused_product_bytes=None,
+        loops_vector_products=True,
+        gathers_overlaps=True,
+        has_own_memory=True,
+    )
     failure: type[Exception] = KernelFailure
 
     def __init__(self, device: Device) -> None:
         self._device, self._cublas = device, find_cublas(device)
-        self._announced: set[str] = set()
 
     def translate(self, program: Program, options: Options) -> CudaModule:
         return CudaModule(program, options, self._device, self._cublas)
@@ -46,14 +50,6 @@ class GpuDevice:
     def put(self, array: Array, offsets: Array, values: Array) -> None:
         put(array, offsets, values)
 
-    def announce_host_step(self, description: str) -> None:
-        if description not in self._announced:
-            self._announced.add(description)
-            message = (
-                f"{description} has no GPU kernel. It runs on the host, so each call copies its data there and back."
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=1)  # Python's default filter shows each text once
-
 
 class GpuExecutable:
     """A plan on a GPU. Making one raises CudaUnavailableError if anything that it needs is missing."""
@@ -72,6 +68,10 @@ class GpuExecutable:
 
     def shortcut(self) -> None:
         return None
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self._plan.is_interpreted
 
     def kernels(self) -> list[KernelInfo]:
         return self._plan.kernels()

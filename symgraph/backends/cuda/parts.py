@@ -131,7 +131,7 @@ def _groups(sizes: Sizes, loops: list[Loop]) -> list[list[Loop]]:
 
 
 def _capped_blocks(positions: int, per_block: int) -> int:
-    return min(ceiling(positions, per_block), _MOST_BLOCKS)
+    return max(1, min(ceiling(positions, per_block), _MOST_BLOCKS))
 
 
 def _part(sizes: Sizes, loops: list[Loop]) -> Part:

@@ -71,7 +71,7 @@ class Batch(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """c[m, n] = a[m, k] b[k, n] at every position of `batches`. No length is 0."""
+    """c[m, n] = a[m, k] b[k, n] at every position of `batches`."""
 
     dtype: str
     batches: Sequence[Batch]
@@ -102,7 +102,7 @@ def _tiled_kernel(device: Device, dtype: str) -> Kernel:
 
 def _merged(batches: Sequence[Batch]) -> list[Batch]:
     merged: list[Batch] = []
-    for batch in (batch for batch in batches if batch.length > 1):
+    for batch in (batch for batch in batches if batch.length != 1):
         if merged and merged[-1][1:] == tuple(stride * batch.length for stride in batch[1:]):
             batch = batch._replace(length=merged.pop().length * batch.length)
         merged.append(batch)

@@ -97,10 +97,12 @@ def lower_arg_reduce(site: Site) -> Tensor:
 def lower_running(site: Site) -> Tensor:
     op = site.node.op
     assert isinstance(op, Cumulative | Recurrence)
-    terms, axis, later = site.input(len(site.inputs) - 1), op.axis, site.shape[op.axis] - 1
+    terms, axis, sizes = site.input(len(site.inputs) - 1), op.axis, site.builder.sizes
+    later = sizes.positive_part(site.shape[axis] - 1)
+    first = site.shape[axis] - later  # 1, unless the axis is empty
     result = new_tensor(site.node.out.dtype, site.shape)
-    site.builder.assign(result.section(axis, 0, 1), terms.section(axis, 0, 1), site.node)
-    if site.builder.sizes.traced(later) > 0:
+    site.builder.assign(result.section(axis, 0, first), terms.section(axis, 0, first), site.node)
+    if not sizes.is_empty(later):
         before = result.section(axis, 0, later)
         if isinstance(op, Recurrence):
             before = _mapped(site, mul, [site.input(0).section(axis, 1, later), before], result.dtype)

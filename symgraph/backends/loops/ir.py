@@ -32,6 +32,8 @@ class Target:
     loops_vector_products: bool = False
     # Each element of an OverlapAdd gathers its terms, so that any two positions of the loop may run at once.
     gathers_overlaps: bool = False
+    # A step on NumPy has to copy its data from the device and back.
+    has_own_memory: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +76,10 @@ class Access(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Runs its statements at every position of `axes`, none of which is empty. At each, loads come before stores.
+    """Runs its statements at every position of `axes`. At each, loads come before stores.
+
+    No extent is a plain 0, but with general sizes one may be 0 at run time. A value may still be computed ahead of the
+    axes that it does not depend on, since a load is in bounds whenever its own axes are not empty.
 
     Positions are independent, except along the `ordered` axes, which must run in order. `row` is the axis, never an
     ordered one, along which the loop is cut into tiles and shared between threads.
@@ -216,7 +221,7 @@ class Kernel:
 
 @dataclass(eq=False)
 class Repeat:
-    """Runs `body` once for each value of `step`, whose extent is at least 1. Ctrl-C can stop it."""
+    """Runs `body` once for each value of `step`, of which there may be none. Ctrl-C can stop it."""
 
     step: Step
     reverse: bool

@@ -57,11 +57,11 @@ def lower(graph: Graph, shapes: Shapes, updates: Mapping[int, int], target: Targ
     """`updates` maps outputs to the inputs that they replace. Without `inline`, every computed value is stored."""
     builder = Builder(shapes.sizes, target)
     inputs = [Array(Buffer(v.dtype, product(shapes[v]), "input"), shapes[v]) for v in graph.inputs]
-    hint = shapes.sizes.hint
+    present = shapes.sizes.present
     in_place = {
         output: position
         for output, position in updates.items()
-        if list(map(hint, shapes[graph.outputs[output]])) == list(map(hint, inputs[position].shape))
+        if list(map(present, shapes[graph.outputs[output]])) == list(map(present, inputs[position].shape))
         and shapes.traced(graph.outputs[output]) == shapes.traced(graph.inputs[position])
     }
     if len(in_place) < len(updates):
@@ -79,6 +79,7 @@ def lower(graph: Graph, shapes: Shapes, updates: Mapping[int, int], target: Targ
             outputs.append(_as_result(builder, lowering.tensor(variable), variable))
             results.append(Array(outputs[-1], shapes[variable]))
     lowering.commit(is_callers=True)
+    shapes.sizes.asker = None
     return Program(shapes.sizes, inputs, results, outputs, builder.constants, builder.blocks[0])
 
 
@@ -145,7 +146,8 @@ class _Lowering:
     def run(self) -> None:
         for node in self.graph.nodes:
             if self.demands.is_needed(node):
-                read = self.demands.read_positions(node)
+                self.builder.sizes.asker = node
+                read = set(self.demands.read_positions(node))
                 inputs = [self.tensor(v) if position in read else None for position, v in enumerate(node.inputs)]
                 results = self._lower(Site(self.builder, self.shapes, node, inputs))
                 self.tensors.update(zip(node.outputs, results, strict=True))
@@ -196,7 +198,7 @@ class _Lowering:
         states = [builder.copy(state, node) for state in initial]
         stacks = [new_tensor(output.dtype, self.shapes[output]) for output in op.split_outputs(node.outputs)[1]]
         steps = self.shapes.value(node.inputs[0])
-        if builder.sizes.traced(steps) == 0:
+        if builder.sizes.is_empty(steps):
             return [*states, *stacks]
         builder.scan_states.update(state.buffer for state in states if state.buffer)
         step = Step(steps, len(builder.blocks) - 1)

@@ -27,6 +27,7 @@ from symgraph.backends.loops.values import (
 from symgraph.graph import Apply
 from symgraph.ops.assembly import Concatenate
 from symgraph.ops.gathering import Put, selection_shape
+from symgraph.ops.lengths import smaller
 from symgraph.ops.scalar.arithmetic import add
 from symgraph.ops.slicing import SetSlice, Slice
 from symgraph.ops.views import Dim, DimShuffle
@@ -55,10 +56,9 @@ def stretched(site: Site, tensor: Tensor, shape: Extents) -> Tensor:
     """`tensor`, of rank 0 or full rank, repeated along its axes of length 1."""
     if tensor.shape == shape:
         return tensor
-    traced = site.builder.sizes.traced
-    follows = [own == wanted or traced(own) != 1 for own, wanted in zip(tensor.shape, shape, strict=False)]
-    view = tensor.view(shape, lambda index: [index[k] if follow else 0 for k, follow in enumerate(follows)])
-    if not all(follows) or not follows:
+    steps = [site.builder.sizes.broadcast_step(*pair) or 0 for pair in zip(tensor.shape, shape, strict=False)]
+    view = tensor.view(shape, lambda index: [index[k] * step for k, step in enumerate(steps)])
+    if not steps or any(step != 1 for step in steps):
         cost = 0 if tensor.size == 1 else view.weight.cost
         view.weight = view.weight._replace(cost=cost, streams=frozenset())
     return view
@@ -101,6 +101,9 @@ def lower_reshape(site: Site) -> Tensor:
     """Old axes that merge are indexed through the last of them, which is right if they are adjacent in memory."""
     x, shape = site.input(0), site.shape
     groups = _reshape_groups(site, x.shape, shape)
+    traced = site.builder.sizes.traced
+    if any(traced(product(x.shape[k] for k in old)) != traced(product(shape[k] for k in new)) for old, new in groups):
+        return uniform(Number(x.dtype, 0), shape)  # only an empty tensor can be regrouped like this
     pairs = [pair for before, _ in groups for pair in zip(before, before[1:], strict=False)]
     if pairs:
         axes, index = site.builder.domain(x.shape)
@@ -150,6 +153,8 @@ def _in_range(site: Site, value: Value, extent: Expr) -> Expr | None:
     sizes, expr = site.builder.sizes, as_expr(value)
     if expr is None:
         return None
+    if isinstance(expr, int):  # a call in which this answer differs is an error, and needs no version
+        return (expr if expr >= 0 else expr + extent) if sizes.traced(extent) > max(expr, -expr - 1) else None
     low, high = bounds(sizes, expr)
     for shift in (0, extent):
         if sizes.assume_at_least(low + shift, 0) and sizes.assume_at_least(extent - 1, high + shift):
@@ -159,7 +164,8 @@ def _in_range(site: Site, value: Value, extent: Expr) -> Expr | None:
 
 def _positions(site: Site, indices: Tensor, extent: Expr, check_first: bool) -> Callable[[Index], Expr]:
     """The position that each element of `indices` selects. `check_first` checks them all in a loop of its own."""
-    if extent == 0:
+    traced = site.builder.sizes.traced
+    if smaller(traced(extent), 1) < smaller(traced(indices.size), 1):
         raise IndexError("Every index is out of bounds for an empty axis.")
     checked = Tensor("int64", indices.shape, lambda index: Checked(indices.at(index), extent, site.node))
     if check_first and _in_range(site, indices.at(site.builder.domain(indices.shape)[1]), extent) is None:
@@ -187,7 +193,7 @@ def _sliced(site: Site, x: Tensor, first_number: int, check_first: bool = False)
         else:
             starts.append(untraced(span.start))
             steps[axis] = untraced(span.step)
-            shape.append(0 if span.length == 0 else untraced(span.length))
+            shape.append(site.shapes.extent(span.length))
 
     def source(index: Index) -> list[Expr]:
         moves = dict(zip(steps, index, strict=True))
@@ -206,7 +212,7 @@ def _gathered(site: Site, x: Tensor, first_index: int, check_first: bool = False
     """`x[indices]`, and the axes along which it may select an element twice."""
     indices = [site.input(position) for position in range(first_index, len(site.inputs))]
     traced = [site.shapes.traced(variable) for variable in site.node.inputs]
-    shape = tuple(map(untraced, selection_shape(traced[0], traced[first_index:])))
+    shape = tuple(map(site.shapes.extent, selection_shape(traced[0], traced[first_index:])))
     if 0 in shape:
         return uniform(Number(x.dtype, 0), shape), []
     rank = len(indices[0].shape)

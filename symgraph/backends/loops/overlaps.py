@@ -5,7 +5,7 @@ from __future__ import annotations
 from symgraph.backends.loops import movement
 from symgraph.backends.loops.arithmetic import reduced
 from symgraph.backends.loops.movement import Site
-from symgraph.backends.loops.polynomial import Expr
+from symgraph.backends.loops.polynomial import Expr, product
 from symgraph.backends.loops.tensors import Index, Tensor, combined
 from symgraph.backends.loops.values import Integer, Lookup, Number, Value, compute
 from symgraph.ops.scalar.arithmetic import int_div, mul
@@ -23,6 +23,9 @@ def lower_overlap_add(site: Site) -> Tensor:
         for cell, dilation, stride in zip(cells, op.dilations, op.strides, strict=True)
     )
     if not site.builder.target.gathers_overlaps or are_apart or 0 in windows.shape:
+        return movement.lower_overlap_add(site)
+    traced = site.builder.sizes.traced
+    if traced(product(counts)) == 0:  # there is no nearest window to load from
         return movement.lower_overlap_add(site)
     source = site.builder.in_memory(windows, site.node)
 

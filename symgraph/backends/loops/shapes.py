@@ -13,6 +13,7 @@ from symgraph.backends.loops.sizes import Sizes, untraced
 from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, evaluate_graph, is_float, leaves, toposort
 from symgraph.graph.types import MAX_ELEMENTS
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.lengths import larger, smaller
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import Dim, ShapeReader
 
@@ -24,8 +25,8 @@ _INT64_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "neg": operator.neg,
     "int_div": operator.floordiv,
-    "maximum": max,
-    "minimum": min,
+    "maximum": larger,
+    "minimum": smaller,
     "cast_int64": lambda x: x,
     "switch": lambda condition, x, y: x if condition else y,
 }
@@ -64,6 +65,7 @@ class Shapes:
         self._shapes = dict(zip(graph.inputs, map(self._settled, inputs), strict=True))
         self._values = {graph.inputs[position]: value for position, value in values.items()}
         for node in graph.nodes:
+            sizes.asker = node
             shapes = self._of_scan(node, node.op) if isinstance(node.op, Scan) else self._of_node(node)
             self._shapes.update(zip(node.outputs, map(self._settled, shapes), strict=True))
 
@@ -77,12 +79,15 @@ class Shapes:
         assert isinstance(node.op, Primitive)
         return [self.sizes.traced(self.value(node.inputs[position])) for position in node.op.size_inputs(node)]
 
+    def extent(self, length: Any) -> Expr:
+        """A length as a plain 0 if it is known to be 0, and if general, in a form that shows it not to be negative."""
+        extent = self.sizes.positive_part(untraced(length)) if self.sizes.general else untraced(length)
+        return 0 if self.sizes.is_empty(extent) else extent
+
     def _settled(self, shape: Sequence[Any]) -> Extents:
-        """An empty axis is always known to be empty, so that no loop that is generated runs zero times."""
-        extents = tuple(0 if length == 0 else untraced(length) for length in shape)
-        extents = tuple(0 if self.sizes.decide(operator.eq, extent) else extent for extent in extents)
-        if self.sizes.decide(operator.gt, product(extent for extent in extents if extent != 0) - MAX_ELEMENTS):
-            shown = tuple(map(self.sizes.hint, extents))
+        sizes, extents = self.sizes, tuple(map(self.extent, shape))
+        if sizes.decide(operator.gt, product(extent for extent in extents if extent != 0) - MAX_ELEMENTS):
+            shown = tuple(map(sizes.present, extents))
             raise MemoryError(f"A tensor of shape {shown} is too big: the limit is 2**40 elements.")
         return extents
 
@@ -128,9 +133,11 @@ class Shapes:
     def _computed(self, node: Apply) -> Expr:
         if isinstance(node.op, Elemwise) and all(is_integer_scalar(v) and v.dtype != "uint64" for v in node.inputs):
             functions = _INT64_FUNCTIONS if node.out.dtype == "int64" else _COMPARISONS
-            if node.op.scalar.name in functions:
+            name = node.op.scalar.name
+            # These ask a question, so general sizes leave them to be evaluated with each call's values.
+            if name in functions and not (self.sizes.general and (name == "switch" or name in _COMPARISONS)):
                 operands = [self.sizes.traced(self._numbers(variable)[0]) for variable in node.inputs]
-                return untraced(functions[node.op.scalar.name](*operands))
+                return untraced(functions[name](*operands))
         sources = [variable for variable in leaves([node.out], stop=self) if not isinstance(variable, Constant)]
         graph, numbers = Graph(sources, [node.out]), [self._numbers(source) for source in sources]
 

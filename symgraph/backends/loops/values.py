@@ -260,7 +260,7 @@ def bounds(sizes: Sizes, expr: Expr, varying: tuple[type[Counter], ...] = (Count
     low = high = substitute(expr, dict.fromkeys(counters, 0))
     for counter in counters:
         stride = coefficient(expr, counter)
-        if sizes.traced(stride) >= 0:
+        if sizes.is_forward(stride):
             high = high + stride * (counter.extent - 1)
         else:
             low = low + stride * (counter.extent - 1)

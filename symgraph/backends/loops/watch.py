@@ -20,6 +20,7 @@ from symgraph.backends.loops.ir import (
     Watch,
     kernels_in,
 )
+from symgraph.backends.loops.polynomial import atoms_of
 from symgraph.backends.loops.tensors import flat_offset
 from symgraph.backends.loops.values import (
     Axis,
@@ -29,6 +30,8 @@ from symgraph.backends.loops.values import (
     Number,
     Value,
     as_value,
+    positions_in,
+    walk,
 )
 from symgraph.graph import is_float
 
@@ -50,6 +53,7 @@ def add_watches(program: Program, strict: bool) -> None:
         buffer: slot
         for buffer, slot in slots.items()
         if buffer.role == "result" and _is_stored_once(buffer, writers.get(buffer, []), once)
+        if not (program.sizes.general and _stores_a_repeated_value(buffer, writers[buffer][0]))
     }
     for kernel in kernels:
         kernel.members = [_watched(m, in_passing, strict) if isinstance(m, Loop) else m for m in kernel.members]
@@ -69,6 +73,14 @@ def _is_stored_once(buffer: Buffer, writers: list[Member], outside_scans: set[Me
     if len(writers) != 1 or not isinstance(writers[0], Loop) or writers[0] not in outside_scans:
         return False
     return all(isinstance(statement, Store) for statement in writers[0].writes if statement.place.buffer is buffer)
+
+
+def _stores_a_repeated_value(buffer: Buffer, loop: Member) -> bool:
+    """Such a value is computed, and would be seen, even if the axis that repeats it is empty in this call."""
+    assert isinstance(loop, Loop)
+    values = walk(statement.value for statement in loop.writes if statement.place.buffer is buffer)
+    followed = {atom for position in positions_in(values) for atom in atoms_of(position)}
+    return any(axis not in followed and not isinstance(axis.extent, int) for axis in loop.axes)
 
 
 def _watched(loop: Loop, outputs: dict[Buffer, int], strict: bool) -> Loop:

@@ -47,9 +47,6 @@ class Device(Protocol):
     def put(self, array: Array, offsets: Array, values: Array) -> None:
         """Write `values` at flat offsets."""
 
-    def announce_host_step(self, description: str) -> None:
-        """Called once for each op that will run on NumPy."""
-
 
 def on_host(arrays: Sequence[Array]) -> list[np.ndarray]:
     return [np.asarray(array) for array in arrays]

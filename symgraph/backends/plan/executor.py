@@ -11,11 +11,12 @@ import numpy as np
 
 from symgraph.backends.interface import Array, Executable, KernelInfo, Options, Watched
 from symgraph.backends.plan.device import Device, on_host
-from symgraph.backends.plan.partition import partition
+from symgraph.backends.plan.partition import partition, surprising_obstacle
 from symgraph.backends.plan.segment import Segment
 from symgraph.backends.watching import HostWatch
 from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_node
 from symgraph.ops.branch import Branch
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
 
 
@@ -32,23 +33,47 @@ class Plan:
         self._seconds: dict[Apply, float] = defaultdict(float)
         self._parts: dict[Graph | Apply, list[Executable]] = {}
         inner = replace(options, updates={})
+        assert isinstance(steps[-1], Graph)
+        positions = {variable: position for position, variable in enumerate(steps[-1].inputs)}
         for step in steps:
             if step is steps[-1]:
-                updates = {k: step.inputs.index(graph.inputs[position]) for k, position in options.updates.items()}
+                updates = {k: positions[graph.inputs[position]] for k, position in options.updates.items()}
                 assert isinstance(step, Graph)
                 self._parts[step] = [Segment(step, replace(options, updates=updates), device)]
             elif isinstance(step, Graph):
                 self._parts[step] = [Segment(step, inner, device)]
             elif isinstance(step.op, Scan | Branch):
+                self._announce(step)
                 self._parts[step] = [make_plan(body, inner, device) for body in step.op.graphs]
             else:
+                self._announce(step)
                 self._parts[step] = []
-                if not hasattr(step.op, "run_directly"):
-                    device.announce_host_step(str(step.op))
         last_reader = {variable: step for step in steps for variable in step.inputs}
         self._dead_after: dict[Graph | Apply, list[Variable]] = defaultdict(list)
         for variable, step in last_reader.items():
             self._dead_after[step].append(variable)
+
+    def _announce(self, node: Apply) -> None:
+        """Warn of a step on the host, unless that is how such an op always runs and it costs nothing more."""
+        op, message = node.op, None
+        if isinstance(op, Scan):
+            if (reason := surprising_obstacle(op)) is not None:
+                message = f"This scan is driven step by step from Python, which is slower, because {reason}."
+        elif isinstance(op, Branch) or hasattr(op, "run_directly"):
+            pass
+        elif self.device.target.has_own_memory:
+            message = f"{op} has no GPU kernel. It runs on the host, so each call copies its data there and back."
+        elif isinstance(op, Elemwise):
+            message = f"{op} has no C code. It runs on NumPy, and the work before and after it cannot be fused."
+        if message is not None:
+            self.options.notices.slower(message, message, node.origin)
+
+    @property
+    def is_interpreted(self) -> bool:
+        """A segment with no nodes only hands on results, and does not count."""
+        parts = [self._parts[step][0] for step in self.steps if isinstance(step, Graph) and step.nodes]
+        parts += [part for step in self.steps if isinstance(step, Apply) for part in self._parts[step]]
+        return bool(parts) and all(part.is_interpreted for part in parts)
 
     def run(self, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
         watch = None if self.options.watch == "off" else HostWatch(strict=self.options.watch == "strict")

@@ -29,6 +29,16 @@ def is_native(node: Apply, depth: int = 0) -> bool:
     return not any(_stages(op.body, set()).values()) and all(k >= fixed_from for k in sizing_inputs(op.body))
 
 
+def surprising_obstacle(op: Scan) -> str | None:
+    """Why a scan that is not native is not, or None if the user asked for what only Python can do."""
+    if op.until or any(_has_effects(node) for node in op.body.nodes):
+        return None
+    blocker = next((node for node in op.body.nodes if not is_native(node, 1)), None)
+    if blocker is not None:
+        return f"its step holds {blocker.origin.call or blocker.op}, which runs on the host"
+    return "shapes in its step depend on values that change from step to step"
+
+
 def _has_effects(node: Apply) -> bool:
     op = node.op
     if isinstance(op, Nested) and any(_has_effects(inner) for graph in op.graphs for inner in graph.nodes):

@@ -1,13 +1,15 @@
 """One compiled segment, and its versions for different shapes.
 
-The first version is specialised to the first call. A number in the signature that is then seen to change becomes an
-argument of the next version, so that ragged batches cost a few compiles, not one per shape.
+The first version is specialised to the first call. Each later one takes less for granted (see `generalising`), so that
+any stream of shapes costs a few compiles, not one per shape.
 """
 
 from __future__ import annotations
 
+import os
+import traceback
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import starmap
 from typing import NamedTuple
@@ -24,46 +26,50 @@ from symgraph.backends.loops.ir import (
     kernels_in,
 )
 from symgraph.backends.loops.lowering import lower
-from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.schedule import find_row_locals, schedule
 from symgraph.backends.loops.shapes import Shapes, sizing_inputs
-from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.watch import add_watches
 from symgraph.backends.plan.device import CannotCompile, Device, Launch, Module, on_host
+from symgraph.backends.plan.generalising import Numbers, Pattern, generalise
 from symgraph.backends.reference import Interpreter
-from symgraph.graph import Graph
+from symgraph.graph import Apply, Graph
 from symgraph.graph.forking import RenewedLock
+from symgraph.graph.progress import report_stage
 from symgraph.graph.traversal import collector_paused
 
 _REMEMBERED_SIGNATURES = 512
 _REMEMBERED_VERSIONS = 64
-_TINY_LENGTH, _LONGEST_LIKE_TINY = 8, 64
+_VERSIONS_WORTH_A_WARNING = 8
 _SAMPLE_LENGTHS = (64, 2, 1)
-_BAD_ARGUMENTS = (ValueError, IndexError, ZeroDivisionError)
-
-# The inputs' lengths, then the values of those that decide shapes.
-Numbers = tuple[int, ...]
 
 
 @dataclass
 class _Version:
-    # For each number in a signature: the value that it must have, or which of the program's sizes it is.
-    fixed: dict[int, int]
-    variable: dict[int, int]
+    pattern: Pattern
     program: Program
     module: Module
     seconds: list[float]
     # Where each output is found among the results followed by the inputs.
-    sources: list[int] = field(default_factory=list)
+    sources: list[int]
 
     def bind(self, numbers: Numbers) -> Launch | None:
-        given: dict[int, int] = {}
-        if any(numbers[position] != value for position, value in self.fixed.items()) or any(
-            given.setdefault(size, numbers[position]) != numbers[position] for position, size in self.variable.items()
-        ):
-            return None
-        sizes = self.program.sizes.bind(list(given.values()))
+        given = self.pattern.match(numbers)
+        sizes = None if given is None else self.program.sizes.bind(given)
         return None if sizes is None else self.module.bind(sizes)
+
+
+class _Failure(Exception):
+    """A call could not run natively. Its arguments are to blame if NumPy rejects them too, and otherwise we are."""
+
+    def __init__(self, reason: str, node: Apply | None = None, may_recur: bool = False) -> None:
+        self.reason, self.node = reason, node
+        self.may_recur = may_recur  # with other shapes, and after work that is too slow to repeat
+
+    @classmethod
+    def of(cls, error: Exception, node: Apply | None = None, may_recur: bool = False) -> _Failure:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        fault = f"{type(error).__name__}: {error} ({os.path.basename(frame.filename)}:{frame.lineno})"
+        return cls(f"it could not be compiled. Please report this fault of symgraph's: {fault}", node, may_recur)
 
 
 class _Bound(NamedTuple):
@@ -83,16 +89,32 @@ class Segment:
         self._lock = RenewedLock()
         self._versions: list[_Version] = []
         self._history: list[Numbers] = []
-        self._launches: dict[Hashable, _Bound] = {}
+        # None for a signature that runs on NumPy.
+        self._launches: dict[Hashable, _Bound | None] = {}
         self._latest: _Bound | None = None
         self._can_compile = True
+        self.is_interpreted = False
 
     def run(self, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
         values = [int(arguments[position]) for position in self._sizing]
         signature = (*[argument.shape for argument in arguments], *values)
-        found = self._launches.get(signature) or self._find(signature, arguments, values)
-        if found is None:
-            return self._interpret(arguments)
+        try:
+            found = self._launches.get(signature) or self._find(signature, arguments, values)
+            self.is_interpreted = found is None
+            return self._interpret(arguments) if found is None else self._launch(found, arguments)
+        except _Failure as error:
+            failure = error
+        # NumPy raises the error that the arguments deserve, with the user's line. It writes nothing in place.
+        outcome = self._interpret(arguments)
+        with self._lock.get():
+            if signature not in self._launches:
+                self._remember(signature, None)
+            self._can_compile &= not failure.may_recur
+            self.is_interpreted = True
+        self.options.notices.fell_back(failure.reason, failure.node and failure.node.origin)
+        return outcome
+
+    def _launch(self, found: _Bound, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
         version, launch, _ = self._latest = found
         launched: list[list[Array] | None] = []
         try:
@@ -103,13 +125,12 @@ class Segment:
                 if (results := launched[-1]) is not None:
                     return self._outcome(version, arguments, results)
         except self.device.failure:
-            pass
+            raise _Failure("a kernel met a bad index or a zero divisor in work that NumPy leaves out.") from None
         except BaseException:
             if launched and launched[-1] is not None:
                 self._undo(version.program, arguments, launched[-1])
             raise
-        # The kernels know only that an index or a divisor was bad. The reference says which.
-        return self._interpret(arguments)
+        raise _Failure("the compiled code cannot take its arguments as they are laid out in memory.")
 
     def _attempts(self, arguments: Sequence[Array]) -> Iterator[Sequence[Array]]:
         """The arguments as they are, then laid out afresh, then with copies of state that could not be written."""
@@ -146,73 +167,83 @@ class Segment:
             self.device.put(arguments[log.input], results[log.offsets], results[log.values])
 
     def _find(self, signature: Hashable, arrays: Sequence[Array], values: list[int]) -> _Bound | None:
-        """None if NumPy has to run the call: to raise the error that the shapes deserve, or for want of a compiler."""
-        if not self._can_compile:
-            return None
+        """None if NumPy has to run the call, and the user has been told why."""
         numbers = (*(length for array in arrays for length in array.shape), *values)
         with self._lock.get():
-            try:
-                found = self._bind(numbers)
-            except CannotCompile:
-                self._can_compile = False
-                return None
-            if found is None:
-                return None
-            if len(self._launches) >= _REMEMBERED_SIGNATURES:
-                del self._launches[next(iter(self._launches))]
-            version, launch = found
-            self._launches[signature] = _Bound(version, launch, self._shortcut(version.program, launch, values))
+            if signature not in self._launches:
+                try:
+                    found = self._bind(numbers)
+                except CannotCompile:
+                    self._can_compile, found = False, None
+                self._remember(signature, found and _Bound(*found, self._shortcut(found[0].program, found[1], values)))
             return self._launches[signature]
+
+    def _remember(self, signature: Hashable, bound: _Bound | None) -> None:
+        if len(self._launches) >= _REMEMBERED_SIGNATURES:
+            del self._launches[next(iter(self._launches))]
+        self._launches[signature] = bound
 
     def _bind(self, numbers: Numbers) -> tuple[_Version, Launch] | None:
         for version in self._versions:
             if (launch := version.bind(numbers)) is not None:
                 return version, launch
-        history = [*self._history, numbers]
-        new = self._specialise(history)
-        if new is None:
+        if not self._can_compile:
             return None
-        launch = new.bind(numbers)
+        history = [*self._history, numbers]
+        # These fit the call, but for their answer to some question.
+        near = [(v, given) for v in self._versions if (given := v.pattern.match(numbers)) is not None]
+        with self.options.notices.progress.showing("working out shapes"):
+            new = self._specialise(history, answers_differ=bool(near))
+            report_stage("running the compiler")
+            launch = new.bind(numbers)
         assert launch is not None
         self._history = history[:1] + history[1:][-_REMEMBERED_VERSIONS:]
         self._versions = [*self._versions, new][-_REMEMBERED_VERSIONS:]
+        if len(self._versions) == _VERSIONS_WORTH_A_WARNING:
+            self._warn_of_compiles(near[-1][0].program.sizes.objector(near[-1][1]) if near else None)
         return new, launch
 
+    def _warn_of_compiles(self, node: Apply | None) -> None:
+        what = "its arguments" if node is None else node.origin.call or node.op
+        message = (
+            f"symgraph keeps compiling, {len(self._versions)} times so far, because the sizes given to {what} keep "
+            "changing in a way that needs other code, such as which axes broadcast or which way a slice runs. "
+            "Make that the same in every call."
+        )
+        self.options.notices.slower("compiles", message, node and node.origin)
+
     @collector_paused()
-    def _specialise(self, history: Sequence[Numbers]) -> _Version | None:
-        """A version for the last signature. Numbers that have always changed together stay one size."""
-        sizes, fixed, variable = Sizes(), {}, {}
-        symbols: dict[Numbers, tuple[int, Expr]] = {}
-        exprs: list[Expr] = []
-        for position, past in enumerate(zip(*history, strict=True)):
-            if len(set(past)) == 1:
-                fixed[position] = past[0]
-                exprs.append(past[0])
-                continue
-            if past not in symbols:
-                symbols[past] = len(symbols), sizes.given(past[-1])
-                if past[-1] < _TINY_LENGTH:  # what suits it would be slow for much longer axes
-                    sizes.assume_at_least(_LONGEST_LIKE_TINY, symbols[past][1])
-            variable[position] = symbols[past][0]
-            exprs.append(symbols[past][1])
-        remaining = iter(exprs)
-        input_shapes = [tuple(next(remaining) for _ in range(v.ndim)) for v in self.graph.inputs]
-        options = self.options
+    def _specialise(self, history: Sequence[Numbers], answers_differ: bool = False) -> _Version:
+        """A version for the last of the calls that needed one."""
         try:
-            shapes = Shapes(sizes, self.graph, input_shapes, dict(zip(self._sizing, remaining, strict=True)))
-            inline = options.fuse and options.watch != "strict"
-            program = lower(self.graph, shapes, options.updates, self.device.target, inline)
-        except _BAD_ARGUMENTS:
-            return None
+            pattern, shapes = generalise(self.graph, self._sizing, history, answers_differ)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise _Failure.of(error) from error
+        try:
+            return self._translated(pattern, shapes)
+        except (MemoryError, Warning):
+            raise
+        except Exception as error:
+            raise _Failure.of(error, shapes.sizes.asker, may_recur=True) from error
+
+    def _translated(self, pattern: Pattern, shapes: Shapes) -> _Version:
+        options, sizes = self.options, shapes.sizes
+        report_stage(f"lowering {len(self.graph.nodes):,} nodes")
+        inline = options.fuse and options.watch != "strict"
+        program = lower(self.graph, shapes, options.updates, self.device.target, inline)
+        report_stage("fusing loops")
         if options.fuse:
             schedule(program)
         if options.watch != "off":
             add_watches(program, strict=options.watch == "strict")
         find_row_locals(sizes, list(kernels_in(program.body)))
+        report_stage("writing code")
         module = self.device.translate(program, options)
         places = {array.buffer: position for position, array in enumerate([*program.results, *program.inputs])}
         sources = [places[buffer] for buffer in program.outputs]
-        return _Version(fixed, variable, program, module, [0.0] * len(module.kernels), sources)
+        return _Version(pattern, program, module, [0.0] * len(module.kernels), sources)
 
     def shortcut(self) -> Launch | None:
         return None if self._latest is None else self._latest.shortcut
@@ -243,14 +274,14 @@ class Segment:
         for length in _SAMPLE_LENGTHS:
             lengths = [1 if unit else length for v in self.graph.inputs for unit in v.broadcastable]
             try:
-                version = self._specialise([(*lengths, *[length] * len(self._sizing))])
-            except MemoryError:
+                return self._specialise([(*lengths, *[length] * len(self._sizing))])
+            except (MemoryError, _Failure):
                 continue
-            if version is not None:
-                return version
         return None
 
     def kernels(self) -> list[KernelInfo]:
+        if self.is_interpreted:
+            return Interpreter(self.graph, self.options).kernels()
         version = self._current()
         if version is None:
             return [KernelInfo("kernels, planned at the first call", "native", self.graph.nodes)]
@@ -262,6 +293,8 @@ class Segment:
         return infos
 
     def source(self) -> str:
+        if self.is_interpreted:
+            return ""
         version = self._current()
         return (
             "/* Generated at the first call, when the shapes are known. */"
