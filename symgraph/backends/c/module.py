@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import heapq
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from symgraph.backends.c.interrupts import Commits, charge, is_negligible, work_of
-from symgraph.backends.c.kernels import KernelPrinter, SizeTable
+from symgraph.backends.c.kernels import KernelPrinter, PrintedKernel, SizeTable
 from symgraph.backends.c.machine import available_cpus
+from symgraph.backends.c.merging import NUMBER_TYPE, merge_alike
 from symgraph.backends.c.runtime import load_runtime
 from symgraph.backends.c.tiling import TiledKernel, tile_block
 from symgraph.backends.c.toolchain import Compiler, Library, compile_library
@@ -23,8 +26,13 @@ from symgraph.backends.loops.values import Buffer
 from symgraph.backends.plan.device import Launch
 
 _SIGNATURE = "(const sg_call *call, i64 task, char *scratch)"
+_DRIVER_SIGNATURE = "(sg_call *call, char *const *arrays)"
+_HIDDEN = '__attribute__((noinline, visibility("hidden")))'
+_FUNCTION_NAME = re.compile(r"\b(?:kernel|steps)_\d+\b")
 _STEPS_PER_FUNCTION = 32
 _CHARACTERS_PER_UNIT = 2500  # less is not worth starting another compiler for
+_MOST_CHARACTERS_PER_UNIT = 60_000  # so that a compiler's memory does not grow with the program
+_CHARACTERS_OF_A_LARGE_PROGRAM = 300_000
 _WORK_THAT_RELEASES_THE_GIL = 200_000
 _TINY_STEP_WORK = 2000
 
@@ -48,32 +56,54 @@ class CModule:
         self._numbers = {kernel: number for number, kernel in enumerate(self.kernels)}
         self._dialect, self._table = Dialect("__builtin_"), SizeTable(len(program.constants))
         self._functions: dict[tuple[str, bool], str] = {}  # by body, and whether it is inlined
+        self._drivers: dict[str, list[str]] = {}  # the lines of the functions that launch them, by name
         self._scratch_bytes: set[Expr] = {0}
         self._work = work_of(body)
         self._commits = Commits(body)
         self._multiplies = any(isinstance(member, Product) for kernel in self.kernels for member in kernel.members)
-        self._main = self._print_main(body)
+        self._printed = {kernel: self._print_kernel(kernel) for kernel in self.kernels}
+        self._merged = merge_alike((printed.body, len(printed.operands)) for printed in self._printed.values())
+        self._main = self._print_steps(body, is_tiny=False)
         self._library: Library | None = None
 
     @property
     def source(self) -> str:
-        return "\n".join([self._dialect.support, *self._definitions(False), *self._definitions(True), self._main])
+        return "\n".join(
+            [self._support(), *self._kernels(False).values(), *self._kernels(True).values(), *self._calls()]
+        )
 
-    def _definitions(self, inlined: bool) -> list[str]:
+    def _support(self) -> str:
+        is_merged = any(merged.numbers for merged in self._merged.values())
+        return f"{NUMBER_TYPE if is_merged else ''}{self._dialect.support}\n"
+
+    def _kernels(self, inlined: bool) -> dict[str, str]:
+        """Their definitions, by name."""
         kind = "SG_SMALL_KERNEL" if inlined else "SG_KERNEL"
         functions = [(name, body) for (body, is_inlined), name in self._functions.items() if is_inlined == inlined]
-        return [f"{kind} {name}{_SIGNATURE} {{\n{body}\n}}\n" for name, body in functions]
+        return {name: f"{kind} {name}{_SIGNATURE} {{\n{body}\n}}\n" for name, body in functions}
 
-    def _print_main(self, body: Sequence[Kernel | Repeat]) -> str:
-        """The steps go in several short functions, each of which returns 1 if the call must stop."""
-        lines, calls = [], []
-        for start in range(0, len(body), _STEPS_PER_FUNCTION):
-            name = f"steps_from_{start}"
-            steps = self._print_block(body[start : start + _STEPS_PER_FUNCTION], is_tiny=False)
-            lines += block(f"static int {name}(sg_call *call, char *const *arrays)", [*steps, "return 0;"])
-            calls.append(f"if ({name}(call, arrays)) return;")
-        lines += block("void sg_program(sg_call *call)", ["char *const *arrays = call->arrays;", *calls])
-        return "\n".join(lines) + "\n"
+    def _calls(self) -> list[str]:
+        """The definitions of the functions that launch kernels, each after those that it calls."""
+        functions = [block(f"{_HIDDEN} int {name}{_DRIVER_SIGNATURE}", lines) for name, lines in self._drivers.items()]
+        functions.append(block(f"static int all_steps{_DRIVER_SIGNATURE}", [*self._main, "return 0;"]))
+        functions[-1] += block("void sg_program(sg_call *call)", ["all_steps(call, call->arrays);"])
+        return ["\n".join(lines) + "\n" for lines in functions]
+
+    def _print_kernel(self, kernel: Kernel) -> PrintedKernel:
+        assert isinstance(kernel, TiledKernel)
+        return KernelPrinter(kernel, self.program.sizes, self._dialect, self._table).print()
+
+    def _print_steps(self, steps: Sequence[Kernel | Repeat], is_tiny: bool) -> list[str]:
+        """Many steps go in several short functions, each of which returns 1 if the call must stop."""
+        if len(steps) <= _STEPS_PER_FUNCTION:
+            return self._print_block(steps, is_tiny)
+        calls = []
+        for start in range(0, len(steps), _STEPS_PER_FUNCTION):
+            lines = self._print_block(steps[start : start + _STEPS_PER_FUNCTION], is_tiny)
+            name = f"steps_{len(self._drivers)}"
+            self._drivers[name] = [*lines, "return 0;"]
+            calls.append(f"if ({name}(call, arrays)) return 1;")
+        return calls
 
     def _print_block(self, steps: Sequence[Kernel | Repeat], is_tiny: bool) -> list[str]:
         lines = []
@@ -94,7 +124,7 @@ class CModule:
             if is_tiny
             else f"if ({self._spend(work)}) return 1;",
             f"call->steps[{depth}] = {f'{steps} - 1 - {turn}' if repeat.reverse else turn};",
-            *self._print_block(repeat.body, is_tiny),
+            *self._print_steps(repeat.body, is_tiny),
         ]
         return block(f"for (i64 {turn} = 0; {turn} < {steps}; {turn}++)", lines)
 
@@ -103,10 +133,14 @@ class CModule:
 
     def _print_launch(self, kernel: Kernel, is_tiny: bool) -> list[str]:
         assert isinstance(kernel, TiledKernel)
-        printed = KernelPrinter(kernel, self.program.sizes, self._dialect, self._table).print()
-        number = self._numbers[kernel]
-        name = self._functions.setdefault((printed.body, is_tiny and kernel.tasks == 1), f"kernel_{number}")
-        lines = [f"call->arrays = (char *[]){{{', '.join(map(self._address, printed.operands)) or 0}}};"]
+        printed, number = self._printed[kernel], self._numbers[kernel]
+        body, numbers = self._merged[printed.body, len(printed.operands)]
+        name = self._functions.setdefault((body, is_tiny and kernel.tasks == 1), f"kernel_{number}")
+        lines, operands = [], list(map(self._address, printed.operands))
+        if numbers:
+            lines.append(f"static const sg_number numbers[] = {{{', '.join(numbers)}}};")
+            operands.append("(char *)numbers")
+        lines.append(f"call->arrays = (char *[]){{{', '.join(operands) or 0}}};")
         scratch = printed.scratch_bytes
         if kernel.tasks == 1 and isinstance(scratch, int) and scratch <= 16384:
             lines += [f"_Alignas(64) char scratch[{max(scratch, 1)}];", f"{name}(call, 0, scratch);"]
@@ -130,24 +164,34 @@ class CModule:
         return f"call->arena + {self._table.text(self._offsets[buffer])}"
 
     def _units(self) -> list[str]:
-        """The kernels, dealt out evenly to as many compilers as can run at once."""
-        definitions = sorted(self._definitions(False), key=len, reverse=True)
-        count = max(1, min(available_cpus(), len(definitions), sum(map(len, definitions)) // _CHARACTERS_PER_UNIT))
-        declarations = [
-            f"SG_KERNEL {name}{_SIGNATURE};\n" for (_, inlined), name in self._functions.items() if not inlined
+        """The functions, dealt out evenly to as many compilers as can run at once, or to more if they are long."""
+        kernels, inlined = self._kernels(False), self._kernels(True)
+        # A line of a kernel takes the compiler about three times as long as a line that launches one.
+        jobs = [(len(text), text) for text in kernels.values()] + [(len(text) // 3, text) for text in self._calls()]
+        total = sum(load for load, _ in jobs)
+        count = max(
+            min(available_cpus(), len(kernels), total // _CHARACTERS_PER_UNIT), total // _MOST_CHARACTERS_PER_UNIT + 1
+        )
+        units: list[tuple[int, int, list[str]]] = [(0, number, []) for number in range(min(count, len(jobs)))]
+        for load, text in sorted(jobs, reverse=True):
+            lightest, number, texts = units[0]
+            texts.append(text)
+            heapq.heapreplace(units, (lightest + load, number, texts))
+
+        declarations = {name: f"SG_KERNEL {name}{_SIGNATURE};\n" for name in kernels} | inlined
+        declarations |= {name: f"{_HIDDEN} int {name}{_DRIVER_SIGNATURE};\n" for name in self._drivers}
+        opening, sources = _headers() + self._support(), ["".join(texts) for _, _, texts in units]
+        return [
+            "".join([opening, *(declarations[name] for name in dict.fromkeys(_FUNCTION_NAME.findall(source))), source])
+            for source in sources
         ]
-        main = "".join([*declarations, *self._definitions(True), self._main])
-        units, loads = [[main], *([] for _ in range(count - 1))], [len(main) // 3, *[0] * (count - 1)]
-        for definition in definitions:
-            lightest = loads.index(min(loads))
-            units[lightest].append(definition)
-            loads[lightest] += len(definition)
-        return ["".join([_headers(), self._dialect.support, "\n", *unit]) for unit in units]
 
     def bind(self, sizes: Binding) -> Launch:
         runtime, program = load_runtime(), self.program
         if self._library is None:
-            self._library = compile_library(self._units(), self.compiler)
+            units = self._units()
+            is_large = sum(len(body) for body, _ in self._functions) > _CHARACTERS_OF_A_LARGE_PROGRAM
+            self._library = compile_library(units, self.compiler.hurried() if is_large else self.compiler)
 
         def lengths(shape: Sequence[Expr]) -> tuple[int, ...]:
             return tuple(value_of(extent, sizes) for extent in shape)

@@ -12,7 +12,7 @@ import shutil
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -51,6 +51,7 @@ _GCC_FLAGS = (
     "-fsched-pressure",
     "-fno-semantic-interposition",
 )
+_HURRIED_GCC_FLAGS = ("-fno-schedule-insns", "--param=vect-epilogues-nomask=0")
 _MESSAGE_LINES = 20
 
 
@@ -67,6 +68,11 @@ class Compiler:
     version: str
     vector_bits: int
     program_flags: tuple[str, ...]
+
+    def hurried(self) -> Compiler:
+        """For a very large program: two to three times as quick, and the same bits from slightly slower code."""
+        is_gcc = self.version.startswith("gcc")
+        return replace(self, program_flags=(*self.program_flags, *_HURRIED_GCC_FLAGS)) if is_gcc else self
 
     def build(self, sources: Sequence[Path], flags: Sequence[str], link_flags: Sequence[str], output: Path) -> None:
         """Compile `sources`, in parallel if there are several, into a shared library. Objects go beside it."""

@@ -20,6 +20,7 @@ from symgraph.ops.windows import Windows
 _VIEWS = (DimShuffle, Rebroadcast, Reshape, Alloc, Windows)
 _DEEPEST_FORMULA = 48
 _LARGEST_FORMULA = 160
+_COSTLIEST_FORMULA = 500  # maths routines are inlined, so this too measures the code
 _LARGEST_SHARED_SCALAR = 40
 _DEAREST_RECOMPUTED = 5
 _MOST_RECOMPUTED_STREAMS = 2
@@ -88,7 +89,7 @@ class Demands:
 
     def should_store(self, node: Apply, tensor: Tensor) -> bool:
         weight, demand = tensor.weight, self[node.out]
-        if weight.depth > _DEEPEST_FORMULA or weight.size > _LARGEST_FORMULA:
+        if weight.depth > _DEEPEST_FORMULA or weight.size > _LARGEST_FORMULA or weight.cost > _COSTLIEST_FORMULA:
             return True
         # A view hands its demand on to what it views.
         if isinstance(node.op, (*_VIEWS, Slice)) or demand == Demand.ONCE:

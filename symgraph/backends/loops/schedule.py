@@ -7,7 +7,7 @@ while it is in cache. Within a kernel, loops over the same axes then become one,
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from symgraph.backends.loops.clustering import cluster
@@ -15,12 +15,16 @@ from symgraph.backends.loops.dependencies import Footprint, footprint, relations
 from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Program, Reduction, Repeat, Watch, kernels_in
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Buffer, Load
+from symgraph.backends.loops.values import Buffer, Compute, Load, Value
 
 # In values. Compilers take more than linear time over long functions, and registers run out.
 _LARGEST_KERNEL = 800
 _LARGEST_LOOP = 240
 _MOST_STREAMS = 24
+# The same in instructions, since maths routines are inlined.
+_COSTLIEST_KERNEL = 2000
+_COSTLIEST_LOOP = 400
+_CHEAP_LOOP = 12
 
 Block = list[Kernel | Repeat]
 
@@ -38,7 +42,12 @@ class _Candidate:
     step: Kernel | Repeat | None
     is_open: bool = False
     size: int = 0
+    cost: int = 0
     footprints: dict[Buffer, set[Footprint]] = field(default_factory=dict)
+
+
+def _cost(values: Iterable[Value]) -> int:
+    return sum(value.scalar.cost for value in values if isinstance(value, Compute))
 
 
 def _candidate(sizes: Sizes, step: Kernel | Repeat) -> _Candidate:
@@ -46,7 +55,7 @@ def _candidate(sizes: Sizes, step: Kernel | Repeat) -> _Candidate:
         return _Candidate(Repeat(step.step, step.reverse, _fuse(sizes, step.body)))
     (member,) = step.members
     stands_alone = member.row is None if isinstance(member, Product) else member.commits == "patch"
-    candidate = _Candidate(step, not stands_alone, len(member.values) + 4)
+    candidate = _Candidate(step, not stands_alone, len(member.values) + 4, _cost(member.values))
     if member.row is not None:
         for access in member.accesses:
             candidate.footprints.setdefault(access.buffer, set()).add(footprint(sizes, member, access))
@@ -56,6 +65,8 @@ def _candidate(sizes: Sizes, step: Kernel | Repeat) -> _Candidate:
 def _fuse(sizes: Sizes, block: Block) -> Block:
     def can_merge(first: _Candidate, second: _Candidate) -> bool:
         if not (first.is_open and second.is_open) or first.size + second.size > _LARGEST_KERNEL:
+            return False
+        if first.cost + second.cost > _COSTLIEST_KERNEL:
             return False
         assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)
         return first.step.rows == second.step.rows and all(
@@ -69,6 +80,7 @@ def _fuse(sizes: Sizes, block: Block) -> Block:
         assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)
         first.step.members += second.step.members
         first.size += second.size
+        first.cost += second.cost
         for buffer, footprints in second.footprints.items():
             first.footprints.setdefault(buffer, set()).update(footprints)
         return first
@@ -99,7 +111,14 @@ def _merge_loops(sizes: Sizes, members: list[Member]) -> list[Member]:
 def _can_share_a_body(first: Member, second: Member) -> bool:
     if not (isinstance(first, Loop) and isinstance(second, Loop)) or first.ordered or second.ordered:
         return False
-    if (first.axes, first.row) != (second.axes, second.row) or len({*first.values, *second.values}) > _LARGEST_LOOP:
+    if (first.axes, first.row) != (second.axes, second.row):
+        return False
+    values = {*first.values, *second.values}
+    # A cheap loop may always join, so that a copy or a sum after a costly formula needs no temporary.
+    is_costly = _cost(values) > max(
+        _COSTLIEST_LOOP, _cost(first.values) + _CHEAP_LOOP, _cost(second.values) + _CHEAP_LOOP
+    )
+    if len(values) > _LARGEST_LOOP or is_costly:
         return False
     streams = {access.buffer for access in (*first.accesses, *second.accesses) if access.buffer.size != 1}
     reduced = {statement.place.buffer for statement in first.writes if isinstance(statement, Reduction)}
