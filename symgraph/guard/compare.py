@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from symgraph.analysis.arithmetics import Arithmetic
+from symgraph.analysis.truth import Departure, Truth
 from symgraph.backends.interface import Array
 from symgraph.graph import Apply, Graph, locate
 from symgraph.guard import ours
-from symgraph.guard.arithmetic import Jittered, Native, Wide
-from symgraph.guard.hosts import TRIAL_ERRORS, HostLog
+from symgraph.guard.arithmetic import Native
+from symgraph.guard.hosts import TRIAL_ERRORS, HostLog, ReplayError
+from symgraph.guard.naming import number
 from symgraph.guard.replay import Replay
 from symgraph.guard.subject import Subject
-
-_JITTERED_RUNS = 2
-_MARGIN = 30  # how many times the spread under jitter two right answers may differ by
 
 
 class CompareError(AssertionError):
@@ -24,10 +25,6 @@ class CompareError(AssertionError):
     def __init__(self, message: str, cause: str = "unknown") -> None:
         super().__init__(message)
         self.cause = cause
-
-
-def _finite(values: np.ndarray) -> np.ndarray:
-    return np.abs(np.nan_to_num(values, posinf=0.0, neginf=0.0))
 
 
 class Comparer:
@@ -40,10 +37,10 @@ class Comparer:
         outputs: Sequence[Array],
         host_results: Sequence[tuple[Apply, Sequence[np.ndarray]]] = (),
     ) -> None:
-        """Raise CompareError if a kernel or a rule changed a result by more than rounding can."""
+        """Raise CompareError if a kernel or a rule took a result further from the truth than rounding can."""
         call = _Call(self.subject, [np.asarray(argument) for argument in arguments], HostLog(host_results))
-        call.check_kernels([np.asarray(output) for output in outputs])
-        call.check_rules()
+        reference = call.check_kernels([np.asarray(output) for output in outputs])
+        call.check_rules(reference)
 
 
 class _Call:
@@ -51,82 +48,59 @@ class _Call:
         self.subject, self.arguments, self.hosts = subject, arguments, hosts
         self.final = hosts.stand_in(subject.prepared.final)
 
-    def _run(self, graph: Graph, arithmetic: Wide | Native) -> list[np.ndarray]:
-        return [np.asarray(output) for output in Replay(graph, self.arguments, self.hosts, arithmetic).outputs]
+    def _run(self, graph: Graph, arguments: Sequence[np.ndarray], arithmetic: Any) -> list[np.ndarray]:
+        try:
+            return [np.asarray(output) for output in Replay(graph, arguments, self.hosts, arithmetic).outputs]
+        except ReplayError as error:  # another arithmetic took a branch that the call did not
+            raise ValueError(error) from error
 
-    def _slack(self, graph: Graph, exact: Sequence[np.ndarray]) -> tuple[list[np.ndarray], bool]:
-        """For each element of each output, how far rounding may move it; and whether any op made a NaN or an Inf."""
-        jitters = [Jittered(seed) for seed in range(_JITTERED_RUNS)]
-        runs = []
-        for jitter in jitters:
-            try:
-                runs.append(self._run(graph, jitter))
-            except TRIAL_ERRORS:  # jitter changed a length or an index
-                continue
-        slacks = []
-        for position, (variable, value) in enumerate(zip(graph.outputs, exact, strict=True)):
-            with np.errstate(all="ignore"):
-                gaps = [
-                    np.abs(run[position].astype("float64") - value)
-                    for run in runs
-                    if run[position].shape == value.shape
-                ]
-            spread = np.nan_to_num(np.max(gaps, axis=0), posinf=1e300) if gaps else np.zeros(value.shape)
-            if value.dtype.kind == "f" and value.size:
-                # Two runs can agree by luck, so no element is held to less than is usual in its array.
-                limits = np.finfo(variable.dtype)
-                with np.errstate(over="ignore"):
-                    spread = spread + np.median(spread) + float(limits.eps) * _finite(value) + float(limits.tiny)
-            slacks.append(_MARGIN * np.minimum(spread, 1e300))
-        return slacks, any(jitter.has_failed for jitter in jitters)
+    def _truth(self, graph: Graph, baseline: Any = None) -> Truth:
+        return Truth(graph, self.arguments, self.subject.updates, self._run, baseline)
 
-    def _first_difference(
-        self, got: Sequence[np.ndarray], wanted: Sequence[np.ndarray], slacks: Sequence[np.ndarray]
-    ) -> str:
-        for label, *comparison in zip(self.subject.output_labels, got, wanted, slacks, strict=True):
-            if found := ours.difference(*comparison):
-                return f"{label} is {found}"
-        return ""
-
-    def check_kernels(self, outputs: Sequence[np.ndarray]) -> None:
-        subject, reference = self.subject, Replay(self.final, self.arguments, self.hosts)
-        wanted = [np.asarray(output) for output in reference.outputs]
-        if all(np.array_equal(a, b, equal_nan=True) for a, b in zip(outputs, wanted, strict=True)):
-            return
-        slacks, _ = self._slack(self.final, self._run(self.final, Wide()))
-        slacks = [
-            slack if slack.shape == w.shape else np.zeros(w.shape) for slack, w in zip(slacks, wanted, strict=True)
-        ]
-        if not (symptom := self._first_difference(outputs, wanted, slacks)):
-            return
+    def check_kernels(self, outputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """Hold the back end to NumPy on the rewritten graph, and return NumPy's results."""
+        subject, truth = self.subject, self._truth(self.final)
+        if (departure := truth.judge(outputs)) is None:
+            return truth.written
         culprit = ours.find_op(subject, self.final, self.arguments, self.hosts)
         if culprit is None:
             # With every op right, a tie or a kink may have turned the back end's own rounding into a visible step.
-            if not self._first_difference(outputs, self._run(self.final, Native(subject.target)), slacks):
-                return
-            culprit = ours.find_kernel(subject, reference, "guard")
-        raise self._error(f"departs from NumPy: {symptom}", culprit or ours.unreproduced(subject))
+            if self._truth(self.final, Native(subject.target)).judge(outputs) is None:
+                return truth.written
+            culprit = ours.find_kernel(subject, Replay(self.final, self.arguments, self.hosts), "guard")
+        raise self._error(f"departs from NumPy: {self._symptom(departure)}", culprit or ours.unreproduced(subject))
 
-    def check_rules(self) -> None:
+    def check_rules(self, results: Sequence[np.ndarray]) -> None:
+        """Hold the rewritten graph, whose `results` these are, to the one as written."""
         prepared = self.subject.prepared
         if not prepared.firings or prepared.insertions:  # epsilons change the formula on purpose
             return
-        written = self.hosts.stand_in(prepared.written)
+        truth = self._truth(self.hosts.stand_in(prepared.written))
         try:
-            wanted = self._run(written, Wide())
+            _ = truth.written
         except TRIAL_ERRORS:  # in work that the rules found unnecessary
             return
-        slacks, has_failed = self._slack(written, wanted)
-        if has_failed:  # the stability rules are meant to depart from such a formula
-            return
-        slacks = [np.where(np.isfinite(value), slack, np.inf) for value, slack in zip(wanted, slacks, strict=True)]
 
-        def symptom(graph: Graph) -> str:
-            return self._first_difference(self._run(self.hosts.stand_in(graph), Wide()), wanted, slacks)
+        def is_right(other: Any) -> bool:
+            graph = self.hosts.stand_in(other.final)
+            return truth.judge(self._run(graph, self.arguments, Arithmetic()), graph) is None
 
-        if found := symptom(prepared.final):
-            culprit = ours.find_rule(self.subject, lambda other: not symptom(other.final))
-            raise self._error(f"departs from the formula as written: {found}", culprit)
+        if departure := truth.judge(results, self.final):
+            culprit = ours.find_rule(self.subject, is_right)
+            raise self._error(f"departs from the formula as written: {self._symptom(departure)}", culprit)
+
+    def _symptom(self, departure: Departure) -> str:
+        label = self.subject.output_labels[departure.output]
+        if departure.kind == "shape":
+            return f"{label} has shape {departure.found} instead of {departure.written}"
+        text = f"{label} is {ours.Difference(departure.at, departure.found, departure.written)}"
+        if isinstance(departure.truth, np.floating):
+            text += f". In higher precision it is {number(np.float64(departure.truth), exact=True)}"
+        if departure.output in self.subject.updates:
+            old = self.arguments[self.subject.updates[departure.output]]
+            if old.ndim == len(departure.at) and all(i < n for i, n in zip(departure.at, old.shape, strict=True)):
+                text += f". Before the call it was {number(old[departure.at], exact=True)}"
+        return text
 
     def _error(self, symptom: str, culprit: ours.Culprit) -> CompareError:
         name = "The function" if self.subject.name is None else f"The function {self.subject.name!r}"

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from symgraph.analysis.arithmetics import is_sum
+from symgraph.analysis.truth import Truth
 from symgraph.backends import Options, make_executable
 from symgraph.graph import Apply, Constant, Graph, Nested, Origin, all_nodes, evaluate_node
 from symgraph.guard.arithmetic import Native
@@ -130,12 +132,27 @@ def find_op(subject: Subject, graph: Graph, arguments: Sequence[np.ndarray], hos
             return
         operands = [np.asarray(value) for value in values]
         for got, wanted in zip(results, evaluate_node(node, operands), strict=True):
-            if found := kernel_difference(got, wanted, operands):
+            if is_sum(node):
+                found = _sum_difference(node, operands, np.asarray(got))
+            else:
+                found = kernel_difference(got, wanted, operands)
+            if found:
                 text = f"The {subject.target} kernel for {node.op} gives {found}, even when compiled alone."
                 culprits.append(Culprit("kernel", text, other_back_end(subject), node.origin))
 
     Replay(graph, arguments, hosts, Native(subject.target), check)
     return culprits[0] if culprits else None
+
+
+def _sum_difference(node: Apply, operands: Sequence[np.ndarray], got: np.ndarray) -> Difference | None:
+    """A sum is judged element by element, by its own terms: beside the largest element, a lost term would not show."""
+    inputs = [variable.type() for variable in node.inputs]
+    truth = Truth(Graph(inputs, node.rebuilt(inputs).outputs), operands)
+    if (departure := truth.judge([got])) is None:
+        return None
+    if departure.kind == "shape":
+        return difference(got, truth.written[0], 0.0)
+    return Difference(departure.at, departure.found, departure.written)
 
 
 def other_back_end(subject: Subject) -> str:

@@ -1,16 +1,19 @@
-"""Runs a part of the differential campaign, and shrinks what fails. From the repository's root:
+"""Runs parts of the differential campaign, and shrinks what fails. From the repository's root:
 
 PYTHONPATH=tests python -m campaign rewrites --graphs 1000
 """
 
 import argparse
 import faulthandler
+import multiprocessing
+import os
 import sys
 import tempfile
 import time
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, deque
+from multiprocessing.connection import wait
 
 import numpy as np
 from campaign.parts import PARTS
@@ -51,38 +54,82 @@ def summary(tally):
     return ", ".join(f"{count} {what}" for what, count in tally.items())
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--graphs", type=int, default=1000)
+    sizes = ", ".join(f"{name} {graphs}" for name, (_, _, graphs) in PARTS.items())
+    parser.add_argument("parts", nargs="+", choices=[*PARTS, "all"])
+    parser.add_argument("--graphs", type=int, help=f"for each part; by default {sizes}")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--seconds", type=float, default=np.inf, help="start no more graphs after this long")
-    parser.add_argument("--patience", type=float, default=300, help="exit if one function takes this many seconds")
+    parser.add_argument("--patience", type=float, default=300, help="a function that takes this many seconds fails")
     parser.add_argument("--progress", action="store_true", help="print each seed and the counts so far")
     parser.add_argument("--no-shrink", action="store_true", help="save the compiles that shrinking takes")
     parser.add_argument("--isolate", action="store_true", help="give each temporary its own allocation")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def work(connection, name, options, folder):
+    """In a process of its own: judge each batch of seeds that arrives, and send back the counts and any failure."""
     warnings.filterwarnings("error", "symgraph is running on NumPy")
     warnings.filterwarnings("ignore", ".*(heading for an overflow|runs? on (the host|NumPy))")
+    faulthandler.enable()
     if options.isolate:
         isolate_temporaries()
-    (part, batch), tally = PARTS[options.part], Counter(graphs=0, failures=0)
-    deadline, end = time.monotonic() + options.seconds, options.first + options.graphs
-    with tempfile.TemporaryDirectory() as config.base_compiledir:
-        for first in range(options.first, end, batch):
-            if time.monotonic() > deadline:
-                break
-            seeds = range(first, min(first + batch, end))
-            faulthandler.dump_traceback_later(options.patience, exit=True)
+    config.base_compiledir, part = folder, PARTS[name][0]
+    while seeds := connection.recv():
+        faulthandler.dump_traceback_later(options.patience, exit=True)
+        tally, start, steps = Counter(), sum(os.times()[:4]), STEPS
+        message = failure(part, seeds, steps, tally)
+        seconds = sum(os.times()[:4]) - start
+        if message and not options.no_shrink:
+            seeds, steps, message = shrink(part, seeds, message)
+        faulthandler.cancel_dump_traceback_later()
+        connection.send((tally, seconds, message and f"seeds {list(seeds)}, steps {list(steps)}: {message}"))
+
+
+def run_part(name, options, folder):
+    """The number of failures. A process that crashes or hangs is one, and another takes its place."""
+    _, batch, graphs = PARTS[name]
+    end = options.first + (graphs if options.graphs is None else options.graphs)
+    pending = deque(range(first, min(first + batch, end)) for first in range(options.first, end, batch))
+    tally, seconds, deadline = Counter(graphs=0, failures=0), 0.0, time.monotonic() + options.seconds
+    context, idle, busy = multiprocessing.get_context("fork"), [], {}
+    while busy or (pending and time.monotonic() < deadline):
+        while pending and len(busy) < options.jobs and time.monotonic() < deadline:
+            if not idle:
+                ours, theirs = context.Pipe()
+                context.Process(target=work, args=(theirs, name, options, folder), daemon=True).start()
+                theirs.close()
+                idle.append(ours)
+            connection, seeds = idle.pop(), pending.popleft()
             if options.progress:
-                print(f"at seed {first}: {summary(tally)}", flush=True)
-            tally["graphs"] += len(seeds)
-            if message := failure(part, seeds, STEPS, tally):
-                tally["failures"] += 1
-                seeds, steps, message = (seeds, STEPS, message) if options.no_shrink else shrink(part, seeds, message)
-                print(f"FAILED {options.part}, seeds {list(seeds)}, steps {list(steps)}: {message}\n", flush=True)
-    print(f"{options.part} from seed {options.first}: {summary(tally)}")
-    return 1 if tally["failures"] else 0
+                print(f"at seed {seeds[0]}: {summary(tally)}", flush=True)
+            connection.send(seeds)
+            busy[connection] = seeds
+        for connection in wait(busy) if busy else ():
+            seeds = busy.pop(connection)
+            try:
+                counts, spent, message = connection.recv()
+                idle.append(connection)
+            except (EOFError, ConnectionError):
+                counts, spent, message = {}, 0, f"seeds {list(seeds)}: the process crashed or hung"
+            tally.update(counts, graphs=len(seeds), failures=int(bool(message)))
+            seconds += spent
+            if message:
+                print(f"FAILED {name}, {message}\n", flush=True)
+    for connection in idle:
+        connection.send(None)
+    cost = f"{1000 * seconds / max(tally['graphs'], 1):.0f} ms of CPU for each graph"
+    print(f"{name} from seed {options.first}: {summary(tally)}, {cost}", flush=True)
+    return tally["failures"]
+
+
+def main():
+    options = parse()
+    with tempfile.TemporaryDirectory() as folder:
+        failures = [run_part(name, options, folder) for name in (PARTS if "all" in options.parts else options.parts)]
+    return 1 if any(failures) else 0
 
 
 if __name__ == "__main__":

@@ -1,8 +1,15 @@
 """Arrays to call random programs with: ordinary, large or special values, in awkward layouts."""
 
+import random
+
 import numpy as np
 
 STYLES = ("ordinary", "large", "special")
+OTHER_LENGTHS = (0, 1, 1, 2, 3, 5, 8, 16, 19, 35)
+
+
+def other_lengths(seed, number):
+    return dict(zip("abc", random.Random(f"{seed} {number}").choices(OTHER_LENGTHS, k=3), strict=True))
 
 
 def special_values(dtype):
@@ -19,7 +26,11 @@ def special_values(dtype):
 
 def random_array(rng, shape, dtype, style):
     dtype = np.dtype(dtype)
-    if dtype.kind == "f":
+    if dtype.kind == "f" and style == "spread":  # exponents: up to where their exponentials just stay in range
+        values = rng.uniform(-1, 1, shape) * np.log(np.finfo(dtype).max) * rng.choice([0.01, 0.05, 0.2, 0.2, 0.6, 0.95])
+    elif dtype.kind == "f" and style == "wide":  # many orders of magnitude within one array
+        values = rng.normal(size=shape) * 10 ** (rng.uniform(-1, 0.5, shape) * rng.choice([2, 6, 12]))
+    elif dtype.kind == "f":
         values = rng.normal(size=shape) * (rng.choice([1e-9, 1, 10, 60, 500]) if style == "large" else 1)
         values = rng.choice([np.positive, np.positive, np.abs, np.rint])(values)
     else:

@@ -6,92 +6,34 @@ from unittest import mock
 
 import numpy as np
 from backends import random_graphs
-from campaign.data import LAYOUTS, STYLES
-from campaign.judging import close, judge_back_end, judge_rewrite, scatter
+from campaign.data import LAYOUTS, STYLES, other_lengths
+from campaign.joined import Joined, describe
+from campaign.judging import close, judge_back_end, scatter
 from campaign.programs import REFUSALS, Program
+from campaign.rewriting import comparing, hard, rewrites
 
 import symgraph
 from symgraph.backends import make_executable
 from symgraph.backends.interface import Options
 from symgraph.backends.plan.segment import Segment
 from symgraph.backends.reference import Interpreter
-from symgraph.graph import Graph, SharedVariable, all_nodes
-
-OTHER_LENGTHS = (0, 1, 1, 2, 3, 5, 8, 16, 19, 35)
+from symgraph.graph import Graph
 
 
-class Joined:
-    """Several programs as one function, since starting a compiler costs more than compiling."""
-
-    def __init__(self, programs, mode):
-        variables = [source.variable for program in programs for source in program.sources]
-        self.inputs = [variable for variable in variables if not isinstance(variable, SharedVariable)]
-        self.updates = {shared: new for program in programs for shared, new in program.updates.items()}
-        self.function = symgraph.function(
-            self.inputs,
-            [output for program in programs for output in program.outputs],
-            updates=self.updates,
-            givens={old: new for program in programs for old, new in program.givens.items()},
-            mode=mode,
-            on_unused_input="ignore",
-        )
-        self.graph = self.function.graph
-        self._parts = {}
-        self.owners = [p for p in programs for _ in p.outputs] + [p for p in programs for _ in p.updates]
-
-    def arguments(self, data):
-        return [data[variable] for variable in [*self.inputs, *self.graph.inputs[len(self.inputs) :]]]
-
-    def part(self, positions):
-        key = tuple(positions)
-        if key not in self._parts:
-            self._parts[key] = Graph(self.graph.inputs, [self.graph.outputs[position] for position in positions])
-        return self._parts[key]
-
-    def reference(self, program, data):
-        """NumPy's results for one of the programs, by position."""
-        positions = [position for position, owner in enumerate(self.owners) if owner is program]
-        results, _ = Interpreter(self.part(positions), Options()).run(self.arguments(data))
-        return dict(zip(positions, results, strict=True))
-
-    def __call__(self, data, layout=np.copy):
-        """The outputs, then the new state."""
-        for variable in self.graph.inputs[len(self.inputs) :]:
-            variable.set_value(layout(data[variable]))
-        arguments = [layout(data[variable]) for variable in self.inputs]
-        results = self.function(*arguments)
-        for variable, argument in zip(self.inputs, arguments, strict=True):
-            assert np.array_equal(argument, data[variable], equal_nan=True), f"the input {variable} was written"
-        return [*map(np.asarray, results), *(shared.get_value() for shared in self.updates)]
-
-
-def compare(found, expected, graph, arguments, tally, judge, *options):
+def compare(found, expected, graph, arguments, tally):
     """`graph` has the one output that gave `expected`."""
     tally["arrays"] += 1
     assert found.dtype == expected.dtype, f"the dtype is {found.dtype}, not {expected.dtype}"
     if found.shape != expected.shape:
-        assert any(np.isinf(reach).all() for reach in scatter(graph, arguments, expected, as_reals=True)), (
-            "the shape differs"
-        )
+        assert any(np.isinf(reach).all() for reach in scatter(graph, arguments, expected)), "the shape differs"
         return
     if found.tobytes() != expected.tobytes() and not close(found, expected).all():
-        wrong = judge(found, expected, graph, arguments, *options)
-        assert not wrong.any(), _describe(found, expected, wrong, graph, arguments)
+        wrong = judge_back_end(found, expected, graph, arguments)
+        if wrong.any():
+            at = tuple(map(int, np.argwhere(wrong)[0]))
+            headline = f"{found[at]!r}, not {expected[at]!r}, at {at} of {found.shape}"
+            raise AssertionError(describe(headline, graph, arguments, at, found))
         tally["arrays that differ by rounding"] += 1
-
-
-def _describe(found, expected, wrong, graph, arguments):
-    at = tuple(map(int, np.argwhere(wrong)[0]))
-    lines = [f"{found[at]!r}, not {expected[at]!r}, at {at} of {found.shape}", symgraph.pp(graph.outputs[0])[:600]]
-    for variable, value in zip(graph.inputs, arguments, strict=True):
-        if variable in graph.readers:
-            shown = (
-                f"holds {value[at]!r} there"
-                if value.shape == found.shape
-                else np.array2string(value.ravel(), threshold=20)
-            )
-            lines.append(f"{variable} {value.dtype}{list(value.shape)} {shown}")
-    return "\n".join(lines)
 
 
 @contextlib.contextmanager
@@ -99,38 +41,6 @@ def no_fallback():
     """Falling back on the interpreter would agree with the interpreter."""
     with mock.patch.object(Segment, "_interpret", side_effect=AssertionError("the call ran on NumPy")):
         yield
-
-
-def rewrites(seeds, steps, tally):
-    """Rewritten against as written, both on NumPy."""
-    for seed in seeds:
-        program = Program(seed, steps)
-        written, rewritten = (Joined([program], symgraph.Mode("py", level)) for level in (None, "fast_run"))
-        for number, style in enumerate(STYLES):
-            data = program.draw(style, number, _other_lengths(seed, number) if number == seed % 6 else None)
-            try:
-                expected = written(data)
-            except REFUSALS:
-                continue
-            tally["calls"] += 1
-            arguments = written.arguments(data)
-            for position, found in enumerate(rewritten(data)):
-                graph = written.part([position])
-                is_derivative = position >= len(program.values) and any(n.origin.gradient for n in all_nodes(graph))
-                compare(
-                    found,
-                    expected[position],
-                    graph,
-                    arguments,
-                    tally,
-                    judge_rewrite,
-                    rewritten.part([position]),
-                    is_derivative,
-                )
-
-
-def _other_lengths(seed, number):
-    return dict(zip("abc", random.Random(f"{seed} {number}").choices(OTHER_LENGTHS, k=3), strict=True))
 
 
 def values(seeds, steps, tally, reshaped_calls=0):
@@ -145,7 +55,7 @@ def values(seeds, steps, tally, reshaped_calls=0):
     for number, style in enumerate(styles):
         given, expected = dict(data), dict(usual)
         for program in programs:
-            drawn = program.draw(style, number, _other_lengths(program.seed, number) if number > len(STYLES) else None)
+            drawn = program.draw(style, number, other_lengths(program.seed, number) if number > len(STYLES) else None)
             with contextlib.suppress(*REFUSALS):
                 expected |= joined.reference(program, given | drawn)
                 given |= drawn
@@ -154,7 +64,7 @@ def values(seeds, steps, tally, reshaped_calls=0):
             results = joined(given, (lambda array: rng.choice(LAYOUTS)(array)) if number % 2 else np.copy)
         arguments = joined.arguments(given)
         for position, found in enumerate(results):
-            compare(found, expected[position], joined.part([position]), arguments, tally, judge_back_end)
+            compare(found, expected[position], joined.part([position]), arguments, tally)
 
 
 def shapes(seeds, steps, tally):
@@ -231,11 +141,13 @@ def _hangs_on_rounding(joined, data):
     return False
 
 
-# With how many programs share a compile.
+# With how many programs share a compile, and how many a whole campaign has.
 PARTS = {
-    "rewrites": (rewrites, 1),
-    "values": (values, 16),
-    "shapes": (shapes, 8),
-    "primitives": (primitives, 8),
-    "verdicts": (verdicts, 8),
+    "rewrites": (rewrites, 1, 20_000),
+    "hard": (hard, 1, 3000),
+    "comparing": (comparing, 1, 200),
+    "values": (values, 16, 2000),
+    "shapes": (shapes, 8, 400),
+    "primitives": (primitives, 8, 400),
+    "verdicts": (verdicts, 8, 400),
 }

@@ -17,6 +17,9 @@ from symgraph.gradient import disconnected_grad
 from symgraph.graph import Graph, SharedVariable, evaluate_graph, is_float
 from symgraph.graph.types import DTYPES
 from symgraph.ops.elemwise import SCALARS, Elemwise
+from symgraph.ops.scalar import arithmetic, gamma, logic, special, transcendental
+from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.random import UNIFORM
 
 STEPS = range(8)
 MOST_ELEMENTS = 40_000
@@ -25,6 +28,13 @@ SLICES = (*[np.s_[:]] * 3, np.s_[1:], np.s_[:-1], np.s_[::-1], np.s_[::2], np.s_
 # SciPy takes minutes over some special arguments of these. They run on the host in every back end.
 SLOW_SCALARS = ("polygamma", "jv", "iv", "binom_quantile", "poisson_quantile", "gamma_quantile", "beta_quantile")
 TABLE = [Elemwise(scalar) for name, scalar in sorted(SCALARS.items()) if name not in (*SLOW_SCALARS, "no_derivative")]
+_PUBLIC_MODULES = (T, T.nnet, arithmetic, gamma, logic, special, transcendental)
+# The rules write these, and read them as parts of their own patterns. Back ends must know them all the same.
+PRIVATE = set(TABLE) - {
+    *CASTS.values(),
+    *UNIFORM.values(),
+    *(op for module in _PUBLIC_MODULES for op in vars(module).values() if isinstance(op, Elemwise)),
+}
 # What the stability rules look for is too rare among uniform choices.
 IDIOMS = (
     *[T.exp, T.log, T.nnet.sigmoid, T.tanh, T.sqrt, T.sqr, T.neg, T.nnet.softplus, lambda x: 1 - x, lambda x: 1 + x]
@@ -62,16 +72,13 @@ class Source(NamedTuple):
 
 
 class Program:
-    def __init__(self, seed, steps=STEPS):
-        self.seed, self.rng = seed, random.Random(seed)
+    def __init__(self, seed, steps=STEPS, private_scalars=True):
+        self.seed, self.rng, self.private_scalars = seed, random.Random(seed), private_scalars
         self.lengths = dict(zip("abc", self.rng.sample([2, 3, 4, 5, 6, self.pick([7, 17, 33])], 3), strict=True))
         self.dtype = self.pick(["float32", "float32", "float64"])
         self.oddness = self.pick([0, 0.1, 0.6])  # how often an input has another dtype
         self.sources, self.known, self.givens, self.updates = [], {}, {}, {}
-        moves = [self.scalar, self.operator, self.operator, self.reduction, self.idiom] * 2
-        moves += [self.view, self.index, self.write, self.product, self.along_axis, self.join, self.cast]
-        moves += [self.pick([self.loop, self.loop, self.branch, self.given, self.image])]
-        moves += self.pick([[self.idiom] * 20, [self.scalar] * 10, [self.view, self.index, self.write] * 4, []])
+        moves = self.choose_moves()
         with symgraph.config.change_flags(floatX=self.dtype), np.errstate(all="ignore"):
             self.items = [self.fresh()]
             for step in steps:
@@ -79,9 +86,16 @@ class Program:
                 self.grow(self.pick(moves))
             self.rng = random.Random(f"{seed} end")
             self.values = [item.variable for item in self.items[1:-1] if self.chance(0.2)] + [self.items[-1].variable]
-            self.gradients = self.differentiate() if self.chance(0.5) else []
+            self.gradients = self.differentiate() if self.wants_gradients() else []
             self.add_updates()
-        self.outputs = [*self.values, *self.gradients]
+        self.outputs = [*self.values, *self.returned(self.gradients)]
+
+    def choose_moves(self):
+        moves = [self.scalar, self.operator, self.operator, self.reduction, self.idiom] * 2
+        moves += [self.view, self.index, self.write, self.product, self.along_axis, self.join, self.cast]
+        moves += [self.pick([self.loop, self.loop, self.branch, self.given, self.image])]
+        moves += self.pick([[self.idiom] * 20, [self.scalar] * 10, [self.view, self.index, self.write] * 4, []])
+        return moves
 
     def draw(self, style, number=0, lengths=None):
         """A value for each input and shared variable."""
@@ -118,14 +132,14 @@ class Program:
             (self.known[variable],) = evaluate_graph(Graph(self.known, [variable]), list(self.known.values()))
         return Item(variable, self.known[variable])
 
-    def fresh(self, lengths=None, dtype=None, bound=None):
+    def fresh(self, lengths=None, dtype=None, bound=None, shared=False):
         if lengths is None:
             lengths = [self.pick("abc") for _ in range(self.pick([0, 1, 1, 2, 2, 2, 2, 3]))]
         dtype = dtype or (self.pick(sorted(DTYPES)) if self.chance(self.oddness) else self.dtype)
         pattern, name = [length == 1 for length in lengths], f"x{len(self.sources)}"
         source = Source(T.TensorType(dtype, pattern)(name), tuple(lengths), bound, self.rng.getrandbits(32))
         value = self.data(source, "ordinary", 0, self.lengths)
-        if self.chance(0.25):
+        if self.chance(0.25) or shared:
             source = source._replace(variable=symgraph.shared(value, name, broadcastable=pattern))
         self.sources.append(source)
         self.known[source.variable] = value
@@ -148,6 +162,8 @@ class Program:
 
     def scalar(self, x):
         op = self.pick(TABLE)
+        if op in PRIVATE and not self.private_scalars:
+            raise ValueError(f"No user can write {op}.")
         operands = self.operands(x, op.scalar.arity)
         if op.scalar.integer_divisor and self.chance(0.8):
             operands[1] = T.switch(T.eq(operands[1], 0), 3, operands[1])
@@ -286,12 +302,24 @@ class Program:
         self.givens[stand_in], self.known[stand_in] = x.variable, x.value
         return stand_in
 
+    def wants_gradients(self):
+        return self.chance(0.5)
+
+    def parameters(self, floats):
+        return self.rng.sample(floats, min(len(floats), 2)) if self.chance(0.4) else floats[:1]
+
+    def step(self, parameter, gradient):
+        return parameter - 0.125 * gradient
+
+    def returned(self, gradients):
+        return gradients
+
     def differentiate(self):
         last = self.items[-1]
         floats = [source.variable for source in self.sources if is_float(source.variable.dtype)]
         if not floats or not is_float(last.variable.dtype):
             return []
-        wrt = self.rng.sample(floats, min(len(floats), 2)) if self.chance(0.4) else floats[:1]
+        wrt = self.parameters(floats)
         cost = self.pick([T.sum, T.mean, lambda v: (v * self.partner(last.value.shape, self.dtype)).sum()])
         options = {"disconnected_inputs": "ignore", "null_gradients": "raise"}
         try:
@@ -302,7 +330,7 @@ class Program:
             return []
         for variable, gradient in zip(wrt, gradients, strict=True):
             if isinstance(variable, SharedVariable):
-                self.updates[variable] = T.cast(variable - 0.125 * gradient, variable.dtype)
+                self.updates[variable] = T.cast(self.step(variable, gradient), variable.dtype)
         return gradients
 
     def add_updates(self):

@@ -2,9 +2,11 @@
 
 import mpmath
 import numpy as np
+from campaign.programs import PRIVATE
 
 import symgraph
 import symgraph.tensor as T
+from symgraph.analysis.truth import Truth
 
 
 def test_the_root_of_an_infinitely_negative_weight_stays_nan():
@@ -49,3 +51,45 @@ def test_gammaln_of_a_subnormal_is_finite():
     x, points = T.dvector(), [5e-324, -1e-310, 1e-31, 0.5]
     found = symgraph.function([x], T.gammaln(x), mode="fast_compile")(points)
     np.testing.assert_allclose(found, [float(mpmath.loggamma(point).real) for point in points], rtol=1e-15)
+
+
+def test_a_negative_power_of_a_zero_weight_is_infinite():
+    x, w = T.fvectors("xw")
+    found = symgraph.function([x, w], (w * T.exp(x)) ** -4, mode="fast_compile")([80, 0], [0, 2])
+    np.testing.assert_allclose(found, [np.inf, 1 / 16], rtol=1e-6)
+
+
+def test_an_ordinary_number_beside_exponentials_keeps_its_digits_under_a_power():
+    x, y = T.dvectors("xy")
+    found = symgraph.function([x, y], T.concatenate([x, T.expm1(y)]) ** 1.5, mode="fast_compile")([2.0**63], [1])
+    np.testing.assert_allclose(found, [2.0**94.5, np.expm1(1) ** 1.5], rtol=1e-15)
+
+
+def test_a_float32_term_of_a_float64_sum_gets_a_float64_gradient():
+    x, y = T.dvector(), T.fvector()
+    found = symgraph.function([x, y], T.grad(T.log(T.exp(x) + y).sum(), y), mode="fast_compile")([4], [-0.25])
+    np.testing.assert_allclose(found, 1 / (np.exp(4) - 0.25), rtol=1e-15)
+
+
+def test_the_scalars_that_rules_take_for_their_own_work_are_not_offered_to_users():
+    """`root_scale(x) ** 2` is read as part of a scaled norm, which is right only because nothing else can write it."""
+    assert "root_scale" in map(str, PRIVATE)
+    assert not PRIVATE & {
+        value for module in (symgraph, T, T.nnet) for value in vars(module).values() if callable(value)
+    }
+
+
+def test_a_second_derivative_may_overflow_only_beside_the_written_one():
+    """At 2 ** 63 the chain rule has a partial product of 3.2e38 as written, and of 4.2e38 through a sigmoid's slope."""
+    x, w = T.fvectors("xw")
+    slope = T.grad((T.expm1(1 / (1 + T.exp(2 / x))) * w).sum(), x)
+    f = symgraph.function([x, w], T.grad((slope**2).sum(), x), mode="fast_compile")
+    with mpmath.workdps(30):
+        exact = mpmath.diff(lambda t: mpmath.diff(lambda u: mpmath.expm1(1 / (1 + mpmath.exp(2 / u))), t) ** 2, -1)
+    np.testing.assert_allclose(f([-1], [2.0**62]), float(exact) * 2.0**124, rtol=1e-5)
+
+    def excuses_nan(weight):
+        truth = Truth(f._prepared.written, [np.float32([-1]), np.float32([weight])])
+        return truth.judge([np.float32([np.nan])], f.graph) is None
+
+    assert excuses_nan(2.0**63) and not excuses_nan(2.0**60)
