@@ -76,11 +76,26 @@ def _choice(*words: str, **aliases: str) -> _Kind:
     return _Kind(", ".join(f"`{word}`" for word in words), convert, words)
 
 
+def _as_switch(value: Any) -> bool | None:
+    """True or False for any spelling of these, and None for anything else. A `Path` is never a switch."""
+    text = "" if isinstance(value, os.PathLike) else str(value).strip().lower()
+    return True if text in ("true", "yes", "on", "1") else False if text in ("false", "no", "off", "0") else None
+
+
 def _to_bool(value: Any) -> bool:
-    text = str(value).strip().lower()
-    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError(text)
-    return text in ("true", "yes", "on", "1")
+    switch = _as_switch(value)
+    if switch is None:
+        raise ValueError(value)
+    return switch
+
+
+def _unless_off(value: Any) -> Any:
+    """For a flag that takes free text: `False` and `None` mean empty, and `True` is refused, since it names nothing."""
+    switch = _as_switch(value)
+    if switch:
+        raise ValueError(value)
+    is_none = value is None or (isinstance(value, str) and value.strip().lower() == "none")
+    return "" if is_none or switch is False else value
 
 
 def _whole_number(lowest: int, highest: int | None = None) -> _Kind:
@@ -103,7 +118,7 @@ def _to_positive(value: Any) -> float:
 
 def _to_epsilon(value: Any) -> str | float:
     text = str(value).strip().lower()
-    if text in ("off", "none", "false"):
+    if text in ("off", "none", "false", "no"):
         return "off"
     return "auto" if text == "auto" else _to_positive(value)
 
@@ -116,15 +131,21 @@ def _to_device(value: Any) -> str:
 
 
 def _to_names(value: Any) -> str:
-    joined = value if isinstance(value, str) else ":".join(value or ())
+    value = _unless_off(value)
+    joined = value if isinstance(value, str) else ":".join(value)
     return ":".join(re.findall(r"[^\s:,]+", joined))
 
 
 def _to_text(value: Any) -> str:
-    text = "" if value is None else os.fsdecode(value).strip()
+    text = os.fsdecode(_unless_off(value)).strip()
     if "\0" in text:
         raise ValueError(text)
     return text
+
+
+def _to_command(value: Any) -> str:
+    # The program `false` is the usual way to name a compiler that always fails.
+    return value if value == "false" else _to_text(value)
 
 
 def _to_optional_folder(value: Any) -> str:
@@ -187,7 +208,7 @@ class _NanGuardFlags(_Section):
     dump: str = _flag(
         "",
         _Kind("a folder, or empty", _to_optional_folder),
-        "Where to save each failing call, for `symgraph replay`. Empty saves nothing.",
+        "Where to save each failing call, for `symgraph replay`. Empty or `False` saves nothing.",
     )
     nan_is_error: bool = _flag(True, _BOOL, "NaN trips the guard.")
     inf_is_error: bool = _flag(True, _BOOL, "An infinity trips the guard.")
@@ -210,6 +231,16 @@ class _MpiFlags(_Section):
     cuda_aware: bool = _flag(False, _BOOL, "Hand device memory straight to MPI, which must be built for that.")
     timeout: float = _flag(
         600.0, _Kind("a positive number", _to_positive), "Seconds to wait for the other ranks in a collective."
+    )
+
+
+class _LimitFlags(_Section):
+    nodes: int = _flag(1_000_000, _whole_number(1), "The most nodes in a graph that is loaded.")
+    bundle_mb: int = _flag(32768, _whole_number(1), "The most megabytes that a bundle may unpack to.")
+    manifest_expansion: int = _flag(
+        400,
+        _whole_number(100),
+        "How many times its packed size a bundle's JSON may take in memory, beyond the first 32 MB.",
     )
 
 
@@ -250,7 +281,7 @@ class Config(_Section):
     )
     cc: str = _flag(
         _default_compiler,
-        _Kind("a command, or empty", _to_text),
+        _Kind("a command, or empty", _to_command),
         "The C compiler. Empty runs on NumPy. Default: `$CC`, else the first of `cc`, `gcc` and `clang` found.",
     )
     threads: int = _flag(0, _whole_number(0, 1024), "Threads for generated C. 0 chooses by the cores available.")
@@ -275,6 +306,7 @@ class Config(_Section):
     nanguard: _NanGuardFlags
     cuda: _CudaFlags
     mpi: _MpiFlags
+    limits: _LimitFlags
     _sources: dict[str, str]
 
     def __init__(self) -> None:
@@ -359,7 +391,12 @@ def _declared_flags(section: type, prefix: str = "") -> dict[str, Flag]:
     return {prefix + name: flag for name, flag in vars(section).items() if isinstance(flag, Flag)}
 
 
-_SECTIONS: dict[str, type[_Section]] = {"nanguard": _NanGuardFlags, "cuda": _CudaFlags, "mpi": _MpiFlags}
+_SECTIONS: dict[str, type[_Section]] = {
+    "nanguard": _NanGuardFlags,
+    "cuda": _CudaFlags,
+    "mpi": _MpiFlags,
+    "limits": _LimitFlags,
+}
 
 FLAGS: dict[str, Flag] = _declared_flags(Config) | {
     name: flag for prefix, section in _SECTIONS.items() for name, flag in _declared_flags(section, f"{prefix}.").items()
@@ -412,6 +449,8 @@ def _name_hint(name: str) -> str:
 
 
 def _value_hint(name: str, value: Any) -> str:
+    if FLAGS[name].kind.convert in (_to_folder, _to_optional_folder) and _as_switch(value) is not None:
+        return f" It is not a switch: name the folder, as in {name}=./{name.rpartition('.')[2]}."
     if not isinstance(value, str):
         return ""
     if name == "device" and _fold(value).startswith("gpu"):

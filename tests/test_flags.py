@@ -186,6 +186,37 @@ def test_assignment_normalises(name, given, stored):
     assert vars(config)[name] == stored
 
 
+def each_way_to_set(name, value, write_rc):
+    def assign():
+        config = Config()
+        config.set(name, value)
+        return config
+
+    return [assign, lambda: load(f"{name}={value}"), lambda: load(rc=write_rc(f"{name} = {value}"))]
+
+
+@pytest.mark.parametrize("name", ["nanguard.dump", "cc", "optimizer_excluding", "optimizer_including"])
+def test_false_is_not_a_name_but_means_empty(name, write_rc):
+    for value in (False, 0, None, np.False_, "FALSE", "no", "Off", "none"):
+        assert [way().get(name) for way in each_way_to_set(name, value, write_rc)] == [""] * 3
+
+
+@pytest.mark.parametrize("name", ["nanguard.dump", "cc", "optimizer_excluding", "base_compiledir"])
+def test_true_is_not_a_name(name, write_rc):
+    for value in (True, 1, "true", "YES", "on"):
+        for way in each_way_to_set(name, value, write_rc):
+            with pytest.raises(FlagError, match=name):
+                way()
+
+
+def test_the_cache_needs_a_folder_and_a_folder_may_have_any_name():
+    with pytest.raises(FlagError, match="name the folder"):
+        load("base_compiledir=False")
+    config = load("nanguard.dump=./off")
+    config.base_compiledir = Path("off")
+    assert config.nanguard.dump == config.base_compiledir == os.path.abspath("off")
+
+
 def test_refused_assignment_changes_nothing():
     config = Config()
     with pytest.raises(FlagError, match="assignment to config.nanguard.action"):
