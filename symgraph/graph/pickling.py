@@ -19,12 +19,14 @@ from symgraph.graph.op import Apply, Op, Primitive
 from symgraph.graph.origin import Origin
 from symgraph.graph.serial import (
     VERSION,
+    check_size,
     check_version,
     find_primitive,
     find_scalar,
     is_stored_by_fields,
     op_fields,
     scalar_name,
+    warn_if_too_large_to_load,
 )
 from symgraph.graph.state import Container, state_lock
 from symgraph.graph.traversal import Graph, toposort
@@ -37,6 +39,8 @@ Reference = Variable | tuple[Apply, int]
 # A leaf has these as soon as it is made, since its other attributes may lead back to graphs that read it.
 _ESSENTIAL = ("type", "name", "origin", "container", "data", "written")
 _NOT_PICKLED = ("owner", "index", "_eval_cache")
+# Smaller graphs load quickly anyway, and their pickles stay readable by releases that lack `load_size`.
+_FEWEST_ANNOUNCED_NODES = 100_000
 
 
 def _refer(variable: Variable) -> Reference:
@@ -47,9 +51,30 @@ def _follow(reference: Reference) -> Variable:
     return reference if isinstance(reference, Variable) else reference[0].outputs[reference[1]]
 
 
-def _ancestry(variables: Sequence[Variable]) -> list[Variable | Apply]:
+class _Size:
+    """Goes ahead of a graph's nodes, so that too many are refused before any is loaded."""
+
+    def __init__(self, nodes: int) -> None:
+        self.nodes = nodes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_size, (self.nodes,)
+
+
+def load_size(nodes: int) -> None:
+    check_size(nodes)
+
+
+def _ancestry(variables: Sequence[Variable]) -> list[_Size | Variable | Apply]:
     nodes = toposort(variables)
-    return [*dict.fromkeys(v for node in nodes for v in node.inputs if v.owner is None), *nodes]
+    warn_if_too_large_to_load(len(nodes))
+    size = [_Size(len(nodes))] if len(nodes) >= _FEWEST_ANNOUNCED_NODES else []
+    return [*size, *dict.fromkeys(v for node in nodes for v in node.inputs if v.owner is None), *nodes]
+
+
+def _check_ancestry(ancestry: Sequence[Any]) -> None:
+    """For a pickle that did not announce its size."""
+    check_size(sum(isinstance(item, Apply) for item in ancestry))
 
 
 @extends_variable
@@ -80,6 +105,7 @@ def load_leaf(version: int, kind: type[Variable], essential: dict[str, Any]) -> 
 
 def load_result(version: int, ancestry: Any, reference: Reference) -> Variable:
     check_version(version, "variable")
+    _check_ancestry(ancestry)
     return _follow(reference)
 
 
@@ -103,6 +129,7 @@ def _reduce_graph(graph: Graph) -> tuple[Any, ...]:
 
 def load_graph(version: int, ancestry: Any, inputs: Sequence[Reference], outputs: Sequence[Reference]) -> Graph:
     check_version(version, "graph")
+    _check_ancestry(ancestry)
     return Graph(map(_follow, inputs), map(_follow, outputs))
 
 

@@ -7,14 +7,16 @@ import functools
 import graphlib
 import importlib
 import math
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from symgraph.flags import config
 from symgraph.graph.errors import MissingInputError, describe
 from symgraph.graph.op import Apply, Op, Primitive
-from symgraph.graph.origin import Location, Origin
+from symgraph.graph.origin import Location, Origin, user_stacklevel
 from symgraph.graph.traversal import Graph, leaves
 from symgraph.graph.types import TensorType
 from symgraph.graph.variable import Constant, TensorVariable, Variable
@@ -29,6 +31,29 @@ _SCALAR_MODULE = "symgraph.ops.elemwise"
 
 class GraphFormatError(ValueError):
     """Stored data is damaged, or comes from a newer symgraph."""
+
+
+class GraphTooLargeError(ValueError):
+    """A graph has more nodes than the flag `limits.nodes` allows."""
+
+
+def _excess(nodes: int) -> str:
+    return f"has {nodes:,} nodes, and the limit is {config.limits.nodes:,}"
+
+
+def check_size(nodes: int) -> None:
+    if nodes > config.limits.nodes:
+        raise GraphTooLargeError(f"The graph {_excess(nodes)}. To allow it, set the flag limits.nodes={nodes}.")
+
+
+def warn_if_too_large_to_load(nodes: int) -> None:
+    if nodes > config.limits.nodes:
+        message = f"The graph that is being saved {_excess(nodes)}. To load it, set the flag limits.nodes={nodes}."
+        warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
+
+
+def _count_nodes(data: Mapping[str, Any]) -> int:
+    return sum(len(entry["nodes"]) for entry in data["graphs"])
 
 
 def check_version(version: Any, what: str) -> None:
@@ -90,15 +115,21 @@ def to_data(graph: Graph) -> tuple[dict[str, Any], list[np.ndarray]]:
     An op of the user's is a TypeError: put a Primitive in its place first.
     """
     writer = _Writer()
-    return writer.write(graph), writer.arrays
+    data = writer.write(graph)
+    warn_if_too_large_to_load(_count_nodes(data))
+    return data, writer.arrays
 
 
-def from_data(data: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> Graph:
-    """The inverse of `to_data`. Raises GraphFormatError for anything that it did not write."""
+def from_data(data: Mapping[str, Any], arrays: Sequence[np.ndarray] | Callable[[int], np.ndarray]) -> Graph:
+    """The inverse of `to_data`. Raises GraphFormatError for anything that it did not write.
+
+    `arrays` may be a function that reads one by its position, so that they need not all be in memory twice.
+    """
     try:
         check_version(data["version"], "graph")
-        return _Reader(data, arrays).read()
-    except GraphFormatError:
+        check_size(_count_nodes(data))
+        return _Reader(data, arrays if callable(arrays) else arrays.__getitem__).read()
+    except (GraphFormatError, GraphTooLargeError):
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise GraphFormatError(f"The stored graph is damaged ({type(error).__name__}: {error}).") from error
@@ -210,8 +241,9 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, data: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> None:
-        self.data, self.arrays = data, arrays
+    def __init__(self, data: Mapping[str, Any], read_array: Callable[[int], np.ndarray]) -> None:
+        self.data, self.read_array = data, read_array
+        self.arrays_read: set[int] = set()
         self.types = [TensorType(dtype, pattern) for dtype, pattern in data["types"]]
         locations = [_location(*row) for row in data["locations"]]
         self.origins = [
@@ -249,6 +281,13 @@ class _Reader:
         variable.origin = _at(self.origins, origin)
         return variable
 
+    def array(self, position: int) -> np.ndarray:
+        """A constant copies its array, so one that many constants named would take memory without bound."""
+        if position < 0 or position in self.arrays_read:
+            raise IndexError(f"array {position} is used twice, or does not exist")
+        self.arrays_read.add(position)
+        return self.read_array(position)
+
     def op(self, row: Mapping[str, Any]) -> Op:
         key = row["name"], row["module"]
         if key not in self.kinds:
@@ -264,7 +303,7 @@ class _Reader:
         readers: dict[str, Callable[[Any], Any]] = {
             "float": float,
             "set": lambda items: frozenset(self.value(items)),
-            "array": lambda position: _at(self.arrays, position),
+            "array": self.array,
             "type": lambda position: _at(self.types, position),
             "origin": lambda position: _at(self.origins, position),
             "op": self.op,

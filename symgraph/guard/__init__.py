@@ -6,9 +6,9 @@ explaining  the report: `causes`, `upstream` and `rounding` say why, `journals` 
 ours        finding a faulty rule or kernel, also for `compare`
 """
 
+from symgraph.guard.archive import BundleError
 from symgraph.guard.command import replay_bundle, replay_command
 from symgraph.guard.compare import CompareError, Comparer
-from symgraph.guard.evidence import BundleError
 from symgraph.guard.guard import Guard
 from symgraph.guard.journals import Reading, history
 from symgraph.guard.report import NanGuardError, NanGuardWarning, Report

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from symgraph.guard.evidence import BundleError, load
+from symgraph.guard.archive import BundleError
+from symgraph.guard.evidence import load
 from symgraph.guard.hosts import ReplayError
 from symgraph.guard.report import Report, wants_colour
 
 
 def replay_bundle(path: str | os.PathLike[str]) -> Report:
-    """Replay a bundle on NumPy and explain it again. Raises BundleError if the file is damaged."""
+    """Replay a bundle on NumPy and explain it again. Raises BundleError if the file is damaged or beyond a limit."""
     from symgraph.guard.explaining import explain
     from symgraph.guard.tracing import Examination
 
@@ -28,6 +29,8 @@ def replay_bundle(path: str | os.PathLike[str]) -> Report:
             note = f"Replayed here on NumPy, the call {finding}. This report is the one that was saved with it."
             return replace(saved, why=[*saved.why, note], evidence=evidence)
         return replace(explain(fault, evidence), outcome=saved.outcome, rank=saved.rank, evidence=evidence)
+    except MemoryError as error:
+        raise BundleError(f"Replaying {os.fspath(path)} needs more memory than is free ({error!s:.200}).") from error
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, ReplayError) as error:
         problem = f"{type(error).__name__}: {error}"
         raise BundleError(f"{os.fspath(path)} is damaged: its parts do not fit together ({problem:.200}).") from error

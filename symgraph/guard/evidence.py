@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
-import tempfile
 import time
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -15,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Graph
-from symgraph.graph.serial import from_data, to_data
+from symgraph.graph import Graph, Variable
+from symgraph.graph.serial import GraphTooLargeError, from_data, to_data
+from symgraph.guard.archive import Archive, BundleError, write_archive
 from symgraph.guard.hosts import HostLog
 from symgraph.guard.journals import Reading
 from symgraph.guard.naming import Names
@@ -24,12 +24,7 @@ from symgraph.guard.subject import GuardOptions
 
 FORMAT = "symgraph guard bundle"
 VERSION = 1
-_MANIFEST = "manifest.json"
 _NO_TIME = 0.5  # seconds
-
-
-class BundleError(ValueError):
-    """A file is not a bundle, is damaged, or comes from a newer symgraph."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +49,7 @@ class Evidence:
 
 
 def save(path: str | os.PathLike[str], evidence: Evidence, report: Mapping[str, Any]) -> None:
-    """Write a zip of one JSON manifest and .npy arrays. The file appears whole or not at all, readable by its owner."""
+    """Write a bundle. Warns if it is beyond a limit, so that opening it needs a flag."""
     arrays: list[np.ndarray] = []
 
     def stored(group: Sequence[np.ndarray]) -> list[int]:
@@ -83,25 +78,18 @@ def save(path: str | os.PathLike[str], evidence: Evidence, report: Mapping[str, 
         "histories": list(evidence.histories.items()),
         "report": report,
     }
-    descriptor, draft = tempfile.mkstemp(".part", dir=os.path.dirname(os.path.abspath(path)))
-    try:
-        with os.fdopen(descriptor, "wb") as file, zipfile.ZipFile(file, "w") as bundle:
-            bundle.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
-            for number, array in enumerate(arrays):
-                with bundle.open(f"{number}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+    write_archive(path, manifest, arrays)
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Evidence, dict[str, Any]]:
     """The evidence in a bundle, and the report that was saved with it."""
     with open(path, "rb") as file:
         try:
-            with zipfile.ZipFile(file) as bundle:
-                return _read(bundle)
+            return _read(Archive(file))
+        except GraphTooLargeError as error:
+            raise BundleError(f"{os.fspath(path)} cannot be opened. {error}") from None
+        except MemoryError:
+            raise BundleError(f"{os.fspath(path)} does not fit in this machine's free memory.") from None
         except BundleError as error:
             raise BundleError(f"{os.fspath(path)} {error}") from None
         except _DAMAGE as error:
@@ -110,30 +98,32 @@ def load(path: str | os.PathLike[str]) -> tuple[Evidence, dict[str, Any]]:
 
 
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, RuntimeError, MemoryError),
-    *(LookupError, TypeError, ValueError, AttributeError, SyntaxError),
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, RuntimeError),
+    *(LookupError, TypeError, ValueError, AttributeError, SyntaxError, OverflowError, tokenize.TokenError),
 )
 
 
-def _read(bundle: zipfile.ZipFile) -> tuple[Evidence, dict[str, Any]]:
-    manifest = json.loads(bundle.read(_MANIFEST))
+def _read(bundle: Archive) -> tuple[Evidence, dict[str, Any]]:
+    manifest = bundle.manifest()
     if manifest["format"] != FORMAT:
         raise BundleError("is not a guard bundle.")
     if manifest["version"] != VERSION:
         version = f"{manifest['version']!r:.20}"
         raise BundleError(f"is in bundle format {version}, and this symgraph reads format {VERSION}. Use a newer one.")
 
-    def array(number: int) -> np.ndarray:
-        with bundle.open(f"{number:d}.npy") as member:
-            result = np.lib.format.read_array(member, allow_pickle=False)
-            member.read()  # the checksum is verified at the end
-            return result
+    def argument(variable: Variable, number: int) -> np.ndarray:
+        array = bundle.array(number)
+        if array.dtype.name != variable.dtype:
+            raise TypeError(f"an argument of {variable.dtype} is stored as {array.dtype}")
+        return variable.type.filter(array)
 
     def graph(entry: Mapping[str, Any]) -> Graph:
-        return from_data(entry["data"], [array(number) for number in entry["arrays"]])
+        return from_data(entry["data"], lambda position: bundle.array(entry["arrays"][position]))
 
     main, hosts = graph(manifest["graph"]), HostLog()
-    hosts.runs = [[[array(number) for number in results] for results in runs] for runs in manifest["host_results"]]
+    hosts.runs = [
+        [[bundle.array(number) for number in results] for results in runs] for runs in manifest["host_results"]
+    ]
     given = zip(main.inputs, manifest["arguments"], manifest["input_names"], strict=True)
     evidence = Evidence(
         function=str(manifest["function"]),
@@ -141,7 +131,7 @@ def _read(bundle: zipfile.ZipFile) -> tuple[Evidence, dict[str, Any]]:
         call_number=int(manifest["call_number"]),
         graph=main,
         with_epsilons=manifest["with_epsilons"] and graph(manifest["with_epsilons"]),
-        arguments=[variable.type.filter(array(number)) for variable, number, _ in given],
+        arguments=[argument(variable, number) for variable, number, _ in given],
         hosts=hosts,
         options=GuardOptions(**manifest["options"]),
         names=Names(manifest["input_names"], int(manifest["first_shared"])),
