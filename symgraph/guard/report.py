@@ -231,8 +231,9 @@ def _wrapped(sentences: Sequence[str], room: int) -> list[str]:
         if s
     ]
     groups = [[line.replace("\0", " ") for line in textwrap.wrap(text, WIDTH - _MARGIN, **options)] for text in texts]
-    while sum(map(len, groups)) > room:
-        del groups[len(groups) // 2 if len(groups) > 2 else -1]
+    lines = sum(map(len, groups))
+    while lines > room:
+        lines -= len(groups.pop(len(groups) // 2 if len(groups) > 2 else -1))
     return [line for group in groups for line in group]
 
 
