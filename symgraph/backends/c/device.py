@@ -56,6 +56,3 @@ class CpuDevice:
 
     def put(self, array: Array, offsets: Array, values: Array) -> None:
         array.put(offsets, values)
-
-    def announce_host_step(self, description: str) -> None:
-        """On the CPU a step on NumPy moves no data, so there is nothing to say."""
