@@ -12,7 +12,7 @@ sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from gpu.hardware.archive import Archive  # noqa: E402
 from gpu.hardware.runner import Runner  # noqa: E402
-from gpu.hardware.stages import LIMITS, PARTS, ROOT, expand, plan  # noqa: E402
+from gpu.hardware.stages import LIMITS, PARTS, ROOT, expand, plan, seconds_for  # noqa: E402
 
 
 def main() -> int:
@@ -37,7 +37,7 @@ def main() -> int:
         results = archive.results / "gpu-check"
         this_run = results / "-".join([time.strftime("%Y%m%d-%H%M%S"), *options.stages])
         stages = plan(names, options.wheels.resolve(), site, this_run, results / "sources")
-        return 0 if Runner(archive, this_run, ROOT).run(stages) else 1
+        return 0 if Runner(archive, this_run, ROOT).run(stages, seconds_for(names)) else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`make gpu-check` goes on after a failure, and leaves one archive however it ends. No test here needs a GPU."""
+"""`make gpu-check` goes on after a failure, and leaves one archive however it ends."""
 
 import os
 import select
@@ -18,7 +18,8 @@ from gpu.hardware.archive import Archive
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the check runs on Linux")
 
 ROOT = Path(__file__).resolve().parents[2]
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+IMPORT_PATH = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(IMPORT_PATH)}
 DRIVER = """
 import sys
 from pathlib import Path
@@ -32,15 +33,15 @@ def python(code, seconds=60, **options):
 runner.SECONDS_BETWEEN_SAVES = 0
 archive = Archive(Path("results").resolve(), Path("out"))
 archive.restore()
-sys.exit(not Runner(archive, archive.results, Path()).run({stages}))
+sys.exit(not Runner(archive, archive.results, Path()).run({stages}, {seconds}))
 """
 # A child hangs, as a worker of pytest-xdist would.
 CHILD = "import time\ndef stuck():\n    print('begun', 'to wait')\n    time.sleep(600)\nstuck()"
 HANGS = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {CHILD!r}], close_fds=False)"
 
 
-def start(folder, table):
-    command = [sys.executable, "-c", DRIVER.format(stages=table)]
+def start(folder, table, seconds=600):
+    command = [sys.executable, "-c", DRIVER.format(stages=table, seconds=seconds)]
     return subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True)
 
 
@@ -76,6 +77,15 @@ def test_every_stage_runs_whatever_became_of_the_last(tmp_path):
     assert files["figures.json"] == "[1]"
 
 
+def test_the_stages_share_one_limit_too(tmp_path):
+    with start(tmp_path, "dict(slow=python('import time; time.sleep(30)'), last=python(''))", 0.5) as check:
+        check.stdout.read()
+    assert outcomes(contents(tmp_path / "out")["summary.txt"]) == {
+        "slow": "stopped at its time limit",
+        "last": "not run",
+    }
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_check_that_is_cut_off_leaves_its_log_and_no_process(tmp_path, number):
     os.mkfifo(tmp_path / "alive")  # it reads as ended once no process of the stage holds it
@@ -97,6 +107,13 @@ def test_a_check_that_is_cut_off_leaves_its_log_and_no_process(tmp_path, number)
     assert number == signal.SIGKILL or "line 4 in stuck" in files["hangs.log"]
 
 
+def supervised_pytest(folder, tests, *options):
+    (folder / "test_some.py").write_text(textwrap.dedent(tests))
+    command = [sys.executable, "-m", "pytest", "-p", "xdist.plugin", "-n1", "-p", "gpu.hardware.plugin", *options]
+    environment = ENVIRONMENT | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
 def test_pytest_reports_a_failure_at_once_and_gets_past_a_hang(tmp_path):
     tests = """
         import time
@@ -104,17 +121,23 @@ def test_pytest_reports_a_failure_at_once_and_gets_past_a_hang(tmp_path):
         def test_hangs(): time.sleep(600)
         def test_later(): pass
     """
-    (tmp_path / "test_some.py").write_text(textwrap.dedent(tests))
-    command = [sys.executable, "-m", "pytest", "-p", "xdist.plugin", "-n1", "-p", "gpu.hardware.plugin"]
-    done = subprocess.run(
-        [*command, "--seconds-per-test=3"],
-        cwd=tmp_path,
-        env=ENVIRONMENT | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
-        capture_output=True,
-        text=True,
-    )
+    done = supervised_pytest(tmp_path, tests, "--seconds-per-test=3")
     assert done.stderr.index("assert (6 * 7) == 41") < done.stderr.index("line 4 in test_hangs")
     assert "2 failed, 1 passed" in done.stdout
+
+
+@pytest.mark.cuda
+def test_pytest_gets_a_new_process_once_the_context_is_ruined(tmp_path):
+    tests = """
+        from symgraph.backends.cuda.device import CudaError, Device, get_device
+        def ruined(device): raise CudaError("an illegal memory access")
+        def test_faults():
+            Device.synchronize = ruined
+            get_device().synchronize()
+        def test_later(): get_device().synchronize()
+    """
+    done = supervised_pytest(tmp_path, tests)
+    assert "test_faults left the GPU's context unusable" in done.stderr and "1 passed" in done.stdout
 
 
 def test_make_records_why_nothing_could_run_and_keeps_earlier_runs(tmp_path):
@@ -138,7 +161,7 @@ def test_make_records_why_nothing_could_run_and_keeps_earlier_runs(tmp_path):
 def test_each_part_fits_ten_minutes_and_names_files_that_exist(tmp_path):
     for part in stages.PARTS:
         table = stages.plan(stages.expand([part]), *[tmp_path] * 4)
-        assert sum(stage.seconds + 6 for stage in table.values()) < 600  # stopping one takes up to 6 s
+        assert sum(stages.PARTS[part].values()) < stages.seconds_for(list(table)) < 590
         words = [word.removeprefix("--ignore=") for stage in table.values() for word in stage.command]
         assert {(ROOT / word).exists() for word in words if word.endswith(".py")} == {True}
 

@@ -38,16 +38,20 @@ class Runner:
         self._outcomes: dict[str, tuple[str, float]] = {}
         self._interruption = ""
 
-    def run(self, stages: Mapping[str, Stage]) -> bool:
-        """Whether all passed. This takes over the process's signals."""
+    def run(self, stages: Mapping[str, Stage], seconds: float) -> bool:
+        """Whether all passed, within `seconds` in all. This takes over the process's signals."""
+        deadline = time.monotonic() + seconds
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._interrupt)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # tracebacks are got with SIGABRT
         self._folder.mkdir(parents=True, exist_ok=True)
         self._outcomes = dict.fromkeys(stages, ("not run", 0.0))
         for name, stage in stages.items():
-            _show(f"\n== {name}, for at most {stage.seconds:.0f} s\n".encode())
             start = time.monotonic()
+            if start >= deadline:
+                break
+            stage = stage._replace(seconds=min(stage.seconds, deadline - start))
+            _show(f"\n== {name}, for at most {stage.seconds:.0f} s\n".encode())
             outcome = self._run_stage(name, stage, start)
             self._save(name, outcome, start)
             if self._interruption or (stage.is_needed and outcome != PASSED):

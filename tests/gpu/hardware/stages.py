@@ -9,8 +9,9 @@ from pathlib import Path
 from gpu.hardware.runner import Stage
 
 ROOT = Path(__file__).resolve().parents[3]
-SETUP_SECONDS = 45
-# Each stage's limit in seconds. With the setup, a part stays under ten minutes.
+SECONDS_PER_PART = 570  # ten minutes, less the time to stop a stage and write the archive
+SETUP_SECONDS = 150  # it takes a few, but a machine that has just started may read its disk slowly
+# Each stage's limit in seconds. The last of a part gets less if the setup and the others have used the part's time.
 PARTS = {
     "correctness": {"tests": 300, "foreign": 110, "large": 110},
     "sanitizers": {"memcheck": 130, "racecheck": 130, "synccheck": 130, "initcheck": 130},
@@ -34,6 +35,11 @@ _CLEAN_REPORT = r"(ERROR|RACECHECK) SUMMARY: 0 "
 def expand(names: Iterable[str]) -> list[str]:
     """The stages that these parts and stages stand for."""
     return list(dict.fromkeys(stage for name in names for stage in PARTS.get(name, [name])))
+
+
+def seconds_for(names: list[str]) -> int:
+    """The limit for these stages together."""
+    return SECONDS_PER_PART * sum(not part.keys().isdisjoint(names) for part in PARTS.values())
 
 
 def plan(names: list[str], wheels: Path, site: Path, results: Path, sources: Path) -> dict[str, Stage]:
