@@ -11,6 +11,7 @@ import numpy as np
 from symgraph.analysis.interval import FINITE, INF, Hazard, Interval, Numbers, join_all, padded, point
 from symgraph.graph import is_float
 from symgraph.ops.elemwise import SCALARS, Scalar
+from symgraph.ops.scalar.residues import LARGEST_RESIDUE
 
 Outcome = tuple[Interval, tuple[Hazard, ...]]
 
@@ -39,6 +40,11 @@ def scalar_range(
             return _integer_range(scalar, operands, dtypes, result, numbers)
         if scalar.name in ("mod", "int_div"):
             return _float_remainder(scalar, operands, result, numbers)
+        if scalar.name in ("corrected", "corrected_slope"):  # which only make up for rounding
+            if numbers is not Numbers.FLOATS or scalar.name == "corrected_slope":
+                return operands[0], ()
+            factor = Interval(1 - LARGEST_RESIDUE, 1 + LARGEST_RESIDUE)
+            return _float_range(SCALARS["mul"], (operands[0], factor), dtypes, result, numbers)[0], ()
         if scalar.name == "weighted":
             scalar = SCALARS["mul"]
         if scalar.arity > 1 and scalar.name not in _PIECEWISE_MONOTONE:

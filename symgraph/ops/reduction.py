@@ -95,7 +95,7 @@ class ArgReduce(Primitive):
 
 @dataclass(frozen=True)
 class Cumulative(Primitive):
-    """The running "sum" or "prod" along an axis, in the input's dtype."""
+    """The running "sum" or "prod" along an axis, in the input's dtype. A running "max" serves to choose shifts."""
 
     kind: str
     axis: int
@@ -107,17 +107,21 @@ class Cumulative(Primitive):
         return [shapes[0]]
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
+        if self.kind == "max":
+            return np.maximum.accumulate(values[0], self.axis)
         return getattr(values[0], f"cum{self.kind}")(self.axis, dtype=values[0].dtype)
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         from symgraph.ops.slicing import flip
 
         x, axis = inputs[0], self.axis
+        if self.kind == "max":
+            raise NotImplementedError("A running maximum has no gradient.")
         if self.kind == "sum":
             return [flip(self(flip(grads[0], axis)), axis)]
         # With s[i] = g[i] + x[i + 1] s[i + 1], the gradient is s times the product of the earlier factors.
-        later = Recurrence(axis)(_shifted(flip(x, axis), axis, 0), flip(cast(grads[0], x.dtype), axis))
-        return [_shifted(outputs[0], axis, 1) * flip(later, axis)]
+        later = Recurrence(axis)(shifted_along(flip(x, axis), axis, 0), flip(cast(grads[0], x.dtype), axis))
+        return [shifted_along(outputs[0], axis, 1) * flip(later, axis)]
 
     def __str__(self) -> str:
         return f"cum{self.kind}{{{self.axis}}}"
@@ -125,7 +129,7 @@ class Cumulative(Primitive):
 
 @dataclass(frozen=True)
 class Recurrence(Primitive):
-    """s[0] = b[0] and s[i] = a[i] s[i - 1] + b[i] along an axis: cumprod's gradient, with no division by a factor."""
+    """s[0] = b[0] and s[i] = a[i] s[i - 1] + b[i] along an axis: a rescaled running sum, and cumprod's gradient."""
 
     axis: int
 
@@ -146,14 +150,14 @@ class Recurrence(Primitive):
         from symgraph.ops.slicing import flip
 
         a, axis = inputs[0], self.axis
-        later = flip(self(_shifted(flip(a, axis), axis, 0), flip(cast(grads[0], a.dtype), axis)), axis)
-        return [later * _shifted(outputs[0], axis, 0), later]
+        later = flip(self(shifted_along(flip(a, axis), axis, 0), flip(cast(grads[0], a.dtype), axis)), axis)
+        return [later * shifted_along(outputs[0], axis, 0), later]
 
     def __str__(self) -> str:
         return f"recurrence{{{self.axis}}}"
 
 
-def _shifted(x: Variable, axis: int, first: float) -> Variable:
+def shifted_along(x: Variable, axis: int, first: float) -> Variable:
     """`x` moved one place up along `axis`, with `first` coming in."""
     from symgraph.ops.slicing import along, set_slice, take_slice
 
@@ -171,8 +175,8 @@ def _product_of_others(x: Variable, axes: Sequence[int]) -> Variable:
     lengths = lengths_of(moved)
     rows = reshape(moved, [*lengths[:last], mul(*lengths[last:])])
     running = Cumulative("prod", last)
-    before = _shifted(running(rows), last, 1)
-    after = flip(_shifted(running(flip(rows, last)), last, 1), last)
+    before = shifted_along(running(rows), last, 1)
+    after = flip(shifted_along(running(flip(rows, last)), last, 1), last)
     others = dimshuffle(reshape(cast(before * after, x.dtype), lengths), [order.index(axis) for axis in range(x.ndim)])
     return with_pattern(others, x.broadcastable)
 

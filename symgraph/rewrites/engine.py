@@ -51,6 +51,8 @@ class Context:
     graph: Graph
     # How many nodes and outputs read each variable's elements. An estimate, fit only for judging cost.
     uses: Counter[Variable] = field(default_factory=Counter)
+    # What each variable that the pass has finished with became.
+    final: dict[Variable, Variable] = field(default_factory=dict)
     # For analyses to keep their results in, each under a key of its own.
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -73,6 +75,7 @@ class _Pass:
         self.original_uses = Counter([*graph.outputs, *read])
         self.budget = _FIRINGS_PER_NODE * (len(graph.nodes) + 8)
         self.final: dict[Variable, Variable] = {variable: variable for variable in graph.inputs}
+        self.context.final = self.final
         self.context.uses.update({variable: self.original_uses[variable] for variable in graph.inputs})
         self.merged: dict[Hashable, Sequence[Variable]] = {}
         self.rules_by_key: dict[Hashable, list[Rule]] = {}

@@ -17,6 +17,8 @@ EXACT_SCALARS = {
     "exp2": lambda x: mp.mpf(2) ** x,
     "arctanh": mp.atanh,
     "arcsinh": mp.asinh,
+    "arcsin": mp.asin,
+    "arccos": mp.acos,
     "arccosh": mp.acosh,
     "sqr": lambda x: x * x,
     "inv": lambda x: 1 / x,

@@ -8,7 +8,7 @@ from stability.test_rules import whole_range
 import symgraph
 import symgraph.tensor as T
 from symgraph.ops import normalizers
-from symgraph.ops.scalar import stable
+from symgraph.ops.scalar import residues, stable
 
 UNARY = "settled held saturating logistic non_negative log1mexp log_cosh sech_squared erfc_hazard log_erfc".split()
 
@@ -21,13 +21,15 @@ def test_scalar_functions_match_the_reference(backend):
         inputs += [x, y]
         arguments += [np.repeat(points, len(points)), np.tile(points, len(points))]
         outputs += [*(getattr(stable, name)(x) for name in UNARY), stable.logaddexp(x, y), stable.times_exp(x, y)]
+        outputs += [residues.corrected(x, y), residues.sum_residue(x, y), residues.product_residue(x, y)]
+        outputs.append(residues.log_residue(x, y))
     outputs.append(stable.root_scale(inputs[-1]))
     reference = symgraph.function(inputs, outputs, mode="fast_compile")(*arguments)
     results = symgraph.function(inputs, outputs)(*arguments)
     for output, result, expected in zip(outputs, results, reference, strict=True):
         limits = np.finfo(output.dtype)
         # A sum of logs can cancel, and erfcx of a negative number magnifies the rounding of its square.
-        atol = 2 * limits.eps if output.owner.op == stable.logaddexp else limits.tiny
+        atol = 2 * limits.eps if output.owner.op in (stable.logaddexp, residues.log_residue) else limits.tiny
         rtol = limits.eps * (1000 if output.owner.op == stable.erfc_hazard else 16)
         np.testing.assert_allclose(result, expected, rtol, atol, err_msg=f"{output} {output.dtype}")
 

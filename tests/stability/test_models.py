@@ -335,11 +335,7 @@ def agree(results, expected, dtype):
         np.testing.assert_allclose(slope, true_slope, rtol=tolerance, atol=tolerance / 10)
 
 
-# The exponents of the density and the tail are near -800 and cancel, which leaves 1600 roundings in the gradient.
-INEXACT = {"inverse_mills_ratio": pytest.mark.xfail(strict=True, raises=AssertionError)}
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=INEXACT.get(name, ())) for name in MODELS])
+@pytest.mark.parametrize("name", MODELS)
 def test_value_and_gradient_are_true_where_plain_arithmetic_fails(name):
     formula, inputs, digits = MODELS[name]
     dtype = next(iter(inputs.values())).dtype

@@ -68,6 +68,7 @@ IDENTITIES = {
         *["1 - (y * sigmoid(x) + (1 - y) * sigmoid(p))", "y - y * sigmoid(x)", "4 - (2 * tanh(x)) ** 2"],
     ],
     "difference_of_softplus": ["softplus(x) - x", "softplus(x) - softplus(-x)"],
+    "steep_near_one": [],  # SymPy cannot prove the half-angle formulas: see test_half_angles
     "one_pass_variance": ["mean(u ** 2) - mean(u) ** 2", "mean(u * v) - mean(u) * mean(v)", "sum(u * u) - sum(u) ** 2"],
     "moments_in_float64": ["dot(v, u ** 2) - dot(v, u) ** 2"],
     "power_of_root": ["sqrt(p) ** 2", "sqrt(sum(u * u)) ** 3", "(sqrt(p) / y) ** 2"],
@@ -133,8 +134,10 @@ def in_sympy(graph, arguments):
 
 
 def is_zero(expression):
-    expression = expression.replace(sp.erfc, lambda x: 1 - sp.erf(x)).rewrite(
-        [sp.sin, sp.cos, sp.sinh, sp.cosh, sp.tanh], sp.exp
+    expression = (
+        expression.replace(sp.sign, lambda x: x / sp.Abs(x))
+        .replace(sp.erfc, lambda x: 1 - sp.erf(x))
+        .rewrite([sp.sin, sp.cos, sp.sinh, sp.cosh, sp.tanh], sp.exp)
     )
     return sp.cancel(sp.together(sp.expand(expression))) == 0 or sp.simplify(expression) == 0
 
@@ -154,6 +157,15 @@ def test_identity(name, formula):
         if formula.startswith("log"):
             old, new = sp.exp(old), sp.exp(new)
         assert is_zero(old - new)
+
+
+@pytest.mark.parametrize("function", [T.arctanh, T.arcsin, T.arccos])
+def test_half_angles(function):
+    x = T.dvector("x")
+    rewritten = symgraph.function([x], function(T.tanh(x)[::-1]), mode="fast_compile")
+    points = np.linspace(-2.5, 2.5, 21)
+    assert "steep_near_one" in [firing.rule for firing in rewritten.rewrites()]
+    np.testing.assert_allclose(rewritten(points), getattr(np, str(function))(np.tanh(points)[::-1]), 1e-13)
 
 
 def softplus(x):
@@ -202,6 +214,12 @@ SWEEPS = {
         "1 - cos(x)": lambda x: 2 * mp.sin(x / 2) ** 2,
     },
     "difference_of_softplus": {"softplus(x) - x": lambda x: softplus(-x)},
+    "steep_near_one": {
+        "arctanh(sigmoid(x))": lambda x: softplus(x + mp.log(2)) / 2,
+        "arccos(tanh(x))": lambda x: 2 * mp.atan(mp.exp(-x)),
+        "arcsin(tanh(x))": lambda x: mp.atan(mp.sinh(x)),
+        "arccosh(1 + sigmoid(x))": lambda x: 2 * mp.asinh(mp.sqrt(sigmoid(x) / 2)),
+    },
     "one_pass_variance": {"sum(stack([x, x / 2]) ** 2, 0) - sum(stack([x, x / 2]), 0) ** 2 / 2": lambda x: x * x / 8},
     "moments_in_float64": {
         "sum(stack([x, x / 2]).T ** 2, 1) - sum(stack([x, x / 2]), 0) ** 2 / 2": lambda x: x * x / 8

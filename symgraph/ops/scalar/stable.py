@@ -13,7 +13,7 @@ from symgraph.graph import Variable
 from symgraph.ops.constants import like
 from symgraph.ops.elemwise import SCALARS, Elemwise, define, to_float
 from symgraph.ops.scalar.arithmetic import NON_NEGATIVE, inv, sqr
-from symgraph.ops.scalar.logic import eq, invert, isinf, maximum, only_where, switch
+from symgraph.ops.scalar.logic import clip, eq, invert, isinf, maximum, only_where, switch
 from symgraph.ops.scalar.special import erfcx, from_scipy
 from symgraph.ops.scalar.transcendental import exp, expm1, real_function, sigmoid, tanh
 
@@ -33,8 +33,18 @@ held = _marker("held")
 saturating = _marker(
     "saturating", derivative=lambda g, z, x: [only_where(invert(isinf(x)), g)], selects=lambda x: [invert(isinf(x))]
 )
+
+
+def _finite_at_zero(g: Variable, z: Variable, x: Variable) -> Sequence[Variable]:
+    largest = float(np.finfo(g.dtype).max)
+    return [switch(eq(x, 0), clip(g, like(-largest, g), like(largest, g)), g)]
+
+
+# A matrix product that is one part of a sum. Where its weights are all 0, its gradient can overflow. That is then kept
+# finite, so that it gives 0 and not NaN when it meets those weights.
+kept_finite = _marker("kept_finite", derivative=_finite_at_zero)
 # Once gradients are taken and the stability rules have run, these do nothing.
-MARKERS = (settled, held, saturating)
+MARKERS = (settled, held, saturating, kept_finite)
 
 # The sigmoid, with a slope that keeps its digits where the value rounds to 1, for the price of a second exp.
 SCALARS["logistic"] = replace(sigmoid.scalar, name="logistic", derivative=lambda g, z, x: [g * (z * logistic(-x))])
@@ -184,7 +194,8 @@ SG_INLINE $t sg_log_add_exp_$t($t x, $t y) {
 
 def _times_exp(factor: np.ndarray, x: np.ndarray) -> Any:
     half = np.exp(x / 2)
-    return np.where((factor == 0) & (x < np.inf), factor, factor * half * half)
+    decides = ((factor == 0) & (x < np.inf)) | (np.isinf(factor) & (x > -np.inf))
+    return np.where(decides, factor, factor * half * half)
 
 
 # factor * exp(x), also where exp(x) alone is out of range.
@@ -198,7 +209,8 @@ times_exp: Elemwise = define(
     support="""
 SG_INLINE $t sg_times_exp_$t($t factor, $t x) {
     $t half = sg_exp$f(x / 2), product = factor * half * half;
-    return ((factor == 0) & (x < SG_INFINITY)) ? factor : product;
+    int decides = ((factor == 0) & (x < SG_INFINITY)) | ((${m}fabs$f(factor) == SG_INFINITY) & (x > -SG_INFINITY));
+    return decides ? factor : product;
 }""",
     cost=26,
     sympy=lambda sp, factor, x: factor * sp.exp(x),

@@ -23,6 +23,7 @@ STABILITY_RULES: list[Rule] = [
     logarithms.inverse_functions,
     cancellation.complement,
     cancellation.difference_of_softplus,
+    cancellation.steep_near_one,
     variances.one_pass_variance,
     variances.moments_in_float64,
     norms.power_of_root,
@@ -37,4 +38,4 @@ STABILITY_RULES: list[Rule] = [
     boundaries.exponential_out_of_scan,
     boundaries.exponential_into_scan,
 ]
-AFTER_GRADIENT_RULES: list[Rule] = [norms.norm_gradient_in_float32]
+AFTER_GRADIENT_RULES: list[Rule] = [norms.norm_gradient_in_float32, quotients.drop_slope_corrections]

@@ -91,7 +91,8 @@ def exponential_into_scan(node: Apply, inquiry: Inquiry) -> Sequence[Variable] |
         if found.purity < Purity.EXPONENTIAL or found.incidental or not found:
             continue
         number = inquiry.ask(factored, sequence)
-        stacks = {part: settled(number.spread(part)) for part in number.parts}
+        parts = number.parts if number.residue is None else [*number.parts, number.residue]
+        stacks = {part: settled(number.spread(part)) for part in parts}
         rows = {part: stack.type.clone(broadcastable=stack.broadcastable[1:])() for part, stack in stacks.items()}
         value = conform(replace(number, log=None).map(rows.__getitem__).value(), row.type)
         if _needs_exponents(substitute(loop.op.body.outputs, {row: value})):

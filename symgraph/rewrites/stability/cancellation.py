@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+
 from symgraph.graph import Apply, Variable
-from symgraph.ops.scalar.arithmetic import add, sub
+from symgraph.ops.constants import like
+from symgraph.ops.scalar.arithmetic import add, sqrt, sub
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.scalar.transcendental import softplus
-from symgraph.rewrites.stability.gaps import without_cancellation
+from symgraph.ops.scalar.logic import switch
+from symgraph.ops.scalar.stable import settled
+from symgraph.ops.scalar.transcendental import arccos, arccosh, arcsin, arcsinh, arctanh, log, softplus
+from symgraph.rewrites.stability.gaps import gap, without_cancellation
 from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
-from symgraph.rewrites.stability.spelling import affine, scaled
+from symgraph.rewrites.stability.spelling import affine, scaled, shifted
 
 
 @stability_rule(add, sub, tag="cancellation", witness="1 - cos(x)", at={"x": 1e-9})
@@ -37,3 +42,33 @@ def difference_of_softplus(node: Apply, inquiry: Inquiry) -> Variable | None:
             if inquiry.ask(affine, mirrored) == (-line.scale, line.core, -line.offset):
                 return scaled(x, own.scale)
     return None
+
+
+def _near_edge(function: object, distance: Variable, is_near: Variable) -> Variable:
+    """The function at this distance from 1, inside its domain, for the elements that are near."""
+    inside = switch(is_near, distance, like(1, distance))
+    if function == arctanh:
+        # The logarithm sees the distance itself, so that it can be taken without forming it.
+        return scaled(log(2 - settled(inside)) - log(inside), 0.5)
+    if function == arccosh:
+        return scaled(arcsinh(settled(sqrt(scaled(inside, 0.5)))), 2)
+    angle = scaled(arcsin(settled(sqrt(scaled(inside, 0.5)))), 2)
+    return angle if function == arccos else shifted(-angle, math.pi / 2)
+
+
+@stability_rule(arctanh, arcsin, arccos, arccosh, tag="cancellation", witness="arctanh(sigmoid(x))", at={"x": 20})
+def steep_near_one(node: Apply, inquiry: Inquiry) -> Variable | None:
+    """`arctanh`, `arcsin`, `arccos` and `arccosh` magnify the rounding of an argument near 1 or -1. There they are
+    taken from its distance to that edge, if it is known."""
+    (x,) = node.inputs
+    result = plain = node.op(settled(x))
+    for edge in (1.0,) if node.op == arccosh else (1.0, -1.0):
+        if (found := inquiry.ask(gap, x, edge, True)) is None:
+            continue
+        distance = scaled(found, -edge if node.op == arccosh else edge)
+        is_near = (distance >= 0) & (distance < 0.25)  # beyond the edge, the function itself gives the NaN
+        near = _near_edge(node.op, distance, is_near)
+        if edge < 0:
+            near = shifted(-near, math.pi) if node.op == arccos else -near
+        result = switch(is_near, near, result)
+    return None if result is plain else result

@@ -10,25 +10,36 @@ import numpy as np
 
 from symgraph.graph import Apply, Op, Variable, is_float
 from symgraph.ops.assembly import Concatenate, concatenate
-from symgraph.ops.constants import like
+from symgraph.ops.constants import constant, like
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import LogSoftmax, Softmax
-from symgraph.ops.products import MatMul, matmul
-from symgraph.ops.reduction import Cumulative, Reduce, restore_axes
-from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sqr, sub, true_div
+from symgraph.ops.products import MatMul
+from symgraph.ops.reduction import Cumulative, Reduce
+from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, round_half_to_even, sqr, sub, true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.gamma import gamma, gammaln
-from symgraph.ops.scalar.logic import maximum, minimum, only_where, switch
+from symgraph.ops.scalar.logic import ge, isnan, le, maximum, minimum, only_where, switch
+from symgraph.ops.scalar.residues import log_residue, product_residue
 from symgraph.ops.scalar.special import erfc, erfcx
-from symgraph.ops.scalar.stable import log_cosh, log_erfc, logistic, saturating, sech_squared, settled, times_exp
+from symgraph.ops.scalar.stable import held, log_cosh, log_erfc, logistic, saturating, sech_squared, settled, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log, sigmoid, sinh, softplus, tanh
 from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import DimShuffle, dimshuffle, pad_left
+from symgraph.ops.views import DimShuffle, pad_left
 from symgraph.rewrites.stability.gaps import gap, log_from_gap, without_cancellation
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
-from symgraph.rewrites.stability.scaled import Scaled, joined, peak_along, power, product, relative_to, summed, total
-from symgraph.rewrites.stability.spelling import MOVES, affine, as_power, is_moderate, moved, number, scaled
+from symgraph.rewrites.stability.scaled import Scaled, joined, log_difference, power, product, summed, total
+from symgraph.rewrites.stability.shifts import matrix_product, running_sum
+from symgraph.rewrites.stability.spelling import (
+    MOVES,
+    affine,
+    as_power,
+    is_moderate,
+    moved,
+    number,
+    residue_above,
+    scaled,
+)
 from symgraph.rewrites.stability.tails import SLOPES_AT_ZERO, limits, plainer, saturating_difference, tails
 
 
@@ -42,25 +53,33 @@ def _softplus(x: Variable) -> Scaled:
 def _erfc(x: Variable) -> Scaled:
     in_tail = x > 1
     tail = only_where(in_tail, x)
-    return Scaled(x.dtype, settled(switch(in_tail, erfcx(tail), erfc(x))), -sqr(tail), log=log_erfc(x))
+    mantissa = settled(switch(in_tail, erfcx(tail), erfc(x)))
+    return Scaled(x.dtype, mantissa, -sqr(tail), log=log_erfc(x), residue=product_residue(tail, -tail))
 
 
 def _gamma(x: Variable) -> Scaled:
     # In float64, because gammaln is large where a ratio of gammas is not.
     is_large, one = x > 4, like(1, x)
     mantissa = gamma(switch(is_large, one, x))
-    return Scaled(x.dtype, settled(mantissa), gammaln(cast(switch(is_large, x, one), "float64")))
+    large = cast(switch(is_large, x, one), "float64")
+    residue = log_residue(gamma(held(large)), gammaln(large)) if x.dtype == "float64" else None
+    return Scaled(x.dtype, settled(mantissa), gammaln(large), is_unbounded=True, residue=residue)
+
+
+def _measured(function: Elemwise, x: Variable, logarithm: Variable) -> Scaled:
+    """function(x), given its logarithm. Wherever the function is in range, it says how that was rounded."""
+    return Scaled.exp(logarithm, log_residue(function(held(x)), logarithm))
 
 
 _FUNCTIONS: dict[Op, Callable[[Variable], Scaled]] = {
     exp: Scaled.exp,
-    exp2: lambda x: Scaled.exp(scaled(cast(x, "float64"), math.log(2))),
-    sigmoid: lambda x: Scaled.exp(-softplus(-x)),
-    logistic: lambda x: Scaled.exp(-softplus(-x)),
+    exp2: lambda x: _measured(exp2, cast(x, "float64"), scaled(cast(x, "float64"), math.log(2))),
+    sigmoid: lambda x: _measured(sigmoid, x, -softplus(-x)),
+    logistic: lambda x: _measured(sigmoid, x, -softplus(-x)),
     softplus: _softplus,
-    cosh: lambda x: Scaled.exp(log_cosh(x)),
-    sinh: lambda x: Scaled(x.dtype, settled(tanh(x)), log_cosh(x)),
-    sech_squared: lambda x: Scaled.exp(scaled(log_cosh(x), -2)),
+    cosh: lambda x: _measured(cosh, x, log_cosh(x)),
+    sinh: lambda x: replace(_measured(cosh, x, log_cosh(x)), mantissa=settled(tanh(x)), log=None, is_unbounded=True),
+    sech_squared: lambda x: _measured(sech_squared, x, scaled(log_cosh(x), -2)),
     erfc: _erfc,
     gamma: _gamma,
 }
@@ -84,14 +103,19 @@ def _of_node(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
         respelled = yield without_cancellation, variable, True
         if respelled is not None and (yield tails, respelled):
             return (yield factored, respelled)
-        inner = yield operand, core, variable.dtype
+        inner = yield from _core(inquiry, variable, core)
         return total(inner.times(scale), _constant(offset, variable.dtype))
     if core is not variable:
-        return (yield operand, core, variable.dtype).times(scale)
+        return (yield from _core(inquiry, variable, core)).times(scale)
     if (clearer := (yield plainer, variable)) is not None:
         return (yield factored, clearer)
     of_node = _of_elementwise if isinstance(node.op, Elemwise) else _of_tensor_op
     return replace((yield from of_node(inquiry, node)), dtype=variable.dtype)
+
+
+def _core(inquiry: Inquiry, variable: Variable, core: Variable) -> Asking[Scaled]:
+    """The core of an affine variable, with the residue of a correction that `affine` looked through."""
+    return (yield operand, core, variable.dtype).with_residue((yield residue_above, variable, core))
 
 
 def _constant(value: float, dtype: str) -> Scaled:
@@ -105,6 +129,9 @@ def operand(inquiry: Inquiry, variable: Variable, dtype: str) -> Asking[Scaled]:
         return _constant(value, dtype)
     if not is_float(variable.dtype):
         return Scaled.plain(cast(variable, dtype))
+    if variable.dtype != dtype and not (yield tails, variable):
+        # Not a cast, whose derivative would round a gradient that is wider as written.
+        return Scaled.plain(variable * constant(1, dtype=dtype))
     return (yield factored, variable).widened(dtype)
 
 
@@ -115,9 +142,9 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     if op in SLOPES_AT_ZERO:
         return (yield from _of_function_through_zero(node))
     if (fixed := (yield as_power, node.out)) is not None:
-        return power((yield from _base(fixed[0], dtype)), fixed[1])
+        return (yield from _of_power(fixed[0], fixed[1], dtype))
     if op == pow_:
-        return power((yield from _base(first, dtype)), node.inputs[1])
+        return (yield from _of_power(first, node.inputs[1], dtype))
     if op == switch:
         choices = [(yield operand, node.inputs[1], dtype), (yield operand, node.inputs[2], dtype)]
         return _selected(first, *choices)
@@ -136,9 +163,21 @@ def _of_elementwise(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
         return product(left, right, 1 if op == mul else -1)
     if op in (maximum, minimum):
         if left.is_positive and right.is_positive:
-            return Scaled.exp(op(left.logarithm(), right.logarithm()))
+            is_left = (ge if op == maximum else le)(left.logarithm(), right.logarithm()) | isnan(left.logarithm())
+            return _selected(is_left, left, right)
         return Scaled.plain(settled(node.out))
     return total(left, right if op == add else right.times(-1))
+
+
+def _of_power(base: Variable, exponent: Variable | float, dtype: str) -> Asking[Scaled]:
+    result = power((yield from _base(base, dtype)), exponent)
+    if dtype != "float64" or result.exponent is None or (yield tails, base) or (yield gap, base, 1.0, True) is not None:
+        return result
+    # The power of an ordinary number is exact as written, and no wider dtype can hold its logarithm as well.
+    written = held(cast(base, dtype)) ** held(
+        cast(exponent, dtype) if isinstance(exponent, Variable) else like(exponent, result.exponent)
+    )
+    return replace(result, residue=log_residue(written, result.exponent))
 
 
 def _base(variable: Variable, dtype: str) -> Asking[Scaled]:
@@ -146,7 +185,7 @@ def _base(variable: Variable, dtype: str) -> Asking[Scaled]:
     the result is no less accurate than it was."""
     if (yield tails, variable):
         return (yield operand, variable, dtype)
-    base = (yield operand, variable, "float64").with_unit_mantissa()
+    base = (yield operand, cast(variable, "float64"), "float64").with_unit_mantissa()
     below_one = yield gap, variable, 1.0, True
     if below_one is None or base.exponent is None:
         return base
@@ -189,7 +228,8 @@ def _pure(number: Scaled) -> Scaled:
 def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     op, dtype = node.op, node.out.dtype
     if isinstance(op, Softmax):
-        return Scaled.exp(LogSoftmax(op.axes)(node.inputs[0]))
+        logs = LogSoftmax(op.axes)(node.inputs[0])
+        return Scaled.exp(logs, log_residue(held(node.out), logs))
     if isinstance(op, SetSlice | Put):
         whole, value = (yield factored, node.inputs[0]), (yield factored, node.inputs[1])
         return joined([whole, value], lambda parts: op(*parts, *node.inputs[2:]))
@@ -204,51 +244,31 @@ def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     if isinstance(op, Concatenate):
         return joined(inputs, lambda parts: concatenate(parts, op.axis))
     if isinstance(op, MatMul):
-        return _of_matmul(node, *inputs)
+        return matrix_product(inputs[0], inputs[1], node.out)
     assert isinstance(op, Reduce | Cumulative)
     if op.kind == "prod":
         base = yield from _base(node.inputs[0], dtype)
         return _of_prod(op, base if base.parts else first)
     if isinstance(op, Cumulative):
-        terms, peak = _in_float64(first, op.axis)
-        return _narrowed(op(terms), peak, dtype)
+        return running_sum(first, op.axis) if op.kind == "sum" else Scaled.plain(settled(node.out))
     if op.kind == "sum":
         return summed(first, op.axes)
     if first.log is not None and first.is_positive:
-        return Scaled.exp(op(first.spread(first.log))).times(first.coefficient)
+        logs = op(first.spread(first.log))
+        is_exact = first.mantissa is None and first.residue is None
+        residue = None if is_exact else log_residue(held(scaled(node.out, 1 / first.coefficient)), logs)
+        return Scaled.exp(logs, residue).times(first.coefficient)
     return Scaled.plain(settled(node.out))
 
 
 def _of_prod(op: Reduce | Cumulative, factors: Scaled) -> Scaled:
     factors = factors.with_unit_mantissa().with_unit_coefficient()
-    exponent = replace(op, kind="sum")(factors.spread(factors.exponent_or_zero()))
+    add_up, exponents = replace(op, kind="sum"), factors.spread(factors.exponent_or_zero())
+    exponent = add_up(exponents)
+    # Whole numbers add up exactly, and what is left of each exponent is too small to lose much.
+    whole = round_half_to_even(held(exponents))
+    rest = held(exponents) - whole if factors.residue is None else held(exponents) - whole + factors.residue
+    residue = log_difference(add_up(whole), exponent, add_up(only_where(abs(rest) < 1, rest)))
     if factors.mantissa is None and factors.coefficient > 0:
-        return Scaled.exp(exponent)
-    return Scaled(factors.dtype, settled(op(factors.spread(factors.factor()))), exponent)
-
-
-def _in_float64(terms: Scaled, axis: int) -> tuple[Variable, Variable | None]:
-    """The terms divided by exp(peak), and that peak. Where sums differ in which terms count, no one shift suits all
-    of them, so float64 lends its range."""
-    terms = terms.widened("float64")
-    if terms.exponent is None:
-        return terms.factor(), None
-    peak = restore_axes(peak_along(terms, (axis,)), (axis,))
-    return settled(relative_to(terms, peak)), peak
-
-
-def _narrowed(sums: Variable, peak: Variable | None, dtype: str) -> Scaled:
-    return Scaled(dtype, settled(sums), peak, is_unbounded=True)
-
-
-def _of_matmul(node: Apply, left: Scaled, right: Scaled) -> Scaled:
-    rank = node.out.ndim
-    one_row, one_column = node.out.broadcastable[-2:]
-    if (one_column or left.exponent is None) and (one_row or right.exponent is None):
-        # As a sum of products it takes no more exps, and each sum gets the shift that suits it.
-        rows = left.map(lambda part: dimshuffle(left.spread(part), [*range(rank), "x"]))
-        columns = right.map(lambda part: dimshuffle(right.spread(part), [*range(rank - 2), "x", rank - 2, rank - 1]))
-        return summed(product(rows, columns), (rank - 1,))
-    (rows64, row_peak), (columns64, column_peak) = _in_float64(left, rank - 1), _in_float64(right, rank - 2)
-    peaks = [peak for peak in (row_peak, column_peak) if peak is not None]
-    return _narrowed(matmul(rows64, columns64), add(*peaks), node.out.dtype)
+        return Scaled.exp(exponent, residue)
+    return Scaled(factors.dtype, settled(op(factors.spread(factors.factor()))), exponent, residue=residue)

@@ -16,8 +16,9 @@ from symgraph.ops.reduction import Cumulative, Reduce, reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sqr, sub, true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import clip, eq, isinf, isnan, maximum, minimum, only_where, switch
+from symgraph.ops.scalar.residues import corrected, corrected_slope, log_residue
 from symgraph.ops.scalar.special import erf, erfc
-from symgraph.ops.scalar.stable import logistic, sech_squared, settled
+from symgraph.ops.scalar.stable import held, logistic, sech_squared, settled
 from symgraph.ops.scalar.transcendental import cos, cosh, exp, exp2, expm1, log, log1p, sigmoid, sin, sinh, tanh
 from symgraph.ops.views import DimShuffle, conform
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
@@ -30,6 +31,7 @@ from symgraph.rewrites.stability.spelling import (
     lengths_in,
     number,
     reduced_axes,
+    residue_above,
     scaled,
     through_move,
 )
@@ -89,7 +91,13 @@ def without_cancellation(inquiry: Inquiry, variable: Variable, thorough: bool) -
     if core is variable and inquiry.op(variable) == sub:
         return (yield from _with_common_factor(inquiry, variable))
     found = (yield gap, core, -offset / scale, thorough) if offset else None
-    return None if found is None else conform(scaled(cast(found, variable.dtype), -scale), variable.type)
+    if found is None:
+        return None
+    if inquiry.op(core) == exp and (residue := (yield residue_above, variable, core)) is not None:
+        # Far above its level, the core is most of the gap. Far below, it still makes the slope.
+        is_above = held(core) > like(-offset / scale, core)
+        found = corrected(corrected_slope(found, only_where(~is_above, residue)), only_where(is_above, residue))
+    return conform(scaled(cast(found, variable.dtype), -scale), variable.type)
 
 
 def _with_common_factor(inquiry: Inquiry, difference: Variable) -> Asking[Variable | None]:
@@ -306,10 +314,15 @@ def _has_accurate_log(inquiry: Inquiry, variable: Variable) -> Asking[bool]:
     return not line.offset and inquiry.op(line.core) in _SATURATING and is_probability(inquiry, variable)
 
 
+def _from_logarithm(probability: Variable, logarithm: Variable) -> Variable:
+    """1 - probability. Where that is nearly 1, its slope depends on every digit of the logarithm."""
+    return 0 - corrected_slope(expm1(logarithm), log_residue(held(probability), logarithm))
+
+
 def _gap_of_prod(inquiry: Inquiry, node: Apply, total: Reduce | Cumulative) -> Asking[Variable | None]:
     (factors,) = node.inputs
     if (yield from _has_accurate_log(inquiry, factors)):
-        return 0 - expm1(total(log(factors)))
+        return _from_logarithm(node.out, total(log(factors)))
     gaps = None if inquiry.op(factors) == pow_ else (yield gap, factors, 1.0, True)
     if gaps is None:
         return None
@@ -329,7 +342,7 @@ def _gap_of_power(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
     else:
         base, exponent = fixed[0], like(fixed[1], variable)
     if (yield from _has_accurate_log(inquiry, base)):
-        return 0 - expm1(times_log(exponent, log(base)))
+        return _from_logarithm(variable, times_log(exponent, log(base)))
     value = yield number, base
     if value is not None:
         # A base below 1 is a rate of decay, as in Adam's 1 - beta**t, whose exponent is a count.

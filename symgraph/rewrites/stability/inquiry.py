@@ -20,16 +20,17 @@ Asking = Generator[tuple[Any, ...], Any, Answer]
 class Inquiry:
     """Answers questions about the variables of one graph, each question once."""
 
-    def __init__(self, nodes: Sequence[Apply] = ()) -> None:
+    def __init__(self, nodes: Sequence[Apply] = (), final: Mapping[Variable, Variable] | None = None) -> None:
         self.nodes = nodes  # as they were before this pass
-        self.compensated: set[Hashable] | None = None  # see logarithms._compensated
+        self.final = {} if final is None else final  # what each of their variables has become so far
+        self.compensated: set[Variable] | None = None  # see logarithms._compensated
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._ranges = Ranges(exact=True)
 
     @classmethod
     def of(cls, context: Context) -> Inquiry:
         if __name__ not in context.memo:
-            context.memo[__name__] = cls(context.graph.nodes)
+            context.memo[__name__] = cls(context.graph.nodes, context.final)
         return context.memo[__name__]
 
     def ask(self, question: Callable[..., Asking[Answer]], variable: Variable, *details: Hashable) -> Answer:

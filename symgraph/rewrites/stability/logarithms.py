@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from symgraph.graph import Apply, Op, Variable, inheriting, is_float
 from symgraph.ops.elemwise import Elemwise
@@ -62,10 +62,11 @@ def log_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
     log-sigmoid, softplus, logsumexp, log-cosh, log-erfc, log-gamma, and their products, powers, sums and differences.
     """
     (x,) = node.inputs
-    if not inquiry.ask(tails, x):
+    found = inquiry.ask(tails, x)
+    if not found:
         return None
     number = inquiry.ask(factored, x)
-    result = number.logarithm()
+    result = number.logarithm(may_cancel=found.small and found.large)
     # A quotient is most often a mean, whose distance from 1 would cost a second pass.
     if (number.log is None or number.coefficient != 1) and inquiry.op(x) != true_div:
         result = _accurate_near_one(inquiry, x, result)
@@ -84,18 +85,18 @@ def log1p_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
     return log(1 + x) if found.small and inquiry.ask(tails, 1 + x) else None
 
 
-def _identity(variable: Variable) -> Hashable:
-    """What stays of a variable when the nodes that it is made from are rewritten."""
-    return variable if variable.owner is None else variable.owner.origin.frames
-
-
-def _compensated(inquiry: Inquiry) -> set[Hashable]:
-    """The `_identity` of each x for which the graph computes (1 + x) - 1."""
+def _compensated(inquiry: Inquiry) -> set[Variable]:
+    """Each x for which the graph, as it was before this pass, computes (1 + x) - 1."""
     if inquiry.compensated is None:
         sums = (inquiry.ask(affine, node.out) for node in inquiry.nodes if node.op in (add, sub))
         undone = (inquiry.ask(affine, line.core) for line in sums if line.offset == -line.scale)
-        inquiry.compensated = {_identity(line.core) for line in undone if line.offset == 1}
+        inquiry.compensated = {line.core for line in undone if line.offset == 1}
     return inquiry.compensated
+
+
+def _is_compensated(inquiry: Inquiry, x: Variable) -> bool:
+    rewritten = (inquiry.final.get(written, written) for written in _compensated(inquiry))
+    return any(inquiry.ask(affine, now).core is x for now in rewritten)
 
 
 @stability_rule(*_BASES, tag="cancellation", witness="log(1 + x)", at={"x": 1e-20})
@@ -109,7 +110,7 @@ def log_near_one(node: Apply, inquiry: Inquiry) -> Variable | None:
         return None
     line = inquiry.ask(affine, inquiry.ask(unmoved, x))
     if line.offset == 1:
-        return None if _identity(line.core) in _compensated(inquiry) else _in_base(node, log1p(-below_one))
+        return None if _is_compensated(inquiry, line.core) else _in_base(node, log1p(-below_one))
     return _in_base(node, _accurate_near_one(inquiry, x, log(settled(x))))
 
 

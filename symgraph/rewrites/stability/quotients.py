@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from symgraph.graph import Apply, Variable
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, true_div
+from symgraph.ops.scalar.logic import only_where
+from symgraph.ops.scalar.residues import corrected, corrected_slope
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import logistic, saturating
 from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, tanh
+from symgraph.ops.views import broadcast_like
+from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.stability.factoring import factored, operand
 from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
 from symgraph.rewrites.stability.norms import widened
 from symgraph.rewrites.stability.scaled import Scaled, product
-from symgraph.rewrites.stability.spelling import affine, as_power, other_terms, reduction_in_place, scaled, shifted
+from symgraph.rewrites.stability.spelling import affine, as_power, other_terms, reduction_in_place, scaled
 from symgraph.rewrites.stability.tails import Purity, Tails, shifted_by_peak, tails
 
 
@@ -29,7 +34,7 @@ def _fraction(node: Apply, inquiry: Inquiry) -> tuple[Variable | None, Variable]
 
 def _share_of(numerator: Scaled, share: Variable) -> Variable:
     """The numerator, with `share` in place of its exponential."""
-    factor = replace(numerator, exponent=None, log=None)
+    factor = replace(numerator, exponent=None, log=None, residue=None)
     return scaled(share, factor.coefficient) if factor.mantissa is None else factor.factor() * share
 
 
@@ -70,9 +75,8 @@ def handwritten_sigmoid(node: Apply, inquiry: Inquiry) -> Variable | None:
     for own, other in (terms, terms[::-1]):
         ratio = own.coefficient / other.coefficient
         if ratio > 0 and numerator.exponent is own.exponent:
-            lead = own.exponent if other.exponent is None else _minus(own.exponent, other.exponent)
-            assert lead is not None
-            return _share_of(numerator.times(1 / own.coefficient), logistic(shifted(lead, math.log(ratio))))
+            odds = product(own, other, -1)
+            return _share_of(numerator.times(1 / own.coefficient), _share(odds))
     return None
 
 
@@ -83,11 +87,17 @@ def _positive_share(inquiry: Inquiry, term: Variable, total: Variable, dtype: st
     own, other = (inquiry.ask(operand, x, dtype) for x in (term, rest))
     if not (own.is_positive and other.is_positive):
         return None
-    return logistic(saturating(product(own, other, -1).logarithm()))
+    return _share(product(own, other, -1), saturating)
 
 
-def _minus(left: Variable | None, right: Variable) -> Variable:
-    return -right if left is None else left - right
+def _share(odds: Scaled, marked: Callable[[Variable], Variable] = lambda lead: lead) -> Variable:
+    """odds / (1 + odds). A small share, and the slope on either side, depend on every digit of the log-odds."""
+    odds = odds.with_unit_coefficient()
+    lead, residue = marked(odds.logarithm()), odds.residue_of_log()
+    if residue is None:
+        return logistic(lead)
+    share = corrected_slope(logistic(lead), only_where(lead > 2, -residue))
+    return corrected(share, only_where(lead < -2, residue))
 
 
 def _is_exponential(found: Tails) -> bool:
@@ -146,3 +156,10 @@ def saturated_argument(node: Apply, inquiry: Inquiry) -> Variable | None:
     if node.op in (exp, expm1) and inquiry.range(x).lo > -math.inf:
         return None
     return node.op(saturating(x))
+
+
+@rule(corrected_slope, tags=["arithmetic"])
+def drop_slope_corrections(node: Apply, context: Context) -> Variable:
+    """What only corrected a gradient for the rounding of an exponent is not computed with the value."""
+    value = node.inputs[0]
+    return value if value.broadcastable == node.out.broadcastable else broadcast_like(value, node.inputs[1])

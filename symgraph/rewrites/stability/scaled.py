@@ -5,17 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import reduce as fold
+from typing import overload
 
 import numpy as np
 
 from symgraph.graph import Variable, upcast
 from symgraph.ops.constants import constant, like
-from symgraph.ops.normalizers import finite_peak, logsumexp
+from symgraph.ops.normalizers import Peak, logsumexp
 from symgraph.ops.reduction import reduce, restore_axes
-from symgraph.ops.scalar.arithmetic import inv, sgn
+from symgraph.ops.scalar.arithmetic import add, inv, sgn
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.scalar.logic import clip, eq, maximum, switch
+from symgraph.ops.scalar.logic import clip, eq, maximum, only_where, switch
+from symgraph.ops.scalar.residues import (
+    LARGEST_RESIDUE,
+    corrected,
+    corrected_slope,
+    log_residue,
+    product_residue,
+    sum_residue,
+)
 from symgraph.ops.scalar.stable import held, logaddexp, non_negative, settled, times_exp, weighted
 from symgraph.ops.scalar.transcendental import exp, expm1, log, softplus
 from symgraph.ops.views import alloc, length_of, with_pattern
@@ -39,10 +49,12 @@ class Scaled:
     log: Variable | None = None
     # The mantissa is a user's number, of any size. Two of these are never multiplied: that could overflow.
     is_unbounded: bool = False
+    # What rounding has dropped from the exponent. See ops/scalar/residues.py.
+    residue: Variable | None = None
 
     @classmethod
-    def exp(cls, exponent: Variable) -> Scaled:
-        return cls(exponent.dtype, exponent=exponent, log=exponent)
+    def exp(cls, exponent: Variable, residue: Variable | None = None) -> Scaled:
+        return cls(exponent.dtype, exponent=exponent, log=exponent, residue=residue)
 
     @classmethod
     def plain(cls, value: Variable) -> Scaled:
@@ -62,9 +74,21 @@ class Scaled:
         return self.has_log and self.coefficient > 0
 
     def map(self, change: Callable[[Variable], Variable]) -> Scaled:
-        tensors = dict.fromkeys([self.mantissa, self.exponent, self.log])
+        tensors = dict.fromkeys([self.mantissa, self.exponent, self.log, self.residue])
         changed = {part: None if part is None else change(part) for part in tensors}
-        return replace(self, mantissa=changed[self.mantissa], exponent=changed[self.exponent], log=changed[self.log])
+        mantissa, exponent, logarithm = changed[self.mantissa], changed[self.exponent], changed[self.log]
+        return replace(self, mantissa=mantissa, exponent=exponent, log=logarithm, residue=changed[self.residue])
+
+    def with_residue(self, residue: Variable | None) -> Scaled:
+        """The number times exp(residue)."""
+        return replace(self, residue=_combined(self.residue, residue, 1))
+
+    def with_exponent_added(self, term: Variable | None, sign: int = 1) -> Scaled:
+        """The number times exp(sign * term). The logarithm is for the caller to set."""
+        result = replace(self, exponent=_combined(self.exponent, term, sign), log=None)
+        if self.exponent is None or term is None:
+            return result
+        return result.with_residue(sum_residue(self.exponent, scaled(term, sign)))
 
     def widened(self, dtype: str) -> Scaled:
         wider = self.map(lambda part: cast(part, upcast(part.dtype, dtype)))
@@ -90,20 +114,28 @@ class Scaled:
         size = math.log(abs(self.coefficient))
         if not size:
             return self
-        exponent = constant(size, dtype=self.dtype) if self.exponent is None else shifted(self.exponent, size)
-        logarithm = exponent if self.mantissa is None else None if self.log is None else shifted(self.log, size)
-        return replace(self, exponent=exponent, log=logarithm, coefficient=math.copysign(1, self.coefficient))
+        term = constant(size, dtype=self.dtype if self.exponent is None else self.exponent.dtype)
+        result = self.with_exponent_added(term)
+        if abs(size) > 1:
+            lost = float(Decimal(abs(self.coefficient)).ln() - Decimal(float(term.data)))
+            result = result.with_residue(like(lost, term))
+        logarithm = result.exponent if self.mantissa is None else None if self.log is None else shifted(self.log, size)
+        return replace(result, log=logarithm, coefficient=math.copysign(1, self.coefficient))
 
     def with_unit_mantissa(self) -> Scaled:
         """The same number, with the mantissa's size moved into the exponent. A zero stays, and keeps its gradient."""
         if self.mantissa is None:
             return self
-        if self.log is not None:
-            return replace(Scaled.exp(self.log), dtype=self.dtype, coefficient=self.coefficient)
         is_zero = eq(self.mantissa, 0)
         size = log(settled(switch(is_zero, like(1, self.mantissa), abs(self.mantissa))))
-        unit = settled(switch(is_zero, self.mantissa, sgn(self.mantissa)))
-        return Scaled(self.dtype, unit, _combined(self.exponent, size, 1), self.coefficient)
+        result = self.with_exponent_added(size).with_residue(log_residue(self.mantissa, size))
+        if self.log is None:
+            unit = settled(switch(is_zero, self.mantissa, sgn(self.mantissa)))
+            return replace(result, mantissa=unit, is_unbounded=False)
+        # A logarithm near 0 is more exact than the sum of its parts, and any other takes its residue from that sum.
+        assert result.exponent is not None and result.residue is not None
+        residue = log_difference(result.exponent, self.log, result.residue)
+        return replace(Scaled.exp(self.log, residue), dtype=self.dtype, coefficient=self.coefficient)
 
     def factor(self) -> Variable:
         """coefficient * mantissa"""
@@ -114,25 +146,53 @@ class Scaled:
     def exponent_or_zero(self) -> Variable:
         return constant(0, dtype=self.dtype) if self.exponent is None else self.exponent
 
+    def residue_of_log(self) -> Variable | None:
+        return self.residue if self.mantissa is None else None
+
+    def corrected(self, value: Variable) -> Variable:
+        return value if self.residue is None else corrected(value, self.residue)
+
     def value(self) -> Variable:
         if self.exponent is None:
             return self.factor()
         if self.mantissa is None and 1e-3 < abs(self.coefficient) < 1e3:
-            return scaled(exp(self.exponent), self.coefficient)
-        factor = self.factor()
+            return scaled(self.corrected(exp(self.exponent)), self.coefficient)
+        factor = self.corrected(self.factor())
         result = times_exp(factor, self.exponent)
-        # An exponent that is broadcast keeps its one exp, which would otherwise be taken for each element.
-        return result if covers(self.exponent, result) else factor * exp(self.exponent)
+        # One exponent that is broadcast keeps its one exp, which would otherwise be taken for each element.
+        return factor * exp(self.exponent) if self.residue is None and not covers(self.exponent, result) else result
 
-    def logarithm(self) -> Variable:
+    def logarithm(self, may_cancel: bool = False) -> Variable:
+        """If large and small factors `may_cancel`, what rounding dropped from their logarithms is added back."""
         if self.is_positive:
             size = math.log(self.coefficient)
-            return constant(size, dtype=self.dtype) if self.log is None else shifted(self.log, size)
+            if self.log is None:
+                return constant(size, dtype=self.dtype)
+            return shifted(_combined(self.log, self.residue_of_log() if may_cancel else None, 1), size)
         factor = self.factor()
         of_factor = log(factor if self.is_unbounded else settled(factor))
-        return of_factor if self.exponent is None else of_factor + self.exponent
+        if self.exponent is None:
+            return of_factor
+        residue = self.residue if may_cancel else None
+        if self.is_unbounded:
+            residue = _combined(residue, log_residue(factor, of_factor), 1)
+        return _combined(of_factor + self.exponent, residue, 1)
 
 
+def log_difference(exact: Variable, rounded: Variable, residue: Variable) -> Variable:
+    """The residue of `rounded`, given the same logarithm as `exact` with its `residue`. None is needed near 0."""
+    difference = held(exact - rounded + residue)
+    return only_where((abs(rounded) > 4) & (abs(difference) < like(LARGEST_RESIDUE, difference)), difference)
+
+
+def exp_of_sum(x: Variable, y: Variable) -> Variable:
+    return Scaled.exp(x + y, sum_residue(x, y)).value()
+
+
+@overload
+def _combined(left: Variable, right: Variable | None, sign: int) -> Variable: ...
+@overload
+def _combined(left: Variable | None, right: Variable | None, sign: int) -> Variable | None: ...
 def _combined(left: Variable | None, right: Variable | None, sign: int) -> Variable | None:
     if right is None:
         return left
@@ -143,24 +203,22 @@ def _combined(left: Variable | None, right: Variable | None, sign: int) -> Varia
 
 def product(left: Scaled, right: Scaled, sign: int = 1) -> Scaled:
     """left * right, or left / right if `sign` is -1."""
-    if left.is_unbounded and right.is_unbounded:
+    if right.is_unbounded and (left.is_unbounded or sign < 0):
         right = right.with_unit_mantissa()
     if left.mantissa is None or right.mantissa is None:
         mantissa = left.mantissa if right.mantissa is None else right.mantissa if sign > 0 else inv(right.mantissa)
     elif left.is_unbounded:
         mantissa = weighted(left.mantissa, right.mantissa if sign > 0 else inv(right.mantissa))
-    elif right.is_unbounded and sign > 0:
+    elif right.is_unbounded:
         mantissa = weighted(right.mantissa, left.mantissa)
     else:
         mantissa = left.mantissa * right.mantissa if sign > 0 else left.mantissa / right.mantissa
-    exponent = _combined(left.exponent, right.exponent, sign)
-    logarithm = exponent if mantissa is None else None
+    result = left.with_exponent_added(right.exponent, sign).with_residue(_combined(None, right.residue, sign))
+    logarithm = result.exponent if mantissa is None else None
     # In a quotient the exponents cancel best before anything is added to them.
     if mantissa is not None and sign > 0 and left.has_log and right.has_log:
         logarithm = _combined(left.log, right.log, sign)
-    result = Scaled(
-        left.dtype, mantissa, exponent, left.coefficient, logarithm, left.is_unbounded or right.is_unbounded
-    )
+    result = replace(result, mantissa=mantissa, log=logarithm, is_unbounded=left.is_unbounded or right.is_unbounded)
     return result.times(right.coefficient**sign)
 
 
@@ -173,31 +231,42 @@ def power(base: Scaled, exponent: Variable | float) -> Scaled:
     base = base.with_unit_coefficient()
     y = constant(exponent, dtype=base.dtype) if isinstance(exponent, float) else cast(exponent, base.dtype)
     raised = None if base.exponent is None else times_log(y, base.exponent)
+    residue = None if base.exponent is None else product_residue(y, base.exponent)
+    if base.residue is not None:
+        carried = y * base.residue  # NaN under an infinite exponent, which needs no residue
+        residue = _combined(residue, only_where(abs(carried) < 1, carried), 1)
     # A base of 1 has no exponent to carry the shape of `y`.
     if base.mantissa is None and base.coefficient > 0 and (raised is not None or isinstance(exponent, float)):
-        return Scaled(base.dtype, exponent=raised, log=raised)
+        return Scaled(base.dtype, exponent=raised, log=raised, residue=residue)
     factor = base.factor()
     if isinstance(exponent, float) and not exponent.is_integer():
         factor = non_negative(factor)  # pow gives (-inf) ** 0.5 a value, where sqrt gives NaN
-    return Scaled(base.dtype, settled(settled(factor) ** y), raised, is_unbounded=base.is_unbounded)
+    return Scaled(base.dtype, settled(settled(factor) ** y), raised, is_unbounded=base.is_unbounded, residue=residue)
 
 
-def _live_exponent(term: Scaled) -> Variable:
+def _may_be_masked(term: Scaled) -> bool:
+    return term.mantissa is not None and term.log is None
+
+
+def live_exponent(term: Scaled) -> Variable:
     """The exponent, or -inf under a weight of 0: what is masked out must not set the scale for the rest."""
     exponent = term.exponent_or_zero()
-    if term.mantissa is None or term.log is not None:
-        return exponent
-    return switch(eq(term.mantissa, 0), like(-math.inf, exponent), exponent)
+    return switch(eq(term.mantissa, 0), like(-math.inf, exponent), exponent) if _may_be_masked(term) else exponent
 
 
 def relative_to(term: Scaled, peak: Variable) -> Variable:
     """The term's value divided by exp(peak)."""
-    excess = -peak if term.exponent is None else term.exponent - peak
-    return scaled(exp(excess), term.coefficient) if term.mantissa is None else times_exp(term.factor(), excess)
+    term = term.with_exponent_added(peak, -1)
+    if term.mantissa is None:
+        return scaled(term.corrected(exp(term.exponent)), term.coefficient)
+    return times_exp(term.corrected(term.factor()), term.exponent)
 
 
-def peak_along(terms: Scaled, axes: tuple[int, ...]) -> Variable:
-    return held(finite_peak(terms.spread(_live_exponent(terms)), axes))
+def _shift(peak: Variable, terms: Sequence[Scaled]) -> Variable:
+    """A finite peak. If all terms are masked out it is 0, which leaves their weights the gradients that they had."""
+    largest = float(np.finfo(peak.dtype).max)
+    peak = clip(peak, like(-largest, peak), like(largest, peak))
+    return held(only_where(~eq(peak, like(-largest, peak)), peak) if any(map(_may_be_masked, terms)) else peak)
 
 
 def total(left: Scaled, right: Scaled) -> Scaled:
@@ -205,39 +274,76 @@ def total(left: Scaled, right: Scaled) -> Scaled:
     is_difference = left.mantissa is None and right.mantissa is None and left.coefficient * right.coefficient < 0
     if is_difference and left.coefficient != -right.coefficient:
         left, right = left.with_unit_coefficient(), right.with_unit_coefficient()
-    peak = fold(maximum, map(_live_exponent, (left, right)))
-    largest = float(np.finfo(peak.dtype).max)
-    peak = held(clip(peak, like(-largest, peak), like(largest, peak)))
     if is_difference:
+        peak = _shift(maximum(left.exponent_or_zero(), right.exponent_or_zero()), ())
         # One of the two is expm1(0), so that the other keeps its digits.
-        difference = expm1(left.exponent_or_zero() - peak) - expm1(right.exponent_or_zero() - peak)
-        return Scaled(left.dtype, settled(difference), peak, left.coefficient)
-    sign = math.copysign(1, left.coefficient)
-    mantissa = settled(relative_to(left.times(sign), peak) + relative_to(right.times(sign), peak))
-    is_positive = right.coefficient * sign > 0 and left.has_log and right.has_log
-    return Scaled(left.dtype, mantissa, peak, sign, _log_of_sum(left, right) if is_positive else None)
+        first, second = (side.with_exponent_added(peak, -1) for side in (left, right))
+        return Scaled(left.dtype, settled(_minus_one(first) - _minus_one(second)), peak, left.coefficient)
+    result = sum_of([left, right])
+    is_positive = left.coefficient * right.coefficient > 0 and left.has_log and right.has_log
+    return replace(result, log=_log_of_sum(left, right)) if is_positive else result
+
+
+def _minus_one(term: Scaled) -> Variable:
+    """exp(exponent + residue) - 1"""
+    assert term.exponent is not None
+    if term.residue is None:
+        return expm1(term.exponent)
+    # Far below 0 the residue cannot change the value, but it does change the slope.
+    is_near = term.exponent > -1
+    far = settled(term.corrected(exp(term.exponent))) - 1
+    return switch(is_near, expm1(term.exponent + term.residue), far)
+
+
+def sum_of(terms: Sequence[Scaled]) -> Scaled:
+    """The sum of a few terms, shifted by the largest exponent among them."""
+    peak, sign = _shift(fold(maximum, map(live_exponent, terms)), terms), math.copysign(1, terms[0].coefficient)
+    mantissa = settled(add(*(relative_to(term.times(sign), peak) for term in terms)))
+    return Scaled(terms[0].dtype, mantissa, peak, sign, is_unbounded=any(term.is_unbounded for term in terms))
 
 
 def _log_of_sum(left: Scaled, right: Scaled) -> Variable:
-    first, second = left.with_unit_coefficient().log, right.with_unit_coefficient().log
-    if first is None or second is None:
-        return softplus(second if first is None else first)
-    return logaddexp(first, second)
+    """The smaller term's share, which is its gradient, depends on every digit of the difference of the logarithms."""
+    left, right = left.with_unit_coefficient(), right.with_unit_coefficient()
+    if left.log is None or right.log is None:
+        term = right if left.log is None else left
+        residue = term.residue_of_log()
+        return (
+            softplus(term.log) if residue is None else corrected(softplus(term.log), only_where(term.log < 0, residue))
+        )
+    residue = share_residue(left, right)
+    lead = left.log - right.log
+    first = corrected_slope(left.log, only_where(lead < 0, residue))
+    return logaddexp(first, corrected_slope(right.log, only_where(lead > 0, -residue)))
+
+
+def share_residue(left: Scaled, right: Scaled) -> Variable:
+    """The residue of left.log - right.log, where that is far enough from 0 to matter."""
+    assert left.log is not None and right.log is not None
+    residue = _combined(sum_residue(left.log, -right.log), left.residue_of_log(), 1)
+    return only_where(abs(left.log - right.log) > 2, _combined(residue, right.residue_of_log(), -1))
 
 
 def summed(terms: Scaled, axes: tuple[int, ...]) -> Scaled:
-    peak = peak_along(terms, axes)
+    peak = _shift(Peak("max", axes)(terms.spread(live_exponent(terms))), [terms])
     mantissa = reduce("sum", relative_to(replace(terms, coefficient=1.0), restore_axes(peak, axes)), axes)
     logarithm = None if terms.log is None else logsumexp(terms.spread(terms.log), axes)
-    return Scaled(terms.dtype, settled(mantissa), peak, terms.coefficient, logarithm)
+    return Scaled(terms.dtype, settled(mantissa), peak, terms.coefficient, logarithm, terms.is_unbounded)
 
 
 def joined(choices: Sequence[Scaled], join: Callable[[list[Variable]], Variable]) -> Scaled:
     """For a `join` that selects or concatenates elements."""
     dtype = choices[0].dtype
     if all(choice.is_positive for choice in choices):
-        pure = [choice.with_unit_mantissa().with_unit_coefficient() for choice in choices]
-        return replace(Scaled.exp(join([choice.exponent_or_zero() for choice in pure])), dtype=dtype)
-    mantissa = join([choice.spread(choice.factor()) for choice in choices])
-    exponent = join([choice.spread(choice.exponent_or_zero()) for choice in choices])
-    return Scaled(dtype, settled(mantissa), exponent, is_unbounded=any(choice.is_unbounded for choice in choices))
+        choices = [choice.with_unit_mantissa().with_unit_coefficient() for choice in choices]
+        result = replace(Scaled.exp(join([choice.exponent_or_zero() for choice in choices])), dtype=dtype)
+    else:
+        mantissa = join([choice.spread(choice.factor()) for choice in choices])
+        exponent = join([choice.spread(choice.exponent_or_zero()) for choice in choices])
+        result = Scaled(dtype, settled(mantissa), exponent, is_unbounded=any(choice.is_unbounded for choice in choices))
+    if all(choice.residue is None for choice in choices):
+        return result
+    none = constant(0, dtype=dtype)
+    return result.with_residue(
+        join([choice.spread(none if choice.residue is None else choice.residue) for choice in choices])
+    )

@@ -17,6 +17,7 @@ from symgraph.ops.normalizers import LogSumExp
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
 from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.residues import corrected, corrected_slope
 from symgraph.ops.slicing import Slice
 from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, Reshape, with_pattern
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
@@ -91,7 +92,7 @@ def affine(inquiry: Inquiry, variable: Variable) -> Asking[Affine]:
 
 def _affine_step(inquiry: Inquiry, node: Apply) -> Asking[Affine | None]:
     op = node.op
-    if op in (neg, identity) or (op in FLOAT_CASTS and is_float(node.inputs[0].dtype)):
+    if op in (neg, identity, corrected, corrected_slope) or (op in FLOAT_CASTS and is_float(node.inputs[0].dtype)):
         return Affine(-1.0 if op == neg else 1.0, node.inputs[0], 0.0)
     if op not in (add, sub, mul, true_div):
         return None
@@ -102,6 +103,15 @@ def _affine_step(inquiry: Inquiry, node: Apply) -> Asking[Affine | None]:
         return Affine(value if op == mul or not value else 1 / value, left, 0.0)
     if op != true_div and (value := (yield from constant_operand(inquiry, node, 0))) is not None:
         return Affine(value, right, 0.0) if op == mul else Affine(1.0 if op == add else -1.0, right, value)
+    return None
+
+
+def residue_above(inquiry: Inquiry, variable: Variable, core: Variable) -> Asking[Variable | None]:
+    """The residue of a correction that `affine` looked through on its way from the variable to its core."""
+    operands = [] if variable is core else inquiry.operands(variable)
+    for inner in operands:
+        if inner is core or (yield affine, inner).core is core:
+            return operands[1] if inquiry.op(variable) == corrected else (yield residue_above, inner, core)
     return None
 
 

@@ -1,0 +1,117 @@
+"""A rewritten value or gradient is no further from the truth than the written one, beyond a few roundings."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from stability.comparison import losses, sweep
+from stability.formulas import assert_right
+
+import symgraph
+import symgraph.tensor as T
+
+EYE, SWAP = [[1, 0], [0, 1]], [[0, 2], [3, 0]]
+
+
+def sums(far):
+    """Sums in which terms that are `far` from 1 on both sides meet, or are kept apart by zeros."""
+    spread, rows = [-far, far], [[-far, far], [far, 0.3], [0.1, -far]]
+    return [
+        ("log(cumsum(exp(x)))", {"x": [-far, 1 - far, 0.3, far, -far, far - 1]}),
+        ("log(cumsum(w * exp(x)))", {"x": [-far, -far, far, far], "w": [2, -1, 0, 3]}),
+        ("log1p(cumsum(exp(x)[::-1])[::-1])", {"x": [far, 0.7, -far]}),
+        ("exp(x) / cumsum(exp(x))", {"x": [-far, 1 - far, far, far - 1]}),
+        ("cumsum(w * exp(x)) / cumsum(exp(x))", {"x": [-far, 1 - far, far, far - 1], "w": [1, -2, 3, 0.5]}),
+        ("log(dot(exp(x), m))", {"x": rows, "m": EYE}),
+        ("log(dot(exp(x), m))", {"x": spread, "m": SWAP}),
+        ("log(dot(m, exp(x)))", {"x": np.transpose(rows), "m": SWAP}),
+        ("log(dot(exp(x), m))", {"x": [[-far, 1 - far, far]], "m": [[-1, 1], [2, 0], [0, 1e-20]]}),
+        ("log(dot(exp(x), exp(m)))", {"x": rows, "m": [[far, -far], [-far, -far]]}),
+        ("log(dot(exp(x), w * exp(m)))", {"x": rows, "m": [[far, 0], [0, -far]], "w": EYE}),
+        ("dot(exp(x), m) / dot(exp(x), w)", {"x": rows, "m": [[-3, 0], [0, 2]], "w": EYE}),
+    ]
+
+
+SUMS = [(*case, dtype) for dtype, far in (("float32", 75.3), ("float64", 400.3)) for case in sums(far)]
+OTHERS = [
+    ("arctanh(sigmoid(x) ** 1.5)", {"x": [14.53125, 9, -1]}, "float32"),
+    ("arccos(sigmoid(x) ** 1.5)", {"x": [14.53125, 9, -1]}, "float32"),
+    ("exp(x) / exp(y)", {"x": [-537.08, 0.3], "y": [-90.11, 601.7]}, "float64"),
+    ("cosh(x) / sigmoid(y)", {"x": [-19.2, 60.3], "y": [-15.6, -9.1]}, "float32"),
+    ("sqrt(sigmoid(x) ** 1.5)", {"x": [-90.9, -17.3]}, "float64"),
+    ("1 - exp(x) ** 1.5", {"x": [316.1, -301.7]}, "float64"),
+    ("concatenate([w, expm1(x)]) ** 1.5", {"w": [2.0**63], "x": [1]}, "float64"),
+    ("w ** y / exp(x)", {"w": [3.3, 0.9], "y": [100.1, 700], "x": [1, 2]}, "float64"),
+    ("cumprod(w * exp(x)) / exp(y)", {"w": [-4.9e111, 9.4e-35], "x": [9.6, -2.4], "y": [18.4, -7.6]}, "float64"),
+    ("log(0.5 + exp(x))", {"x": [-511.7, 58]}, "float64"),
+    ("log(exp(x) + exp(y))", {"x": [-63.7, 0.3], "y": [0.7, -63.9]}, "float32"),
+    ("exp(x) / (exp(x) + exp(y))", {"x": [-63.7, 0.3], "y": [0.7, -63.9]}, "float32"),
+    ("log(w * exp(x))", {"w": [1e-30, 3e25], "x": [69.1, -58.6]}, "float32"),
+    ("(w * exp(x) + w * exp(y)) / sigmoid(x)", {"w": [0, 2], "x": [-18, 1], "y": [3, 1]}, "float32"),
+    ("exp(y) / (w * exp(x))", {"w": [7e-22, 1.2e23], "x": [-2.9, -19.4], "y": [-30.3, 80.6]}, "float32"),
+]
+
+
+@pytest.mark.parametrize(("formula", "inputs", "dtype"), SUMS + OTHERS)
+def test_a_right_result_keeps_its_digits(formula, inputs, dtype):
+    assert not losses(formula, [inputs], dtype, must_judge=True)
+
+
+@pytest.mark.parametrize("first", range(0, 60, 20))
+def test_random_compositions(first):
+    assert not [result for result in map(sweep, range(first, first + 20)) if result[2]]
+
+
+@pytest.mark.parametrize(("formula", "inputs"), sums(900)[:7])
+def test_sums_are_right_beyond_the_range(formula, inputs):
+    assert_right(formula, inputs, order=0)
+
+
+def test_spread_sums_on_each_back_end(backend):
+    inputs, outputs, arguments, expected = [], [], [], []
+    for dtype in ("float32", "float64"):
+        x, m = T.matrix(dtype=dtype), T.matrix(dtype=dtype)
+        inputs += [x, m]
+        arguments += [np.array([[-900, 900], [5, -300]], dtype), np.eye(2, dtype=dtype)]
+        for value, truth, slope in [
+            (T.log(T.cumsum(T.exp(x), axis=1)), [[-900, 900], [5, 5]], [[1, 1], [2, 0]]),
+            (T.log(T.dot(T.exp(x), m)), [[-900, 900], [5, -300]], [[1, 1], [1, 1]]),
+            (T.log(T.dot(T.exp(x), T.exp(m))), [[900, 901], [6, 5]], [[0, 2], [2, 0]]),
+        ]:
+            outputs += [value, T.grad(value.sum(), x)]
+            expected += [truth, slope]
+    for result, truth in zip(symgraph.function(inputs, outputs)(*arguments), expected, strict=True):
+        np.testing.assert_allclose(result, truth, rtol=1e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize("left", [T.exp, lambda x: T.exp(x)[0], lambda x: T.maximum(T.exp(x), x * T.exp(x))])
+def test_a_product_does_not_copy_its_ordinary_operand(left):
+    x, m = T.fmatrix("x"), T.fmatrix("m")
+    cost = T.log(T.dot(left(x), m)).sum()
+    function = symgraph.function([x, m], [cost, T.grad(cost, x)], mode=symgraph.Mode("py", optimizer="fast_run"))
+    arguments = np.ones((4, 1000), "float32"), np.ones((1000, 1000), "float32")
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < arguments[1].nbytes / 2
+
+
+def test_a_wide_gradient_of_a_narrow_input_is_not_rounded():
+    d, x = T.dvector("d"), T.fvector("x")
+    slope = symgraph.function([d, x], T.grad(T.log(T.exp(d) + x).sum(), x), mode="fast_compile")([4], [-0.25])
+    np.testing.assert_allclose(slope, 1 / (np.exp(4) - 0.25), rtol=1e-15)
+
+
+def test_an_infinite_power_stays():
+    w, x = T.fvector("w"), T.fvector("x")
+    assert symgraph.function([w, x], (w * T.exp(x)) ** -4, mode="fast_compile")([0], [80]) == np.inf
+
+
+def test_the_layout_of_the_source_does_not_matter():
+    p, q = T.fscalar("p"), T.fscalar("q")
+    a, b = (T.arctan(v) for v in (p, q))
+    result, _ = symgraph.function([p, q], [T.log(1 + b), (1 + a) - 1], mode="fast_compile")(0.25, np.float32(1e-10))
+    np.testing.assert_allclose(result, 1e-10, rtol=1e-6)
