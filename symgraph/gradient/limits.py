@@ -134,8 +134,9 @@ class _Approach:
             if not any((np.isnan(value) & ~hidden).any() for value, hidden in zip(found, noisy, strict=True)):
                 break
             for position, estimate in enumerate(self.estimates(step, floor, flip_u)):
-                is_good = estimate.is_accurate | estimate.vanishes
-                is_good |= estimate.is_within_noise & (estimate.noise <= 100 * _TOLERANCE * estimate.size)
+                # Noise is excused only if it is far too small to hide a kink. The result may be 0 in a flat part.
+                is_quiet = estimate.noise <= np.fmax(100 * estimate.size, first[position].size / 100) * _TOLERANCE
+                is_good = estimate.is_accurate | estimate.vanishes | (estimate.is_within_noise & is_quiet)
                 found[position] = np.where(np.isnan(found[position]) & is_good, estimate.value, found[position])
         return self._with_less_noise(found, first, noisy, flip_u)
 

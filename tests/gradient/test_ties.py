@@ -101,6 +101,7 @@ EIGENVALUE_FUNCTIONS = {
     "exp": (T.exp, lambda i, x: mp.exp(x), [*SINGULAR, 1e-12 * np.eye(3), 1e-9 * symmetric(1, 2, 3), 40 * np.eye(3)]),
     "whiten": (lambda w: (w + 2.0**-17) ** -0.5, lambda i, x: (x + 2.0**-17) ** -0.5, [np.eye(3), *SINGULAR]),
     "clip": (lambda w: T.maximum(w, 0.5), lambda i, x: max(x, 0.5), [*POSITIVE[:2], *SINGULAR]),
+    "floor": (lambda w: T.sqrt(T.maximum(w, 2.0**-20)), lambda i, x: mp.sqrt(max(x, 2.0**-20)), SINGULAR),
     "cube": (lambda w: (w - 1) ** 3, lambda i, x: (x - 1) ** 3, POSITIVE[:2]),
     "top two": (lambda w: T.arange(3) > 0, lambda i, x: i > 0, [symmetric(1, 3, 3), symmetric(1, 3, 3 + 1e-6)]),
     "top one": (lambda w: T.arange(3) > 1, lambda i, x: i > 1, [symmetric(1, 1, 3), *SINGULAR[1:]]),
