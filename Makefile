@@ -43,13 +43,9 @@ suites: $(VENV)/installed-suites build/suites/Lasagne-0.1.tar.gz build/suites/Ke
 build/suites/%.tar.gz: | $(VENV)/bin/activate
 	$(ACTIVATE) && python -m pip download --quiet --no-deps --no-binary Lasagne,Keras --dest $(@D) $(subst -,==,$*)
 
-# Random graphs against NumPy: see tests/campaign/README.md. FIRST is the first seed.
+# Random programs against the truth and against NumPy: see tests/campaign/README.md. FIRST is the first seed.
 campaign: dev
-	$(CAMPAIGN) rewrites --graphs 20000
-	$(CAMPAIGN) values --graphs 2000
-	$(CAMPAIGN) shapes --graphs 400
-	$(CAMPAIGN) primitives --graphs 400
-	$(CAMPAIGN) verdicts --graphs 400
+	$(CAMPAIGN) --jobs $(WORKERS) all
 	$(ACTIVATE) && if tests/cudasim/run --check; then SYMGRAPH_FLAGS=device=cuda PYTHONPATH=tests \
 		tests/cudasim/run python -m campaign values --first $(FIRST) --graphs 200; fi
 
