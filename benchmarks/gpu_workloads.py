@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from workloads import Workload, cross_entropy, weights, zeros
+from workloads import Workload, cross_entropy, lstm_loss, weights, zeros
 
 
 class Sizes(NamedTuple):
@@ -124,18 +124,9 @@ def cnn_step(rng, sizes):
 def lstm_step(rng, sizes):
     steps, batch, n = sizes(24, 128, 512)
 
-    def formula(m, w, u, b, w_out, xs, start, labels):
-        def step(x, h, c):
-            z = m.dot(x, w) + m.dot(h, u) + b
-            c = m.sigmoid(z[:, :n]) * c + m.sigmoid(z[:, n : 2 * n]) * m.tanh(z[:, 2 * n : 3 * n])
-            return [m.sigmoid(z[:, 3 * n :]) * m.tanh(c), c]
-
-        h, _ = m.fold(step, xs, [start, start])
-        return cross_entropy(m, m.dot(h, w_out), labels)
-
     params = dict(w=weights(rng, n, 4 * n), u=weights(rng, n, 4 * n), b=zeros(4 * n), w_out=weights(rng, n, 10))
     data = dict(xs=normal(rng, steps, batch, n), start=np.zeros((batch, n), "float32"))
-    return Workload("train", formula, params, data | dict(labels=rng.integers(0, 10, batch)))
+    return Workload("train", lstm_loss(n), params, data | dict(labels=rng.integers(0, 10, batch)))
 
 
 MODELS = {

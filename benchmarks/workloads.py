@@ -125,9 +125,7 @@ def med2vec(rng):
     return Workload("train", formula, params, data)
 
 
-def lstm(rng):
-    steps, batch, n = 32, 32, 128
-
+def lstm_loss(n):
     def formula(m, w, u, b, w_out, xs, start, labels):
         def step(x, h, c):
             z = m.dot(x, w) + m.dot(h, u) + b
@@ -137,9 +135,15 @@ def lstm(rng):
         h, _ = m.fold(step, xs, [start, start])
         return cross_entropy(m, m.dot(h, w_out), labels)
 
+    return formula
+
+
+def lstm(rng):
+    steps, batch, n = 32, 32, 128
+
     params = dict(w=weights(rng, 64, 4 * n), u=weights(rng, n, 4 * n), b=zeros(4 * n), w_out=weights(rng, n, 10))
     data = dict(xs=normal(rng, steps, batch, 64), start=zeros((batch, n)), labels=rng.integers(0, 10, batch))
-    return Workload("train", formula, params, data)
+    return Workload("train", lstm_loss(n), params, data)
 
 
 def cnn(rng):
