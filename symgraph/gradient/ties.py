@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,7 @@ from symgraph.graph import (
     is_float,
     toposort,
 )
+from symgraph.graph.forking import cached_property
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import like
 from symgraph.ops.effects import PassThrough
