@@ -11,7 +11,7 @@ def ones(*shape):
 
 
 def chain(nodes):
-    """Elementwise steps, no two of which print the same C."""
+    """Elementwise steps, each with a constant of its own."""
     x = y = T.fvector("x")
     for step in range(nodes // 4):
         y = T.tanh(y) * np.float32(1 + step / nodes) + x
@@ -62,4 +62,14 @@ def many_updates(nodes):
     return lambda: symgraph.function([x], updates=[(s, s * np.float32(0.9) + x) for s in states])(ones(100))
 
 
-GRAPHS = {f.__name__: f for f in (chain, chain_gradient, network, recurrence, wide_sum, many_outputs, many_updates)}
+def irregular(nodes):
+    """Random elementwise steps, so that no two kernels are alike and the C compiler has to see them all."""
+    rng, values = np.random.default_rng(0), [T.fvector("x")]
+    steps = [T.add, T.sub, T.mul, T.maximum, lambda a, b: T.switch(a > b, a, -b), lambda a, b: T.tanh(a) + b]
+    for _ in range(nodes * 2 // 3):
+        values.append(steps[rng.integers(len(steps))](values[-1], values[rng.integers(-min(len(values), 8), 0)]))
+    return lambda: symgraph.function(values[:1], values[-1])(ones(100))
+
+
+KINDS = (chain, chain_gradient, network, recurrence, wide_sum, many_outputs, many_updates, irregular)
+GRAPHS = {kind.__name__: kind for kind in KINDS}

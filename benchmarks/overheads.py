@@ -1,5 +1,9 @@
-"""What surrounds the kernels: the call, the import, a warm start, peak memory, and how compile time grows."""
+"""What surrounds the kernels: the call, the import, a warm start, peak memory, and how compile time grows.
 
+With the argument `scaling`, only the last.
+"""
+
+import json
 import os
 import resource
 import subprocess
@@ -14,12 +18,12 @@ from workloads import WORKLOADS
 
 
 def child(*arguments, cache=None):
-    """The number that one of the measurements below prints in a fresh process."""
+    """What one of the measurements below prints in a fresh process."""
     flags = "floatX=float32" + (f",base_compiledir={cache}" if cache else "")
     command = [sys.executable, __file__, *map(str, arguments)]
     done = subprocess.run(command, env={**os.environ, "SYMGRAPH_FLAGS": flags}, capture_output=True, text=True)
     done.check_returncode()
-    return float(done.stdout)
+    return json.loads(done.stdout)
 
 
 def first_result(name, workload):
@@ -38,19 +42,23 @@ def peak_megabytes(name, workload):
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
-def unrolled_compile(layers):
-    import symgraph
-    import symgraph.tensor as T
+def compile_cost(kind, nodes):
+    """CPU seconds from building the graph to its first result, the C compiler's included, and the peak megabytes."""
+    from large_graphs import GRAPHS
 
-    start = time.perf_counter()
-    x = h = T.matrix("x")
-    parameters = [symgraph.shared(np.eye(32, dtype="float32")) for _ in range(int(layers))]
-    for w in parameters:
-        h = h + T.tanh(T.dot(h, w)) / 8
-    loss = T.mean(h**2)
-    updates = [(w, w - 0.01 * g) for w, g in zip(parameters, symgraph.grad(loss, parameters), strict=True)]
-    symgraph.function([x], loss, updates=updates)(np.ones((16, 32), "float32"))
-    return time.perf_counter() - start
+    GRAPHS[kind](int(nodes))()
+    usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    return sum(u.ru_utime + u.ru_stime for u in usages), max(u.ru_maxrss for u in usages) / 1024
+
+
+def compile_scaling():
+    """Ten times the nodes should cost about ten times as much."""
+    from large_graphs import GRAPHS
+
+    for kind in GRAPHS:
+        costs = [cold("compile_cost", kind, nodes) for nodes in (50_000, 5_000)]
+        for measure, unit, large, small in zip(("time", "memory"), ("s", "MB"), *costs, strict=True):
+            show(f"{kind}, {measure}", large, "5,000 nodes", small, unit)
 
 
 def cold(*arguments):
@@ -90,14 +98,14 @@ def main():
     for workload in ("mlp", "lstm", "cnn"):
         ours, theirs = (child("peak_megabytes", name, workload) for name in ("symgraph", "jax"))
         show(f"peak memory, {workload}", ours, "JAX", theirs, "MB")
-    for layers in (20, 200):
-        large, small = cold("unrolled_compile", 10 * layers), cold("unrolled_compile", layers)
-        show(f"compile {10 * layers} layers", large, f"{layers} layers", small, "s")
+    compile_scaling()
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        measurements = {function.__name__: function for function in (first_result, peak_megabytes, unrolled_compile)}
-        print(measurements[sys.argv[1]](*sys.argv[2:]))
+    if sys.argv[1:] == ["scaling"]:
+        compile_scaling()
+    elif len(sys.argv) > 1:
+        measurements = {function.__name__: function for function in (first_result, peak_megabytes, compile_cost)}
+        print(json.dumps(measurements[sys.argv[1]](*sys.argv[2:])))
     else:
         main()

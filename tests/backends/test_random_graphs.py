@@ -1,5 +1,7 @@
 """Generated code agrees with the NumPy interpreter on random graphs."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from backends.random_graphs import AROUND_VECTORS, SMALL, check, joined, random_case
@@ -64,3 +66,20 @@ def test_bits_depend_on_neither_threads_nor_the_guard(seeds):
         outputs, _ = executable.run([argument.copy() for argument in case.arguments])
         runs.append([output.tobytes() for output in outputs])
     assert runs[0] == runs[1] == runs[2]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_general_sizes_that_may_be_zero(seed):
+    cases = []
+    for each in range(20 * seed, 20 * seed + 5):
+        with contextlib.suppress(ValueError, IndexError, ZeroDivisionError):  # such as the maximum of nothing
+            cases.append(random_case(each, lengths=(0, 0, 1, 2, 5, 17)))
+    case = joined(cases)
+    segment = make_executable(case.graph, Options(updates=case.updates, poison=True), "c")
+    units = [unit for variable in case.graph.inputs for unit in variable.broadcastable]
+    lengths = [length for argument in case.arguments for length in argument.shape]
+    segment._history = [
+        tuple(n + more * (not unit) for n, unit in zip(lengths, units, strict=True)) for more in (1, 2, 3)
+    ]
+    check(case, "c", segment)
+    assert cases and segment._versions[0].program.sizes.general

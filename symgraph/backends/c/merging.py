@@ -10,8 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# Below this, a program compiles quickly anyway, and literals make slightly better code.
-_FEWEST_CHARACTERS = 40_000
 _FEWEST_ALIKE = 3
 # Decimal literals whose C type is plain to see: an int, a double or a float. A variable of that type can stand in.
 _NUMBER = re.compile(r"(?<![\w.])(?<![eEpP][-+])(\d+\.\d*(?:e[-+]?\d+)?f?|\d+e[-+]?\d+f?|0|[1-9]\d{0,8})(?![\w.])")
@@ -30,12 +28,10 @@ def _type_of(literal: str) -> str:
 
 
 def merge_alike(functions: Iterable[tuple[str, int]]) -> dict[tuple[str, int], Merged]:
-    """What to use for each function, which is given as its body and its count of operands."""
-    merged = {function: Merged(function[0], []) for function in functions}
-    if sum(len(body) for body, _ in merged) < _FEWEST_CHARACTERS:
-        return merged
+    """Replacements for those that have relatives. A function is given as its body and its count of operands."""
+    merged: dict[tuple[str, int], Merged] = {}
     families: dict[tuple[object, ...], dict[tuple[str, int], list[str]]] = defaultdict(dict)
-    for body, operands in merged:
+    for body, operands in dict.fromkeys(functions):
         pieces = _NUMBER.split(body)
         literals = pieces[1::2]
         families[operands, *pieces[::2], *map(_type_of, literals)][body, operands] = literals

@@ -22,7 +22,7 @@ from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.schedule import find_row_locals
 from symgraph.backends.loops.sizes import Binding, value_of
 from symgraph.backends.loops.text import Dialect, block
-from symgraph.backends.loops.values import Buffer
+from symgraph.backends.loops.values import Buffer, cost_of
 from symgraph.backends.plan.device import Launch
 
 _SIGNATURE = "(const sg_call *call, i64 task, char *scratch)"
@@ -30,9 +30,12 @@ _DRIVER_SIGNATURE = "(sg_call *call, char *const *arrays)"
 _HIDDEN = '__attribute__((noinline, visibility("hidden")))'
 _FUNCTION_NAME = re.compile(r"\b(?:kernel|steps)_\d+\b")
 _STEPS_PER_FUNCTION = 32
-_CHARACTERS_PER_UNIT = 2500  # less is not worth starting another compiler for
-_MOST_CHARACTERS_PER_UNIT = 60_000  # so that a compiler's memory does not grow with the program
-_CHARACTERS_OF_A_LARGE_PROGRAM = 300_000
+# A load measures the compiler's work, in characters of plain kernel text.
+_LOAD_PER_INSTRUCTION = 20  # of maths routines, which are short to write and are inlined
+_LEAST_LOAD_PER_UNIT = 2500  # less is not worth starting another compiler for
+_MOST_LOAD_PER_UNIT = 100_000  # so that a compiler's memory does not grow with the program
+_LOAD_WORTH_MERGING = 60_000  # below this, literals are kept, for slightly better code
+_LOAD_WORTH_HURRYING = 400_000
 _WORK_THAT_RELEASES_THE_GIL = 200_000
 _TINY_STEP_WORK = 2000
 
@@ -41,6 +44,10 @@ _TINY_STEP_WORK = 2000
 def _headers() -> str:
     folder = Path(__file__).with_name("native")
     return "".join((folder / name).read_text(encoding="utf-8") for name in ("program.h", "maths.h", "kernel.h"))
+
+
+def _load(kernel: Kernel, body: str) -> int:
+    return len(body) + _LOAD_PER_INSTRUCTION * sum(cost_of(member.values) for member in kernel.members)
 
 
 class CModule:
@@ -62,7 +69,10 @@ class CModule:
         self._commits = Commits(body)
         self._multiplies = any(isinstance(member, Product) for kernel in self.kernels for member in kernel.members)
         self._printed = {kernel: self._print_kernel(kernel) for kernel in self.kernels}
-        self._merged = merge_alike((printed.body, len(printed.operands)) for printed in self._printed.values())
+        self._loads: dict[str, int] = {}  # by function
+        load = sum({printed.body: _load(kernel, printed.body) for kernel, printed in self._printed.items()}.values())
+        functions = [(printed.body, len(printed.operands)) for printed in self._printed.values()]
+        self._merged = merge_alike(functions) if load > _LOAD_WORTH_MERGING else {}
         self._main = self._print_steps(body, is_tiny=False)
         self._library: Library | None = None
 
@@ -73,8 +83,7 @@ class CModule:
         )
 
     def _support(self) -> str:
-        is_merged = any(merged.numbers for merged in self._merged.values())
-        return f"{NUMBER_TYPE if is_merged else ''}{self._dialect.support}\n"
+        return f"{NUMBER_TYPE if self._merged else ''}{self._dialect.support}\n"
 
     def _kernels(self, inlined: bool) -> dict[str, str]:
         """Their definitions, by name."""
@@ -134,8 +143,9 @@ class CModule:
     def _print_launch(self, kernel: Kernel, is_tiny: bool) -> list[str]:
         assert isinstance(kernel, TiledKernel)
         printed, number = self._printed[kernel], self._numbers[kernel]
-        body, numbers = self._merged[printed.body, len(printed.operands)]
+        body, numbers = self._merged.get((printed.body, len(printed.operands)), (printed.body, []))
         name = self._functions.setdefault((body, is_tiny and kernel.tasks == 1), f"kernel_{number}")
+        self._loads[name] = _load(kernel, body)
         lines, operands = [], list(map(self._address, printed.operands))
         if numbers:
             lines.append(f"static const sg_number numbers[] = {{{', '.join(numbers)}}};")
@@ -167,10 +177,11 @@ class CModule:
         """The functions, dealt out evenly to as many compilers as can run at once, or to more if they are long."""
         kernels, inlined = self._kernels(False), self._kernels(True)
         # A line of a kernel takes the compiler about three times as long as a line that launches one.
-        jobs = [(len(text), text) for text in kernels.values()] + [(len(text) // 3, text) for text in self._calls()]
+        jobs = [(self._loads[name], text) for name, text in kernels.items()]
+        jobs += [(len(text) // 3, text) for text in self._calls()]
         total = sum(load for load, _ in jobs)
         count = max(
-            min(available_cpus(), len(kernels), total // _CHARACTERS_PER_UNIT), total // _MOST_CHARACTERS_PER_UNIT + 1
+            min(available_cpus(), len(kernels), total // _LEAST_LOAD_PER_UNIT), total // _MOST_LOAD_PER_UNIT + 1
         )
         units: list[tuple[int, int, list[str]]] = [(0, number, []) for number in range(min(count, len(jobs)))]
         for load, text in sorted(jobs, reverse=True):
@@ -190,7 +201,7 @@ class CModule:
         runtime, program = load_runtime(), self.program
         if self._library is None:
             units = self._units()
-            is_large = sum(len(body) for body, _ in self._functions) > _CHARACTERS_OF_A_LARGE_PROGRAM
+            is_large = sum(self._loads.values()) > _LOAD_WORTH_HURRYING
             self._library = compile_library(units, self.compiler.hurried() if is_large else self.compiler)
 
         def lengths(shape: Sequence[Expr]) -> tuple[int, ...]:

@@ -33,7 +33,8 @@ class CudaModule:
         parts = cut_into_parts(sizes, program.body)
         # Without undo logs, patches wait until the call is known to have succeeded.
         patches = [part for part in parts if isinstance(part, Part) and part.is_patch and not program.undo_logs]
-        self._body = pack_parts(sizes, [part for part in parts if part not in patches], options.fuse)
+        delayed = set(patches)
+        self._body = pack_parts(sizes, [part for part in parts if part not in delayed], options.fuse)
         self._commits = pack_parts(sizes, patches, options.fuse)
         self.kernels = list(kernels_in([*self._body, *self._commits]))
         self._numbers = {kernel: number for number, kernel in enumerate(self.kernels)}

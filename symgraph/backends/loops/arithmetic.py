@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from symgraph.backends.loops.builder import Builder
-from symgraph.backends.loops.ir import Kernel, Product, Repeat, kernels_in
+from symgraph.backends.loops.ir import Product
 from symgraph.backends.loops.movement import Site, stretched
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product
 from symgraph.backends.loops.tensors import Index, Tensor, combined, new_tensor, uniform
@@ -152,13 +152,10 @@ def _right_operand(site: Site, b: Tensor, index: Sequence[Expr], j: Axis) -> Loa
     is_fixed = not any(isinstance(atom, Step) for atom in atoms_of(place.offset))
     if len(blocks) == 1 or len(index) > 2 or j.extent == 1 or coefficient(place.offset, j) == 1 or not is_fixed:
         return place
-    if place.buffer in site.builder.scan_states or _is_written(place, blocks[-1]):
+    if place.buffer in site.builder.scan_states or place.buffer in site.builder.written[-1]:
         return place
-    body = blocks.pop()
+    body, written = blocks.pop(), site.builder.written.pop()
     copy = site.builder.copy(b, site.node)
     blocks.append(body)
+    site.builder.written.append(written)
     return copy.place(index)
-
-
-def _is_written(place: Load, block: Sequence[Kernel | Repeat]) -> bool:
-    return any(a.writes and a.buffer is place.buffer for kernel in kernels_in(block) for a in kernel.accesses)

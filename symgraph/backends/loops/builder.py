@@ -27,6 +27,7 @@ class Builder:
     def __init__(self, sizes: Sizes, target: Target) -> None:
         self.sizes, self.target = sizes, target
         self.blocks: list[list[Kernel | Repeat]] = [[]]  # the program's, then those of the scans being lowered
+        self.written: list[set[Buffer]] = [set()]  # by each of the blocks
         self.constants: dict[Buffer, np.ndarray] = {}
         self.scan_states: set[Buffer] = set()
         self._axes: dict[tuple[int, Expr], Axis] = {}
@@ -42,6 +43,7 @@ class Builder:
 
     def add(self, member: Member) -> None:
         self.blocks[-1].append(Kernel([member]))
+        self.written[-1].update(access.buffer for access in member.accesses if access.writes)
 
     def loop(
         self,

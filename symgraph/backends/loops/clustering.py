@@ -94,6 +94,8 @@ def _absorb(first: _Group[Item], second: _Group[Item]) -> None:
     for group in second.after:
         group.before.discard(second)
         group.before.add(first)
-    first.before = (first.before | second.before) - {first, second}
-    first.after = (first.after | second.after) - {first, second}
+    # In place, since a group may have thousands of neighbours.
+    for ours, theirs in ((first.before, second.before), (first.after, second.after)):
+        ours |= theirs
+        ours -= {first, second}
     second.merged_into = first

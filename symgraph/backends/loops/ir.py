@@ -10,7 +10,19 @@ import numpy as np
 
 from symgraph.backends.loops.polynomial import Atom, Expr, product, substitute
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Axis, Buffer, Checked, Compute, Integer, Load, Step, Value, can_fail, walk
+from symgraph.backends.loops.values import (
+    Axis,
+    Buffer,
+    Checked,
+    Compute,
+    Integer,
+    Load,
+    Step,
+    Value,
+    can_fail,
+    cost_of,
+    walk,
+)
 from symgraph.graph import Apply
 from symgraph.graph.forking import cached_property
 
@@ -143,8 +155,7 @@ class Loop:
     @property
     def work(self) -> Expr:
         """Roughly, in scalar operations."""
-        cost = sum(value.scalar.cost for value in self.values if isinstance(value, Compute))
-        return self.positions * (cost + 3 * len(self.accesses))
+        return self.positions * (cost_of(self.values) + 3 * len(self.accesses))
 
 
 @dataclass(frozen=True, eq=False)

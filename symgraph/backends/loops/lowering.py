@@ -203,6 +203,7 @@ class _Lowering:
         builder.scan_states.update(state.buffer for state in states if state.buffer)
         step = Step(steps, len(builder.blocks) - 1)
         builder.blocks.append([])
+        builder.written.append(set())
         inputs = [*(sequence.row(step.expr) for sequence in sequences), *states, *invariants]
         updates = {k: op.n_sequences + k for k in range(op.n_states)}
         body = _Lowering(builder, op.body, self.shapes.bodies[node], inputs, updates, self.inline)
@@ -212,6 +213,8 @@ class _Lowering:
         body.commit(is_callers=False)
         repeat = Repeat(step, op.reverse, builder.blocks.pop())
         builder.blocks[-1].append(repeat)
+        written = builder.written.pop()
+        builder.written[-1] |= written
         return [*states, *stacks]
 
     def commit(self, is_callers: bool) -> None:

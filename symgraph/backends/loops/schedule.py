@@ -7,7 +7,7 @@ while it is in cache. Within a kernel, loops over the same axes then become one,
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from symgraph.backends.loops.clustering import cluster
@@ -15,15 +15,15 @@ from symgraph.backends.loops.dependencies import Footprint, footprint, relations
 from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Program, Reduction, Repeat, Watch, kernels_in
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Buffer, Compute, Load, Value
+from symgraph.backends.loops.values import Buffer, Load, cost_of
 
 # In values. Compilers take more than linear time over long functions, and registers run out.
 _LARGEST_KERNEL = 800
 _LARGEST_LOOP = 240
 _MOST_STREAMS = 24
 # The same in instructions, since maths routines are inlined.
-_COSTLIEST_KERNEL = 2000
-_COSTLIEST_LOOP = 400
+_COSTLIEST_KERNEL = 1000
+_COSTLIEST_LOOP = 240
 _CHEAP_LOOP = 12
 
 Block = list[Kernel | Repeat]
@@ -46,16 +46,12 @@ class _Candidate:
     footprints: dict[Buffer, set[Footprint]] = field(default_factory=dict)
 
 
-def _cost(values: Iterable[Value]) -> int:
-    return sum(value.scalar.cost for value in values if isinstance(value, Compute))
-
-
 def _candidate(sizes: Sizes, step: Kernel | Repeat) -> _Candidate:
     if isinstance(step, Repeat):
         return _Candidate(Repeat(step.step, step.reverse, _fuse(sizes, step.body)))
     (member,) = step.members
     stands_alone = member.row is None if isinstance(member, Product) else member.commits == "patch"
-    candidate = _Candidate(step, not stands_alone, len(member.values) + 4, _cost(member.values))
+    candidate = _Candidate(step, not stands_alone, len(member.values) + 4, cost_of(member.values))
     if member.row is not None:
         for access in member.accesses:
             candidate.footprints.setdefault(access.buffer, set()).add(footprint(sizes, member, access))
@@ -115,8 +111,8 @@ def _can_share_a_body(first: Member, second: Member) -> bool:
         return False
     values = {*first.values, *second.values}
     # A cheap loop may always join, so that a copy or a sum after a costly formula needs no temporary.
-    is_costly = _cost(values) > max(
-        _COSTLIEST_LOOP, _cost(first.values) + _CHEAP_LOOP, _cost(second.values) + _CHEAP_LOOP
+    is_costly = cost_of(values) > max(
+        _COSTLIEST_LOOP, cost_of(first.values) + _CHEAP_LOOP, cost_of(second.values) + _CHEAP_LOOP
     )
     if len(values) > _LARGEST_LOOP or is_costly:
         return False

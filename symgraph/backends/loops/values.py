@@ -168,6 +168,11 @@ def can_fail(value: Value) -> bool:
     return isinstance(value, Checked) or (isinstance(value, Compute) and value.integer_divisor is not None)
 
 
+def cost_of(values: Iterable[Value]) -> int:
+    """Roughly, in instructions."""
+    return sum(value.scalar.cost for value in values if isinstance(value, Compute))
+
+
 def walk(roots: Iterable[Value]) -> list[Value]:
     """The values that `roots` need, each after its operands."""
     order: dict[Value, None] = {}

@@ -130,7 +130,7 @@ def _spare_whole_updates(program: Program) -> None:
 
 def _log_patches(program: Program) -> list[tuple[Loop, Store]]:
     """Before each patch, save what it will overwrite."""
-    inputs = [array.buffer for array in program.inputs]
+    inputs = {array.buffer: position for position, array in enumerate(program.inputs)}
     patches = []
     body: list[Kernel | Repeat] = []
     for step in program.body:
@@ -140,7 +140,7 @@ def _log_patches(program: Program) -> list[tuple[Loop, Store]]:
             assert isinstance(store, Store)
             patches.append((loop, store))
             count = len(program.results)
-            program.undo_logs.append(UndoLog(inputs.index(store.place.buffer), count, count + 1))
+            program.undo_logs.append(UndoLog(inputs[store.place.buffer], count, count + 1))
             shape = tuple(axis.extent for axis in loop.axes)
             offset = flat_offset([axis.expr for axis in loop.axes], shape)
             saves = []
