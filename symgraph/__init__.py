@@ -22,6 +22,7 @@ _EXPORTS = {
     "compile.mode": ("CompareMode", "Mode", "NanGuardMode", "get_default_mode", "get_mode"),
     "control": ("OpFromGraph", "OrderedUpdates", "foldl", "foldr", "ifelse", "map", "reduce", "scan", "until"),
     "gradient": ("Lop", "Rop", "clone", "grad"),
+    "graph": ("name_scope", "source_location"),
     "graph.shared": ("shared",),
     "guard": ("NanGuardError",),
     "ops.foreign": ("as_op",),
@@ -39,6 +40,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_default_mode, get_mode
     from symgraph.control import OpFromGraph, OrderedUpdates, foldl, foldr, ifelse, map, reduce, scan, until
     from symgraph.gradient import Lop, Rop, clone, grad
+    from symgraph.graph import name_scope, source_location
     from symgraph.graph.shared import shared
     from symgraph.guard import NanGuardError
     from symgraph.ops.foreign import as_op

@@ -55,7 +55,7 @@ PUBLIC_MEMBERS = {
     "CompareError": "cause",
     "Report": (
         "save to_dict to_html kind phase function call_number headline filename lineno stack variable op index "
-        "scan_steps causes why inputs subgraph reaches history advice outcome rank bundle"
+        "scan_steps scope repetition causes why inputs subgraph reaches history advice outcome rank bundle"
     ),
     "Reading": "function call magnitude",
     "Picture": "dot svg render",

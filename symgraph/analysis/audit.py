@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +16,7 @@ from symgraph.analysis.remedies import emptied_by, explain
 from symgraph.analysis.risks import Risk, find_risks, graphs_within
 from symgraph.analysis.shapes import Axis
 from symgraph.graph import Graph, Location, Origin, SharedVariable, Variable, describe, is_float
+from symgraph.graph.errors import in_scope
 from symgraph.ops.products import MatMul
 from symgraph.ops.scan import Scan
 
@@ -33,10 +33,20 @@ class Remark:
     location: Location
     phase: str  # "forward", "gradient" or "input"
     message: str
+    scopes: tuple[str, ...] = ()  # of each evaluation of the expression that this concerns, if it has one
 
     @classmethod
     def at(cls, origin: Origin, message: str) -> Self:
-        return cls(origin.location or _NOWHERE, "gradient" if origin.gradient else "forward", message)
+        return cls(
+            origin.location or _NOWHERE,
+            "gradient" if origin.gradient else "forward",
+            message,
+            (origin.scope,) if origin.scope else (),
+        )
+
+    @property
+    def scope(self) -> str:
+        return self.scopes[0] if self.scopes else ""
 
     @property
     def filename(self) -> str:
@@ -48,9 +58,8 @@ class Remark:
 
     def __str__(self) -> str:
         source = self.location.text.strip()
-        return f"{os.path.basename(self.filename)}:{self.lineno}: {self.message}" + (
-            f"\n    {source}" if source else ""
-        )
+        scopes = in_scope(self.scope) + (f" and {len(self.scopes) - 1} more" if len(self.scopes) > 1 else "")
+        return f"{self.location}{scopes}: {self.message}" + (f"\n    {source}" if source else "")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.location}: {self.message}>"
@@ -87,6 +96,8 @@ def audit_graph(
         key = (origin.location or _NOWHERE, emptied_by(risk) is not None)
         if key not in first:
             first[key] = Finding.at(origin, explain(as_written.get(_fault(risk), risk) if origin.rules else risk))
+        elif origin.scope and origin.scope not in first[key].scopes:
+            first[key] = replace(first[key], scopes=(*first[key].scopes, origin.scope))
     for finding in (*_bad_state(graph), *_runaways(written, written_ranges, _feedback(written, given, states))):
         first.setdefault((finding.location, False), finding)
     return sorted(first.values(), key=lambda finding: (finding.filename, finding.lineno))
@@ -137,7 +148,7 @@ def _bad_state(graph: Graph) -> Iterator[Finding]:
         if isinstance(variable, SharedVariable) and is_float(variable.dtype):
             if count := int(np.isnan(variable.get_value(borrow=True)).sum()):
                 message = f"{describe(variable)} already holds NaN, in {count} places. Check how it is initialised."
-                yield Finding(variable.origin.location or _NOWHERE, "input", message)
+                yield replace(Finding.at(variable.origin, message), phase="input")
 
 
 def _runaways(outermost: Graph, outer_ranges: Ranges, updates: Mapping[Variable, Variable]) -> Iterator[Finding]:

@@ -1,10 +1,11 @@
 """The graph: typed variables, the nodes that join them, and where each came from."""
 
 from symgraph.graph import pickling as _pickling  # noqa: F401  (registers how graphs are pickled)
+from symgraph.graph.assumptions import Assume, assuming
 from symgraph.graph.errors import MissingInputError, blame, describe, locate
 from symgraph.graph.evaluation import evaluate_graph, evaluate_node
 from symgraph.graph.op import Apply, Length, Nested, Op, Primitive, Shape
-from symgraph.graph.origin import Location, Origin, current_origin, inheriting
+from symgraph.graph.origin import Location, Origin, current_origin, inheriting, name_scope, source_location
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import Graph, all_nodes, leaves, substitute, toposort
 from symgraph.graph.types import TensorType, dtype_name, is_float, upcast
@@ -12,6 +13,7 @@ from symgraph.graph.variable import Constant, TensorVariable, Variable, extends_
 
 __all__ = [
     "Apply",
+    "Assume",
     "Constant",
     "Graph",
     "Length",
@@ -27,6 +29,7 @@ __all__ = [
     "TensorVariable",
     "Variable",
     "all_nodes",
+    "assuming",
     "blame",
     "current_origin",
     "describe",
@@ -38,6 +41,8 @@ __all__ = [
     "is_float",
     "leaves",
     "locate",
+    "name_scope",
+    "source_location",
     "substitute",
     "toposort",
     "upcast",

@@ -38,10 +38,15 @@ def locate(origin: Origin) -> str:
     lines = []
     for depth, location in enumerate(origin.stack[:3]):
         lead = "called from" if depth else "in the gradient of" if origin.gradient else "at"
-        lines.append(f"\n  {lead} {location.filename}:{location.lineno}")
+        lines.append(f"\n  {lead} {location.filename}:{location.lineno}" + ("" if depth else in_scope(origin.scope)))
         if location.text:
             lines.append(f"\n    {location.text.strip()}")
     return "".join(lines)
+
+
+def in_scope(scope: str) -> str:
+    """Words to append to a place. Users' text cannot break the line."""
+    return ", scope " + "".join(c if c.isprintable() else " " for c in scope) if scope else ""
 
 
 def blame(error: Exception, node: Apply, shapes: Sequence[Any]) -> None:
@@ -50,8 +55,12 @@ def blame(error: Exception, node: Apply, shapes: Sequence[Any]) -> None:
         return
     error.symgraph_origin = node.origin  # type: ignore[attr-defined]
     context = locate(node.origin)
+    # Equal expressions fail alike, so the others need the same fix.
+    places = list(dict.fromkeys(str(origin.location) for origin in node.origin.alternatives))
+    if len(places) > 1:
+        context += f"\n  the same is computed at {', '.join(places[1:4])}{', ...' * (len(places) > 4)}"
     for variable, shape in list(zip(node.inputs, shapes, strict=True))[:6]:
-        is_ours = isinstance(variable, Constant) or (variable.owner and variable.owner.origin == node.origin)
+        is_ours = isinstance(variable, Constant) or (variable.owner and variable.owner.origin[:-1] == node.origin[:-1])
         if variable.ndim or not is_ours:
             context += f"\n  {node.op} was given {describe(variable)}: {variable.dtype} of shape {shape}"
     if len(error.args) == 1 and isinstance(error.args[0], str):

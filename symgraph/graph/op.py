@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from symgraph.flags import config
+from symgraph.graph.assumptions import Assume, current_assumptions
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import Origin, current_origin, is_inheriting
 from symgraph.graph.types import TensorType
@@ -27,12 +28,18 @@ class Apply:
     """One application of an op. Nodes are never changed: passes build new ones."""
 
     def __init__(
-        self, op: Op, inputs: Sequence[Variable], outputs: Sequence[Variable], origin: Origin | None = None
+        self,
+        op: Op,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        origin: Origin | None = None,
+        assumed: Assume | None = None,
     ) -> None:
         self.op = op
         self.inputs = list(inputs)
         self.outputs = list(outputs)
         self.origin = current_origin() if origin is None else origin
+        self.assumed = current_assumptions() if assumed is None else assumed
         for variable in self.inputs:
             if not isinstance(variable, Variable):
                 raise TypeError(f"The inputs of {op} must be variables, not {variable!r}. Use T.as_tensor_variable.")
@@ -46,9 +53,9 @@ class Apply:
         return self.outputs[0]
 
     def rebuilt(self, inputs: Sequence[Variable], op: Op | None = None) -> Apply:
-        """This node on other inputs of the same types, with its origin and its outputs' types and names."""
+        """This node on other inputs of the same types, with its origin, assumptions, and outputs' types and names."""
         outputs = [TensorVariable(output.type, name=output.name) for output in self.outputs]
-        return Apply(op or self.op, inputs, outputs, self.origin)
+        return Apply(op or self.op, inputs, outputs, self.origin, self.assumed)
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(repr, self.inputs))})"

@@ -1,13 +1,18 @@
-"""Where a node came from: the user's stack, the public call, and what has been done to it since."""
+"""Where a node came from: the user's stack, the public call, the scope, and what has been done to it since.
+
+An origin is debug information. It decides what a message says, and never what is computed: what a rewrite may take for
+granted about a node is in `assumptions.py`.
+"""
 
 from __future__ import annotations
 
 import itertools
 import linecache
+import operator
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -72,6 +77,11 @@ class Origin(NamedTuple):
     call: str = ""  # the public function that the user called, such as "mean"
     gradient: bool = False  # whether the node is part of the derivative of that line
     rules: tuple[str, ...] = ()
+    scope: str = ""
+    # Tells apart the evaluations of one expression, as in a Python loop. It grows with time, and is 0 if unknown.
+    serial: int = 0
+    # The origins of the equal nodes that were merged into this one. None of them has any `merged` itself.
+    merged: tuple[Origin, ...] = ()
 
     @property
     def location(self) -> Location | None:
@@ -81,27 +91,99 @@ class Origin(NamedTuple):
     def stack(self) -> list[Location]:
         return [_resolve(frame) for frame in self.frames]
 
+    @property
+    def alternatives(self) -> tuple[Origin, ...]:
+        """Each expression that the node stands for, this one first."""
+        if not self.merged:
+            return (self,)
+        return (self._replace(merged=()), *(other._replace(rules=self.rules) for other in self.merged))
+
     def differentiated(self) -> Origin:
-        return self._replace(gradient=True)
+        return self._replace(gradient=True, merged=tuple(other.differentiated() for other in self.merged))
 
     def rewritten(self, rule: str) -> Origin:
         return self if rule in self.rules else self._replace(rules=(*self.rules, rule))
 
+    def joined(self, others: Iterable[Origin]) -> Origin:
+        """This origin, also standing for `others`. An expression and its own derivative count as one."""
+        found: dict[Any, Origin] = {}
+        # The nodes of one expression share their `merged`, which is read only once.
+        origins = [self, *others]
+        groups = {id(origin.merged): origin.merged for origin in origins}.values()
+        for origin in itertools.chain(origins, *groups):
+            if origin.frames or origin is self:
+                found.setdefault(origin.serial or origin.frames, origin)
+        rest = [origin._replace(merged=()) if origin.merged else origin for origin in found.values()][1:]
+        return self._replace(merged=tuple(rest)) if rest else self
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Origin, (tuple(self.stack), self.call, self.gradient, self.rules)
+        return Origin, (tuple(self.stack), *self[1:])
 
 
 _inherited: ContextVar[Origin | None] = ContextVar("inherited_origin", default=None)
+_foreign: ContextVar[Origin | None] = ContextVar("foreign_origin", default=None)
+_scope: ContextVar[str] = ContextVar("scope", default="")
+_serials = itertools.count(1)
 
 
 @contextmanager
-def inheriting(origin: Origin | None) -> Iterator[None]:
-    """Give every node built in this block `origin`. None goes back to reading the stack."""
-    token = _inherited.set(origin)
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _inherited.reset(token)
+        variable.reset(token)
+
+
+def inheriting(origin: Origin | None) -> AbstractContextManager[None]:
+    """Give every node built in this block `origin`. None goes back to reading the stack."""
+    return setting(_inherited, origin)
+
+
+@contextmanager
+def name_scope(name: str) -> Iterator[None]:
+    """Label the nodes built in this block, for reports and profiles. Scopes nest, joined by ".".
+
+    A scope holds for the thread or task that entered it, and changes no result. It can also decorate a function.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"The name of a scope must be a string, such as f'block{{i}}', not {name!r:.80}.")
+    with setting(_scope, join_scopes(_scope.get(), name)):
+        yield
+
+
+def join_scopes(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+@contextmanager
+def source_location(
+    filename: str | os.PathLike[str],
+    lineno: int,
+    function: str = "<module>",
+    columns: tuple[int, int] | None = None,
+    *,
+    callers: Iterable[Sequence[Any]] = (),
+    call: str = "",
+    gradient: bool = False,
+) -> Iterator[None]:
+    """Attribute the nodes built in this block to another program's source, as an importer needs to.
+
+    A block stands for one evaluation of one expression. `columns` are its start and end in UTF-8 bytes. `callers` are
+    tuples of the first two to four arguments, innermost first. `call` names the operation, and `gradient` says that the
+    nodes belong to the expression's backward pass. None of this changes a result.
+    """
+    frames = tuple(_foreign_location(*frame) for frame in [(filename, lineno, function, columns), *callers])
+    with setting(_foreign, Origin(frames[:_MAX_FRAMES], str(call), bool(gradient), serial=next(_serials))):
+        yield
+
+
+def _foreign_location(
+    filename: str | os.PathLike[str], lineno: int, function: str = "<module>", columns: Sequence[Any] | None = None
+) -> Location:
+    filename, lineno = os.fsdecode(filename), operator.index(lineno)
+    start, end = (None, None) if columns is None or None in columns else map(operator.index, columns)
+    return Location(filename, lineno, str(function), linecache.getline(filename, lineno).rstrip(), start, end)
 
 
 def is_inheriting() -> bool:
@@ -110,22 +192,40 @@ def is_inheriting() -> bool:
 
 
 def current_origin() -> Origin:
-    inherited = _inherited.get()
-    if inherited is not None:
+    if (inherited := _inherited.get()) is not None:
         return inherited
+    origin = _foreign.get() or _origin_of_call()
+    return origin._replace(scope=scope) if (scope := _scope.get()) else origin
+
+
+def _origin_of_call() -> Origin:
+    """The origin of the call by which the user's code entered symgraph."""
+    frame: FrameType | None = sys._getframe()
+    entry = None
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_USER_CODE):
+        if frame.f_code.co_filename.startswith(_OUR_FOLDER):
+            entry = frame
+        frame = frame.f_back
+    assert entry is not None
+    # One call, such as `x.var()`, builds many nodes. Its frame lives exactly as long as it does, so keeping the origin
+    # there gives them all one serial number, and gives the next call from the same line another.
+    kept = entry.f_locals
+    if "_origin_of_call" not in kept:
+        call = "" if entry.f_code.co_name.startswith("_") else entry.f_code.co_name
+        kept["_origin_of_call"] = Origin(_user_frames(frame), call, serial=next(_serials))
+    return kept["_origin_of_call"]
+
+
+def _user_frames(frame: FrameType | None) -> tuple[_RawFrame, ...]:
     frames: list[_RawFrame] = []
-    call = ""
-    frame: FrameType | None = sys._getframe(1)
     while frame is not None and len(frames) < _MAX_FRAMES:
         code = frame.f_code
         if not code.co_filename.startswith(_NOT_USER_CODE):
             frames.append(_RawFrame(code, frame.f_lasti))
             if code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
                 break  # whatever launched the script is no part of it
-        elif not frames and code.co_filename.startswith(_OUR_FOLDER):
-            call = code.co_name
         frame = frame.f_back
-    return Origin(tuple(frames), "" if call.startswith("_") else call)
+    return tuple(frames)
 
 
 def user_stacklevel() -> int:

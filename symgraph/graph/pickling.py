@@ -26,6 +26,7 @@ from symgraph.graph.serial import (
     is_stored_by_fields,
     op_fields,
     scalar_name,
+    stored_assumptions,
     warn_if_too_large_to_load,
 )
 from symgraph.graph.state import Container, state_lock
@@ -111,15 +112,27 @@ def load_result(version: int, ancestry: Any, reference: Reference) -> Variable:
 
 def _reduce_node(node: Apply) -> tuple[Any, ...]:
     outputs = [(output.type, output.name) for output in node.outputs]
-    return load_node, (VERSION, node.op, [_refer(variable) for variable in node.inputs], outputs, node.origin)
+    return load_node, (
+        VERSION,
+        node.op,
+        [_refer(variable) for variable in node.inputs],
+        outputs,
+        node.origin,
+        node.assumed.value,
+    )
 
 
 def load_node(
-    version: int, op: Op, inputs: Sequence[Reference], outputs: Sequence[tuple[TensorType, str | None]], origin: Origin
+    version: int,
+    op: Op,
+    inputs: Sequence[Reference],
+    outputs: Sequence[tuple[TensorType, str | None]],
+    origin: Origin,
+    assumed: int | None = None,
 ) -> Apply:
     check_version(version, "graph")
     results = [TensorVariable(kind, name=name) for kind, name in outputs]
-    return Apply(op, [_follow(reference) for reference in inputs], results, origin)
+    return Apply(op, [_follow(reference) for reference in inputs], results, origin, stored_assumptions(origin, assumed))
 
 
 def _reduce_graph(graph: Graph) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.flags import config
+from symgraph.graph.assumptions import Assume
 from symgraph.graph.errors import MissingInputError, describe
 from symgraph.graph.op import Apply, Op, Primitive
 from symgraph.graph.origin import Location, Origin, user_stacklevel
@@ -21,7 +22,7 @@ from symgraph.graph.traversal import Graph, leaves
 from symgraph.graph.types import TensorType
 from symgraph.graph.variable import Constant, TensorVariable, Variable
 
-VERSION = 1
+VERSION = 2
 
 # Stored data names ops and scalar functions, which must be imported before they can be looked up. That is done by
 # this fixed list, and only when loading, so that the graph depends on no layer above it.
@@ -62,6 +63,14 @@ def check_version(version: Any, what: str) -> None:
             f"This {what} is stored in format {version!r:.20}, and this symgraph reads up to format {VERSION}. "
             "Load it with the symgraph that wrote it, or a newer one."
         )
+
+
+def stored_assumptions(origin: Origin, stored: int | None = None) -> Assume:
+    """Format 1 stored none: they followed from the origin."""
+    if stored is not None:
+        return Assume(stored)
+    derivative = Assume.DERIVATIVE if origin.gradient else Assume.NOTHING
+    return derivative | Assume.SCALED if origin.rules else derivative
 
 
 def is_stored_by_fields(op: Op) -> bool:
@@ -156,6 +165,7 @@ class _Writer:
         self.arrays: list[np.ndarray] = []
         self.types, self.locations, self.origins, self.graphs = _Table(), _Table(), _Table(), _Table()
         self.nested: set[int] = set()
+        self.merged: dict[int, list[int]] = {}  # by the identity of an origin's `merged`, which many may share
 
     def write(self, graph: Graph) -> dict[str, Any]:
         self.graphs.position(graph, graph)
@@ -176,6 +186,7 @@ class _Writer:
                 [numbers[variable] for variable in node.inputs],
                 [[self.type(output.type), output.name] for output in node.outputs],
                 self.origin(node.origin),
+                node.assumed.value,
             ]
             for node in graph.nodes
         ]
@@ -201,8 +212,11 @@ class _Writer:
 
     def origin(self, origin: Origin) -> int:
         stack = tuple(self.locations.position(place, list(place)) for place in origin.stack)
-        key = (stack, *origin[1:])
-        return self.origins.position(key, [list(stack), origin.call, origin.gradient, list(origin.rules)])
+        if id(origin.merged) not in self.merged:
+            self.merged[id(origin.merged)] = [self.origin(other) for other in origin.merged]
+        merged = self.merged[id(origin.merged)]
+        row = [list(stack), origin.call, origin.gradient, list(origin.rules), origin.scope, origin.serial, merged]
+        return self.origins.position((stack, *origin[1:-1], *merged), row)
 
     def op(self, op: Op) -> dict[str, Any]:
         if not is_stored_by_fields(op):
@@ -245,11 +259,10 @@ class _Reader:
         self.data, self.read_array = data, read_array
         self.arrays_read: set[int] = set()
         self.types = [TensorType(dtype, pattern) for dtype, pattern in data["types"]]
-        locations = [_location(*row) for row in data["locations"]]
-        self.origins = [
-            Origin(tuple(_at(locations, i) for i in stack), str(call), bool(gradient), tuple(map(str, rules)))
-            for stack, call, gradient, rules in data["origins"]
-        ]
+        self.locations = [_location(*row) for row in data["locations"]]
+        self.origins: list[Origin] = []
+        for row in data["origins"]:
+            self.origins.append(self.origin(*row))
         self.graphs: dict[int, Graph] = {}
         self.kinds: dict[tuple[str, str], type[Primitive]] = {}
 
@@ -260,13 +273,28 @@ class _Reader:
             self.graphs[position] = self.graph(_at(entries, position))
         return self.graphs[0]
 
+    def origin(
+        self, stack: Any, call: str, gradient: bool, rules: Any, scope: str = "", serial: int = 0, merged: Any = ()
+    ) -> Origin:
+        frames, others = tuple(_at(self.locations, i) for i in stack), tuple(_at(self.origins, i) for i in merged)
+        if any(other.merged for other in others):
+            raise ValueError("merged origins are nested")
+        return Origin(frames, str(call), bool(gradient), tuple(map(str, rules)), str(scope), int(serial), others)
+
     def graph(self, entry: Mapping[str, Any]) -> Graph:
         inputs = [self.input(*row) for row in entry["inputs"]]
         variables = [*inputs, *(self.constant(*row) for row in entry["constants"])]
         ops = [self.op(row) for row in entry["ops"]]
-        for op, operands, results, origin in entry["nodes"]:
+        for op, operands, results, place, *assumed in entry["nodes"]:
             outputs = [TensorVariable(_at(self.types, kind), name=name) for kind, name in results]
-            Apply(_at(ops, op), [_at(variables, i) for i in operands], outputs, _at(self.origins, origin))
+            origin = _at(self.origins, place)
+            Apply(
+                _at(ops, op),
+                [_at(variables, i) for i in operands],
+                outputs,
+                origin,
+                stored_assumptions(origin, *assumed),
+            )
             variables += outputs
         return Graph(inputs, [_at(variables, number) for number in entry["outputs"]])
 

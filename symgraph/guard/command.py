@@ -28,7 +28,8 @@ def replay_bundle(path: str | os.PathLike[str]) -> Report:
             finding = "is clean" if fault is None else "fails too"
             note = f"Replayed here on NumPy, the call {finding}. This report is the one that was saved with it."
             return replace(saved, why=[*saved.why, note], evidence=evidence)
-        return replace(explain(fault, evidence), outcome=saved.outcome, rank=saved.rank, evidence=evidence)
+        report = replace(explain(fault, evidence), outcome=saved.outcome, rank=saved.rank, evidence=evidence)
+        return replace(report, repetition=saved.repetition) if report.stack == saved.stack else report
     except MemoryError as error:
         raise BundleError(f"Replaying {os.fspath(path)} needs more memory than is free ({error!s:.200}).") from error
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, ReplayError) as error:

@@ -23,7 +23,7 @@ from symgraph.guard.naming import Names
 from symgraph.guard.subject import GuardOptions
 
 FORMAT = "symgraph guard bundle"
-VERSION = 1
+VERSION = 2
 _NO_TIME = 0.5  # seconds
 
 
@@ -43,6 +43,7 @@ class Evidence:
     histories: Mapping[int, Sequence[Reading]]  # by the position of the shared variable
     # By when, on the performance counter, the user should have the report. Replays that it can do without must fit.
     deadline: float = math.inf
+    source: Graph | None = None  # as the user built it; a bundle holds only what the report said of it
 
     def has_time(self, seconds: float) -> bool:
         return seconds < _NO_TIME or time.perf_counter() + seconds < self.deadline
@@ -107,9 +108,9 @@ def _read(bundle: Archive) -> tuple[Evidence, dict[str, Any]]:
     manifest = bundle.manifest()
     if manifest["format"] != FORMAT:
         raise BundleError("is not a guard bundle.")
-    if manifest["version"] != VERSION:
+    if manifest["version"] not in range(1, VERSION + 1):
         version = f"{manifest['version']!r:.20}"
-        raise BundleError(f"is in bundle format {version}, and this symgraph reads format {VERSION}. Use a newer one.")
+        raise BundleError(f"is in bundle format {version}, and this symgraph reads up to {VERSION}. Use a newer one.")
 
     def argument(variable: Variable, number: int) -> np.ndarray:
         array = bundle.array(number)

@@ -14,6 +14,7 @@ import numpy as np
 from symgraph.graph import Apply, Constant, Location, Variable, toposort
 from symgraph.guard import blocks
 from symgraph.guard.advice import Trials, advise, updated_source
+from symgraph.guard.attribution import Expressions
 from symgraph.guard.causes import KINDS, Explanation, blamed
 from symgraph.guard.evidence import Evidence
 from symgraph.guard.journals import summarize
@@ -49,7 +50,8 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
         last = evidence.histories[source][-1]
         history.insert(0, f"'{names.inputs[source]}' was last updated by call {last.call} of {last.function}.")
     boxes, arrows = _picture(fault, shown, evidence)
-    stack = own_stack((node.origin if node else birth.variable.origin).stack, evidence.context)
+    origin = node.origin if node else birth.variable.origin
+    stack = own_stack(origin.stack, evidence.context)
     headline = KINDS[kind] + (" that became NaN" if trail.turned is not None else "")
     return Report(
         kind=kind,
@@ -58,6 +60,8 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
         call_number=evidence.call_number,
         headline=headline if position is None else f"{KINDS[kind]} from {names.of_input(position)}",
         stack=stack,
+        scope=origin.scope,
+        repetition=Expressions(evidence.source).repetition(origin) if evidence.source else "",
         variable=None if position is None else names.given[position],
         op=str(node.op) if node else None,
         index=_first_like(birth) if position is not None else shown.at,

@@ -16,6 +16,7 @@ from symgraph.graph.forking import cached_property
 from symgraph.guard import blocks, ours
 from symgraph.guard.advice import LARGEST_FOR_TRIALS
 from symgraph.guard.arithmetic import Arithmetic, Jittered, Native
+from symgraph.guard.attribution import Expressions
 from symgraph.guard.causes import KINDS
 from symgraph.guard.evidence import Evidence
 from symgraph.guard.explaining import describe_failure, explain
@@ -36,7 +37,7 @@ _PATIENCE = 7.0  # seconds
 _NARROWED = "Only the rows that are selected later were computed, so shapes and positions here count those rows alone."
 _REWRITTEN = "a rewrite changed the rounding. Without it this call is finite, but only just."
 
-# An element, in terms that hold across rewrites: the user's stack, whether it is in the gradient, and its index.
+# An element, in terms that hold across rewrites: the user's expression, whether it is in the gradient, and its index.
 Place = tuple[object, bool, blocks.Index]
 
 
@@ -118,6 +119,7 @@ class Inquest:
             phase="input" if position is not None else "gradient" if origin.gradient else "forward",
             variable=None if position is None else evidence.names.given[position],
             stack=origin.stack,
+            scope=origin.scope,
             why=[f"The bad value was born here. The guard {problem} while finding out why."],
             causes=("unexplained",),
         )
@@ -191,6 +193,8 @@ class Inquest:
             headline=f"{KINDS[report.kind]} made by symgraph",
             phase="gradient" if culprit.origin.gradient else "forward",
             stack=own_stack(culprit.origin.stack, self._context) or report.stack,
+            scope=culprit.origin.scope if culprit.origin.frames else report.scope,
+            repetition=Expressions(self.subject.graph).repetition(culprit.origin),
             causes=(culprit.cause,),
             why=[finding, culprit.text],
             advice=[culprit.advice, f"{ours.PLEASE_REPORT} report.save(path) writes what is needed."],
@@ -257,6 +261,7 @@ class Inquest:
             output_labels=self._output_labels,
             updates=self.subject.updates,
             histories={position: history(v) for position, v in floats if isinstance(v, SharedVariable)},
+            source=self.subject.graph,
         )
 
     def _bare_report(self, bad: dict[int, str], call: int) -> Report:
@@ -268,7 +273,7 @@ class Inquest:
 
 def _place(element: Element) -> Place:
     origin = Origin() if element.node is None else element.node.origin
-    return origin.frames, origin.gradient, element.at
+    return (origin.frames, origin.serial), origin.gradient, element.at
 
 
 def _is_same_story(stable: Fault, written: Fault) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TextIO
 
 from symgraph.graph import Location
+from symgraph.graph.errors import in_scope
 from symgraph.guard import evidence as bundles
 from symgraph.guard.naming import shorten
 
@@ -73,6 +74,8 @@ class Report:
     boxes: Sequence[tuple[str, str, str]] = field(default=(), repr=False)
     arrows: Sequence[tuple[int, int]] = field(default=(), repr=False)
     evidence: bundles.Evidence | None = field(default=None, repr=False, compare=False)
+    scope: str = ""  # from `name_scope`, such as "blocks.3.attention"
+    repetition: str = ""  # if the code built several parts of the graph, as a loop of layers does, which one this is
 
     @property
     def filename(self) -> str | None:
@@ -90,7 +93,7 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
-        known = {item.name: data[item.name] for item in fields(cls) if item.name != "evidence"}
+        known = {item.name: data[item.name] for item in fields(cls) if item.name != "evidence" and item.name in data}
         stack, inputs = [Location(**row) for row in data["stack"]], [Summary(**row) for row in data["inputs"]]
         return cls(**{**known, "stack": stack, "inputs": inputs})
 
@@ -134,7 +137,8 @@ class Report:
         place = self.stack[0]
         lead = {"gradient": "in the gradient of ", "input": "first read at "}.get(self.phase, "")
         steps = "".join(f", scan step {step}" for step in self.scan_steps)
-        lines = [f"  {lead}{_place(place)}{steps}", *_underlined(place)]
+        repetition = f" ({shorten(self.repetition, 200)})" if self.repetition else ""
+        lines = [f"  {lead}{_place(place)}{in_scope(shorten(self.scope, 200))}{steps}{repetition}", *_underlined(place)]
         callers = _callers(self.stack)
         return lines + [
             shorten_row(f"  called from {_place(caller)}: {shorten(caller.text, WIDTH)}") for caller in callers

@@ -21,6 +21,7 @@ def debugprint(
     print_type: bool = False,
     *,
     print_source: bool = False,
+    print_scope: bool = False,
     ids: str = "CHAR",
     stop_on_name: bool = False,
     print_storage: bool = False,
@@ -28,8 +29,9 @@ def debugprint(
 ) -> Any:
     """Print variables or a compiled function as trees, outputs first. What is shared is spelled out once.
 
-    `file="str"` returns the text. `depth` limits the levels, `print_type` adds types, and `print_source` the user's
-    lines. `ids` is "CHAR", "int", "id" or "". `stop_on_name` does not look behind named variables.
+    `file="str"` returns the text. `depth` limits the levels, `print_type` adds types, `print_source` the user's
+    lines, and `print_scope` each node's `name_scope`.
+    `ids` is "CHAR", "int", "id" or "". `stop_on_name` does not look behind named variables.
     `print_storage` and `print_clients` are accepted as in Theano and have no effect.
     """
     if type(file) is int:  # Theano's second argument
@@ -40,7 +42,7 @@ def debugprint(
         raise ValueError(f"ids must be 'CHAR', 'int', 'id' or '', not {ids!r}.")
     if file is not None and file != "str" and not hasattr(file, "write"):
         raise TypeError(f"file must be an open text file, or 'str' to get the text back, not {file!r}.")
-    lines = _Tree(printable(obj), _Style(depth, print_type, print_source, ids, stop_on_name)).write()
+    lines = _Tree(printable(obj), _Style(depth, print_type, print_source, print_scope, ids, stop_on_name)).write()
     text = "".join(f"{line}\n" for line in lines)
     if file == "str":
         return text
@@ -52,6 +54,7 @@ class _Style(NamedTuple):
     depth: int
     types: bool
     source: bool
+    scope: bool
     ids: str
     stop_on_name: bool
 
@@ -149,11 +152,22 @@ class _Tree:
         return self.style.ids and f" [id {number if self.style.ids == 'int' else id(item)}]"
 
     def source(self, origin: Origin) -> str:
+        scopes = [other.scope for other in (origin, *origin.merged) if other.scope] if self.style.scope else []
+        text = f"  in {_first_few(scopes)}" if scopes else ""
         location = origin.location if self.style.source else None
         if location is None:
-            return ""
+            return one_line(text)
         notes = (["gradient"] if origin.gradient else []) + list(origin.rules)
-        return one_line(f"  {location}" + (f" ({', '.join(notes)})" if notes else "") + f": {location.text.strip()}")
+        if others := [str(other.location) for other in origin.merged if str(other.location) != str(location)]:
+            notes.append(f"also {_first_few(others)}")
+        return one_line(
+            f"{text}  {location}" + (f" ({', '.join(notes)})" if notes else "") + f": {location.text.strip()}"
+        )
+
+
+def _first_few(words: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(words))
+    return ", ".join(distinct[:3]) + (f" and {len(distinct) - 3} more" if len(distinct) > 3 else "")
 
 
 def _nearest_levels(graph: Graph) -> dict[Apply | None, int]:

@@ -122,12 +122,14 @@ def test_into_another_process_on_the_cpu(backend, run_python, tmp_path):
     assert run_python(script, "device=cpu,cc=").split() == ["numpy", "4.0", "-2.5"]
 
 
-def test_stored_pickle_still_loads():
-    check_model(*pickle.loads((SAMPLES / "model-v1.pkl").read_bytes()))
+@pytest.mark.parametrize("version", range(1, serial.VERSION + 1))
+def test_stored_pickle_still_loads(version):
+    check_model(*pickle.loads((SAMPLES / f"model-v{version}.pkl").read_bytes()))
 
 
-def test_stored_graph_still_loads():
-    stored = json.loads((SAMPLES / "graph-v1.json").read_text())
+@pytest.mark.parametrize("version", range(1, serial.VERSION + 1))
+def test_stored_graph_still_loads(version):
+    stored = json.loads((SAMPLES / f"graph-v{version}.json").read_text())
     graph = serial.from_data(stored["graph"], [np.array(values, dtype) for dtype, values in stored["arrays"]])
     assert evaluate_graph(graph, [np.array([2.0, 1]), np.array(0.25), np.array(0.5)]) == [4, -1.5]
 
@@ -144,7 +146,10 @@ def test_data_keeps_ops_names_origins_and_constants():
     loaded = serial.from_data(json.loads(json.dumps(data, allow_nan=False)), arrays)
     assert [variable.name for variable in loaded.inputs] == ["x", "rate", "w"]
     for old, new in zip(all_nodes(graph), all_nodes(loaded), strict=True):
-        assert (type(old.op), old.origin.stack, old.origin[1:]) == (type(new.op), new.origin.stack, new.origin[1:])
+        assert (type(old.op), old.assumed) == (type(new.op), new.assumed)
+        assert [(o.stack, o[1:]) for o in old.origin.alternatives] == [
+            (o.stack, o[1:]) for o in new.origin.alternatives
+        ]
     assert serial.to_data(loaded)[0] == data
     x = T.fscalar()
     symgraph.config.floatX = "float32"

@@ -130,6 +130,11 @@ def test_the_command_replays_a_stored_bundle(capsys, tmp_path):
     assert 'class="birth"' in (tmp_path / "page.html").read_text()
 
 
+def test_a_stored_bundle_keeps_its_scope():
+    report = replay_bundle(SAMPLE.with_name("bundle-format-2.zip"))
+    assert (report.scope, report.repetition) == ("stack", "pass 3 of 3 through this code")
+
+
 def rewritten(change):
     def damage(source, target):
         with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
@@ -155,7 +160,7 @@ def flip_last_number(source, target):
         (lambda source, target: target.write_bytes(b""), "is damaged"),
         (lambda source, target: target.write_bytes(source.read_bytes()[:-200]), "is damaged"),
         (flip_last_number, "CRC"),
-        (rewritten(lambda manifest: manifest.update(version=2)), "Use a newer one"),
+        (rewritten(lambda manifest: manifest.update(version=99)), "Use a newer one"),
         (rewritten(lambda manifest: manifest.update(format="other")), "not a guard bundle"),
         (rewritten(lambda manifest: manifest["arguments"].pop()), "is damaged"),
         (rewritten(lambda manifest: manifest.update(updates=[[0, 99]])), "is damaged"),

@@ -1,0 +1,44 @@
+"""What a rewrite may take for granted about a node, beyond what its op and its inputs show.
+
+Assumptions are part of a node's meaning, like the `inbounds` and fast-math flags of an LLVM instruction. A node that is
+rebuilt keeps them, and what a rule builds gets those of the node that it replaces.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from symgraph.graph.origin import setting
+
+
+class Assume(enum.Flag):
+    """A promise about a node, which allows rewrites that could otherwise change a result or hide an error."""
+
+    # Stored graphs hold these numbers.
+    NOTHING = 0
+    # The node cannot raise an error, and stretches no operand at run time: its operands' shapes fit exactly.
+    VALID = 1
+    # The running sums of a loop may be taken in any order.
+    ANY_ORDER = 2
+    # The formula is already in the form in which it should be computed, so the stability rules leave it alone.
+    STABLE = 4
+    # The node is part of a stable form, whose shifts and wider dtypes keep it in range where intervals cannot show it.
+    SCALED = 8
+    # What `grad` promises of the nodes that it builds.
+    DERIVATIVE = VALID | ANY_ORDER | STABLE
+
+
+_assumed: ContextVar[Assume] = ContextVar("assumed", default=Assume.NOTHING)
+current_assumptions = _assumed.get
+
+
+@contextmanager
+def assuming(assumptions: Assume) -> Iterator[None]:
+    """Give the nodes built in this block exactly these assumptions, such as `Assume.DERIVATIVE` for a backward pass."""
+    if not isinstance(assumptions, Assume):
+        raise TypeError(f"Expected members of symgraph.Assume, joined by |, not {assumptions!r:.80}.")
+    with setting(_assumed, assumptions):
+        yield
