@@ -11,7 +11,7 @@ from typing import Any as _Any
 
 from symgraph.flags import FlagError, config
 from symgraph.graph import Apply, Constant, MissingInputError, Op, SharedVariable, Variable
-from symgraph.graph import extends_variable as _extends_variable
+from symgraph.graph import interface as _interface
 
 __version__ = "0.1.0"
 
@@ -53,7 +53,6 @@ def __getattr__(name: str) -> _Any:
         raise AttributeError(f"module 'symgraph' has no attribute {name!r}")
     if name in _PACKAGES:
         return _importlib.import_module(f"symgraph.{name}")
-    _importlib.import_module("symgraph.tensor")  # gives variables their methods
     globals()[name] = getattr(_importlib.import_module(f"symgraph.{_HOMES[name]}"), name)
     return globals()[name]
 
@@ -62,16 +61,25 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES, *_PACKAGES})
 
 
-@_extends_variable
-class _NeedingUpperLayers:
-    def eval(self: _Any, inputs_to_values: _Mapping[_Any, _Any] | None = None) -> _Any:
-        """The variable's value, given values for its inputs, which may be keyed by name. It is computed on NumPy."""
-        from symgraph.compile.evaluating import evaluate
+# What a variable's methods call. See `graph.interface`.
 
-        return evaluate(self, {} if inputs_to_values is None else inputs_to_values)
 
-    def _repr_svg_(self: _Any) -> str | None:
-        """Jupyter shows a small expression as a picture."""
-        from symgraph.printing.pictures import small_svg
+def _load_tensor() -> _interface.TensorFunctions:
+    import symgraph.tensor.methods as methods
 
-        return small_svg(self, [self])
+    return methods
+
+
+def _evaluate(variable: Variable, inputs_to_values: _Mapping[_Any, _Any]) -> _Any:
+    from symgraph.compile.evaluating import evaluate
+
+    return evaluate(variable, inputs_to_values)
+
+
+def _draw(variable: Variable) -> str | None:
+    from symgraph.printing.pictures import small_svg
+
+    return small_svg(variable, [variable])
+
+
+_interface.upper.load_tensor, _interface.upper.evaluate, _interface.upper.draw = _load_tensor, _evaluate, _draw

@@ -9,7 +9,7 @@ from symgraph.graph.origin import Location, Origin, current_origin, inheriting, 
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import Graph, all_nodes, leaves, substitute, toposort
 from symgraph.graph.types import TensorType, dtype_name, is_float, upcast
-from symgraph.graph.variable import Constant, TensorVariable, Variable, extends_variable
+from symgraph.graph.variable import Constant, TensorVariable, Variable
 
 __all__ = [
     "Apply",
@@ -36,7 +36,6 @@ __all__ = [
     "dtype_name",
     "evaluate_graph",
     "evaluate_node",
-    "extends_variable",
     "inheriting",
     "is_float",
     "leaves",

@@ -32,7 +32,7 @@ from symgraph.graph.serial import (
 from symgraph.graph.state import Container, state_lock
 from symgraph.graph.traversal import Graph, toposort
 from symgraph.graph.types import TensorType, to_host
-from symgraph.graph.variable import Constant, TensorVariable, Variable, extends_variable
+from symgraph.graph.variable import Constant, TensorVariable, Variable
 
 # A variable without an owner, or a node and the index of one of its outputs.
 Reference = Variable | tuple[Apply, int]
@@ -78,24 +78,16 @@ def _check_ancestry(ancestry: Sequence[Any]) -> None:
     check_size(sum(isinstance(item, Apply) for item in ancestry))
 
 
-@extends_variable
-class _Pickling:
-    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
-        essential = {name: state.pop(name) for name in _ESSENTIAL if name in state}
-        if self.owner is None:
-            return load_leaf, (VERSION, type(self), essential), state
-        return load_result, (VERSION, _ancestry([self]), _refer(self)), state
-
-    def __copy__(self: Any) -> Variable:
-        twin = self.clone()
-        twin.owner, twin.index = self.owner, self.index
-        return twin
+def reduce_variable(variable: Variable) -> tuple[Any, ...]:
+    state = {name: value for name, value in vars(variable).items() if name not in _NOT_PICKLED}
+    essential = {name: state.pop(name) for name in _ESSENTIAL if name in state}
+    if variable.owner is None:
+        return load_leaf, (VERSION, type(variable), essential), state
+    return load_result, (VERSION, _ancestry([variable]), _refer(variable)), state
 
 
 def load_leaf(version: int, kind: type[Variable], essential: dict[str, Any]) -> Variable:
     check_version(version, "variable")
-    importlib.import_module("symgraph.tensor")  # gives variables their methods, in a process that only unpickles
     variable = object.__new__(kind)
     Variable.__init__(variable, essential["type"])
     vars(variable).update(essential)

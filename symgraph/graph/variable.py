@@ -1,13 +1,15 @@
-"""Variables: the edges of a graph."""
+"""Variables: the edges of a graph. Their methods reach the layers above through `graph.interface`."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import numpy as np
 
+from symgraph.graph.interface import TensorFunctions, upper
 from symgraph.graph.origin import Origin, current_origin
 from symgraph.graph.types import TensorType
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 class Variable:
     """A symbolic tensor. Variables compare and hash by identity.
 
-    The layers above attach the operators (`ops.operators`), the tensor methods and `eval`, with `extends_variable`.
+    An operator or method builds what the function of the same name in `symgraph.tensor` does.
     """
 
     # Makes `ndarray * variable` defer to the variable.
@@ -59,34 +61,504 @@ class Variable:
             return self.name
         return f"{self.owner.op}.{self.index}" if self.owner else f"<{self.type}>"
 
-    if TYPE_CHECKING:
+    def __copy__(self) -> Variable:
+        twin = self.clone()
+        twin.owner, twin.index = self.owner, self.index
+        return twin
 
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, key: Any) -> Variable: ...
-        def __neg__(self) -> Variable: ...
-        def __abs__(self) -> Variable: ...
-        def __invert__(self) -> Variable: ...
-        def __add__(self, other: Any) -> Variable: ...
-        def __radd__(self, other: Any) -> Variable: ...
-        def __sub__(self, other: Any) -> Variable: ...
-        def __rsub__(self, other: Any) -> Variable: ...
-        def __mul__(self, other: Any) -> Variable: ...
-        def __rmul__(self, other: Any) -> Variable: ...
-        def __truediv__(self, other: Any) -> Variable: ...
-        def __rtruediv__(self, other: Any) -> Variable: ...
-        def __floordiv__(self, other: Any) -> Variable: ...
-        def __rfloordiv__(self, other: Any) -> Variable: ...
-        def __mod__(self, other: Any) -> Variable: ...
-        def __rmod__(self, other: Any) -> Variable: ...
-        def __pow__(self, other: Any) -> Variable: ...
-        def __rpow__(self, other: Any) -> Variable: ...
-        def __and__(self, other: Any) -> Variable: ...
-        def __or__(self, other: Any) -> Variable: ...
-        def __xor__(self, other: Any) -> Variable: ...
-        def __lt__(self, other: Any) -> Variable: ...
-        def __le__(self, other: Any) -> Variable: ...
-        def __gt__(self, other: Any) -> Variable: ...
-        def __ge__(self, other: Any) -> Variable: ...
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        from symgraph.graph.pickling import reduce_variable
+
+        return reduce_variable(self)
+
+    def eval(self, inputs_to_values: Mapping[Any, Any] | None = None) -> Any:
+        """The variable's value, given values for its inputs, which may be keyed by name. It is computed on NumPy."""
+        return upper.evaluate(self, {} if inputs_to_values is None else inputs_to_values)
+
+    def _repr_svg_(self) -> str | None:
+        """Jupyter shows a small expression as a picture."""
+        return upper.draw(self)
+
+    # Operators.
+
+    def __add__(self, other: Any) -> Variable:
+        return upper.tensor.add(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __radd__(self, other: Any) -> Variable:
+        return upper.tensor.add(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __sub__(self, other: Any) -> Variable:
+        return upper.tensor.sub(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __rsub__(self, other: Any) -> Variable:
+        return upper.tensor.sub(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __mul__(self, other: Any) -> Variable:
+        return upper.tensor.mul(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __rmul__(self, other: Any) -> Variable:
+        return upper.tensor.mul(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __truediv__(self, other: Any) -> Variable:
+        return upper.tensor.true_div(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __rtruediv__(self, other: Any) -> Variable:
+        return upper.tensor.true_div(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __floordiv__(self, other: Any) -> Variable:
+        return upper.tensor.int_div(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __rfloordiv__(self, other: Any) -> Variable:
+        return upper.tensor.int_div(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __mod__(self, other: Any) -> Variable:
+        return upper.tensor.mod(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __rmod__(self, other: Any) -> Variable:
+        return upper.tensor.mod(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __pow__(self, other: Any) -> Variable:
+        return upper.tensor.pow(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __rpow__(self, other: Any) -> Variable:
+        return upper.tensor.pow(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __and__(self, other: Any) -> Variable:
+        return upper.tensor.and_(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __rand__(self, other: Any) -> Variable:
+        return upper.tensor.and_(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __or__(self, other: Any) -> Variable:
+        return upper.tensor.or_(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __ror__(self, other: Any) -> Variable:
+        return upper.tensor.or_(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __xor__(self, other: Any) -> Variable:
+        return upper.tensor.xor(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __rxor__(self, other: Any) -> Variable:
+        return upper.tensor.xor(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    def __lt__(self, other: Any) -> Variable:
+        return upper.tensor.lt(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __le__(self, other: Any) -> Variable:
+        return upper.tensor.le(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __gt__(self, other: Any) -> Variable:
+        return upper.tensor.gt(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __ge__(self, other: Any) -> Variable:
+        return upper.tensor.ge(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def __neg__(self) -> Variable:
+        return upper.tensor.neg(self)
+
+    def __abs__(self) -> Variable:
+        return upper.tensor.abs_(self)
+
+    def __invert__(self) -> Variable:
+        return upper.tensor.invert(self)
+
+    def __round__(self) -> Variable:
+        return upper.tensor.round(self)
+
+    def __floor__(self) -> Variable:
+        return upper.tensor.floor(self)
+
+    def __ceil__(self) -> Variable:
+        return upper.tensor.ceil(self)
+
+    def __trunc__(self) -> Variable:
+        return upper.tensor.trunc(self)
+
+    def __pos__(self) -> Variable:
+        return self
+
+    def __divmod__(self, other: Any) -> tuple[Variable, Variable]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Variable, Variable]:
+        return upper.tensor.int_div(other, self), upper.tensor.mod(other, self)
+
+    def __matmul__(self, other: Any) -> Variable:
+        return upper.tensor.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Variable:
+        return upper.tensor.matmul(other, self)
+
+    def __getitem__(self, key: Any) -> Variable:
+        return upper.tensor.index(self, key)
+
+    # What Python can do with an array, but not with a symbol.
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        self._refuse("{} cannot be changed in place. Write x = T.set_subtensor(x[key], value).")
+
+    def __iter__(self) -> Iterator[Variable]:
+        if self.ndim != 1:
+            self._refuse("Python cannot loop over {}, which is symbolic. Index it, or use scan.")
+        return iter(upper.tensor.elements_of(self))
+
+    def __bool__(self) -> bool:
+        if self.owner is not None and upper.tensor.is_ordering(self.owner.op):
+            self._refuse(
+                "{} is symbolic, so Python cannot tell whether it is true. "
+                "Use T.switch or ifelse in place of `if`, and T.maximum or T.minimum in place of max and min."
+            )
+        return True
+
+    def __int__(self) -> NoReturn:
+        self._refuse("{} is symbolic, and is not a Python number. Use T.cast, or evaluate it first.")
+
+    __float__ = __int__
+
+    def __index__(self) -> NoReturn:
+        self._refuse(
+            "{} is symbolic, so Python and NumPy cannot use it as a length or an index. Use T.zeros, "
+            "T.arange or scan, and make what it indexes a tensor with T.as_tensor_variable."
+        )
+
+    def _refuse(self, message: str) -> NoReturn:
+        raise TypeError(message.format(upper.tensor.describe(self)))
+
+    # Elementwise functions.
+
+    def arccos(self) -> Variable:
+        """The inverse cosine of each element."""
+        return upper.tensor.arccos(self)
+
+    def arccosh(self) -> Variable:
+        """The inverse hyperbolic cosine of each element."""
+        return upper.tensor.arccosh(self)
+
+    def arcsin(self) -> Variable:
+        """The inverse sine of each element."""
+        return upper.tensor.arcsin(self)
+
+    def arcsinh(self) -> Variable:
+        """The inverse hyperbolic sine of each element."""
+        return upper.tensor.arcsinh(self)
+
+    def arctan(self) -> Variable:
+        """The inverse tangent of each element."""
+        return upper.tensor.arctan(self)
+
+    def arctanh(self) -> Variable:
+        """The inverse hyperbolic tangent of each element."""
+        return upper.tensor.arctanh(self)
+
+    def ceil(self) -> Variable:
+        """The ceiling of each element."""
+        return upper.tensor.ceil(self)
+
+    def cos(self) -> Variable:
+        """The cosine of each element."""
+        return upper.tensor.cos(self)
+
+    def cosh(self) -> Variable:
+        """The hyperbolic cosine of each element."""
+        return upper.tensor.cosh(self)
+
+    def exp(self) -> Variable:
+        """The exponential of each element."""
+        return upper.tensor.exp(self)
+
+    def exp2(self) -> Variable:
+        """2 to the power of each element."""
+        return upper.tensor.exp2(self)
+
+    def expm1(self) -> Variable:
+        """`exp(x) - 1`, without cancellation, of each element."""
+        return upper.tensor.expm1(self)
+
+    def floor(self) -> Variable:
+        """The floor of each element."""
+        return upper.tensor.floor(self)
+
+    def log(self) -> Variable:
+        """The natural logarithm of each element."""
+        return upper.tensor.log(self)
+
+    def log10(self) -> Variable:
+        """The base-10 logarithm of each element."""
+        return upper.tensor.log10(self)
+
+    def log1p(self) -> Variable:
+        """`log(1 + x)`, without cancellation, of each element."""
+        return upper.tensor.log1p(self)
+
+    def log2(self) -> Variable:
+        """The base-2 logarithm of each element."""
+        return upper.tensor.log2(self)
+
+    def sin(self) -> Variable:
+        """The sine of each element."""
+        return upper.tensor.sin(self)
+
+    def sinh(self) -> Variable:
+        """The hyperbolic sine of each element."""
+        return upper.tensor.sinh(self)
+
+    def sqrt(self) -> Variable:
+        """The square root of each element."""
+        return upper.tensor.sqrt(self)
+
+    def tan(self) -> Variable:
+        """The tangent of each element."""
+        return upper.tensor.tan(self)
+
+    def tanh(self) -> Variable:
+        """The hyperbolic tangent of each element."""
+        return upper.tensor.tanh(self)
+
+    def trunc(self) -> Variable:
+        """The integer part of each element."""
+        return upper.tensor.trunc(self)
+
+    def deg2rad(self) -> Variable:
+        """Degrees as radians."""
+        return upper.tensor.deg2rad(self)
+
+    def rad2deg(self) -> Variable:
+        """Radians as degrees."""
+        return upper.tensor.rad2deg(self)
+
+    def arctan2(self, x: Any) -> Variable:
+        """The angle of the point whose ordinate is this tensor and whose abscissa is `x`."""
+        return upper.tensor.arctan2(self, x)
+
+    def clip(self, low: Any, high: Any, *, out: None = None) -> Variable:
+        """The elements, kept between `low` and `high`."""
+        return _without(out).clip(self, low, high)
+
+    def round(self, mode: str | None = None, *, out: None = None) -> Variable:
+        """The nearest whole number. `mode` settles ties: "half_to_even" (the default) or "half_away_from_zero"."""
+        return _without(out).round(self, mode)
+
+    def rint(self) -> Variable:
+        """The nearest whole number, with ties to the even one."""
+        return upper.tensor.round(self)
+
+    def astype(self, dtype: Any) -> Variable:
+        """The elements converted to `dtype`. Floats truncate towards zero."""
+        return upper.tensor.cast(self, dtype)
+
+    def conj(self) -> Variable:
+        """The tensor itself, as every dtype is real."""
+        return self
+
+    conjugate = conj
+
+    @property
+    def real(self) -> Variable:
+        return self
+
+    @property
+    def imag(self) -> Variable:
+        return upper.tensor.imag(self)
+
+    def copy(self, name: str | None = None) -> Variable:
+        """The same value as a variable of its own, which can have another name."""
+        twin = upper.tensor.tensor_copy(self)
+        twin.name = name
+        return twin
+
+    def transfer(self, target: Any) -> Variable:
+        """The variable itself: values move to wherever a function needs them."""
+        return self
+
+    # Reductions and products.
+
+    def sum(
+        self, axis: Any = None, dtype: Any = None, keepdims: bool = False, acc_dtype: Any = None, *, out: None = None
+    ) -> Variable:
+        """The sum. It is accumulated in 64 bits whatever `acc_dtype` says."""
+        return _without(out).sum(self, axis, dtype, keepdims, acc_dtype)
+
+    def prod(
+        self,
+        axis: Any = None,
+        dtype: Any = None,
+        keepdims: bool = False,
+        acc_dtype: Any = None,
+        no_zeros_in_input: bool = False,
+        *,
+        out: None = None,
+    ) -> Variable:
+        """The product. Its gradient is right at zeros, so `no_zeros_in_input` changes nothing."""
+        return _without(out).prod(self, axis, dtype, keepdims, acc_dtype, no_zeros_in_input)
+
+    def mean(
+        self,
+        axis: Any = None,
+        dtype: Any = None,
+        op: bool = False,
+        keepdims: bool = False,
+        acc_dtype: Any = None,
+        *,
+        out: None = None,
+    ) -> Variable:
+        """The sum divided by the count: NaN for no elements, and float64 for integers."""
+        return _without(out).mean(self, axis, dtype, op, keepdims, acc_dtype)
+
+    def var(
+        self, axis: Any = None, ddof: Any = 0, keepdims: bool = False, corrected: bool = False, *, out: None = None
+    ) -> Variable:
+        """The variance, in two passes. `corrected` adds a third, which takes out the rounding error of the mean."""
+        return _without(out).var(self, axis, ddof, keepdims, corrected)
+
+    def std(
+        self, axis: Any = None, ddof: Any = 0, keepdims: bool = False, corrected: bool = False, *, out: None = None
+    ) -> Variable:
+        """The square root of `var`."""
+        return _without(out).std(self, axis, ddof, keepdims, corrected)
+
+    def norm(self, L: float = 2, axis: Any = None, keepdims: bool = False) -> Variable:
+        """The L-norm. L may be 0, for the number of non-zeros, or infinite."""
+        return upper.tensor.norm(self, L, axis, keepdims)
+
+    def max(self, axis: Any = None, keepdims: bool = False, *, out: None = None) -> Variable:
+        """The largest element, or NaN if there is one. Each tie gets the whole gradient."""
+        return _without(out).max(self, axis, keepdims)
+
+    def min(self, axis: Any = None, keepdims: bool = False, *, out: None = None) -> Variable:
+        """The smallest element, or NaN if there is one. Each tie gets the whole gradient."""
+        return _without(out).min(self, axis, keepdims)
+
+    def ptp(self, axis: Any = None, keepdims: bool = False, *, out: None = None) -> Variable:
+        """The largest element minus the smallest."""
+        return _without(out).ptp(self, axis, keepdims)
+
+    def argmax(self, axis: Any = None, keepdims: bool = False, *, out: None = None) -> Variable:
+        """The position of the first largest element. Several axes count as one flattened axis."""
+        return _without(out).argmax(self, axis, keepdims)
+
+    def argmin(self, axis: Any = None, keepdims: bool = False, *, out: None = None) -> Variable:
+        """The position of the first smallest element. Several axes count as one flattened axis."""
+        return _without(out).argmin(self, axis, keepdims)
+
+    def all(self, axis: Any = None, keepdims: bool = False, *, out: None = None) -> Variable:
+        """Whether every element is non-zero."""
+        return _without(out).all(self, axis, keepdims)
+
+    def any(self, axis: Any = None, keepdims: bool = False, *, out: None = None) -> Variable:
+        """Whether some element is non-zero."""
+        return _without(out).any(self, axis, keepdims)
+
+    def cumsum(self, axis: int | None = None, *, out: None = None) -> Variable:
+        """The running sum along an axis, or of the flattened tensor. Booleans are counted in int64."""
+        return _without(out).cumsum(self, axis)
+
+    def cumprod(self, axis: int | None = None, *, out: None = None) -> Variable:
+        """The running product along an axis, or of the flattened tensor."""
+        return _without(out).cumprod(self, axis)
+
+    def dot(self, b: Any, *, out: None = None) -> Variable:
+        """As in NumPy: a sum over the last axis of this tensor and the last but one, or only, axis of `b`."""
+        return _without(out).dot(self, b)
+
+    def trace(self, offset: Any = 0, axis1: int = 0, axis2: int = 1, *, out: None = None) -> Variable:
+        """The sum along a diagonal."""
+        return _without(out).trace(self, offset, axis1, axis2)
+
+    # Shapes, selection and order.
+
+    @property
+    def shape(self) -> Variable:
+        return upper.tensor.shape(self)
+
+    @property
+    def size(self) -> Variable:
+        return upper.tensor.size(self)
+
+    @property
+    def T(self) -> Variable:
+        return upper.tensor.transpose(self, None)
+
+    def dimshuffle(self, *pattern: Any) -> Variable:
+        """Reorders axes. "x" inserts a broadcastable axis, and a broadcastable axis that is left out is dropped."""
+        return upper.tensor.dimshuffle(self, _axes(pattern))
+
+    def transpose(self, *axes: Any) -> Variable:
+        """The tensor with its axes reversed, or in the order given."""
+        return upper.tensor.transpose(self, None if not axes or axes[0] is None else _axes(axes))
+
+    def reshape(self, shape: Any, ndim: int | None = None, order: str = "C") -> Variable:
+        """The same elements in another shape. `ndim` is needed if the graph does not show the length of `shape`."""
+        if order != "C" or isinstance(ndim, Variable):
+            raise TypeError("Write the new shape as one tuple, such as x.reshape((2, 3)). The order is always 'C'.")
+        return upper.tensor.reshape(self, shape, ndim)
+
+    def compress(self, condition: Any, axis: int | None = None) -> Variable:
+        """The slices along an axis for which `condition` is true."""
+        return upper.tensor.compress(condition, self, axis)
+
+    def flatten(self, ndim: int | None = None, outdim: int | None = None) -> Variable:
+        """The trailing axes merged, so that `ndim` axes remain (one by default). `outdim` is an older name."""
+        return upper.tensor.flatten(self, ndim, outdim)
+
+    def ravel(self) -> Variable:
+        """The elements as a vector."""
+        return upper.tensor.flatten(self)
+
+    def squeeze(self, axis: Any = None) -> Variable:
+        """The tensor without its broadcastable axes, or without the given axes, which must have length 1."""
+        return upper.tensor.squeeze(self, axis)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Variable:
+        """The tensor with two axes exchanged."""
+        return upper.tensor.swapaxes(self, axis1, axis2)
+
+    def diagonal(self, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Variable:
+        """The diagonal of two axes, as a new last axis. A positive offset is above the main diagonal."""
+        return upper.tensor.diagonal(self, offset, axis1, axis2)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Variable:
+        """Each element along an axis several times in a row. `repeats` is one count, or a vector of one per element."""
+        return upper.tensor.repeat(self, repeats, axis)
+
+    def take(self, indices: Any, axis: int | None = None, mode: str = "raise", *, out: None = None) -> Variable:
+        """Elements along one axis, or of the flattened tensor. An index out of range can "raise", "wrap" or "clip"."""
+        return _without(out).take(self, indices, axis, mode)
+
+    def choose(self, choices: Any, out: None = None, mode: str = "raise") -> Variable:
+        """At each place, the element of the choice that this tensor names there."""
+        return _without(out).choose(self, choices, out, mode)
+
+    def sort(self, axis: Any = -1, kind: str | None = None, order: None = None) -> Variable:
+        """A copy in ascending order along an axis, or flattened if it is None."""
+        return upper.tensor.sort(self, axis, kind, order)
+
+    def argsort(self, axis: Any = -1, kind: str | None = None, order: None = None) -> Variable:
+        """The positions in ascending order. The sort is stable whatever `kind` says, and NaN comes last."""
+        return upper.tensor.argsort(self, axis, kind, order)
+
+    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Variable:
+        """Where each of `v` would go in this sorted vector."""
+        return upper.tensor.searchsorted(self, v, side, sorter)
+
+    def nonzero(self, return_matrix: bool = False) -> Any:
+        """The coordinates of the non-zero elements: a tuple with a vector for each axis, or those as a matrix."""
+        return upper.tensor.nonzero(self, return_matrix)
+
+    def nonzero_values(self) -> Variable:
+        """The non-zero elements, as a vector."""
+        return upper.tensor.nonzero_values(self)
+
+    def fill(self, value: Any) -> Variable:
+        """`value`, broadcast against this tensor, whose elements are not read."""
+        return upper.tensor.fill(self, value)
+
+    def zeros_like(self, dtype: Any = None, opt: bool = False) -> Variable:
+        """Zeros in the shape of this tensor."""
+        return upper.tensor.zeros_like(self, dtype, opt)
+
+    def ones_like(self, dtype: Any = None, opt: bool = False) -> Variable:
+        """Ones in the shape of this tensor."""
+        return upper.tensor.ones_like(self, dtype, opt)
 
 
 class TensorVariable(Variable):
@@ -115,9 +587,22 @@ class Constant(Variable):
         return " ".join(str(self.data).split())
 
 
-def extends_variable(methods: type) -> type:
-    """Class decorator: attach the class's functions and properties to `Variable`."""
-    for name, member in vars(methods).items():
-        if callable(member) or isinstance(member, property):
-            setattr(Variable, name, member)
-    return methods
+def _operand(value: Any) -> Variable | None:
+    """None for a value that is no tensor, which then gets its own turn at the operator."""
+    try:
+        return value if isinstance(value, Variable) else upper.tensor.as_variable(value)
+    except TypeError:
+        return None
+
+
+def _without(out: None) -> TensorFunctions:
+    """The tensor functions, for a method that NumPy calls: `np.sum(x)` is `x.sum(out=None)`."""
+    if out is not None:
+        raise TypeError("A symbolic result cannot be written to `out`.")
+    return upper.tensor
+
+
+def _axes(arguments: tuple[Any, ...]) -> Any:
+    """Axes given one by one or as one sequence."""
+    is_sequence = len(arguments) == 1 and not isinstance(arguments[0], str | Variable) and np.iterable(arguments[0])
+    return arguments[0] if is_sequence else arguments

@@ -1,5 +1,5 @@
 """The primitives. Everything in `symgraph.tensor` is composed from these."""
 
-from symgraph.ops import operators, scalar
+from symgraph.ops import scalar
 
-__all__ = ["operators", "scalar"]
+__all__ = ["scalar"]

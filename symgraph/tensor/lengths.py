@@ -46,9 +46,10 @@ def _known_value(variable: Variable, depth: int = 8) -> np.ndarray | None:
     if isinstance(op, Elemwise):
         values = [_known_value(operand, depth - 1) for operand in inputs]
         if all(value is not None for value in values):
-            scalars = op.make_node(*map(constant, values))
+            operands = [constant(value) for value in values]
+            scalars, arrays = op.make_node(*operands), [operand.data for operand in operands]
             with np.errstate(all="ignore"):
-                return evaluate_node(scalars, [operand.data for operand in scalars.inputs])[0].astype(variable.dtype)
+                return evaluate_node(scalars, arrays)[0].astype(variable.dtype)
     return None
 
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from symgraph.graph import SharedVariable, Variable
 from symgraph.tensor import raw_random
-from symgraph.tensor.methods import named_after
 
 __all__ = ["MRG_RandomStreams", "RandomStateSharedVariable", "RandomStreams"]
 
@@ -36,7 +35,10 @@ def _drawing(distribution: Callable[..., raw_random.Draw]) -> Callable[..., Vari
     def method(self: RandomStreams, *arguments: Any, nstreams: int | None = None, **options: Any) -> Variable:
         return self.gen(distribution, *arguments, **options)
 
-    return named_after(distribution, method)
+    # The frame is renamed too, because that is where an Origin reads the public call.
+    method.__code__ = method.__code__.replace(co_name=distribution.__name__)
+    method.__name__, method.__doc__ = distribution.__name__, distribution.__doc__
+    return method
 
 
 class RandomStreams:

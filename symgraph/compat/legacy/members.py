@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from symgraph.graph import Apply, TensorType, Variable, describe, extends_variable, is_float
+from symgraph.graph import Apply, TensorType, Variable, describe, is_float
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
@@ -15,22 +15,6 @@ def div_proxy(x: Any, y: Any) -> Variable:
     """Python 2's `/`."""
     x, y = as_variable(x), as_variable(y)
     return x / y if is_float(x.dtype) or is_float(y.dtype) else x // y
-
-
-@extends_variable
-class _VariableMembers:
-    def __div__(self: Any, other: Any) -> Variable:
-        return div_proxy(self, other)
-
-    def __rdiv__(self: Any, other: Any) -> Variable:
-        return div_proxy(other, self)
-
-    def get_parents(self: Any) -> list[Apply]:
-        return [] if self.owner is None else [self.owner]
-
-    @property
-    def auto_name(self) -> str:
-        return f"auto_{id(self)}"
 
 
 def _filter_variable(self: TensorType, other: Any, allow_convert: bool = True) -> Variable:
@@ -47,6 +31,12 @@ def _default_output(self: Apply) -> Variable:
 
 
 _MEMBERS: dict[type, dict[str, Any]] = {
+    Variable: {
+        "__div__": div_proxy,
+        "__rdiv__": lambda variable, other: div_proxy(other, variable),
+        "get_parents": lambda variable: [] if variable.owner is None else [variable.owner],
+        "auto_name": property(lambda variable: f"auto_{id(variable)}"),
+    },
     TensorType: {"filter_variable": _filter_variable},
     Apply: {
         "default_output": _default_output,
