@@ -186,6 +186,7 @@ class Perturbed(Arithmetic):
     def __init__(self, base: Arithmetic, seed: int, strength: float = 1, exact: Collection[Apply] = ()) -> None:
         self.base, self.strength, self.exact = base, strength, exact
         self._random = np.random.default_rng(seed)
+        self._drops_signs = self._random.random() < 0.5
         self._is_wide = isinstance(base, Precise)
 
     def load(self, array: np.ndarray) -> np.ndarray:
@@ -201,6 +202,9 @@ class Perturbed(Arithmetic):
         return value if is_short else self._moved(value, np.abs(value), constant.dtype)
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        if self._drops_signs and isinstance(node.op, Elemwise) and node not in self.exact:
+            # Rules take -0 for 0, as in `x + 0`. Adding 0 drops that sign.
+            values = [np.asarray(value + 0) if value.dtype.kind == "f" else value for value in values]
         op, results = node.op, self.base.evaluate(node, values)
         if node in self.exact or not any(is_float(output.dtype) for output in node.outputs):
             return results
@@ -234,7 +238,8 @@ class Perturbed(Arithmetic):
             first, second = (value.astype(result.dtype) for value in values)
             second = second if scalar.name == "add" else -second
             is_exact = (result - first == second) & (result - second == first) & (result.astype(dtype) == result)
-            return self._moved(result, np.where(is_exact, 0, size), dtype)
+            moved = self._moved(result, np.where(is_exact, 0, size), dtype)
+            return np.where((moved == 0) & self._coins(result), -moved, moved)
         moved = self._moved(result, size, dtype)
         if scalar.arity == 1:
             moved = np.asarray(np.clip(moved, *scalar.image), result.dtype)

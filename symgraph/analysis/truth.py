@@ -143,8 +143,8 @@ class Truth:
             return departure
         # Where the two graphs disagree even in higher precision, it is too low for the written one.
         worse = {p: worse[p] & (gap * _CONSISTENTLY < errors[p]) for p, gap in gaps.items()}
-        # Terms that cancel to 0 have no digits to keep. The samples have shown that what is left is their rounding.
-        worse = {p: mask & (self.values[p] != 0) for p, mask in worse.items()}
+        # Where terms cancel, to 0 or to no right digit, there is none to keep. The samples have explained the rest.
+        worse = {p: mask & (self._written_error(p) < np.abs(self.values[p])) for p, mask in worse.items()}
         for p in worse:
             if worse[p].any() and self._is_derivative(p):  # the samples have shown that it is about to overflow
                 worse[p] = worse[p] & np.isfinite(found[p])

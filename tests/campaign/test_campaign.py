@@ -12,6 +12,7 @@ from campaign.__main__ import main
 from campaign.programs import STEPS
 
 from symgraph import config
+from symgraph.backends.interface import Watched
 from symgraph.backends.loops import arithmetic
 from symgraph.backends.plan import segment
 from symgraph.ops.elemwise import Elemwise
@@ -114,12 +115,13 @@ def test_a_wrong_kernel_is_found(monkeypatch):
 
 
 def test_a_blind_guard_is_found(monkeypatch):
-    add_watches = segment.add_watches
+    watched = segment.Segment._watched
 
-    def blind(program, strict):
-        add_watches(program, strict)
-        program.body = []
+    def blind(*arguments):
+        seen = watched(*arguments)
+        return Watched(np.zeros_like(seen[0]), False, 0.0, *seen[3:])
 
-    monkeypatch.setattr(segment, "add_watches", blind)
+    monkeypatch.setattr(segment.Segment, "_watched", blind)
+    monkeypatch.setattr(segment.Segment, "_shortcut", lambda *arguments: None)
     with pytest.raises(AssertionError, match="native: None"):
         run(parts.verdicts, range(1, 4))
