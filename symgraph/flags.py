@@ -235,7 +235,7 @@ class _MpiFlags(_Section):
 
 
 class _LimitFlags(_Section):
-    nodes: int = _flag(1_000_000, _whole_number(1), "The most nodes in a graph that is loaded.")
+    nodes: int = _flag(1_000_000, _whole_number(1), "The most nodes in a graph that is compiled or loaded.")
     bundle_mb: int = _flag(32768, _whole_number(1), "The most megabytes that a bundle may unpack to.")
     manifest_expansion: int = _flag(
         400,

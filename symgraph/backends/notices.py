@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable
 
-from symgraph.graph import Origin
+from symgraph.graph import Apply, Origin
 from symgraph.graph.errors import locate
 from symgraph.graph.origin import user_stacklevel
 from symgraph.graph.progress import Progress
@@ -23,8 +23,9 @@ class Notices:
         self._is_users = title is not None
         self._said: set[Hashable] = set()
 
-    def fell_back(self, reason: str, origin: Origin | None = None) -> None:
+    def fell_back(self, reason: str, node: Apply | None = None) -> None:
         """Code that should have been compiled is running on NumPy."""
+        origin = None if node is None else node.origin
         self._warn("fell back", f"symgraph is running on NumPy, which is slower, in {self.title}: {reason}", origin)
 
     def slower(self, topic: Hashable, message: str, origin: Origin | None = None) -> None:

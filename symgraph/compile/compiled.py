@@ -71,6 +71,7 @@ class Function:
     ) -> None:
         self.name = name
         self.mode = mode
+        serial.check_size(len(definition.graph.nodes))
         self._notices = Notices(_title(name))
         self._target = usable_target(definition.graph, mode.target(), self._notices)
         self.guard: Guard | None = None

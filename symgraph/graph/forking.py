@@ -62,11 +62,11 @@ def _renew_locks() -> None:
 
 
 def _is_importing_for_us(frame: FrameType | None) -> bool:
-    is_importing = False
+    is_in_import = False
     while frame is not None:
-        if is_importing and str(frame.f_globals.get("__name__")).partition(".")[0] == _PACKAGE:
+        if is_in_import and str(frame.f_globals.get("__name__")).partition(".")[0] == _PACKAGE:
             return True
-        is_importing |= frame.f_code.co_filename.startswith("<frozen importlib")
+        is_in_import = frame.f_code.co_filename.startswith("<frozen importlib")
         frame = frame.f_back
     return False
 

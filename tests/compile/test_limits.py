@@ -173,3 +173,9 @@ def test_resident_memory_is_steady_over_thousands_of_batch_shapes(mode):
     settled = resident_after(shapes[:600])
     # One argument is 160 kB on average, so even a kilobyte kept for each shape would show.
     assert resident_after(shapes[600:]) - settled < 3000 * 1000
+
+
+def test_a_graph_of_too_many_nodes_is_not_compiled():
+    x = T.dscalar("x")
+    with symgraph.config.change_flags(limits__nodes=9), pytest.raises(ValueError, match="limits.nodes="):
+        function([x], deep(x, 20)[0])

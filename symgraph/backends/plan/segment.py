@@ -111,7 +111,7 @@ class Segment:
                 self._remember(signature, None)
             self._can_compile &= not failure.may_recur
             self.is_interpreted = True
-        self.options.notices.fell_back(failure.reason, failure.node and failure.node.origin)
+        self.options.notices.fell_back(failure.reason, failure.node)
         return outcome
 
     def _launch(self, found: _Bound, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
@@ -210,7 +210,7 @@ class Segment:
             "changing in a way that needs other code, such as which axes broadcast or which way a slice runs. "
             "Make that the same in every call."
         )
-        self.options.notices.slower("compiles", message, node and node.origin)
+        self.options.notices.slower("compiles", message, None if node is None else node.origin)
 
     @collector_paused()
     def _specialise(self, history: Sequence[Numbers], answers_differ: bool = False) -> _Version:
