@@ -51,7 +51,10 @@ def truths(formula, inputs, digits):
     code = compile(re.sub(rf"\b({'|'.join(inputs)})\b", numbered, formula), "<formula>", "eval")
 
     def value_at(point):
-        value = np.asarray(eval(code, {**_NAMES, **point}), object)
+        try:
+            value = np.asarray(eval(code, {**_NAMES, **point}), object)
+        except (ZeroDivisionError, TypeError, ValueError, OverflowError) as error:  # poles and complex roots
+            raise NoTruth from error
         if any(isinstance(x, mp.mpc) or not mp.isfinite(x) or (x and abs(mp.mag(x)) > 1e6) for x in value.flat):
             raise NoTruth
         return value
@@ -132,7 +135,7 @@ def losses(formula, points, dtype, must_judge=False):
                     rng = np.random.default_rng(0)
                     nearby = [errors_near(point, rng) for _ in range(4)]
                     found += excesses(point, [np.max(errors, axis=0) for errors in zip(*nearby, strict=True)])
-        except (NoTruth, ZeroDivisionError, TypeError, ValueError, OverflowError):  # mpmath's poles and complex roots
+        except NoTruth:
             if must_judge:
                 raise
     return sorted(found, key=lambda loss: -loss.roundings)

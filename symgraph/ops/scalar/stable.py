@@ -127,6 +127,9 @@ SG_INLINE $t sg_sech_squared_$t($t x) {
     monotone=None,
     image=(0.0, 1.0),
 )
+# The same for tanh as `logistic` is for the sigmoid.
+SCALARS["sloped_tanh"] = replace(tanh.scalar, name="sloped_tanh", derivative=lambda g, z, x: [g * sech_squared(x)])
+sloped_tanh: Elemwise = Elemwise(SCALARS["sloped_tanh"])
 
 
 def _erfc_hazard_slope(g: Variable, z: Variable, x: Variable) -> Variable:
@@ -140,7 +143,7 @@ def _erfc_hazard_slope(g: Variable, z: Variable, x: Variable) -> Variable:
 # The slope of -log(erfc(x)).
 erfc_hazard = real_function(
     "erfc_hazard",
-    lambda x: 2 / math.sqrt(math.pi) / from_scipy("erfcx")(x),
+    lambda x: 2 / math.sqrt(math.pi) / erfcx.scalar.numpy(x),
     "($t)1.1283791670955126 / sg_scaled_erfc_$t($0)",
     _erfc_hazard_slope,
     lambda sp, x: 2 * sp.exp(-(x**2)) / (sp.sqrt(sp.pi) * sp.erfc(x)),
@@ -150,7 +153,7 @@ erfc_hazard = real_function(
 )
 log_erfc = real_function(
     "log_erfc",
-    lambda x: np.where(x < 0.5, np.log1p(-from_scipy("erf")(x)), np.log(from_scipy("erfcx")(x)) - x * x),
+    lambda x: np.where(x < 0.5, np.log1p(-from_scipy("erf")(x)), np.log(erfcx.scalar.numpy(x)) - x * x),
     "sg_log_erfc_$t($0)",
     lambda g, z, x: -(g * erfc_hazard(x)),
     lambda sp, x: sp.log(sp.erfc(x)),

@@ -28,7 +28,7 @@ from symgraph.ops.slicing import SetSlice
 from symgraph.ops.views import DimShuffle, pad_left
 from symgraph.rewrites.stability.gaps import gap, log_from_gap, without_cancellation
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
-from symgraph.rewrites.stability.scaled import Scaled, joined, log_difference, power, product, summed, total
+from symgraph.rewrites.stability.scaled import Scaled, joined, log_difference, power, product, shuffled, summed, total
 from symgraph.rewrites.stability.shifts import matrix_product, running_sum
 from symgraph.rewrites.stability.spelling import (
     MOVES,
@@ -228,8 +228,7 @@ def _pure(number: Scaled) -> Scaled:
 def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
     op, dtype = node.op, node.out.dtype
     if isinstance(op, Softmax):
-        logs = LogSoftmax(op.axes)(node.inputs[0])
-        return Scaled.exp(logs, log_residue(held(node.out), logs))
+        return Scaled.exp(LogSoftmax(op.axes)(node.inputs[0]))  # with no residue, since a softmax rounds its shift too
     if isinstance(op, SetSlice | Put):
         whole, value = (yield factored, node.inputs[0]), (yield factored, node.inputs[1])
         return joined([whole, value], lambda parts: op(*parts, *node.inputs[2:]))
@@ -238,7 +237,7 @@ def _of_tensor_op(inquiry: Inquiry, node: Apply) -> Asking[Scaled]:
         inputs.append((yield factored, variable))
     first = inputs[0]
     if isinstance(op, DimShuffle):
-        return first.map(lambda part: op(part if part.ndim == node.inputs[0].ndim else first.spread(part)))
+        return shuffled(first, op, node.inputs[0])
     if isinstance(op, MOVES):
         return first.map(lambda part: moved(node, first.spread(part)))
     if isinstance(op, Concatenate):

@@ -18,7 +18,7 @@ from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import clip, eq, isinf, isnan, maximum, minimum, only_where, switch
 from symgraph.ops.scalar.residues import corrected, corrected_slope, log_residue
 from symgraph.ops.scalar.special import erf, erfc
-from symgraph.ops.scalar.stable import held, logistic, sech_squared, settled
+from symgraph.ops.scalar.stable import held, logistic, sech_squared, settled, sloped_tanh
 from symgraph.ops.scalar.transcendental import cos, cosh, exp, exp2, expm1, log, log1p, sigmoid, sin, sinh, tanh
 from symgraph.ops.views import DimShuffle, conform
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry
@@ -43,12 +43,14 @@ GAPS: dict[tuple[object, float], Spelling] = {
     (exp, 1): lambda x: 0 - expm1(x),  # not a negation, which would give -0
     (expm1, -1): lambda x: -exp(x),
     (sigmoid, 1): lambda x: logistic(-x),
-    (sigmoid, 0.5): lambda x: scaled(tanh(scaled(x, 0.5)), -0.5),
+    (sigmoid, 0.5): lambda x: scaled(sloped_tanh(scaled(x, 0.5)), -0.5),
     (logistic, 1): lambda x: logistic(-x),
-    (logistic, 0.5): lambda x: scaled(tanh(scaled(x, 0.5)), -0.5),
+    (logistic, 0.5): lambda x: scaled(sloped_tanh(scaled(x, 0.5)), -0.5),
     (tanh, 1): lambda x: scaled(sigmoid(scaled(x, -2)), 2),
     (tanh, -1): lambda x: scaled(sigmoid(scaled(x, 2)), -2),
-    (sech_squared, 1): lambda x: sqr(tanh(x)),
+    (sloped_tanh, 1): lambda x: scaled(logistic(scaled(x, -2)), 2),
+    (sloped_tanh, -1): lambda x: scaled(logistic(scaled(x, 2)), -2),
+    (sech_squared, 1): lambda x: sqr(sloped_tanh(x)),
     (erf, 1): erfc,
     (erf, -1): lambda x: -erfc(-x),
     (erfc, 1): erf,
@@ -60,7 +62,8 @@ GAPS: dict[tuple[object, float], Spelling] = {
 # f -> 1 - f(x)**2
 GAPS_OF_SQUARES: dict[object, Spelling] = {
     tanh: sech_squared,
-    erf: lambda x: erfc(x) * erfc(-x),
+    sloped_tanh: sech_squared,
+    erf: lambda x: _where_small(sqr(erf(x)), erfc(x) * erfc(-x)),
     cos: lambda x: sqr(sin(x)),
     sin: lambda x: sqr(cos(x)),
     cosh: lambda x: -sqr(sinh(x)),
@@ -142,9 +145,11 @@ def _gap_of_node(inquiry: Inquiry, node: Apply, level: float, thorough: bool) ->
     if isinstance(op, Softmax):
         return _gap_of_softmax(variable, op.axes) if thorough else None
     if thorough and (axes := reduced_axes(node, "sum")) is not None:
-        return _gap_of_expectation(inquiry, node.inputs[0], axes)
+        found = _gap_of_expectation(inquiry, node.inputs[0], axes)
+        return None if found is None else _where_small(variable, found)
     if thorough and isinstance(op, MatMul):
-        return (yield from _gap_of_mixture(inquiry, *node.inputs))
+        found = yield from _gap_of_mixture(inquiry, *node.inputs)
+        return None if found is None else _where_small(variable, found)
     if isinstance(op, Reduce | Cumulative) and op.kind == "prod":
         return (yield from _gap_of_prod(inquiry, node, replace(op, kind="sum")))
     if op in (pow_, exp2) or power is not None:
@@ -163,6 +168,12 @@ def _where_close(variable: Variable, close_gap: Variable) -> Variable:
     """For a spelling that is sound only near 1. Elsewhere the subtraction is harmless."""
     plain = 1 - settled(variable)
     return switch(abs(plain) < 0.5, settled(close_gap), plain)
+
+
+def _where_small(variable: Variable, found: Variable, level: float = 1.0, size: Variable | None = None) -> Variable:
+    """For a spelling that is sound everywhere, but whose terms or slopes cancel once their `size` is not small."""
+    is_small = abs(found if size is None else size) < like(level / 2, found)
+    return switch(is_small, found, like(level, variable) - settled(variable))
 
 
 def _gap_of_choice(node: Apply, level: float, thorough: bool) -> Asking[Variable | None]:
@@ -225,7 +236,7 @@ def _gap_of_sum(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> 
         halves = (yield gap, left, level / 2, False), (yield gap, right, level / 2, False)
         if None not in halves and all(is_probability(inquiry, term, level / 2) for term in node.inputs):
             return halves[0] + halves[1]
-        if (blend := (yield from _gap_of_blend(inquiry, left, right, level))) is not None:
+        if (blend := (yield from _gap_of_blend(inquiry, node, level))) is not None:
             return blend
     # In 1 + a + b, the 1 may be in either term. A smaller term beside it is an epsilon, and leaves no digits to save.
     if not thorough or not (covers(left, node.out) and covers(right, node.out)):
@@ -238,15 +249,17 @@ def _gap_of_sum(inquiry: Inquiry, node: Apply, level: float, thorough: bool) -> 
     return None
 
 
-def _gap_of_blend(inquiry: Inquiry, left: Variable, right: Variable, level: float) -> Asking[Variable | None]:
+def _gap_of_blend(inquiry: Inquiry, node: Apply, level: float) -> Asking[Variable | None]:
     """For w * p + (1 - w) * q, the same blend of the gaps."""
+    left, right = node.inputs
     if not inquiry.op(left) == inquiry.op(right) == mul:
         return None
     for (w, p), (v, q) in itertools.product(*(itertools.permutations(inquiry.operands(x)) for x in (left, right))):
         if (yield from is_one_minus(inquiry, v, w)) or (yield from is_one_minus(inquiry, w, v)):
             gaps = (yield gap, p, level, False), (yield gap, q, level, False)
             if None not in gaps:
-                return w * gaps[0] + v * gaps[1]
+                first, second = w * gaps[0], v * gaps[1]
+                return _where_small(node.out, first + second, level, abs(held(first)) + abs(held(second)))
     return None
 
 
@@ -382,4 +395,5 @@ def _gap_of_product(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:
     if node.op == true_div:
         return _where_close(node.out, (gaps[0] - gaps[1]) / right)
     found = gaps[0] + left * gaps[1]
-    return found if is_probability(inquiry, left) and is_probability(inquiry, right) else _where_close(node.out, found)
+    is_sound = is_probability(inquiry, left) and is_probability(inquiry, right)
+    return _where_small(node.out, found) if is_sound else _where_close(node.out, found)

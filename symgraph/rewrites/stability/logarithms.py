@@ -10,7 +10,7 @@ from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.arithmetic import add, sub, true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import switch
-from symgraph.ops.scalar.stable import log1mexp, non_negative, settled
+from symgraph.ops.scalar.stable import log1mexp, non_negative, settled, sloped_tanh
 from symgraph.ops.scalar.transcendental import (
     arccosh,
     arcsinh,
@@ -154,6 +154,7 @@ _COMPOSITIONS: dict[tuple[object, object], Callable[[Variable], Variable]] = {
     (arcsinh, sinh): lambda x: x,
     (arccosh, cosh): abs,
     (arctanh, tanh): lambda x: x,
+    (arctanh, sloped_tanh): lambda x: x,
 }
 
 

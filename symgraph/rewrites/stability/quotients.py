@@ -12,7 +12,7 @@ from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, true_div
 from symgraph.ops.scalar.logic import only_where
 from symgraph.ops.scalar.residues import corrected, corrected_slope
 from symgraph.ops.scalar.special import erf, erfc
-from symgraph.ops.scalar.stable import logistic, saturating
+from symgraph.ops.scalar.stable import logistic, saturating, sloped_tanh
 from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, tanh
 from symgraph.ops.views import broadcast_like
 from symgraph.rewrites.engine import Context, rule
@@ -92,7 +92,7 @@ def _positive_share(inquiry: Inquiry, term: Variable, total: Variable, dtype: st
 
 def _share(odds: Scaled, marked: Callable[[Variable], Variable] = lambda lead: lead) -> Variable:
     """odds / (1 + odds). A small share, and the slope on either side, depend on every digit of the log-odds."""
-    odds = odds.with_unit_coefficient()
+    odds = odds.with_unit_mantissa().with_unit_coefficient()
     lead, residue = marked(odds.logarithm()), odds.residue_of_log()
     if residue is None:
         return logistic(lead)
@@ -145,7 +145,18 @@ def power_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
 
 
 @stability_rule(
-    exp, expm1, sigmoid, logistic, tanh, erf, erfc, arctan, tag="saturation", witness="exp(-exp(x))", at={"x": 800}
+    exp,
+    expm1,
+    sigmoid,
+    logistic,
+    tanh,
+    sloped_tanh,
+    erf,
+    erfc,
+    arctan,
+    tag="saturation",
+    witness="exp(-exp(x))",
+    at={"x": 800},
 )
 def saturated_argument(node: Apply, inquiry: Inquiry) -> Variable | None:
     """Where a function is flat at infinity, an argument that has overflowed gets a gradient of 0, not `0 * inf`."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import reduce as fold
-from typing import overload
+from typing import NamedTuple, overload
 
 import numpy as np
 
@@ -28,9 +28,30 @@ from symgraph.ops.scalar.residues import (
 )
 from symgraph.ops.scalar.stable import held, logaddexp, non_negative, settled, times_exp, weighted
 from symgraph.ops.scalar.transcendental import exp, expm1, log, softplus
-from symgraph.ops.views import alloc, length_of, with_pattern
+from symgraph.ops.views import DimShuffle, alloc, length_of, with_pattern
 from symgraph.rewrites.stability.gaps import times_log
 from symgraph.rewrites.stability.spelling import covers, is_moderate, scaled, shifted
+
+# A longer sum of sums is not taken again term by term, which would take quadratic time.
+_MOST_SUMMANDS = 8
+
+
+class Summands(NamedTuple):
+    """The terms of a sum in which weights may be 0, for a larger sum to take at its own shift.
+
+    Such a sum is shifted by its live terms. If those are negligible in the larger sum, the gradient of its mantissa
+    underflows, and that of a weight of 0 on a large exponential would be lost with it.
+    """
+
+    mantissa: Variable  # these two are the sum's own, so that nothing made from it is taken for it
+    exponent: Variable
+    live: Variable  # the largest live exponent, or -inf
+    relative_to: Callable[[Variable], Variable]  # the mantissa at another shift of the same shape
+    terms: int
+
+    def takes(self, shift: Variable) -> bool:
+        """A shift with more elements than the sum would repeat its terms."""
+        return shift.type == self.exponent.type
 
 
 @dataclass(frozen=True)
@@ -51,6 +72,7 @@ class Scaled:
     is_unbounded: bool = False
     # What rounding has dropped from the exponent. See ops/scalar/residues.py.
     residue: Variable | None = None
+    summands: Summands | None = None
 
     @classmethod
     def exp(cls, exponent: Variable, residue: Variable | None = None) -> Scaled:
@@ -78,6 +100,11 @@ class Scaled:
         changed = {part: None if part is None else change(part) for part in tensors}
         mantissa, exponent, logarithm = changed[self.mantissa], changed[self.exponent], changed[self.log]
         return replace(self, mantissa=mantissa, exponent=exponent, log=logarithm, residue=changed[self.residue])
+
+    def own_summands(self) -> Summands | None:
+        found = self.summands
+        is_own = found is not None and found.mantissa is self.mantissa and found.exponent is self.exponent
+        return found if is_own and self.residue is None else None
 
     def with_residue(self, residue: Variable | None) -> Scaled:
         """The number times exp(residue)."""
@@ -203,13 +230,14 @@ def _combined(left: Variable | None, right: Variable | None, sign: int) -> Varia
 
 def product(left: Scaled, right: Scaled, sign: int = 1) -> Scaled:
     """left * right, or left / right if `sign` is -1."""
-    if right.is_unbounded and (left.is_unbounded or sign < 0):
+    # A divisor's weight may only offset its exponential, and its inverse square would then overflow in the gradient.
+    if right.is_unbounded and (left.is_unbounded or (sign < 0 and right.exponent is not None)):
         right = right.with_unit_mantissa()
     if left.mantissa is None or right.mantissa is None:
         mantissa = left.mantissa if right.mantissa is None else right.mantissa if sign > 0 else inv(right.mantissa)
     elif left.is_unbounded:
         mantissa = weighted(left.mantissa, right.mantissa if sign > 0 else inv(right.mantissa))
-    elif right.is_unbounded:
+    elif right.is_unbounded and sign > 0:
         mantissa = weighted(right.mantissa, left.mantissa)
     else:
         mantissa = left.mantissa * right.mantissa if sign > 0 else left.mantissa / right.mantissa
@@ -250,12 +278,16 @@ def _may_be_masked(term: Scaled) -> bool:
 
 def live_exponent(term: Scaled) -> Variable:
     """The exponent, or -inf under a weight of 0: what is masked out must not set the scale for the rest."""
+    if (summands := term.own_summands()) is not None:
+        return summands.live
     exponent = term.exponent_or_zero()
     return switch(eq(term.mantissa, 0), like(-math.inf, exponent), exponent) if _may_be_masked(term) else exponent
 
 
 def relative_to(term: Scaled, peak: Variable) -> Variable:
     """The term's value divided by exp(peak)."""
+    if (summands := term.own_summands()) is not None and summands.takes(peak):
+        return scaled(summands.relative_to(peak), term.coefficient)
     term = term.with_exponent_added(peak, -1)
     if term.mantissa is None:
         return scaled(term.corrected(exp(term.exponent)), term.coefficient)
@@ -297,16 +329,32 @@ def _minus_one(term: Scaled) -> Variable:
 
 def sum_of(terms: Sequence[Scaled]) -> Scaled:
     """The sum of a few terms, shifted by the largest exponent among them."""
-    peak, sign = _shift(fold(maximum, map(live_exponent, terms)), terms), math.copysign(1, terms[0].coefficient)
-    mantissa = settled(add(*(relative_to(term.times(sign), peak) for term in terms)))
-    return Scaled(terms[0].dtype, mantissa, peak, sign, is_unbounded=any(term.is_unbounded for term in terms))
+    sign = math.copysign(1, terms[0].coefficient)
+
+    def at_shift(shift: Variable) -> Variable:
+        return add(*(relative_to(term.times(sign), shift) for term in terms))
+
+    return _sum(terms, fold(maximum, map(live_exponent, terms)), at_shift, sign)
+
+
+def _sum(
+    terms: Sequence[Scaled], live: Variable, at_shift: Callable[[Variable], Variable], coefficient: float
+) -> Scaled:
+    peak = _shift(live, terms)
+    mantissa = settled(at_shift(peak))
+    count = sum(1 if (inner := term.own_summands()) is None else inner.terms for term in terms) + (len(terms) == 1)
+    is_kept = count <= _MOST_SUMMANDS and any(map(_may_be_masked, terms))
+    summands = Summands(mantissa, peak, live, at_shift, count) if is_kept else None
+    is_unbounded = any(term.is_unbounded for term in terms)
+    return Scaled(terms[0].dtype, mantissa, peak, coefficient, is_unbounded=is_unbounded, summands=summands)
 
 
 def _log_of_sum(left: Scaled, right: Scaled) -> Variable:
     """The smaller term's share, which is its gradient, depends on every digit of the difference of the logarithms."""
     left, right = left.with_unit_coefficient(), right.with_unit_coefficient()
     if left.log is None or right.log is None:
-        term = right if left.log is None else left
+        term = (right if left.log is None else left).with_unit_mantissa()
+        assert term.log is not None
         residue = term.residue_of_log()
         return (
             softplus(term.log) if residue is None else corrected(softplus(term.log), only_where(term.log < 0, residue))
@@ -325,10 +373,26 @@ def share_residue(left: Scaled, right: Scaled) -> Variable:
 
 
 def summed(terms: Scaled, axes: tuple[int, ...]) -> Scaled:
-    peak = _shift(Peak("max", axes)(terms.spread(live_exponent(terms))), [terms])
-    mantissa = reduce("sum", relative_to(replace(terms, coefficient=1.0), restore_axes(peak, axes)), axes)
-    logarithm = None if terms.log is None else logsumexp(terms.spread(terms.log), axes)
-    return Scaled(terms.dtype, settled(mantissa), peak, terms.coefficient, logarithm, terms.is_unbounded)
+    def at_shift(shift: Variable) -> Variable:
+        return reduce("sum", relative_to(replace(terms, coefficient=1.0), restore_axes(shift, axes)), axes)
+
+    result = _sum([terms], Peak("max", axes)(terms.spread(live_exponent(terms))), at_shift, terms.coefficient)
+    return result if terms.log is None else replace(result, log=logsumexp(terms.spread(terms.log), axes))
+
+
+def shuffled(number: Scaled, op: DimShuffle, source: Variable) -> Scaled:
+    """op(number), where `source` is the number as written."""
+    result = number.map(lambda part: op(part if part.ndim == source.ndim else number.spread(part)))
+    inner = number.own_summands()
+    if inner is None or inner.exponent.ndim != source.ndim:
+        return result
+
+    def at_shift(shift: Variable) -> Variable:
+        return op(inner.relative_to(op.move_back(shift, inner.exponent)))
+
+    return replace(
+        result, summands=Summands(result.parts[0], result.parts[1], op(inner.live), at_shift, inner.terms + 1)
+    )
 
 
 def joined(choices: Sequence[Scaled], join: Callable[[list[Variable]], Variable]) -> Scaled:

@@ -22,7 +22,7 @@ from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sub, true_div
 from symgraph.ops.scalar.gamma import gamma
 from symgraph.ops.scalar.logic import clip, maximum, minimum, switch
 from symgraph.ops.scalar.special import erf, erfc
-from symgraph.ops.scalar.stable import logistic, saturating, sech_squared, times_exp
+from symgraph.ops.scalar.stable import logistic, saturating, sech_squared, sloped_tanh, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log1p, sigmoid, sinh, softplus, tanh
 from symgraph.ops.slicing import SetSlice
 from symgraph.ops.views import conform
@@ -42,9 +42,16 @@ from symgraph.rewrites.stability.spelling import (
 _HARMLESS_EXPONENT = 20
 _STEEP_POWER = 8
 # f -> f'(0), for functions that are as small as a small argument.
-SLOPES_AT_ZERO: dict[Op, float] = {expm1: 1.0, log1p: 1.0, tanh: 1.0, erf: 2 / math.sqrt(math.pi)}
+SLOPES_AT_ZERO: dict[Op, float] = {expm1: 1.0, log1p: 1.0, tanh: 1.0, sloped_tanh: 1.0, erf: 2 / math.sqrt(math.pi)}
 # f -> the limits that it approaches exponentially fast
-_LIMITS = {sigmoid: (0.0, 1.0), logistic: (0.0, 1.0), tanh: (-1.0, 1.0), erf: (-1.0, 1.0), erfc: (0.0, 2.0)}
+_LIMITS = {
+    sigmoid: (0.0, 1.0),
+    logistic: (0.0, 1.0),
+    tanh: (-1.0, 1.0),
+    sloped_tanh: (-1.0, 1.0),
+    erf: (-1.0, 1.0),
+    erfc: (0.0, 2.0),
+}
 
 
 class Purity(IntEnum):

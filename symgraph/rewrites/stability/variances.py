@@ -8,11 +8,12 @@ import numpy as np
 
 from symgraph.graph import Apply, Variable, is_float
 from symgraph.ops.constants import constant
-from symgraph.ops.products import MatMul
+from symgraph.ops.products import MatMul, matmul, transposed
 from symgraph.ops.reduction import Reduce, reduce, restore_axes
 from symgraph.ops.scalar.arithmetic import add, mul, sqr, sub, true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import maximum, only_where
+from symgraph.ops.scalar.stable import held, settled
 from symgraph.ops.views import DimShuffle, length_of
 from symgraph.rewrites.stability.inquiry import Asking, Inquiry, stability_rule
 from symgraph.rewrites.stability.spelling import (
@@ -80,11 +81,13 @@ def _as_covariance(inquiry: Inquiry, products: _Sums, means: _Sums) -> Variable 
     axes, dtype = reduced_axes(joint, "sum") or (), joint.out.dtype
     n = cast(maximum(mul(*(length_of(x, axis) for axis in axes)), 1), "float64")
     sum_x, sum_y = (cast(node.out, dtype) for node, _ in means.sums)
-    centred_x, centred_y = (v - restore_axes(s / cast(n, dtype), axes) for v, s in ((x, sum_x), (y, sum_y)))
-    spread = reduce("sum", sqr(centred_x) if x is y else centred_x * centred_y, axes)
     a, b = scaled(products.factor(), written.coefficient / wanted.coefficient), means.factor()
+    # If the product of the sums has little weight, centring would bring in large terms that then have to cancel.
+    is_centred = 2 * n * abs(b) >= abs(a)
+    centre_x, centre_y = (restore_axes(only_where(is_centred, s / cast(n, dtype)), axes) for s in (sum_x, sum_y))
+    spread = reduce("sum", sqr(x - centre_x) if x is y else (x - centre_x) * (y - centre_y), axes)
     # In a variance, a / n + b is 0 but for the rounding of the constants. In anything else it has to stay.
-    rest = a / n + b
+    rest = only_where(is_centred, a / n) + b
     rest = only_where(~(abs(rest) <= 4 * float(np.finfo(dtype).eps) * abs(b)), rest)
     result = cast(a, dtype) * spread + cast(rest, dtype) * sum_x * sum_y
     return result if view is None else view(result)
@@ -139,8 +142,33 @@ def _moment(inquiry: Inquiry, variable: Variable, is_summed: bool) -> Asking[_Mo
     tensors = frozenset().union(*(part.tensors for part in parts))
     if len(tensors) > _MOST_TENSORS:
         return itself
+    if isinstance(node.op, MatMul) and not any(variable.broadcastable[-2:]):
+        return _Moment(_centred_product(*node.inputs), tensors)
     wide = moved(node, parts[0].wide) if len(parts) == 1 else node.op(*(part.wide for part in parts))
     return _Moment(wide, tensors)
+
+
+def _centred_product(left: Variable, right: Variable) -> Variable:
+    """left @ right in float64, without a float64 copy of either: only the deviations from the means are multiplied."""
+    last = left.ndim - 1
+    n = cast(length_of(left, last), "float64")
+
+    def centred(x: Variable, axis: int) -> list[Variable]:
+        total = reduce("sum", cast(x, "float64"), axis, keepdims=True)
+        centre = held(cast(total / maximum(n, 1), x.dtype))
+        return [settled(x - centre), cast(centre, "float64"), total]
+
+    def transposes(x: Variable, y: Variable) -> bool:
+        swap = DimShuffle((*range(last - 1), last, last - 1))
+        return x.owner is not None and x.owner.op == swap and x.owner.inputs[0] is y
+
+    if transposes(right, left):
+        a, a_centre, a_total = parts = centred(left, last)
+        b, b_centre, b_total = map(transposed, parts)
+    else:
+        b, b_centre, b_total = parts = centred(right, last - 1)
+        a, a_centre, a_total = map(transposed, parts) if transposes(left, right) else centred(left, last)
+    return cast(matmul(a, b), "float64") + a_centre * (b_total - n * b_centre) + a_total * b_centre
 
 
 def _is_moment_product(node: Apply) -> Asking[bool]:
@@ -159,7 +187,7 @@ def _is_moment_product(node: Apply) -> Asking[bool]:
 )
 def moments_in_float64(node: Apply, inquiry: Inquiry) -> Variable | None:
     """Any other float32 sum of products minus a product of sums of the same tensors, such as a weighted variance or a
-    covariance matrix, is computed in float64."""
+    covariance matrix, is computed in float64. A product of matrices stays in float32, and is taken about the means."""
     if node.out.dtype != "float32" or sorted(inquiry.ask(_sums_multiplied, term) for term in node.inputs) != [1, 2]:
         return None
     left, right = (inquiry.ask(_moment, term, False) for term in node.inputs)
