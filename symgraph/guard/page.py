@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from html import escape
 
 from symgraph.guard.report import HERE, Report
-from symgraph.printing.layout import lay_out
+from symgraph.printing.diagram import Arrow
+from symgraph.printing.svg import HIGHLIGHT, Shape, draw
 
-_ROW, _HEIGHT, _CHARACTER, _PADDING = 68, 40, 7.3, 12
+_FILLS = {"birth": HIGHLIGHT, "path": "#ffe9ea", "other": "#f6f8fa"}
 _STYLE = """
 .symgraph-report { font: 15px/1.45 system-ui, sans-serif; color: #1f2328; background: #fff; padding: 1em; }
 .symgraph-report h1 { font-size: 1.25em; margin: 0 0 .8em; }
@@ -21,13 +22,6 @@ _STYLE = """
 .symgraph-report b { color: #c21f30; }
 .symgraph-report figure { margin: 1em 0 0; overflow-x: auto; }
 .symgraph-report figcaption { color: #59636e; margin-bottom: .5em; }
-.symgraph-report text { font: 12px ui-monospace, monospace; text-anchor: middle; fill: #1f2328; white-space: pre; }
-.symgraph-report rect { fill: #f6f8fa; stroke: #9aa4ae; }
-.symgraph-report polyline { fill: none; stroke: #9aa4ae; }
-.symgraph-report .path rect { fill: #ffe9ea; stroke: #c21f30; }
-.symgraph-report polyline.path { stroke: #c21f30; stroke-width: 2; }
-.symgraph-report .birth rect { fill: #c21f30; stroke: #7d111d; }
-.symgraph-report .birth text { fill: #fff; font-weight: bold; }
 """
 
 
@@ -59,7 +53,7 @@ def _preformatted(lines: Sequence[str]) -> str:
     return "<pre>" + "\n".join(marked) + "</pre>" if lines else ""
 
 
-def _without_cycles(arrows: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+def _without_cycles(arrows: Sequence[tuple[int, int]]) -> list[Arrow]:
     """A path that goes round a scan comes back to where it was, and a layered drawing cannot."""
     import networkx
 
@@ -68,28 +62,15 @@ def _without_cycles(arrows: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
         graph.add_nodes_from((source, target))
         if not networkx.has_path(graph, target, source):
             graph.add_edge(source, target)
-    return list(graph.edges)
+    return [Arrow(source, target, i) for target in graph for i, source in enumerate(graph.predecessors(target))]
 
 
 def _figure(report: Report) -> str:
     if not report.boxes:
         return ""
-    widths = [max(len(title), len(detail)) * _CHARACTER + 2 * _PADDING for title, detail, _ in report.boxes]
-    arrows = _without_cycles(report.arrows)
-    layout = lay_out(widths, arrows)
-    centres = [(x + 2, row * _ROW + _HEIGHT / 2 + 2) for x, row in layout.places]
-    parts = []
-    for (source, target), route in zip(arrows, layout.routes, strict=True):
-        ends = [(centres[place][0], centres[place][1] + side * _HEIGHT / 2) for place in route for side in (-1, 1)]
-        points = " ".join(f"{x:.0f},{y:.0f}" for x, y in ends[1:-1])
-        is_path = "other" not in (report.boxes[source][2], report.boxes[target][2])
-        parts.append(f'<polyline class="{"path" if is_path else "other"}" points="{points}"/>')
-    for (title, detail, role), width, (x, y) in zip(report.boxes, widths, centres, strict=False):
-        parts.append(
-            f'<g class="{escape(role)}"><rect x="{x - width / 2:.0f}" y="{y - _HEIGHT / 2:.0f}" width="{width:.0f}" '
-            f'height="{_HEIGHT}" rx="5"/><text x="{x:.0f}" y="{y - 3 if detail else y + 4:.0f}">{escape(title)}</text>'
-            f'<text x="{x:.0f}" y="{y + 13:.0f}">{escape(detail)}</text></g>'
-        )
-    size = f'width="{layout.width + 4:.0f}" height="{max(y for _, y in centres) + _HEIGHT / 2 + 2:.0f}"'
+    shapes = [
+        Shape(title, detail, _FILLS.get(role, "white"), is_highlighted=role != "other")
+        for title, detail, role in report.boxes
+    ]
     caption = "Data flows down. The bad value is born in the dark red box and follows the red path."
-    return f'<figure><figcaption>{caption}</figcaption><svg role="img" {size}>{"".join(parts)}</svg></figure>'
+    return f"<figure><figcaption>{caption}</figcaption>{draw(shapes, _without_cycles(report.arrows))}</figure>"

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 import shutil
-from itertools import pairwise
 from typing import Any
 
 from symgraph.graph import toposort
 from symgraph.printing.diagram import Box, Diagram, diagram
-from symgraph.printing.layout import lay_out
 
 _COLOURS = {"input": "#d3f0d0", "shared": "#cfe8f7", "constant": "#f4f4f4", "op": "#ffffff", "output": "#fde6b8"}
 _HOST_COLOUR = "#f8d7d7"
-_CHARACTER_WIDTH, _BOX_HEIGHT, _ROW_HEIGHT, _MARGIN = 7.3, 36, 64, 8
 _LARGEST_DRAWN_UNASKED = 60
 
 
@@ -38,33 +35,10 @@ class Picture:
 
     def svg(self) -> str:
         """As SVG. Arrows enter a box in the order of its operands, from the left."""
-        from html import escape
+        from symgraph.printing.svg import Shape, draw  # with `html`, which is slow to import
 
-        widths = [
-            max(len(title) * _CHARACTER_WIDTH, len(detail) * _CHARACTER_WIDTH * 0.84) + 16
-            for title, detail in self._texts
-        ]
-        layout = lay_out(widths, [(arrow.source, arrow.target) for arrow in self._arrows])
-        tops = [(x + _MARGIN, row * _ROW_HEIGHT + _MARGIN) for x, row in layout.places]
-        width, height = layout.width + 2 * _MARGIN, max((y for _, y in tops), default=0) + _BOX_HEIGHT + _MARGIN
-        parts = [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" '
-            f'viewBox="0 0 {width:.0f} {height}" font-family="monospace" text-anchor="middle">',
-            '<rect width="100%" height="100%" fill="white"/>',
-        ]
-        counts = {arrow.target: arrow.operand + 1 for arrow in self._arrows}
-        for arrow, route in zip(self._arrows, layout.routes, strict=True):
-            x, y = tops[arrow.target]
-            entry = x + widths[arrow.target] * ((arrow.operand + 1) / (counts[arrow.target] + 1) - 0.5)
-            parts.append(_arrow([*(tops[place] for place in route[:-1]), (entry, y)]))
-        for box, (title, detail), box_width, (x, y) in zip(self._boxes, self._texts, widths, tops, strict=False):
-            parts.append(
-                f'<g><title>{escape(box.type)}</title><rect x="{x - box_width / 2:.1f}" y="{y}" '
-                f'width="{box_width:.1f}" height="{_BOX_HEIGHT}" rx="6" fill="{_colour(box)}" stroke="#555"/>'
-                f'<text x="{x:.1f}" y="{y + 15}" font-size="12">{escape(title)}</text>'
-                f'<text x="{x:.1f}" y="{y + 29}" font-size="10" fill="#666">{escape(detail)}</text></g>'
-            )
-        return "\n".join([*parts, "</svg>", ""])
+        boxes = zip(self._boxes, self._texts, strict=True)
+        return draw([Shape(title, detail, _colour(box), box.type) for box, (title, detail) in boxes], self._arrows)
 
     _repr_svg_ = svg
 
@@ -141,13 +115,3 @@ def _shortened(text: str, length: int) -> str:
 
 def _colour(box: Box) -> str:
     return _HOST_COLOUR if box.kernel == "host" else _COLOURS[box.kind]
-
-
-def _arrow(tops: list[tuple[float, int]]) -> str:
-    """A curve from the bottom of the first place to the top of the last, straight down through those between."""
-    path = f"M{tops[0][0]:.1f} {tops[0][1] + _BOX_HEIGHT}"
-    for (x, y), (next_x, next_y) in pairwise(tops):
-        middle = (y + _BOX_HEIGHT + next_y) / 2
-        path += f"V{y + _BOX_HEIGHT}C{x:.1f} {middle} {next_x:.1f} {middle - 5} {next_x:.1f} {next_y - 5}"
-    x, y = tops[-1]
-    return f'<path d="{path}" fill="none" stroke="#777"/><path d="M{x:.1f} {y}l-3 -6h6z" fill="#777"/>'

@@ -17,6 +17,7 @@ import symgraph
 import symgraph.tensor as T
 from symgraph.cli import main
 from symgraph.guard import BundleError, replay_bundle
+from symgraph.printing.svg import HIGHLIGHT
 
 SAMPLE = Path(__file__).parent / "bundle-format-1.zip"
 
@@ -127,7 +128,7 @@ def test_the_command_replays_a_stored_bundle(capsys, tmp_path):
     assert main(["replay", str(SAMPLE), "--html", str(tmp_path / "page.html")]) == 0
     text = capsys.readouterr().out
     assert "rnn.py:10 in cell, scan step 12" in text and "about 1000 times per step" in text
-    assert 'class="birth"' in (tmp_path / "page.html").read_text()
+    assert f'rx="6" fill="{HIGHLIGHT}"' in (tmp_path / "page.html").read_text()
 
 
 def test_a_stored_bundle_keeps_its_scope():
