@@ -16,6 +16,7 @@ from symgraph.compile.arguments import Shortcut
 from symgraph.graph import Graph, Primitive, SharedVariable, all_nodes
 from symgraph.graph.state import Write, state_lock, state_token, write_at_once
 from symgraph.guard import Comparer, Guard, Report, Subject
+from symgraph.mpi.verdicts import act_without_collective
 
 Result = TypeVar("Result")
 
@@ -34,10 +35,6 @@ class Participant(Protocol):
 
     def call_failed(self, error: BaseException) -> None:
         """The call ends with an error that the other processes know nothing of. It is raised when this returns."""
-
-
-# What acts on the report of a call that has no Participant. In an MPI job it also tells the other processes.
-act_alone: list[Callable[[Guard, Report], bool]] = [Guard.act]
 
 
 class Runner:
@@ -162,7 +159,7 @@ class GuardedRunner(Runner):
                 if report is not None and watched.undo is not None:  # another process's, perhaps
                     outputs = [new.copy() if any(new is old for old in inputs) else new for new in outputs]
                     watched.undo()
-            act = act_alone[0] if self.participant is None else Guard.act
+            act = act_without_collective if self.participant is None else Guard.act
             if report is None or act(self.guard, report):
                 write_at_once([*self.writes(outputs), (committed, 0, True)])
         finally:
@@ -193,7 +190,7 @@ class GuardedRunner(Runner):
                     inputs = [*arguments, *map(_stored, storages)]
                     watched = Watched(np.array(magnitudes), suspicious, largest)
                     report = guard.judge(self.subject, inputs, outputs, watched, number)
-                    if report is not None and not act_alone[0](guard, report):
+                    if report is not None and not act_without_collective(guard, report):
                         return outputs[: self.result_count]
             if updates:
                 write_at_once(self.writes(outputs))

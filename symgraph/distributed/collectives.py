@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from symgraph.backends.interface import Array
-from symgraph.distributed import verdicts
-from symgraph.distributed.job import DistributedError, current_job
 from symgraph.distributed.packing import messages_for
-from symgraph.distributed.signatures import graph_signature, signature_of
 from symgraph.graph import Apply, Graph, Length, Primitive, Shape, SharedVariable, Variable, blame, describe, is_float
 from symgraph.guard import Report
+from symgraph.mpi import verdicts
+from symgraph.mpi.job import DistributedError, current_job
+from symgraph.mpi.signatures import graph_signature, signature_of
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.scalar.arithmetic import identity, true_div
 from symgraph.ops.scalar.casts import cast

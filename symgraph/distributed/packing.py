@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symgraph.backends.interface import Array
-from symgraph.distributed.job import Job
 from symgraph.flags import config
+from symgraph.mpi.job import Job
 
 
 class _Slot(NamedTuple):

@@ -13,7 +13,8 @@ import numpy as np
 
 import symgraph
 import symgraph.tensor as T
-from symgraph.distributed import all_reduce, broadcast, job, rank, size
+from symgraph.distributed import all_reduce, broadcast, rank, size
+from symgraph.mpi import job
 from symgraph.tensor.shared_randomstreams import RandomStreams
 
 

@@ -9,10 +9,10 @@ import symgraph
 import symgraph.tensor as T
 from symgraph.distributed import DistributedError, all_reduce, broadcast
 from symgraph.distributed.collectives import AllReduce
-from symgraph.distributed.launch import core_share
 from symgraph.distributed.packing import messages_for
-from symgraph.distributed.signatures import graph_signature
 from symgraph.graph import Graph
+from symgraph.mpi.launch import core_share
+from symgraph.mpi.signatures import graph_signature
 
 
 def python(code, **variables):

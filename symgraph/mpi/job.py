@@ -20,9 +20,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from symgraph.distributed import launch
 from symgraph.flags import config
 from symgraph.guard import NanGuardError, Report
+from symgraph.mpi import launch
 
 # Signatures are hashes of 63 bits, but for these.
 _FAILED, _ENDED = -1, -2
@@ -208,6 +208,11 @@ def current_job() -> Job:
     job = Job(mpi.COMM_WORLD.rank, mpi.COMM_WORLD.size, mpi)
     job.join()
     return job
+
+
+def has_other_ranks() -> bool:
+    """Whether this process has joined a job of several ranks. Asking does not join one."""
+    return current_job.cache_info().currsize > 0 and current_job().size > 1
 
 
 def rank() -> int:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from symgraph.compile.running import act_alone
-from symgraph.distributed.job import current_job
-from symgraph.distributed.signatures import signature_of
 from symgraph.guard import Guard, NanGuardError, Report
 from symgraph.guard.naming import listing
+from symgraph.mpi.job import current_job, has_other_ranks
+from symgraph.mpi.signatures import signature_of
 
 OP_NAME = "all_reduce"
 _VERDICT = signature_of("verdict")
@@ -50,13 +49,13 @@ def _choose(reports: list[Report]) -> Report:
     return replace(first, why=[*first.why, f"The guard also found one {'here' if same else 'elsewhere'} on {ranks}."])
 
 
-def extend_guard() -> None:
-    """Have guarded functions that hold no collective tell the other ranks of their reports."""
-    act_alone[0] = _act_alone
+def act_without_collective(guard: Guard, report: Report) -> bool:
+    """`guard.act`, for a function that holds no collective.
 
-
-def _act_alone(guard: Guard, report: Report) -> bool:
-    """The other ranks may not be calling this function at all, so they hear at their next collective."""
+    In a job, the other ranks may not be calling this function at all, so they hear at their next collective.
+    """
+    if not has_other_ranks():
+        return guard.act(report)
     job, agreed = current_job(), _step.agreed
     # A bad input, just after a call that was skipped or let through, is taken to be that call's result.
     is_echo = agreed is not None and report.phase == "input" and guard.options.action in ("skip", "warn")
