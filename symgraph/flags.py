@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import math
 import operator
@@ -466,7 +465,10 @@ _NEXT_NAME = r"""["']?[A-Za-z][\w.]*["']?\s*="""
 # A value ends at a comma or a line's end, or where the next `name=` follows a space or a semicolon.
 _VALUE_END = rf"[ \t;]*(?:[,\r\n]|\Z)|[ \t;]+(?={_NEXT_NAME})"
 _FLAG_PATTERN = rf"([^=,\r\n]*)(?:=([ \t]*(?:{_QUOTED})|[^,\r\n]*?))?(?:{_VALUE_END})"
-_RC_LINE_PATTERN = rf"([^=:]+)[=:](\s*(?:{_QUOTED})|.*?)[,;]?(?:\s+[#;].*)?"
+_PASTED_FLAGS = rf"[\w.]+\s*=\s*[\w.:]*\s*,\s*{_NEXT_NAME}"  # a line of an rc file in the syntax of SYMGRAPH_FLAGS
+_COMMENTED = rf"^((?:[^=:#;]*[=:]\s*(?:{_QUOTED}))?+.*?)\s[#;].*"
+# What editors and Windows write. A short file says too little to tell more code pages apart.
+_RC_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def _unquote(text: str) -> str:
@@ -503,47 +505,61 @@ def parse_flags(text: str, source: str) -> list[Setting]:
 def parse_rc(path: str | os.PathLike[str]) -> list[Setting]:
     """Read an INI file into settings named `section.key`, in order. Names and values are not checked.
 
-    Keys under `[global]`, or above the first header, get no prefix. `configparser` would lose the line
-    numbers, and refuses files with no header, repeated keys or uneven indentation.
+    Keys under `[global]`, or above the first header, get no prefix.
     """
-    settings: list[Setting] = []
-    prefix = ""
-    for number, raw_line in enumerate(_read_text(path).splitlines(), start=1):
-        line = raw_line.strip().strip("\ufeff\u200b\x1a")
-        source = f"{os.fspath(path)}, line {number}"
-        if not line or line.startswith(("#", ";")):
-            continue
-        if header := re.fullmatch(r"\[([^\]]*)\]\s*(?:[#;].*)?", line):
-            section = header[1].strip()
-            prefix = "" if section.lower() in ("global", "default", "symgraph") else f"{section}."
-        elif settings and raw_line[0].isspace() and line.startswith("-"):  # compiler options, continued
-            settings[-1] = settings[-1]._replace(value=f"{settings[-1].value} {line}")
-        elif re.match(rf"[\w.]+\s*=\s*[\w.:]*\s*,\s*{_NEXT_NAME}", line):  # pasted from SYMGRAPH_FLAGS
-            pasted = parse_flags(re.sub(r"\s[#;].*", "", line), source)
-            settings += [setting._replace(name=prefix + setting.name) for setting in pasted]
-        elif match := re.fullmatch(_RC_LINE_PATTERN, line):
-            settings.append(Setting(prefix + _unquote(match[1]), _unquote(match[2]), source))
-        else:
-            raise _not_a_setting(line, source)
-    return settings
+    import configparser
+
+    lines = ["[global]", *map(_tidy, _read_text(path).splitlines())]  # so a line's index is its number
+    number = 0
+
+    def counted() -> Iterator[str]:
+        nonlocal number
+        for number in range(len(lines)):
+            yield lines[number]
+
+    parser = configparser.ConfigParser(strict=False, interpolation=None, default_section="\n")
+    parser.SECTCRE = re.compile(r"\[\s*(?P<header>[^]]*?)\s*]\s*([#;].*)?$")
+    # configparser keeps no line numbers, and only the last of repeated keys. A number in each key keeps both.
+    parser.optionxform = lambda key: f"{number}:{key}"  # type: ignore[method-assign, assignment]
+    try:
+        parser.read_file(counted())
+    except configparser.ParsingError as error:
+        bad = error.errors[0][0] - 1
+        raise _not_a_setting(lines[bad].strip(), f"{os.fspath(path)}, line {bad}") from None
+
+    by_line = {}
+    for section in parser.sections():
+        prefix = "" if section.lower() in ("global", "default", "symgraph") else f"{section}."
+        for numbered, value in parser.items(section):
+            line, _, key = numbered.partition(":")
+            source, (first, *continued) = f"{os.fspath(path)}, line {line}", value.split("\n")
+            if re.match(_PASTED_FLAGS, lines[int(line)]):
+                found = parse_flags(lines[int(line)], source)
+            else:
+                found = [Setting(_unquote(key), _unquote(re.sub(r"[,;]$", "", first)), source)]
+            found[-1] = found[-1]._replace(value=" ".join([found[-1].value, *filter(None, continued)]))
+            by_line[int(line)] = [setting._replace(name=prefix + setting.name) for setting in found]
+    return [setting for line in sorted(by_line) for setting in by_line[line]]
+
+
+def _tidy(line: str) -> str:
+    """Drop a trailing comment, which configparser would find inside quotes too, and indentation that means nothing."""
+    text = re.sub(_COMMENTED, r"\1", line.strip().strip("\ufeff\u200b\x1a")).strip()
+    return f" {text}" if line[:1].isspace() and text.startswith("-") else text  # compiler options, continued
 
 
 def _read_text(path: str | os.PathLike[str]) -> str:
+    import chardet
+
     try:
         with open(path, "rb") as file:
-            data = file.read()
+            data = file.read().removesuffix(b"\x1a")  # DOS's end-of-file mark
     except OSError as error:
         raise FlagError(f"Cannot read the rc file {os.fspath(path)}: {error.strerror}.") from None
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32", errors="replace")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    encoding = chardet.detect(data, include_encodings=_RC_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise FlagError(f"The rc file {os.fspath(path)} is not text. Save it as UTF-8.")
+    return data.decode(encoding, errors="replace")
 
 
 def _rc_paths(environ: Mapping[str, str]) -> list[str]:

@@ -105,6 +105,24 @@ def test_rc_values_keep_what_only_looks_like_syntax(write_rc):
     assert values == {"a": "C:\\x#1", "b": "p # q", "c": "", "nvcc.flags": "-O3 -arch=sm_90,x -g"}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("value", ["é", "Müller", "C:\\Users\\José\\€ ½", "100%"])
+def test_rc_values_keep_their_letters(value, encoding, write_rc):
+    assert [setting.value for setting in parse_rc(write_rc(f"cc = {value}\r\n".encode(encoding)))] == [value]
+
+
+def test_rc_settings_keep_their_order_and_lines(write_rc):
+    path = write_rc("[a]\nx = 1\n[DEFAULT]\n    a.x = 2\n[a]\nx = 3\nx = 4\n\x1a")
+    lines = {"1": 2, "2": 4, "3": 6, "4": 7}
+    assert parse_rc(path) == [("a.x", value, f"{path}, line {line}") for value, line in lines.items()]
+
+
+@pytest.mark.parametrize("content", ["[global] floatX = float32", "= 1", "[global", bytes(range(9)) * 9])
+def test_rc_file_that_is_no_ini_file(content, write_rc):
+    with pytest.raises(FlagError, match="rc, line 1|rc is not text"):
+        load(rc=write_rc(content))
+
+
 def test_environment_beats_rc_file_and_sources_are_kept(write_rc):
     path = write_rc(RC)
     config = load("floatX=float64", path)
@@ -119,6 +137,12 @@ def test_import_reads_the_home_rc_file_and_the_environment(tmp_path):
     del environ["SYMGRAPHRC"]
     code = "from symgraph.flags import config as c; print(c.floatX, c.nanguard.action, c.threads)"
     assert subprocess.check_output([sys.executable, "-c", code], env=environ, text=True) == "float32 warn 3\n"
+
+
+def test_without_an_rc_file_its_readers_are_not_imported():
+    code = "import sys, symgraph; print('chardet' in sys.modules, 'configparser' in sys.modules)"
+    environ = os.environ | {"SYMGRAPHRC": ""}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environ, text=True) == "False False\n"
 
 
 def test_named_rc_file_must_exist(tmp_path):
