@@ -21,6 +21,8 @@ _EXPORTS = {
     "compile": ("Function", "In", "Out", "UnusedInputError", "function"),
     "compile.mode": ("CompareMode", "Mode", "NanGuardMode", "get_default_mode", "get_mode"),
     "control": ("OpFromGraph", "OrderedUpdates", "foldl", "foldr", "ifelse", "map", "reduce", "scan", "until"),
+    "control.checkpoints": ("checkpoint", "scan_checkpoints"),
+    "control.vectorizing": ("vmap",),
     "gradient": ("Lop", "Rop", "clone", "grad"),
     "graph": ("name_scope", "source_location"),
     "graph.shared": ("shared",),
@@ -39,6 +41,8 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from symgraph.compile import Function, In, Out, UnusedInputError, function
     from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_default_mode, get_mode
     from symgraph.control import OpFromGraph, OrderedUpdates, foldl, foldr, ifelse, map, reduce, scan, until
+    from symgraph.control.checkpoints import checkpoint, scan_checkpoints
+    from symgraph.control.vectorizing import vmap
     from symgraph.gradient import Lop, Rop, clone, grad
     from symgraph.graph import name_scope, source_location
     from symgraph.graph.shared import shared

@@ -10,13 +10,13 @@ from symgraph.analysis.fixed_point import fixed_point
 from symgraph.analysis.interval import Hazard, Interval, Numbers, join_all
 from symgraph.analysis.relations import behind_views, related_bound
 from symgraph.analysis.scalar_ranges import Outcome, scalar_range
-from symgraph.analysis.shapes import Axis, equal_lengths, index_axes
+from symgraph.analysis.shapes import Axis, equal_lengths
 from symgraph.analysis.tensor_ranges import opaque_range, tensor_range
 from symgraph.graph import Apply, Constant, Graph, Nested, Op, Primitive, Variable, describe, inheriting, is_float
 from symgraph.graph.forking import cached_property
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import SCALARS, Elemwise
-from symgraph.ops.gathering import Take
+from symgraph.ops.gathering import Take, index_axes
 from symgraph.ops.scalar.arithmetic import mul, sqr
 from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scan import Scan

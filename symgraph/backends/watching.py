@@ -7,9 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from symgraph.backends.interface import Watched
-from symgraph.graph import Apply, Nested, Primitive, is_float
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.reduction import ArgReduce
+from symgraph.graph import Apply
 
 
 def magnitude(array: np.ndarray) -> float:
@@ -17,18 +15,6 @@ def magnitude(array: np.ndarray) -> float:
     if array.dtype.kind != "f" or array.size == 0:
         return 0.0
     return float(np.maximum(array.max(), -array.min()))
-
-
-def deciding_inputs(node: Apply) -> Sequence[int]:
-    """The positions of the inputs whose NaN the node can lose."""
-    op = node.op
-    if isinstance(op, Elemwise):
-        return op.scalar.decides
-    if isinstance(op, Nested):
-        return (0,)
-    # A sort moves NaN out of the way, a user's op may do anything, and an integer result cannot carry one.
-    loses = isinstance(op, ArgReduce) or not isinstance(op, Primitive) or getattr(op, "decides", False)
-    return [position for position, variable in enumerate(node.inputs) if loses and is_float(variable.dtype)]
 
 
 class HostWatch:
@@ -41,13 +27,13 @@ class HostWatch:
         self.host_results: list[tuple[Apply, Sequence[np.ndarray]]] = []
 
     def see(self, node: Apply, values: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> None:
-        op = node.op
-        absorbing = op.scalar.absorbs if isinstance(op, Elemwise) else ()
-        self.suspicious |= any(np.isnan(magnitude(np.asarray(values[i]))) for i in deciding_inputs(node))
+        op = node.primitive
+        absorbing = () if op.scalar is None else op.scalar.absorbs
+        self.suspicious |= any(np.isnan(magnitude(np.asarray(values[i]))) for i in op.deciding_inputs(node))
         self.suspicious |= not all(np.isfinite(magnitude(values[i])) for i in absorbing)
         if self.strict:
             self.saw_magnitude(*(magnitude(np.asarray(array)) for array in (*values, *results)))
-        if not isinstance(op, Primitive) or op.has_effects:
+        if op.is_foreign or op.has_effects:
             self.host_results.append((node, results))
 
     def include(self, part: Watched) -> None:

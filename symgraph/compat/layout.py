@@ -16,7 +16,7 @@ _TENSOR = (
     "compat.legacy.general: _tensor_py_operators",
 )
 _NNET = "tensor.nnet: softmax_op=softmax softmax_graph=softmax logsoftmax_op=logsoftmax"
-_SCAN = ("control: scan map reduce foldl foldr until", "gradient: clone")
+_SCAN = ("control: scan scan_checkpoints map reduce foldl foldr until", "gradient: clone")
 _MODES = (
     "compile: Mode get_mode get_default_mode DebugMode=CompareMode",
     "compat.legacy.general: FAST_RUN FAST_COMPILE predefined_modes",
@@ -157,7 +157,6 @@ MISSING = {
     "pkl_utils": "Use pickle, which handles graphs of any depth, or np.savez on the values.",
     "COp OpenMPOp": "symgraph does not run an Op's C code. Subclass theano.Op and write its perform method.",
     "optdb Optimizer toolbox": "Theano's optimiser is not here. To change a graph, call theano.clone(replace=...).",
-    "scan_checkpoints": "Use theano.scan.",
     "FunctionGraph": "Walk a graph with theano.gof.graph.io_toposort, or read f.maker.fgraph.",
     "inplace": "Use the plain function in theano.tensor: symgraph reuses memory by itself.",
     "corr corr3d CorrMM conv3D Conv3D ConvOp fftconv": "Use theano.tensor.nnet.conv2d or conv3d.",

@@ -21,9 +21,11 @@ from symgraph.graph import (
     describe,
     is_float,
     leaves,
+    substitute,
 )
+from symgraph.ops.batching import batch_body
 from symgraph.ops.constants import as_variable, constant
-from symgraph.ops.views import conform, with_pattern
+from symgraph.ops.views import as_batch, conform, length_of, with_pattern
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,16 @@ class CustomGradient(Marker, Nested):
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         results = range(self.n_results)
         return [[i == o or i - self.n_results in self.positions for o in results] for i in range(len(node.inputs))]
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        # Each example has gradients of its own, so even an argument that they share is repeated.
+        old, count = self.backward, len(node.inputs)
+        body = batch_body(old, [True] * len(old.inputs), size, [True] * len(old.outputs))
+        if body is None:
+            return None
+        outputs = substitute(body.outputs, {body.inputs[-1]: length_of(body.inputs[count], 0)})
+        batches = [as_batch(x, own, size) for x, own in zip(inputs, node.inputs, strict=True)]
+        return self.with_graphs([Graph(body.inputs[:-1], outputs)]).make_node(*batches).outputs
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         arguments = [*inputs, *grads]

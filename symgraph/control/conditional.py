@@ -11,9 +11,10 @@ import numpy as np
 from symgraph.control.bodies import closed, free_variables, rebuild, with_outputs_from
 from symgraph.graph import Apply, Graph, Primitive, Variable, describe, inheriting
 from symgraph.graph.precision import explain_widening
+from symgraph.ops.batching import chosen
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import as_variable
-from symgraph.ops.views import with_pattern
+from symgraph.ops.views import as_batch, with_pattern
 
 # Passes recurse into branches. Below this depth a conditional still chooses, but both of its sides are computed.
 _MAX_DEPTH = 48
@@ -33,6 +34,13 @@ class IfElse(Primitive):
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         count = len(node.outputs)
         return [[i > 0 and (i - 1) % count == o for o in range(count)] for i in range(len(node.inputs))]
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        condition, count = inputs[0], len(node.outputs)
+        results = [as_batch(x, old, size) for x, old in zip(inputs[1:], node.inputs[1:], strict=True)]
+        if condition.ndim == 0:
+            return self.make_node(condition, *results).outputs
+        return chosen(condition, results[:count], results[count:])
 
     def __str__(self) -> str:
         return "ifelse"

@@ -66,14 +66,14 @@ def scan(
     strict             refuse shared variables that are not among the non-sequences
     mode, profile and allow_gc are accepted and ignored: a loop is compiled with the function around it.
     """
-    outer_rows = [tap for given in _listed(sequences) for tap in _sequence_taps(given, go_backwards)]
+    outer_rows = [tap for given in listed(sequences) for tap in _sequence_taps(given, go_backwards)]
     steps = _count_steps(n_steps, [sequence for sequence, _ in outer_rows])
     rows = [_row_of(sequence, label) for sequence, label in outer_rows]
-    feedbacks = [_feedback(info, position) for position, info in enumerate(_listed(outputs_info))]
-    fixed = [as_variable(value) for value in _listed(non_sequences)]
+    feedbacks = [_feedback(info, position) for position, info in enumerate(listed(outputs_info))]
+    fixed = [as_variable(value) for value in listed(non_sequences)]
 
     earlier = [state for feedback in feedbacks if feedback for state in feedback.tapped()]
-    outputs, updates, condition = _sort_returned(_call_step(fn, rows, earlier, fixed))
+    outputs, updates, condition = sort_returned(_call_step(fn, rows, earlier, fixed))
     if feedbacks and len(feedbacks) != len(outputs):
         raise _error(
             ValueError,
@@ -128,12 +128,12 @@ def _call_step(fn: Callable[..., Any], rows: list[Variable], earlier: list[Varia
         ) from None
 
 
-def _listed(given: Any) -> list[Any]:
+def listed(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _taps(info: Mapping[str, Any], default: int) -> list[int]:
-    taps = _listed(info.get("taps")) or [default]
+    taps = listed(info.get("taps")) or [default]
     if not all(isinstance(tap, int | np.integer) for tap in taps):
         raise _error(TypeError, f"Taps must be integers, not {taps}.")
     return [int(tap) for tap in taps]
@@ -244,7 +244,7 @@ def _is_updates(item: Any) -> bool:
     )
 
 
-def _sort_returned(returned: Any) -> tuple[list[Variable], dict[Variable, Variable], list[Variable]]:
+def sort_returned(returned: Any) -> tuple[list[Variable], dict[Variable, Variable], list[Variable]]:
     """The outputs, the updates, and the stop condition if there is one."""
     outputs: list[Variable] = []
     updates: dict[Variable, Variable] = {}

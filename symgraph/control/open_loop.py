@@ -41,6 +41,8 @@ class OpenLoop(Deferred):
     truncate_gradient: int
     name: str | None
     low_memory: bool = False
+    # For a loop with no state: whether its steps become one batch "never", "always", or "if_small" in memory.
+    vectorize: str = "never"
 
     def split(self, items: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         """The number of steps with the sequences and initial states, the step's inputs, and its results."""

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
+from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable
+from symgraph.ops.views import as_batch, pad_batched
 
 
 class Deferred(Primitive):
@@ -23,7 +25,7 @@ class Deferred(Primitive):
 class Marker(Primitive):
     """An op whose outputs are its first inputs. It matters to differentiation alone, and is removed after it."""
 
-    is_relabelling = True
+    is_relabelling = has_finite_slope = True
 
     def make_node(self, x: Any, *others: Variable) -> Apply:
         x = as_variable(x)
@@ -34,6 +36,14 @@ class Marker(Primitive):
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
         return list(values[: len(node.outputs)])
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        # With more inputs, the gradient may be changed in any way, so a gradient of 0 need not stay 0.
+        return [reads.elementwise(node.inputs[0])] if len(node.inputs) == 1 else super().reads(node)
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        x, others = as_batch(inputs[0], node.out, size), zip(inputs[1:], node.inputs[1:], strict=True)
+        return [self(x, *(pad_batched(v, x.ndim) if v.ndim > old.ndim else v for v, old in others))]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[i == o for o in range(len(node.outputs))] for i in range(len(node.inputs))]

@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
+from symgraph.control.checkpoints import Checkpoint
 from symgraph.gradient import masks, ties
 from symgraph.gradient.branches import branch_gradient
 from symgraph.gradient.errors import DisconnectedType, NullType, NullTypeGradError
 from symgraph.gradient.loops import scan_gradient
 from symgraph.gradient.markers import is_barrier
 from symgraph.gradient.masks import Masked
+from symgraph.gradient.recomputing import Recomputation
 from symgraph.gradient.step import call_l_op
 from symgraph.gradient.summation import sum_masked
 from symgraph.graph import Apply, Constant, Origin, Variable, current_origin, inheriting, is_float, locate, toposort
@@ -50,19 +52,24 @@ def backpropagate(
     def terms_of(variable: Variable) -> list[Variable]:
         return [term.part.gradient for term in terms.get(variable, ())]
 
+    recomputation = Recomputation(constants)
     for node in reversed(nodes):
         wanted = [variable in active and variable not in fixed for variable in node.inputs]
         totals = [_total(terms, v) if is_float(v.dtype) and v not in constants else None for v in node.outputs]
         if not any(wanted) or not any(totals):
             continue
         origin = node.origin.differentiated()
+        if isinstance(node.op, Checkpoint):
+            recomputation.enter(node, node.op, [total.gradient for total in totals if total is not None])
+        read = recomputation.copies.get(node, node)
         with inheriting(origin):
-            parts = _through(node, [shown.get(output, output) for output in node.outputs], totals, wanted)
+            parts = _through(read, [shown.get(output, output) for output in read.outputs], totals, wanted)
             if isinstance(node.op, Spectral) and parts[0] is not None:
                 parts = [Masked(ties.mended(node, parts[0].gradient, totals, terms_of, leaving))]
         for variable, part in zip(node.inputs, parts, strict=True):
             if part is not None:
                 terms[variable].append(_Term(part, origin))
+                recomputation.note(node, variable, part.gradient)
     return [_total(terms, variable) for variable in wrt]
 
 
@@ -95,6 +102,8 @@ def _through(
 ) -> Sequence[Masked | None]:
     """The gradient for each input that is wanted."""
     op = node.op
+    if isinstance(op, Checkpoint):
+        return [*totals, *[None] * (len(node.inputs) - len(totals))]
     if isinstance(op, Scan):
         return scan_gradient(node, totals, wanted, backpropagate)
     if isinstance(op, Branch):

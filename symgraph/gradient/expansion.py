@@ -10,11 +10,13 @@ from symgraph.control.conditional import make_lazy
 from symgraph.control.equivalence import Numbering
 from symgraph.control.open_loop import OpenLoop, StepInput
 from symgraph.control.transient import Alias, Marker
+from symgraph.control.vectorizing import vectorized
 from symgraph.gradient.backward import backpropagate
 from symgraph.gradient.deferred import Gradient, Request, request_of
 from symgraph.gradient.markers import Barrier, Override
 from symgraph.gradient.masks import Masked
 from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, leaves, substitute, toposort
+from symgraph.ops.composites import expansion_graph, is_composite, is_only_expansion
 from symgraph.ops.constants import like
 from symgraph.ops.views import conform, zeros_like
 
@@ -22,7 +24,7 @@ Stabilize = Callable[[Graph], Graph]
 
 
 def expand_gradients(graph: Graph, stabilize: Stabilize | None = None) -> Graph:
-    """An equivalent graph with no deferred gradient and no marker, in nested graphs either.
+    """An equivalent graph with no deferred gradient, marker or composite op, in nested graphs either.
 
     `stabilize` is applied to each forward graph before it is differentiated.
     """
@@ -35,9 +37,19 @@ def _without_markers(graph: Graph) -> Graph:
         if isinstance(node.op, Marker):
             for output, value in zip(node.outputs, node.inputs, strict=False):
                 new.setdefault(output, new.get(value, value))
+        elif is_composite(node):
+            _inline(node, new, expand_gradients)
         else:
             rebuild(node, new, _without_markers)
     return with_outputs_from(graph, new)
+
+
+def _inline(node: Apply, new: dict[Variable, Variable], transform: Callable[[Graph], Graph]) -> None:
+    """Enter in `new` a composite node's expansion, which may itself hold composites or gradients for `transform`."""
+    expansion = transform(expansion_graph(node))
+    arguments = [new.get(variable, variable) for variable in node.inputs]
+    for old, output in zip(node.outputs, expansion.applied_to(arguments), strict=True):
+        new.setdefault(old, output)
 
 
 class _Expansion:
@@ -63,14 +75,27 @@ class _Expansion:
                 self.new[node.out] = node.out.type()
             elif isinstance(node.op, OpenLoop):
                 loop = node.op.finished(node, [self.new.get(variable, variable) for variable in node.inputs])
-                for old, output in zip(node.outputs, loop.outputs, strict=True):
+                for old, output in zip(node.outputs, self._as_batch(node.op, loop), strict=True):
                     self.new.setdefault(old, output)
+            elif is_only_expansion(node):
+                _inline(node, self.new, self._with_own_outputs)
             elif not isinstance(node.op, Gradient):
                 rebuild(node, self.new, lambda inner: _Expansion(inner, self.stabilize).run())
             elif group := self.groups.pop(request_of(node)._replace(wrt=()), None):
                 self._expand(group)
             self.lasting_now.update(self.new.get(output, output) for output in node.outputs if output in self.lasting)
         return with_outputs_from(self.graph, self.new)
+
+    def _with_own_outputs(self, graph: Graph) -> Graph:
+        """The graph expanded. A result that is one of the inputs gets an alias, in case `grad` names it."""
+        outputs = _Expansion(graph, self.stabilize).run().outputs
+        return Graph(graph.inputs, [Alias()(v) if v.owner is None else v for v in outputs])
+
+    def _as_batch(self, op: OpenLoop, loop: Apply) -> Sequence[Variable]:
+        if op.vectorize == "never" or (op.vectorize == "if_small" and op.low_memory):
+            return loop.outputs
+        with inheriting(loop.origin):
+            return vectorized(loop.primitive.graphs[0], loop.inputs[1:], loop.inputs[0], op.vectorize == "if_small")
 
     def _expand(self, group: Sequence[Apply]) -> None:
         def current(variables: Iterable[Variable]) -> tuple[Variable, ...]:

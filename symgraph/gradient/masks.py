@@ -12,21 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symgraph.control.transient import Marker
 from symgraph.gradient.step import call_l_op
-from symgraph.graph import Apply, Constant, Variable
-from symgraph.ops.assembly import Concatenate
+from symgraph.graph import Apply, Constant, Variable, substitute
+from symgraph.graph.reads import Access, Read
+from symgraph.ops.composites import expansion_graph, is_composite
 from symgraph.ops.constants import constant
 from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.gathering import Put
-from symgraph.ops.normalizers import Normalizer
-from symgraph.ops.reduction import Cumulative, Recurrence, Reduce, reduce, restore_axes, sum_to
+from symgraph.ops.reduction import Cumulative, reduce, sum_to
 from symgraph.ops.scalar import arithmetic
 from symgraph.ops.scalar.casts import CASTS, cast
-from symgraph.ops.scalar.logic import and_, neq, only_where
-from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import DimShuffle, Movement, broadcast_like, dimshuffle, pad_left
-from symgraph.ops.windows import OverlapAdd
+from symgraph.ops.scalar.logic import and_, neq, only_where, or_
+from symgraph.ops.slicing import flip
+from symgraph.ops.views import broadcast_like, dimshuffle, pad_left
 
 Mask = Variable | None  # None where nothing is known
 
@@ -82,24 +79,53 @@ def _any(mask: Variable, axes: Sequence[int]) -> Variable:
 
 def through_tensor_op(node: Apply, parts: Sequence[Variable | None], mask: Mask) -> list[tuple[Variable | None, Mask]]:
     """The inputs' gradients and masks, for an op that is not elementwise."""
-    op = node.op
     if mask is None or len(node.outputs) > 1:
         return [(part, None) for part in parts]
-    mask = pad_left(mask, node.out.ndim)
-    if isinstance(op, Marker):
-        return [(part, mask if len(node.inputs) == 1 else None) for part in parts]
-    if isinstance(op, DimShuffle):
-        order = [op.order.index(axis) if axis in op.order else "x" for axis in range(node.inputs[0].ndim)]
-        return [(parts[0], dimshuffle(mask, order))]
-    if isinstance(op, Reduce) and op.kind != "prod":
-        return [(parts[0], restore_axes(mask, op.axes))]
-    if isinstance(op, Reduce | Normalizer | Recurrence) or (isinstance(op, Cumulative) and op.kind == "prod"):
-        # Each result depends on a whole lane of the input, so only lanes with no selected result are masked.
-        axes = (op.axis,) if isinstance(op, Cumulative | Recurrence) else op.axes
-        lanes = restore_axes(mask, axes) if mask.ndim < node.inputs[0].ndim else _any(mask, axes)
-        return [(None if part is None else only_where(lanes, part), lanes) for part in parts]
-    if isinstance(op, Movement | SetSlice | Put | Concatenate | OverlapAdd | Cumulative):
-        # These add up elements of the gradient with weight one, so the same op counts the selected ones.
+    pairs = list(zip(parts, _input_masks(node, pad_left(mask, node.out.ndim)), strict=True))
+    if node.primitive.has_finite_slope:
+        return pairs
+    return [(part if part is None or own is None else only_where(own, part), own) for part, own in pairs]
+
+
+def _input_masks(node: Apply, mask: Variable) -> Sequence[Mask]:
+    """For each input, the elements that some selected element of the result reads."""
+    if is_composite(node):
+        return _through_expansion(node, mask)
+    accesses = {read.access for read in node.reads}
+    # Past a product a mask is seldom false, and it would cost a pass over every layer's activations.
+    if Access.UNKNOWN in accesses or Access.FACTOR in accesses:
+        return [None] * len(node.inputs)
+    if Access.ROUTED in accesses:
+        # The gradient adds up elements with weight one, so the same gradient counts the selected ones.
         counts = call_l_op(node, node.outputs, [broadcast_like(cast(mask, "float32"), node.out)])
-        return [(part, None if count is None else neq(count, 0)) for part, count in zip(parts, counts, strict=True)]
-    return [(part, None) for part in parts]
+        return [None if count is None else neq(count, 0) for count in counts]
+    return [
+        _along_lanes(mask, x, read) if read.is_data else None for x, read in zip(node.inputs, node.reads, strict=True)
+    ]
+
+
+def _along_lanes(mask: Variable, x: Variable, read: Read) -> Variable:
+    kept = {own: axis for own, axis in read.parallel().items() if not x.broadcastable[own]}
+    for own in read.across if read.access is Access.PREFIX else ():
+        axis = kept[own] = read.axes[own] or 0
+        mask = neq(flip(Cumulative("sum", axis)(flip(cast(mask, "float32"), axis)), axis), 0)
+    mask = _any(mask, [axis for axis in range(mask.ndim) if axis not in kept.values()])
+    return dimshuffle(mask, [kept.get(own, "x") for own in range(x.ndim)])
+
+
+def _through_expansion(node: Apply, mask: Variable) -> Sequence[Mask]:
+    """The masks for an op that has a gradient of its own, but leaves the rest to its expansion."""
+    expansion = expansion_graph(node)
+    inputs, (result,) = expansion.inputs, expansion.outputs
+    found: dict[Variable, Mask] = {result: mask}
+    for inner in reversed(expansion.nodes):
+        own = found.get(inner.out) if len(inner.outputs) == 1 else None
+        if found.keys().isdisjoint(inner.outputs):
+            continue
+        masks = [None] * len(inner.inputs) if own is None else _input_masks(inner, pad_left(own, inner.out.ndim))
+        for x, read, more in zip(inner.inputs, inner.reads, masks, strict=True):
+            if read.is_data:
+                earlier = found.get(x, more)
+                found[x] = None if more is None or earlier is None else more if earlier is more else or_(earlier, more)
+    actual = dict(zip(inputs, node.inputs, strict=True))
+    return [None if (own := found.get(x)) is None else substitute([own], actual)[0] for x in inputs]

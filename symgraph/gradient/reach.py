@@ -12,6 +12,7 @@ from symgraph.gradient.errors import DisconnectedType, NullType, NullTypeGradErr
 from symgraph.gradient.step import call_l_op
 from symgraph.graph import Apply, Graph, Variable, inheriting, is_float, locate, toposort, upcast
 from symgraph.ops.branch import Branch
+from symgraph.ops.composites import expansion_graph, is_only_expansion
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scan import Scan
 
@@ -50,6 +51,8 @@ def _through(node: Apply, outputs: Sequence[Status | None]) -> Sequence[Status |
     if isinstance(node.op, Branch):
         sides = zip(*(_through_graph(graph, outputs) for graph in node.op.graphs), strict=True)
         return [None, *(first if second is None else _join(first, second) for first, second in sides)]
+    if is_only_expansion(node):
+        return _through_graph(expansion_graph(node), outputs)
     inputs: list[Status | None] = []
     for variable, links in zip(node.inputs, node.op.connection_pattern(node), strict=True):
         joined = None

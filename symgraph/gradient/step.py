@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from symgraph.gradient.errors import DisconnectedType, NullType, disconnected_type
-from symgraph.graph import Apply, Op, Primitive, Variable, describe, is_float, locate
+from symgraph.graph import Apply, Primitive, Variable, describe, is_float, locate
+from symgraph.ops.composites import has_gradient
 from symgraph.ops.constants import as_variable
 from symgraph.ops.gathering import Put
 from symgraph.ops.reduction import reduce, sum_to
@@ -19,7 +20,7 @@ from symgraph.ops.views import Alloc, lengths_of, reshape, with_pattern, zeros_l
 def call_l_op(node: Apply, outputs: Sequence[Variable], grads: Sequence[Variable | None]) -> list[Variable | None]:
     """Each input's gradient, of its rank and broadcast pattern, or None, or a variable that holds no value."""
     op = node.op
-    if type(op).L_op is Op.L_op and not hasattr(op, "grad"):
+    if not has_gradient(op):
         raise AttributeError(f"{op} cannot be differentiated: it has no grad method.{locate(node.origin)}")
     given = []
     for output, gradient in zip(outputs, grads, strict=True):

@@ -80,6 +80,9 @@ class HasCloseValues(Primitive):
         error = epsilon * np.linalg.norm(terms[..., None] / gaps, axis=(-2, -1))
         return (error > _TOLERATED.get(arrays[1].dtype.name, 0) * size).any()
 
+    def deciding_inputs(self, node: Apply) -> Sequence[int]:
+        return ()  # a NaN in the gradient stays in it, whichever way this decides
+
     def __str__(self) -> str:
         return "has_close_values"
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -12,14 +12,16 @@ from symgraph.flags import config
 from symgraph.graph.assumptions import Assume, current_assumptions
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import Origin, current_origin, is_inheriting
-from symgraph.graph.types import TensorType
+from symgraph.graph.reads import INDEX, UNKNOWN, Access, Axis, Index, Key, Read
+from symgraph.graph.types import TensorType, is_float
 from symgraph.graph.variable import Constant, TensorVariable, Variable
 from symgraph.graph.widening import notice_float64
 
 if TYPE_CHECKING:
     from symgraph.graph.traversal import Graph
+    from symgraph.ops.elemwise import Scalar
 
-# A length is an int, or a symbolic size that computes and compares like one (see `analysis.sizes`).
+# A length is an int, or a symbolic size that computes and compares like one (see `backends.loops.sizes`).
 Length = Any
 Shape = tuple[Length, ...]
 
@@ -51,6 +53,16 @@ class Apply:
     @property
     def out(self) -> Variable:
         return self.outputs[0]
+
+    @property
+    def primitive(self) -> Primitive:
+        """What the op declares about itself. An op in Theano's style declares nothing, so the worst is assumed."""
+        return self.op if isinstance(self.op, Primitive) else _FOREIGN
+
+    @property
+    def reads(self) -> Sequence[Read]:
+        """For each input, which of its elements go into one element of the result."""
+        return self.primitive.reads(self)
 
     def rebuilt(self, inputs: Sequence[Variable], op: Op | None = None) -> Apply:
         """This node on other inputs of the same types, with its origin, assumptions, and outputs' types and names."""
@@ -121,15 +133,49 @@ class Op:
         return type(self).__name__ + (f"{{{props}}}" if props else "")
 
 
-class Primitive(Op):
-    """An op of our own. Subclasses are frozen dataclasses, and are pure unless `has_effects` says otherwise."""
+class Values(Protocol):
+    """The shapes and values of one run of a graph."""
 
-    # The output's elements are copies of those of the connected inputs, as in a transpose or an index.
+    def shape(self, variable: Variable) -> Index: ...
+    def value(self, variable: Variable) -> Any: ...
+
+
+class Primitive(Op):
+    """An op that declares its own rules, so that the compiler and the guard need no knowledge of it.
+
+    Subclasses are frozen dataclasses. Beside `make_node` and `evaluate`, each has `reads`, or `expand`, or both. One
+    with `expand` alone is replaced by its expansion before any analysis.
+    """
+
+    # The result's elements are copies of those of the data inputs, as in a transpose or an index.
     moves_data = False
+    # The result is its first input with other axes or strides, so it takes no time and no memory.
+    is_view = False
+    # The result is its first input in all but its type or its identity. A message may call it by that input's name.
+    is_relabelling = False
+    # The result's derivative for each element is bounded, so a gradient of 0 stays 0 on its way back.
+    has_finite_slope = False
     # The op must run exactly once per call, in graph order: it is never merged, folded or replayed.
     has_effects = False
     # Other processes wait for the op, so it runs even if a rewrite or a branch leaves its result unread.
     is_collective = False
+    # The op is a user's Python code, of which nothing is known.
+    is_foreign = False
+    # For the guard: when the op gives NaN for finite inputs, as the end of a sentence.
+    undefined_when = ""
+
+    if TYPE_CHECKING:  # subclasses give these as fields or as properties
+
+        @property
+        def scalar(self) -> Scalar | None:
+            """The scalar function that the op applies to each element, if it is elementwise."""
+
+        @property
+        def graphs(self) -> Sequence[Graph]:
+            """The closed graphs that the op holds, such as a loop's body."""
+
+    else:
+        scalar, graphs = None, ()
 
     @property
     def key(self) -> Hashable:
@@ -155,6 +201,50 @@ class Primitive(Op):
         """The outputs in terms of simpler primitives, for an op that the native back ends do not know."""
         return None
 
+    def reads(self, node: Apply) -> Sequence[Read]:
+        """For each input, which of its elements go into one element of the result. See `graph.reads`."""
+        return [UNKNOWN] * len(node.inputs)
+
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        """The elements that went into the one at `at` in a run: pairs of an input's position and a key into it.
+
+        It follows from `reads`, except for an input that is `ROUTED`.
+        """
+        found = []
+        for position, (x, read) in enumerate(zip(node.inputs, self.reads(node), strict=True)):
+            key: list[int | slice] = [0 if is_unit else slice(None) for is_unit in x.broadcastable]
+            for own, axis in enumerate(read.axes):
+                if axis is not None and (own not in read.across or read.access is Access.PREFIX):
+                    key[own] = slice(0, at[axis] + 1) if own in read.across else at[axis]
+            if read.is_data:
+                found.append((position, tuple(key)))
+        return found
+
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        """A result's length in terms of the inputs, on an axis that `reads` links to none. None if it is not simple."""
+        return None
+
+    def deciding_inputs(self, node: Apply) -> Sequence[int]:
+        """The positions of the inputs whose NaN can turn into a result that looks sound, as in a comparison."""
+        if any(is_float(output.dtype) for output in node.outputs) and not self.is_foreign:
+            return ()
+        inputs = zip(node.inputs, self.reads(node), strict=True)
+        return [position for position, (x, read) in enumerate(inputs) if read.is_data and is_float(x.dtype)]
+
+    def with_leading_axis(self) -> Primitive | None:
+        """For `vmap`: the op that does the same to each row of data inputs that have one more axis in front."""
+        return None
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        """For `vmap`, where `with_leading_axis` is not enough: the results for `size` examples at once, or None.
+
+        An input or a result has one more axis than the node's own, in front, if it differs between the examples.
+        """
+        return None
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[read.is_data] * len(node.outputs) for read in self.reads(node)]
+
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], output_storage: list[list[Any]]) -> None:
         results = self.evaluate(node, *inputs)
         for cell, result in zip(output_storage, results if isinstance(results, list) else [results], strict=True):
@@ -162,6 +252,18 @@ class Primitive(Op):
 
     def _node(self, inputs: Sequence[Variable], dtype: str, broadcastable: Sequence[bool]) -> Apply:
         return Apply(self, inputs, [TensorVariable(TensorType(dtype, broadcastable))])
+
+
+def then_indices(node: Apply, *first: Read) -> list[Read]:
+    """The reads of a node whose inputs, after the first few, are indices or lengths."""
+    return [*first, *[INDEX] * (len(node.inputs) - len(first))]
+
+
+class _Foreign(Primitive):
+    is_foreign = True
+
+
+_FOREIGN = _Foreign()
 
 
 class Nested(Primitive):
@@ -174,6 +276,9 @@ class Nested(Primitive):
     def with_graphs(self, graphs: Sequence[Graph]) -> Nested:
         """The same op around equivalent graphs, whose inputs and outputs have the same types."""
         raise NotImplementedError
+
+    def deciding_inputs(self, node: Apply) -> Sequence[int]:
+        return (0,)  # a condition or a number of steps; the nodes inside speak for themselves
 
 
 def _brings_float64(node: Apply) -> bool:

@@ -10,12 +10,11 @@ import numpy as np
 
 from symgraph.graph import Apply
 from symgraph.graph.evaluation import NodeEvaluator
+from symgraph.graph.reads import Index, Key, stretched
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.views import ShapeReader
 
-Index = tuple[int, ...]
-Key = tuple[int | slice, ...]  # one entry per axis; a slice takes the whole axis or has both its bounds
 Value = Any  # a NumPy array or a Deferred
 
 LARGE = 1 << 22  # elements
@@ -54,14 +53,6 @@ class Deferred:
         for key in block_keys(self.shape):
             result[key] = self[key]
         return result
-
-
-def stretched(key: Sequence[Any], shape: Index) -> tuple[Any, ...]:
-    """The part of a broadcast operand of `shape` that lies under `key`."""
-    return tuple(
-        entry if length != 1 else slice(None) if isinstance(entry, slice) else 0
-        for entry, length in zip(key, shape, strict=False)
-    )
 
 
 def whole(shape: Index) -> Key:

@@ -13,25 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symgraph.backends.watching import deciding_inputs
 from symgraph.graph import Apply, Constant, Graph, Origin, Variable, inheriting, is_float
+from symgraph.graph.reads import Access, Read
 from symgraph.guard.hosts import StandIn
 from symgraph.guard.subject import GuardOptions
-from symgraph.ops.assembly import Concatenate
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import constant, like
 from symgraph.ops.effects import PassThrough
 from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.gathering import Put, Take
-from symgraph.ops.normalizers import Normalizer
+from symgraph.ops.gathering import Take
 from symgraph.ops.products import MatMul
-from symgraph.ops.reduction import ArgReduce, Cumulative, Reduce, reduce, restore_axes
+from symgraph.ops.reduction import ArgReduce, Cumulative, Reduce, reduce
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import clip, eq, isinf, isnan, neq, switch
 from symgraph.ops.scan import Scan
-from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import Movement, ShapeReader, broadcast_like, dimshuffle, with_pattern
-from symgraph.ops.windows import OverlapAdd
+from symgraph.ops.views import Movement, broadcast_like, dimshuffle, pad_right, with_pattern
 
 Mark = Variable | None  # None: no element can be spoilt
 
@@ -45,7 +41,7 @@ def losable_inputs(node: Apply, options: GuardOptions) -> tuple[list[int], list[
     if _tests_finiteness(node) or (isinstance(op, StandIn) and any(is_float(v.dtype) for v in node.outputs)):
         return [], []  # a host step that returns floats and no NaN has dealt with it
     absorbing = [i for i in (op.scalar.absorbs if isinstance(op, Elemwise) else ()) if is_float(node.inputs[i].dtype)]
-    deciding = range(len(node.inputs)) if isinstance(op, StandIn) else deciding_inputs(node)
+    deciding = range(len(node.inputs)) if isinstance(op, StandIn) else node.primitive.deciding_inputs(node)
     nans = sorted({*absorbing, *(i for i in deciding if is_float(node.inputs[i].dtype))})
     return nans if options.nan_is_error else [], absorbing if options.inf_is_error else []
 
@@ -237,37 +233,38 @@ def _saturated(x: Variable, dtype: str = "float64") -> Variable:
 
 def _propagate(node: Apply, given: Sequence[Mark]) -> Mark:
     """The mark of a node's outputs, given its inputs'. It may still have to be broadcast."""
-    op, inputs = node.op, node.inputs
-    if isinstance(op, Elemwise):
-        return _propagate_elementwise(op.scalar.name, inputs, given)
-    if isinstance(op, ShapeReader):
-        return None
-    if isinstance(op, PassThrough):
-        return given[0]
-    if isinstance(op, Reduce | ArgReduce | Normalizer):
-        axes = (op.axis,) if isinstance(op, ArgReduce) else op.axes
-        mark: Any = _anywhere(given[0], axes)
-        return mark if mark.ndim == node.out.ndim else restore_axes(mark, axes)
-    if isinstance(op, MatMul):
+    op = node.primitive
+    if op.scalar is not None:
+        return _propagate_elementwise(op.scalar.name, node.inputs, given)
+    triples = list(zip(node.inputs, given, node.reads, strict=True))
+    accesses = {read.access for _, mark, read in triples if mark is not None}
+    if Access.FACTOR in accesses:
         # A spoilt factor does no harm where it meets a true zero.
-        live = [cast(_union([neq(x, 0), mark]), "float32") for x, mark in zip(inputs, given, strict=True)]
+        live = [cast(_union([neq(x, 0), mark]), "float32") for x, mark, _ in triples]
         left = None if given[0] is None else op(cast(given[0], "float32"), live[1]) > 0
         return _union([left, None if given[1] is None else op(live[0], cast(given[1], "float32")) > 0])
-    if isinstance(op, Cumulative):
-        return Cumulative("sum", op.axis)(cast(given[0], "float32")) > 0
-    if isinstance(op, Movement | Concatenate | SetSlice | Put | OverlapAdd):
-        # These are linear in their data, so they move marks as they move values.
-        is_data = [row[0] for row in op.connection_pattern(node)]
-        parts = list(zip(inputs, given, is_data, strict=True))
-        moved = None
-        if any(mark is not None and data for _, mark, data in parts):
-            moved = op(*(cast(_spread(mark, x), "float32") if data else x for x, mark, data in parts)) > 0
-        chosen_by = [mark for _, mark, data in parts if not data and mark is not None]
-        if isinstance(op, Take):
-            orders = [[*range(mark.ndim), *"x" * (node.out.ndim - mark.ndim)] for mark in chosen_by]
-            return _union([moved, *map(dimshuffle, chosen_by, orders)])
-        return _union([moved, *map(_anywhere, chosen_by)])
-    return _union(map(_anywhere, given))
+    moved = None
+    if isinstance(op, PassThrough):  # which must not run again
+        return given[0]
+    if Access.ROUTED in accesses:
+        # The op is linear in its data, so it moves marks as it moves values.
+        moved = op(*(cast(_spread(mark, x), "float32") if read.is_data else x for x, mark, read in triples)) > 0
+    if isinstance(op, Take):  # each index chooses one element, even where `reads` cannot vouch for its length
+        return _union([moved, *(pad_right(mark, node.out.ndim) for mark in given[1:] if mark is not None)])
+    others = [(mark, read) for _, mark, read in triples if read.access not in (Access.ROUTED, Access.NOTHING)]
+    return _union([moved, *(_along_lanes(mark, read, node) for mark, read in others if mark is not None)])
+
+
+def _along_lanes(mark: Variable, read: Read, node: Apply) -> Mark:
+    kept = read.parallel()
+    for own in read.across if read.access is Access.PREFIX else ():
+        mark, kept[own] = Cumulative("sum", own)(cast(mark, "float32")) > 0, read.axes[own] or 0
+    if not kept or len({output.ndim for output in node.outputs}) > 1:
+        return _anywhere(mark)
+    if whole := [own for own in range(mark.ndim) if own not in kept]:
+        mark = reduce("sum", mark, whole, keepdims=True) > 0
+    sources = {axis: own for own, axis in kept.items()}
+    return dimshuffle(mark, [sources.get(axis, "x") for axis in range(node.out.ndim)])
 
 
 def _propagate_elementwise(name: str, inputs: Sequence[Variable], given: Sequence[Mark]) -> Mark:

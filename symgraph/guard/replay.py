@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Graph, Variable, toposort
+from symgraph.graph.reads import Index
 from symgraph.guard.arithmetic import Arithmetic
-from symgraph.guard.blocks import Deferred, Index, Value, evaluate_frugally
+from symgraph.guard.blocks import Deferred, Value, evaluate_frugally
 from symgraph.guard.hosts import HostLog, StandIn
 from symgraph.ops.branch import Branch
 from symgraph.ops.products import MatMul

@@ -3,25 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from symgraph.graph import Apply, Nested, Variable
+from symgraph.graph import Apply, Variable
+from symgraph.graph.reads import UNKNOWN, Access, Index, Key, stretched
 from symgraph.guard import blocks
-from symgraph.guard.blocks import Index, Key, stretched, whole
 from symgraph.guard.replay import Element, Frame
-from symgraph.ops.assembly import Concatenate
-from symgraph.ops.effects import PassThrough
 from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.gathering import Put, Take, selection_shape
-from symgraph.ops.normalizers import Normalizer
-from symgraph.ops.products import MatMul
-from symgraph.ops.reduction import ArgReduce, Cumulative, Recurrence, Reduce
+from symgraph.ops.scalar.arithmetic import identity
 from symgraph.ops.scan import Scan
-from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import Movement, Reshape, ShapeReader
-from symgraph.ops.windows import OverlapAdd
 
 Test = Callable[[np.ndarray], Any]
 
@@ -62,26 +54,12 @@ def copied_from(element: Element) -> Element | None:
     frame, node, at = element.frame, element.node, element.at
     if node is None:
         return _outside(element) if frame.parent is not None and element.variable in frame.arguments else None
-    op = node.op
-    if isinstance(op, Nested):
+    op = node.primitive
+    if op.graphs:
         return _inside(element, node)
-    if isinstance(op, Movement):
-        return Element(frame, node.inputs[0], _moved_from(frame, node, at))
-    if isinstance(op, Concatenate):
-        position = at[op.axis]
-        for part in node.inputs:
-            if position < frame.shape(part)[op.axis]:
-                return Element(frame, part, (*at[: op.axis], position, *at[op.axis + 1 :]))
-            position -= frame.shape(part)[op.axis]
-    if isinstance(op, SetSlice | Put):
-        written = _written_to(frame, node, at)
-        if not written:
-            return Element(frame, node.inputs[0], at)
-        if op.mode == "set":
-            return Element(frame, node.inputs[1], written[-1])
-    if isinstance(op, PassThrough) or (isinstance(op, Elemwise) and op.scalar.name == "identity"):
-        return Element(frame, node.inputs[0], at)
-    return None
+    is_routed = any(read.access is Access.ROUTED for read in node.reads)
+    sources = op.sources(node, at, frame) if op.moves_data or op == identity or is_routed else []
+    return Element(frame, node.inputs[sources[0][0]], cast(Index, sources[0][1])) if len(sources) == 1 else None
 
 
 def copies(element: Element) -> list[Element]:
@@ -96,32 +74,10 @@ def regions(element: Element) -> list[Region]:
     """What went into an element that is not a copy. For an op that is not known, that is all of each input."""
     frame, node, at = element.frame, element.node, element.at
     assert node is not None
-    op, everything = node.op, slice(None)
-    keys: list[tuple[int, Key]]
-    if isinstance(op, Elemwise):
-        return [Region(*operand) for operand in operands(element)]
-    if isinstance(op, ShapeReader):
-        keys = []
-    elif isinstance(op, Reduce | ArgReduce | Normalizer):
-        axes, ndim = (op.axis,) if isinstance(op, ArgReduce) else op.axes, node.inputs[0].ndim
-        kept = iter(at if len(at) < ndim else [i for axis, i in enumerate(at) if axis not in axes])
-        keys = [(0, tuple(everything if axis in axes else next(kept) for axis in range(ndim)))]
-    elif isinstance(op, Cumulative | Recurrence):
-        prefix: Key = (*at[: op.axis], slice(0, at[op.axis] + 1), *at[op.axis + 1 :])
-        keys = [(position, prefix) for position in range(len(node.inputs))]
-    elif isinstance(op, MatMul):
-        a, b = (stretched(at[:-2], frame.shape(variable)) for variable in node.inputs)
-        keys = [(0, (*a, at[-2], everything)), (1, (*b, everything, at[-1]))]
-    elif isinstance(op, SetSlice | Put):
-        keys = [(0, at), *((1, place) for place in _written_to(frame, node, at))]
-    elif isinstance(op, OverlapAdd):
-        keys = [(0, place) for place in _overlapping(op, frame.shape(node.inputs[0]), at)]
-    else:
-        shapes = [frame.shape(variable) for variable in node.inputs]
-        alike: list[tuple[int, Key]] = [
-            (position, at) for position, shape in enumerate(shapes) if shape == frame.shape(element.variable)
-        ]
-        keys = [*alike, *enumerate(map(whole, shapes))]
+    keys = node.primitive.sources(node, at, frame)
+    if UNKNOWN in node.reads:  # the element at the same place is the likeliest, so it comes first
+        shape = frame.shape(element.variable)
+        keys = [*((k, at) for k, variable in enumerate(node.inputs) if frame.shape(variable) == shape), *keys]
     return [Region(frame, node.inputs[position], key) for position, key in keys]
 
 
@@ -135,53 +91,6 @@ def chosen_operands(element: Element) -> list[Element] | None:
         return [given[1] if given[0].value else given[2]]
     result = element.value
     return [operand for operand in given if np.array_equal(operand.value, result, equal_nan=True)]
-
-
-def _coordinates(shape: Index) -> list[np.ndarray]:
-    """For each axis, every element's position along it, in views that take no room."""
-    return [np.broadcast_to(line, shape) for line in np.indices(shape, sparse=True)]
-
-
-def _moved_from(frame: Frame, node: Apply, at: Index) -> Index:
-    shape, others = frame.shape(node.inputs[0]), [np.asarray(frame.value(v)) for v in node.inputs[1:]]
-    if isinstance(node.op, Reshape):
-        flat = np.ravel_multi_index(at, frame.shape(node.out)) if at else 0
-        return tuple(map(int, np.unravel_index(flat, shape)))
-    if isinstance(node.op, Take):
-        leading = [int(index[stretched(at, index.shape)]) % n for index, n in zip(others, shape, strict=False)]
-        return (*leading, *at[others[0].ndim :])
-    op: Any = node.op
-    return tuple(int(op.evaluate(node, line, *others)[at]) for line in _coordinates(shape))
-
-
-def _written_to(frame: Frame, node: Apply, at: Index) -> list[Index]:
-    """The elements of the value that an indexed write puts at `at`, in the order of writing."""
-    shape, numbers = frame.shape(node.inputs[0]), [np.asarray(frame.value(v)) for v in node.inputs[2:]]
-    if isinstance(node.op, SetSlice):
-        place = []
-        for entry, n, i in zip(node.op.key_from([int(number) for number in numbers]), shape, at, strict=True):
-            covered = range(n)[entry] if isinstance(entry, slice) else [entry % n]
-            if i not in covered:
-                return []
-            place += [covered.index(i)] if isinstance(entry, slice) else []
-        places = [tuple(place)]
-    else:
-        hits = np.ones(selection_shape(shape[: len(numbers)], [index.shape for index in numbers]), bool)
-        for index, n, i in zip(numbers, shape, at, strict=False):
-            hits &= index.astype("int64") % n == i
-        places = [(*map(int, hit), *at[len(numbers) :]) for hit in np.argwhere(hits)]
-    return [stretched(place, frame.shape(node.inputs[1])) for place in places]
-
-
-def _overlapping(op: OverlapAdd, shape: Index, at: Index) -> list[Index]:
-    window, positions = shape[-2 * op.rank : -op.rank], shape[-op.rank :]
-    places = []
-    for cell in np.ndindex(*window):
-        steps = zip(at[-op.rank :], cell, op.dilations, op.strides, strict=True)
-        found = [divmod(i - k * dilation, stride) for i, k, dilation, stride in steps]
-        if all(rest == 0 and 0 <= p < n for (p, rest), n in zip(found, positions, strict=True)):
-            places.append((*at[: -op.rank], *cell, *(p for p, _ in found)))
-    return places
 
 
 def _inside(element: Element, node: Apply) -> Element:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Graph, Nested, Variable
+from symgraph.graph.reads import Index, stretched
 from symgraph.guard import blocks
 from symgraph.guard.arithmetic import Arithmetic
 from symgraph.guard.blocks import Value
@@ -82,7 +83,7 @@ class Examination:
             if (at := self._find_forbidden(value)) is not None
         }
 
-    def _find_forbidden(self, value: Value) -> blocks.Index | None:
+    def _find_forbidden(self, value: Value) -> Index | None:
         return blocks.find(value, self._options.forbids) if value.dtype.kind == "f" else None
 
     def _observe(self, frame: Frame, node: Apply, values: Sequence[Value], results: Sequence[Value]) -> None:
@@ -127,7 +128,7 @@ class Examination:
                 fault.masking, _ = _find_site(start, marking, self._options)
         return fault
 
-    def _spoilt(self) -> tuple[Marking, Replay, dict[int, blocks.Index]] | None:
+    def _spoilt(self) -> tuple[Marking, Replay, dict[int, Index]] | None:
         graph = self.replay.graph
         marking = Marking(graph, self.sites, self._options)
         marks = {position: mark for position, mark in enumerate(marking.output_marks) if mark is not None}
@@ -146,7 +147,7 @@ def _is_lost(node: Apply, operand: Value, result: Value, test: Test) -> bool:
         return False
     if not isinstance(node.op, Elemwise):
         return True
-    pairs = ((operand[blocks.stretched(key, operand.shape)], block) for key, block in blocks.blocks(result))
+    pairs = ((operand[stretched(key, operand.shape)], block) for key, block in blocks.blocks(result))
     return any((test(given) & np.isfinite(block)).any() for given, block in pairs)
 
 

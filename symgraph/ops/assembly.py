@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Length, Primitive, Shape, Variable, describe, upcast
+from symgraph.graph.op import Values
+from symgraph.graph.reads import Access, Axis, Index, Key, Read
 from symgraph.ops.constants import as_variable, constant, scalar_value
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scalar.arithmetic import add
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import Slice, along, take_slice
 from symgraph.ops.views import (
@@ -33,7 +36,7 @@ class Concatenate(Primitive):
     """Joins tensors of one dtype and rank along an axis."""
 
     axis: int
-    moves_data = True
+    moves_data = has_finite_slope = True
 
     def make_node(self, *parts: Variable) -> Apply:
         pattern = [any(flags) for flags in zip(*(part.broadcastable for part in parts), strict=True)]
@@ -58,6 +61,25 @@ class Concatenate(Primitive):
             pieces.append(with_pattern(take_slice(grads[0], along(self.axis, slice(start, stop))), part.broadcastable))
             start = stop
         return pieces
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        axes = tuple(None if axis == self.axis else axis for axis in range(node.out.ndim))
+        return [Read(Access.ROUTED, axes)] * len(node.inputs)
+
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        place = list(at)
+        for position, part in enumerate(node.inputs):
+            if place[self.axis] < run.shape(part)[self.axis]:
+                return [(position, tuple(place))]
+            place[self.axis] -= run.shape(part)[self.axis]
+        raise IndexError(at)
+
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        assert result.owner is not None
+        return add(*(length_of(part, axis) for part in result.owner.inputs))
+
+    def with_leading_axis(self) -> Primitive:
+        return Concatenate(self.axis + 1)
 
     def __str__(self) -> str:
         return f"concatenate{{{self.axis}}}"

@@ -30,5 +30,10 @@ class Branch(Nested):
     def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
         return evaluate_graph(self.if_true if values[0] else self.if_false, values[1:])
 
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        from symgraph.ops.batching import batch_branch
+
+        return batch_branch(self, node, inputs, size)
+
     def __str__(self) -> str:
         return "branch"

@@ -8,8 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe, reads
+from symgraph.graph.op import Values, then_indices
+from symgraph.graph.reads import Index, Key, Read
 from symgraph.ops.constants import as_variable
+from symgraph.ops.reduction import reduce
+from symgraph.ops.scalar.logic import eq
 
 
 class PassThrough(Primitive):
@@ -22,11 +26,19 @@ class PassThrough(Primitive):
     def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
         return [shapes[0]]
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[position == 0] for position in range(len(node.inputs))]
-
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [grads[0], *[None] * (len(inputs) - 1)]
+
+    has_finite_slope = True
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return then_indices(node, reads.ROUTED)  # no axis is linked, so not even a length is read from behind it
+
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        return [(0, at)]
+
+    def with_leading_axis(self) -> Primitive:
+        return self
 
 
 @dataclass(frozen=True)
@@ -77,6 +89,10 @@ class Assert(PassThrough):
         if not all(values[1:]):
             raise AssertionError(self.msg)
         return values[0]
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        x, *conditions = inputs
+        return [self(x, *(eq(reduce("sum", eq(condition, 0)), 0) for condition in conditions))]
 
     def __str__(self) -> str:
         return "assert"

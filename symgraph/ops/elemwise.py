@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Length, Primitive, Shape, Variable, describe, is_float, upcast
+from symgraph.graph import Apply, Constant, Length, Primitive, Shape, Variable, describe, is_float, reads, upcast
+from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable
-from symgraph.ops.views import aligned
+from symgraph.ops.views import aligned, pad_batched
 
 
 def to_float(*dtypes: str) -> str:
@@ -91,7 +92,7 @@ def define(name: str, arity: int, numpy: Callable[..., Any], code: str | Mapping
 class Elemwise(Primitive):
     """Applies a scalar function. Each input has rank 0 or the output's rank, and keeps its own dtype."""
 
-    scalar: Scalar
+    scalar: Scalar = field()  # with no default, though the base class has one
 
     @property
     def key(self) -> Hashable:
@@ -148,6 +149,18 @@ class Elemwise(Primitive):
         # Integer operands would wrap in a derivative's own arithmetic.
         operands = [x if is_float(x.dtype) else converted(x) for x in inputs]
         return self.scalar.derivative(gradient, output, *operands)
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.elementwise(x) for x in node.inputs]
+
+    def deciding_inputs(self, node: Apply) -> Sequence[int]:
+        return self.scalar.decides
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        ndim, pairs = node.out.ndim + 1, zip(inputs, node.inputs, strict=True)
+        made = self.make_node(*(pad_batched(x, ndim) if x.ndim > old.ndim else x for x, old in pairs))
+        # The result's dtype may depend on floatX, which may have changed since the node was made.
+        return Apply(self, made.inputs, [made.out.type.clone(dtype=node.out.dtype)()]).outputs
 
     def __str__(self) -> str:
         return self.scalar.name

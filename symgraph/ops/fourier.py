@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
+from symgraph.graph.reads import Read
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Fourier(Primitive):
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [Fourier(self.axes, not self.backward)(grads[0])]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.lanes(node.inputs[0], [*self.axes, -1], keepdims=True)]
+
+    def with_leading_axis(self) -> Primitive:
+        return replace(self, axes=tuple(axis + 1 for axis in self.axes))
 
     def __str__(self) -> str:
         return "ifft" if self.backward else "fft"

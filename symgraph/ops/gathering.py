@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe
+from symgraph.graph.op import Values
+from symgraph.graph.reads import Access, Axis, Index, Key, Read, stretched
 from symgraph.graph.types import INTEGER_DTYPES
 from symgraph.ops.constants import like
 from symgraph.ops.lengths import smaller
 from symgraph.ops.reduction import sum_to
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.slicing import check_fits
-from symgraph.ops.views import Movement, aligned, pad_left, zeros_like
+from symgraph.ops.slicing import check_fits, patch_reads, patch_sources
+from symgraph.ops.views import Movement, aligned, as_batch, iota, pad_batched, pad_left, pad_right, zeros_like
 
 
 def _index_inputs(x: Variable, indices: Sequence[Variable]) -> list[Variable]:
@@ -42,6 +44,11 @@ def selection_shape(shape: Shape, index_shapes: Sequence[Shape]) -> Shape:
     if any(smaller(length, 1) < smaller(math.prod(joint), 1) for length in shape[: len(index_shapes)]):
         raise IndexError(f"Every index is out of bounds for an empty axis of shape {shape}.")
     return (*joint, *shape[len(index_shapes) :])
+
+
+def index_axes(indices: Sequence[Variable], axis: int) -> list[Axis]:
+    """That axis of each index array, where it is not broadcastable."""
+    return [Axis(index, axis) for index in indices if axis < index.ndim and not index.broadcastable[axis]]
 
 
 def _checked(indices: Sequence[np.ndarray], node: Apply, shape: Shape) -> tuple[np.ndarray, ...]:
@@ -73,6 +80,34 @@ class Take(Movement):
     def move_back(self, gradient: Variable, x: Variable, *others: Variable) -> Variable:
         return Put("inc")(zeros_like(x, gradient.dtype), gradient, *others)
 
+    is_view = False
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        x, *indices = node.inputs
+        rank, count = indices[0].ndim, len(indices)
+        # An index of length 1 stretches whatever its type says, so of several indices none need have full length.
+        alone = [len(index_axes(indices, axis)) == 1 for axis in range(rank)]
+        return [
+            Read(Access.ROUTED, (*[None] * count, *range(rank, node.out.ndim))),
+            *(
+                Read(
+                    Access.INDEX, tuple(k if alone[k] and not unit else None for k, unit in enumerate(i.broadcastable))
+                )
+                for i in indices
+            ),
+        ]
+
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        shape, indices = run.shape(node.inputs[0]), [np.asarray(run.value(v)) for v in node.inputs[1:]]
+        leading = [int(index[stretched(at, index.shape)]) % n for index, n in zip(indices, shape, strict=False)]
+        return [(0, (*leading, *at[indices[0].ndim :]))]
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        (x, *indices), rank = inputs, node.inputs[1].ndim + 1
+        if x.ndim > node.inputs[0].ndim:
+            indices.insert(0, pad_right(iota(size), rank))
+        return [self(x, *(pad_left(index, rank) for index in indices))]
+
     def __str__(self) -> str:
         return "take"
 
@@ -85,6 +120,7 @@ class Put(Primitive):
     """
 
     mode: str
+    has_finite_slope = True
 
     @property
     def moves_data(self) -> bool:  # type: ignore[override]
@@ -117,15 +153,30 @@ class Put(Primitive):
             result[tuple(index[kept] for index in key)] = value[kept]
         return result
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[position < 2] for position in range(len(node.inputs))]
-
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         (gradient,), (_, value, *indices) = grads, inputs
         inside, outside = Take()(gradient, *indices), gradient
         if self.mode == "set":
             inside, outside = _surviving(inside, gradient, indices), self(gradient, like(0, gradient), *indices)
         return [outside, sum_to(inside, value), *[None] * len(indices)]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return patch_reads(node)
+
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        shape, indices = run.shape(node.inputs[0]), [np.asarray(run.value(v)) for v in node.inputs[2:]]
+        hits = np.ones(selection_shape(shape[: len(indices)], [index.shape for index in indices]), bool)
+        for index, n, i in zip(indices, shape, at, strict=False):
+            hits &= index.astype("int64") % n == i
+        written = [(*map(int, hit), *at[len(indices) :]) for hit in np.argwhere(hits)]
+        return patch_sources(self.mode, at, written, run.shape(node.inputs[1]))
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        (x, value, *indices), rank = inputs, node.inputs[2].ndim + 1
+        if value.ndim > node.inputs[1].ndim:
+            value = pad_batched(value, rank + node.out.ndim - len(indices))
+        examples = pad_right(iota(size), rank)
+        return [self(as_batch(x, node.out, size), value, examples, *(pad_left(index, rank) for index in indices))]
 
     def __str__(self) -> str:
         return f"{self.mode}_take"

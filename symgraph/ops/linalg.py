@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, TensorType, Variable, describe
+from symgraph.graph import Apply, Length, Primitive, Shape, TensorType, Variable, describe, reads
+from symgraph.graph.reads import Read
 from symgraph.ops.assembly import concatenate
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.elemwise import common_length, to_float
@@ -116,6 +117,12 @@ class MatrixOp(Primitive):
         results = self.compute(np.where(broken[..., None, None], stand_in, values[0]), *values[1:])
         results = map(np.asarray, results if isinstance(results, tuple) else [results])
         return [np.where(np.expand_dims(broken, tuple(range(broken.ndim - r.ndim, 0))), np.nan, r) for r in results]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.stacked(x, 2) for x in node.inputs]
+
+    def with_leading_axis(self) -> Primitive:
+        return self
 
     def __str__(self) -> str:
         return type(self).__name__.lower()
@@ -370,8 +377,14 @@ class _Checked(Primitive):
     def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
         return np.where(self.exists(*values)[..., None, None], values[0], np.nan)
 
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.stacked(x, 2) for x in node.inputs]
+
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True], [False]]
+
+    def with_leading_axis(self) -> Primitive:
+        return self
 
 
 def _largest(x: np.ndarray) -> np.ndarray:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
+from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.elemwise import to_float
 from symgraph.ops.reduction import Reduce, normalize_axes, reduce, restore_axes
@@ -77,6 +78,12 @@ class Normalizer(Primitive):
         shifted = x - peak
         weights = np.exp(shifted)
         return peak, shifted, weights, weights.sum(self.axes, "float64", keepdims=True).astype(x.dtype)
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.lanes(node.inputs[0], self.axes, keepdims=node.out.ndim == node.inputs[0].ndim)]
+
+    def with_leading_axis(self) -> Primitive:
+        return replace(self, axes=tuple(axis + 1 for axis in self.axes))
 
     def __str__(self) -> str:
         return f"{self.name}{{{','.join(map(str, self.axes))}}}"

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe, upcast
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe, reads, upcast
+from symgraph.graph.reads import Access, Read
 from symgraph.ops.elemwise import common_length
 from symgraph.ops.reduction import sum_to
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.views import dimshuffle, pad_left
+from symgraph.ops.views import dimshuffle, length_of, lengths_of, pad_left, reshape
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,17 @@ class MatMul(Primitive):
         (a, b), (gradient,) = inputs, grads
         return [sum_to(matmul(gradient, transposed(b)), a), sum_to(matmul(transposed(a), gradient), b)]
 
+    def reads(self, node: Apply) -> Sequence[Read]:
+        (a, b), row = (reads.elementwise(x).axes[:-2] for x in node.inputs), node.out.ndim - 2
+        return [Read(Access.FACTOR, (*a, row, None)), Read(Access.FACTOR, (*b, None, row + 1))]
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        a, b = inputs
+        # One matrix for all examples makes one large product. A depth of 1 is an outer product, which fuses.
+        if min(a.ndim, b.ndim) > 2 or node.inputs[0].broadcastable[-1]:
+            return [self(a, b)]
+        return [_times_shared(a, b) if b.ndim == 2 else transposed(_times_shared(transposed(b), transposed(a)))]
+
     def __str__(self) -> str:
         return "dot"
 
@@ -56,3 +68,13 @@ matmul = MatMul()
 def transposed(x: Variable) -> Variable:
     """`x` with its last two axes swapped."""
     return dimshuffle(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
+def merge_rows(stack: Variable) -> Variable:
+    """A stack of matrices as one tall matrix."""
+    count, rows, columns = lengths_of(stack)
+    return reshape(stack, [count * rows, columns])
+
+
+def _times_shared(stack: Variable, matrix: Variable) -> Variable:
+    return reshape(matmul(merge_rows(stack), matrix), [*lengths_of(stack)[:2], length_of(matrix, 1)])

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, is_float
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, is_float, reads
+from symgraph.graph.reads import Access, Read
 from symgraph.graph.types import UNSIGNED_DTYPES
 from symgraph.ops.constants import like
 from symgraph.ops.scalar.arithmetic import add, mul
@@ -65,6 +66,16 @@ class Reduce(Primitive):
         # Each tie gets the whole gradient.
         return [only_where(eq(x, restore_axes(outputs[0], self.axes)), gradient)]
 
+    @property
+    def has_finite_slope(self) -> bool:  # type: ignore[override]
+        return self.kind != "prod"
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.lanes(node.inputs[0], self.axes)]
+
+    def with_leading_axis(self) -> Primitive:
+        return replace(self, axes=tuple(axis + 1 for axis in self.axes))
+
     def __str__(self) -> str:
         return f"{self.kind}{{{','.join(map(str, self.axes))}}}"
 
@@ -88,6 +99,12 @@ class ArgReduce(Primitive):
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [None]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.lanes(node.inputs[0], [self.axis])]
+
+    def with_leading_axis(self) -> Primitive:
+        return replace(self, axis=self.axis + 1)
 
     def __str__(self) -> str:
         return f"arg{self.kind}{{{self.axis}}}"
@@ -123,6 +140,16 @@ class Cumulative(Primitive):
         later = Recurrence(axis)(shifted_along(flip(x, axis), axis, 0), flip(cast(grads[0], x.dtype), axis))
         return [shifted_along(outputs[0], axis, 1) * flip(later, axis)]
 
+    @property
+    def has_finite_slope(self) -> bool:  # type: ignore[override]
+        return self.kind == "sum"
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.lanes(x, [self.axis], keepdims=True, access=Access.PREFIX) for x in node.inputs]
+
+    def with_leading_axis(self) -> Primitive:
+        return replace(self, axis=self.axis + 1)
+
     def __str__(self) -> str:
         return f"cum{self.kind}{{{self.axis}}}"
 
@@ -152,6 +179,12 @@ class Recurrence(Primitive):
         a, axis = inputs[0], self.axis
         later = flip(self(shifted_along(flip(a, axis), axis, 0), flip(cast(grads[0], a.dtype), axis)), axis)
         return [later * shifted_along(outputs[0], axis, 0), later]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.lanes(x, [self.axis], keepdims=True, access=Access.PREFIX) for x in node.inputs]
+
+    def with_leading_axis(self) -> Primitive:
+        return replace(self, axis=self.axis + 1)
 
     def __str__(self) -> str:
         return f"recurrence{{{self.axis}}}"

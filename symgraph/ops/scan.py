@@ -8,7 +8,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from symgraph.graph import Apply, Graph, Length, Nested, Shape, TensorType, Variable, blame, describe, evaluate_graph
+from symgraph.graph import (
+    Apply,
+    Graph,
+    Length,
+    Nested,
+    Shape,
+    TensorType,
+    Variable,
+    blame,
+    describe,
+    evaluate_graph,
+)
+from symgraph.graph.reads import Axis
 
 Item = TypeVar("Item")
 
@@ -132,6 +144,17 @@ class Scan(Nested):
         except (IndexError, ValueError, ZeroDivisionError):
             shapes = [tuple(map(int, output.broadcastable)) for output in outputs]
         return [np.zeros((0, *shape), output.dtype) for shape, output in zip(shapes, outputs, strict=True)]
+
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        assert result.owner is not None
+        if result.index < self.n_states:
+            return Axis(result.owner.inputs[1 + self.n_sequences + result.index], axis)
+        return result.owner.inputs[0] if axis == 0 and not self.until else None
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        from symgraph.ops.batching import batch_scan
+
+        return batch_scan(self, node, inputs, size)
 
     def __str__(self) -> str:
         return "scan" + (f"{{{self.name}}}" if self.name else "")

@@ -8,19 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, TensorType, Variable, describe
+from symgraph.graph import Apply, Length, Primitive, Shape, TensorType, Variable, describe, reads
+from symgraph.graph.op import then_indices
+from symgraph.graph.reads import Access, Read
 
 
 class _Positions(Primitive):
     """An op whose outputs are int64 positions, which have no gradient and cannot carry a NaN."""
-
-    decides = True
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [None] * len(inputs)
 
     def _vectors(self, inputs: Sequence[Variable], count: int) -> Apply:
         return Apply(self, inputs, [TensorType("int64", (False,))() for _ in range(count)])
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return then_indices(node, Read(Access.LANE))
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,6 @@ class Nonzero(_Positions):
             raise IndexError(f"A mask of shape {x.shape} cannot select from axes of shape {expected}.")
         return [np.ascontiguousarray(coordinates) for coordinates in np.nonzero(x)]
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[position == 0] * len(node.outputs) for position in range(len(node.inputs))]
-
     def __str__(self) -> str:
         return "nonzero"
 
@@ -63,6 +63,12 @@ class ArgSort(_Positions):
     def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
         return np.argsort(values[0], self.axis, kind="stable")
 
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.lanes(node.inputs[0], [self.axis], keepdims=True)]
+
+    def with_leading_axis(self) -> Primitive:
+        return ArgSort(self.axis + 1)
+
     def __str__(self) -> str:
         return f"argsort{{{self.axis}}}"
 
@@ -81,6 +87,12 @@ class SearchSorted(_Positions):
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
         return np.searchsorted(values[0], values[1], "left" if self.side == "left" else "right")
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [Read(Access.LANE), reads.elementwise(node.inputs[1])]
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        return [self(*inputs)] if inputs[0].ndim == 1 else None
 
     def __str__(self) -> str:
         return "searchsorted"
@@ -115,8 +127,8 @@ class RepeatedPositions(_Positions):
             raise ValueError(f"repeat needs a count, not negative, for each of {n} elements, but got {counts}.")
         return np.repeat(np.arange(int(n)), counts.astype("int64"))
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[False], [False]]
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return then_indices(node)
 
     def __str__(self) -> str:
         return "repeat"

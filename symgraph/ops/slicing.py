@@ -8,12 +8,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
+from symgraph.graph.op import Values, then_indices
+from symgraph.graph.reads import Access, Axis, Index, Key, Read, stretched
 from symgraph.ops.constants import as_size, as_variable, like, scalar_value
 from symgraph.ops.lengths import if_negative, larger, positive_part, smaller
 from symgraph.ops.reduction import sum_to
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.views import Movement, aligned, fits_into, with_pattern, zeros_like
+from symgraph.ops.scalar.logic import maximum, minimum
+from symgraph.ops.views import (
+    Movement,
+    aligned,
+    as_batch,
+    dimshuffle,
+    fits_into,
+    iota,
+    length_of,
+    pad_batched,
+    with_pattern,
+    zeros_like,
+)
 
 # One entry per axis: INDEX, or which of a slice's start, stop and step are given. The numbers are inputs of the node.
 Entry = tuple[bool, bool, bool] | None
@@ -85,6 +99,19 @@ class _Region(Primitive):
     def region_shape(self, shape: Shape, sizes: Sequence[Length]) -> Shape:
         return tuple(span.length for span in self.spans(shape, sizes) if span is not None)
 
+    def _split_batch(self, numbers: Sequence[Variable]) -> tuple[list[Any], list[int], list[Variable]] | None:
+        """For `vmap`: the key without the indices that differ between examples, their axes in its result, and those.
+
+        None if a slice's bound differs, since the shape may then differ too.
+        """
+        key, axes, indices = list(self.key_from(numbers)), [], []
+        for axis, part in enumerate(key):
+            if not isinstance(part, slice) and part.ndim:
+                axes.append(sum(isinstance(earlier, slice) for earlier in key[:axis]))
+                indices.append(part)
+                key[axis] = slice(None)
+        return None if len(indices) < sum(number.ndim for number in numbers) else (key, axes, indices)
+
     def _numpy_key(self, numbers: Sequence[np.ndarray]) -> tuple[Any, ...]:
         return (*self.key_from([int(number) for number in numbers]), ...)
 
@@ -122,11 +149,48 @@ class Slice(_Region, Movement):
     def move_back(self, gradient: Variable, x: Variable, *others: Variable) -> Variable:
         return SetSlice(self.entries, "inc")(zeros_like(x, gradient.dtype), gradient, *others)
 
+    def reads(self, node: Apply) -> Sequence[Read]:
+        ranges = [(axis, part) for axis, part in enumerate(self.key_from(node.inputs[1:])) if isinstance(part, slice)]
+        axes: list[int | None] = [None] * len(self.entries)
+        for position, (axis, part) in enumerate(ranges):
+            if part.start is None and part.stop is None and scalar_value_or(part.step, 1) in (1, -1):
+                axes[axis] = position
+        reversed_axes = tuple(axis for axis, part in ranges if axes[axis] is not None and part.step is not None)
+        return then_indices(node, Read(Access.ROUTED, tuple(axes), reversed_axes))
+
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        assert result.owner is not None
+        x, *numbers = result.owner.inputs
+        source, part = [(i, p) for i, p in enumerate(self.key_from(numbers)) if isinstance(p, slice)][axis]
+        start, stop, step = (scalar_value_or(*pair) for pair in ((part.start, 0), (part.stop, 0), (part.step, 1)))
+        if not (step == 1 and abs(start) < 2**62 and abs(stop) < 2**62):  # also where one is not a constant
+            return None
+        n = length_of(x, source)
+        if start < 0:
+            return minimum(n, as_size(-start)) if part.stop is None else None
+        if part.stop is not None and stop >= 0:
+            n, stop = minimum(n, as_size(stop)), 0
+        return maximum(n - as_size(start - stop), as_size(0)) if start != stop else n
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        from symgraph.ops.gathering import Take
+
+        x, parts = inputs[0], self._split_batch(inputs[1:])
+        if parts is None:
+            return None
+        (key, axes, indices), is_batch = parts, x.ndim > node.inputs[0].ndim
+        region = _sliced(x, [slice(None), *key] if is_batch else key)
+        if not indices:
+            return [region]
+        if is_batch:
+            axes, indices = [0, *(axis + 1 for axis in axes)], [iota(size), *indices]
+        return [Take()(dimshuffle(region, _with_first(axes, region.ndim)), *indices)]
+
     def __str__(self) -> str:
         return f"slice[{self._spelling()}]"
 
 
-def scalar_value_or(bound: Variable | None, default: int) -> float:
+def scalar_value_or(bound: Variable | None, default: int) -> Any:
     """A slice bound's constant value, `default` if it is absent, and NaN if it is not known."""
     if bound is None:
         return default
@@ -142,6 +206,7 @@ class SetSlice(_Region):
     """
 
     mode: str
+    has_finite_slope = True
 
     @property
     def moves_data(self) -> bool:  # type: ignore[override]
@@ -163,16 +228,61 @@ class SetSlice(_Region):
             result[key] += values[1]
         return result
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[position < 2] for position in range(len(node.inputs))]
-
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         (gradient,), (_, value, *numbers) = grads, inputs
         outside = self(gradient, like(0, gradient), *numbers) if self.mode == "set" else gradient
         return [outside, sum_to(Slice(self.entries)(gradient, *numbers), value), *[None] * len(numbers)]
 
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return patch_reads(node)
+
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        key, place = self.key_from([int(run.value(v)) for v in node.inputs[2:]]), []
+        for entry, n, i in zip(key, run.shape(node.out), at, strict=True):
+            covered = range(n)[entry] if isinstance(entry, slice) else [entry % n]
+            if i not in covered:
+                return [(0, at)]
+            place += [covered.index(i)] if isinstance(entry, slice) else []
+        return patch_sources(self.mode, at, [tuple(place)], run.shape(node.inputs[1]))
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        from symgraph.ops.gathering import Put
+
+        x, value, parts = as_batch(inputs[0], node.out, size), inputs[1], self._split_batch(inputs[2:])
+        if parts is None:
+            return None
+        key, axes, indices = [slice(None), *parts[0]], [0, *(axis + 1 for axis in parts[1])], parts[2]
+        if value.ndim > node.inputs[1].ndim:
+            value = pad_batched(value, 1 + sum(entry is not INDEX for entry in self.entries))
+        if not indices:
+            return [set_slice(x, key, value, self.mode)]
+        region = _sliced(x, key)
+        order = _with_first(axes, region.ndim)
+        changed = dimshuffle(Put(self.mode)(dimshuffle(region, order), value, iota(size), *indices), np.argsort(order))
+        return [changed if region is x else set_slice(x, key, changed)]
+
     def __str__(self) -> str:
         return f"{self.mode}_slice[{self._spelling()}]"
+
+
+def patch_reads(node: Apply) -> list[Read]:
+    """The reads of a node that writes its second input into a copy of its first."""
+    axes = tuple(range(node.out.ndim))
+    return then_indices(node, Read(Access.ROUTED, axes, across=axes), reads.ROUTED)
+
+
+def patch_sources(mode: str, at: Index, written: Sequence[Index], value_shape: Index) -> list[tuple[int, Key]]:
+    """The sources of an element of such a node, given the places in the region that are written to it, in order."""
+    values: list[tuple[int, Key]] = [(1, stretched(place, value_shape)) for place in written]
+    return values[-1:] if values and mode == "set" else [(0, at), *values]
+
+
+def _with_first(axes: Sequence[int], ndim: int) -> list[int]:
+    return [*axes, *(axis for axis in range(ndim) if axis not in axes)]
+
+
+def _sliced(x: Variable, key: Sequence[Any]) -> Variable:
+    return x if all(entry == WHOLE for entry in _encode(key, x.ndim)[0]) else take_slice(x, key)
 
 
 def check_fits(value: Shape, region: Shape) -> None:

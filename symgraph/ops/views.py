@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Length, Primitive, Shape, TensorType, Variable, describe
+from symgraph.graph import Apply, Constant, Length, Primitive, Shape, TensorType, Variable, describe, reads
+from symgraph.graph.op import Values, then_indices
+from symgraph.graph.reads import Access, Axis, Index, Key, Read
 from symgraph.ops.constants import as_size, as_variable, constant, scalar_value
 from symgraph.ops.lengths import positive_part, stretches_to
 
@@ -40,10 +42,7 @@ def check_lengths(lengths: Sequence[Length]) -> None:
 class Movement(Primitive):
     """An op whose output holds elements of its first input. Any other inputs say which, or in what shape."""
 
-    moves_data = True
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[position == 0] for position in range(len(node.inputs))]
+    moves_data = has_finite_slope = is_view = True
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         x, *others = inputs
@@ -52,6 +51,15 @@ class Movement(Primitive):
     def move_back(self, gradient: Variable, x: Variable, *others: Variable) -> Variable:
         """Add each element of `gradient` to the place in `x` that its output element came from."""
         raise NotImplementedError
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return then_indices(node, reads.ROUTED)
+
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        # Moving each element's own coordinates shows where it came from. They are views that take no room.
+        shape, others = run.shape(node.inputs[0]), [np.asarray(run.value(v)) for v in node.inputs[1:]]
+        lines = (np.broadcast_to(line, shape) for line in np.indices(shape, sparse=True))
+        return [(0, tuple(int(self.evaluate(node, line, *others)[at]) for line in lines))]
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,13 @@ class DimShuffle(Movement):
     def move_back(self, gradient: Variable, x: Variable, *others: Variable) -> Variable:
         return dimshuffle(gradient, [self.order.index(axis) if axis in self.order else "x" for axis in range(x.ndim)])
 
+    def reads(self, node: Apply) -> Sequence[Read]:
+        sources = range(node.inputs[0].ndim)
+        return [Read(Access.ELEMENT, tuple(self.order.index(axis) if axis in self.order else None for axis in sources))]
+
+    def with_leading_axis(self) -> Primitive:
+        return DimShuffle((0, *(axis + 1 if isinstance(axis, int) else axis for axis in self.order)))
+
     def __str__(self) -> str:
         return f"dimshuffle{{{','.join(map(str, self.order))}}}"
 
@@ -112,6 +127,12 @@ class Rebroadcast(Movement):
 
     def move_back(self, gradient: Variable, x: Variable, *others: Variable) -> Variable:
         return gradient
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [Read(Access.ELEMENT, tuple(range(len(self.pattern))))]
+
+    def with_leading_axis(self) -> Primitive:
+        return Rebroadcast((False, *self.pattern))
 
     def __str__(self) -> str:
         return "rebroadcast"
@@ -144,6 +165,26 @@ class Reshape(Movement):
     def move_back(self, gradient: Variable, x: Variable, *others: Variable) -> Variable:
         return reshape(gradient, lengths_of(x))
 
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        flat = np.ravel_multi_index(at, run.shape(node.out)) if at else 0
+        return [(0, tuple(map(int, np.unravel_index(flat, run.shape(node.inputs[0])))))]
+
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        assert result.owner is not None
+        x, *lengths = result.owner.inputs
+        if is_non_negative(lengths[axis]):
+            return lengths[axis]
+        others = [scalar_value(length) or 0 for position, length in enumerate(lengths) if position != axis]
+        if any(length <= 0 for length in others):
+            return None
+        return _product(lengths_of(x)) // as_size(math.prod(others)) if others else _product(lengths_of(x))
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        x, *lengths = inputs
+        if any(length.ndim for length in lengths):
+            return None
+        return [reshape(x, [size, *without_wildcard(lengths, lengths_of(x)[1:])])]
+
     def __str__(self) -> str:
         return "reshape"
 
@@ -172,6 +213,14 @@ class Alloc(Movement):
 
         return sum_to(gradient, x)
 
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        assert result.owner is not None
+        return result.owner.inputs[1 + axis]
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        value, *lengths = inputs
+        return None if any(n.ndim for n in lengths) else [alloc(pad_right(value, 1 + len(lengths)), [size, *lengths])]
+
     def __str__(self) -> str:
         return "alloc"
 
@@ -184,11 +233,11 @@ def fits_into(shape: Shape, target: Shape) -> bool:
 class ShapeReader(Primitive):
     """An op that needs only the shape of its input, which therefore need not be computed."""
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[False]]
-
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [None]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.NOTHING]
 
 
 @dataclass(frozen=True)
@@ -206,6 +255,9 @@ class Dim(ShapeReader):
     def evaluate(self, node: Apply, *values: np.ndarray) -> int:
         return int(values[0].shape[self.axis])
 
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        return [length_of(inputs[0], self.axis + 1)]
+
     def __str__(self) -> str:
         return f"shape[{self.axis}]"
 
@@ -222,6 +274,15 @@ class ShapeOf(ShapeReader):
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
         return np.array(values[0].shape, "int64")
+
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        assert result.owner is not None
+        return as_size(result.owner.inputs[0].ndim)
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
+        from symgraph.ops.slicing import take_slice
+
+        return [take_slice(self(inputs[0]), [slice(1, None)])]
 
     def __str__(self) -> str:
         return "shape"
@@ -243,11 +304,18 @@ class Iota(Primitive):
     def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
         return np.arange(int(values[0]))
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[False]]
-
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [None]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.INDEX]
+
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        from symgraph.ops.scalar.logic import maximum
+
+        assert result.owner is not None
+        (n,) = result.owner.inputs
+        return n if is_non_negative(n) else maximum(n, as_size(0))
 
     def __str__(self) -> str:
         return "iota"
@@ -261,6 +329,26 @@ def dimshuffle(x: Variable, order: Iterable[Any]) -> Variable:
 def pad_left(x: Variable, ndim: int) -> Variable:
     """`x` with broadcastable axes in front, up to rank `ndim`."""
     return dimshuffle(x, ["x"] * (ndim - x.ndim) + list(range(x.ndim)))
+
+
+def pad_right(x: Variable, ndim: int) -> Variable:
+    """`x` with broadcastable axes at the end, up to rank `ndim`."""
+    return dimshuffle(x, [*range(x.ndim), *["x"] * (ndim - x.ndim)])
+
+
+def pad_batched(x: Variable, ndim: int) -> Variable:
+    """A batch of tensors with broadcastable axes after the first, up to rank `ndim`."""
+    return dimshuffle(x, [0, *["x"] * (ndim - x.ndim), *range(1, x.ndim)])
+
+
+def repeated(x: Variable, count: Variable) -> Variable:
+    """`x` in each row of a new leading axis."""
+    return with_pattern(alloc(pad_left(x, x.ndim + 1), [count, *lengths_of(x)]), (False, *x.broadcastable))
+
+
+def as_batch(x: Variable, original: Variable, size: Variable) -> Variable:
+    """`x`, which stands for `original` in `size` examples, with an axis for them even if they all share it."""
+    return x if x.ndim > original.ndim else repeated(x, size)
 
 
 def aligned(x: Variable, ndim: int) -> Variable:
@@ -285,6 +373,39 @@ def length_of(x: Variable, axis: int) -> Variable:
 
 def lengths_of(x: Variable) -> list[Variable]:
     return [length_of(x, axis) for axis in range(x.ndim)]
+
+
+def is_non_negative(size: Variable, depth: int = 8) -> bool:
+    """Whether the form of an integer scalar shows that it is a length, and so not the -1 of a reshape."""
+    from symgraph.ops.scalar.arithmetic import add, int_div, mul
+    from symgraph.ops.scalar.logic import maximum, minimum
+
+    value, node = scalar_value(size), size.owner
+    if value is not None:
+        return bool(value >= 0)
+    if node is None or depth == 0 or size.dtype != "int64":
+        return False
+    if node.op in (add, mul, int_div, minimum):
+        return all(is_non_negative(operand, depth - 1) for operand in node.inputs)
+    if node.op == maximum:
+        return any(is_non_negative(operand, depth - 1) for operand in node.inputs)
+    return isinstance(node.op, Dim)
+
+
+def _product(lengths: Sequence[Variable]) -> Variable:
+    from symgraph.ops.scalar.arithmetic import mul
+
+    return mul(*lengths) if lengths else as_size(1)
+
+
+def without_wildcard(lengths: Sequence[Variable], old: Sequence[Variable]) -> list[Variable]:
+    """The lengths of a reshape from the `old` ones, with any -1 worked out. An empty batch could not determine it."""
+    from symgraph.ops.scalar.logic import eq, maximum, switch
+
+    def missing(position: int) -> Variable:
+        return _product(old) // maximum(_product([*lengths[:position], *lengths[position + 1 :]]), as_size(1))
+
+    return [n if is_non_negative(n) else switch(eq(n, -1), missing(k), n) for k, n in enumerate(lengths)]
 
 
 def reshape(x: Variable, lengths: Iterable[Any]) -> Variable:

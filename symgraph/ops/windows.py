@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable
+from symgraph.graph.op import Values, then_indices
+from symgraph.graph.reads import Access, Axis, Index, Key, Read
 from symgraph.ops.constants import scalar_value
 from symgraph.ops.lengths import positive_part
 from symgraph.ops.views import Movement, check_lengths, lengths_of, with_pattern
@@ -26,6 +28,19 @@ class _Sliding(Primitive):
 
     def size_inputs(self, node: Apply) -> Sequence[int]:
         return range(1, len(node.inputs))
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        leading = min(node.inputs[0].ndim, node.out.ndim) - self.rank
+        return then_indices(node, Read(Access.ROUTED, (*range(leading), *[None] * (node.inputs[0].ndim - leading))))
+
+    def length(self, result: Variable, axis: int) -> Axis | Variable | None:
+        assert result.owner is not None
+        x, *lengths = result.owner.inputs
+        position = axis - min(x.ndim, result.ndim) + self.rank
+        return lengths[position] if position < len(lengths) else None
+
+    def with_leading_axis(self) -> Primitive:
+        return self
 
     def positions(self, image: Shape, window: Shape) -> Shape:
         if any(extent < 1 for extent in window):
@@ -97,13 +112,22 @@ class OverlapAdd(_Sliding):
             image[in_image] += windows[in_windows]
         return image
 
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[position == 0] for position in range(len(node.inputs))]
-
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         window = lengths_of(inputs[0])[-2 * self.rank : -self.rank]
         gradient = Windows(self.strides, self.dilations)(grads[0], *window)
         return [with_pattern(gradient, inputs[0].broadcastable), *[None] * self.rank]
+
+    has_finite_slope = True
+
+    def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
+        shape, rank = run.shape(node.inputs[0]), self.rank
+        found: list[tuple[int, Key]] = []
+        for cell in np.ndindex(*shape[-2 * rank : -rank]):
+            steps = zip(at[-rank:], cell, self.dilations, self.strides, strict=True)
+            places = [divmod(i - k * dilation, stride) for i, k, dilation, stride in steps]
+            if all(rest == 0 and 0 <= p < n for (p, rest), n in zip(places, shape[-rank:], strict=True)):
+                found.append((0, (*at[:-rank], *cell, *(p for p, _ in places))))
+        return found
 
     def __str__(self) -> str:
         return "overlap_add"

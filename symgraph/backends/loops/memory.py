@@ -75,6 +75,21 @@ def pack(
     sizes: Sizes, spans: Mapping[Buffer, tuple[int, int]], lengths: Mapping[Buffer, Expr]
 ) -> tuple[dict[Buffer, Expr], Expr]:
     """Byte offsets for buffers that are alive from the first to the last moment of their spans, and the total."""
+    # A small buffer that lives long would block a large slot, and one that does not saves a slot of its own.
+    trials = (_slots(sizes, spans, lengths, most_waste) for most_waste in (8, 1.5))
+    slots = min(trials, key=lambda slots: sum(slot.hint for slot in slots))
+    offsets: dict[Buffer, Expr] = {}
+    end: Expr = 0
+    for slot in slots:
+        offsets.update(dict.fromkeys(slot.buffers, end))
+        end = sizes.derived(_end_of, end, *dict.fromkeys(lengths[buffer] for buffer in slot.buffers))
+    return offsets, end
+
+
+def _slots(
+    sizes: Sizes, spans: Mapping[Buffer, tuple[int, int]], lengths: Mapping[Buffer, Expr], most_waste: float
+) -> list[_Slot]:
+    """Buffers in order of birth, each in the tightest free slot, if that is at most `most_waste` times its size."""
     events = [(first, False, k) for k, (first, _) in enumerate(spans.values())]
     events += [(last, True, k) for k, (_, last) in enumerate(spans.values())]
     buffers = list(spans)
@@ -88,16 +103,11 @@ def pack(
             continue
         wanted = sizes.hint(lengths[buffer])
         position = min(bisect.bisect_left(free, wanted, key=lambda slot: slot.hint), len(free) - 1)
-        if free and free[position].hint <= 8 * max(wanted, _ALIGNMENT):
+        if free and free[position].hint <= most_waste * max(wanted, _ALIGNMENT):
             slot = free.pop(position)
         else:
             slots.append(slot := _Slot(0, []))
         slot.hint = max(slot.hint, wanted)
         slot.buffers.append(buffer)
         slot_of[buffer] = slot
-    offsets: dict[Buffer, Expr] = {}
-    end: Expr = 0
-    for slot in slots:
-        offsets.update(dict.fromkeys(slot.buffers, end))
-        end = sizes.derived(_end_of, end, *dict.fromkeys(lengths[buffer] for buffer in slot.buffers))
-    return offsets, end
+    return slots

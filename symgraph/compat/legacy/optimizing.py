@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Length, Op, Primitive, Shape, Variable
+from symgraph.graph.reads import UNKNOWN, Read
 from symgraph.tensor import as_tensor_variable
 
 
@@ -48,6 +49,9 @@ class ViewOp(Primitive):
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
         return values[0]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [UNKNOWN]  # a subclass's gradient may be anything, even where the result is not used
 
     def expand(self, node: Apply) -> Sequence[Variable]:
         return node.inputs

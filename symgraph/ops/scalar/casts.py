@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, dtype_name, is_float, upcast
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, dtype_name, is_float, reads, upcast
+from symgraph.graph.reads import Read
 from symgraph.graph.types import DTYPES, HALF
 from symgraph.ops.constants import as_variable
 from symgraph.ops.elemwise import Elemwise, define
@@ -75,6 +76,12 @@ class ToHalf(Primitive):
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [cast(grads[0], upcast(HALF, inputs[0].dtype))]
+
+    def reads(self, node: Apply) -> Sequence[Read]:
+        return [reads.elementwise(node.inputs[0])]
+
+    def with_leading_axis(self) -> Primitive:
+        return self
 
 
 def cast(x: Any, dtype: Any) -> Variable:

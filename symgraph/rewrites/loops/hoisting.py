@@ -11,9 +11,9 @@ from symgraph.ops.gathering import Take
 from symgraph.ops.products import MatMul
 from symgraph.ops.scalar.transcendental import log, log1p, log2, log10
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, length_of
+from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, length_of, repeated
 from symgraph.rewrites.engine import Context, rule
-from symgraph.rewrites.loops.batching import batched, is_shared_product, repeated
+from symgraph.rewrites.loops.batching import batched, is_shared_product
 from symgraph.rewrites.loops.editing import Loop
 from symgraph.rewrites.simplify.matching import lengths
 

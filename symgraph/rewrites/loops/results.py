@@ -7,9 +7,8 @@ from symgraph.graph import Apply, Constant, Variable
 from symgraph.ops.constants import scalar_value
 from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import INDEX, Slice
-from symgraph.ops.views import Dim, length_of
+from symgraph.ops.views import Dim, length_of, repeated
 from symgraph.rewrites.engine import Context, rule
-from symgraph.rewrites.loops.batching import repeated
 from symgraph.rewrites.loops.editing import Loop
 from symgraph.rewrites.loops.hoisting import TAGS, fixed_values
 

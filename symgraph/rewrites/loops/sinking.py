@@ -12,16 +12,16 @@ from symgraph.graph import Apply, Constant, Variable, inheriting, substitute, to
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax
-from symgraph.ops.products import MatMul, matmul, transposed
+from symgraph.ops.products import MatMul, matmul, merge_rows, transposed
 from symgraph.ops.reduction import Reduce, reduce
 from symgraph.ops.scalar.arithmetic import add, neg
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.transcendental import exp, sigmoid
 from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import DimShuffle, Rebroadcast, with_pattern, zeros_like
+from symgraph.ops.views import DimShuffle, Rebroadcast, pad_right, repeated, with_pattern, zeros_like
 from symgraph.rewrites.engine import Context, rule
-from symgraph.rewrites.loops.batching import batched, is_shared_product, merge_steps, repeated, steps_first
+from symgraph.rewrites.loops.batching import batched, is_shared_product
 from symgraph.rewrites.loops.editing import Built, Loop, State
 from symgraph.rewrites.loops.hoisting import TAGS, fixed_values, is_open_to_stabilizing
 from symgraph.rewrites.simplify.matching import lengths
@@ -165,7 +165,7 @@ def _adds_to_rows(node: Apply) -> bool:
 def _scattered(total: Variable, lookup: Apply, stacks: _Stacks) -> Variable:
     value, *indices = map(stacks.of, lookup.inputs[1:])
     with inheriting(lookup.origin):
-        return Put("inc")(total, steps_first(value, indices[0].ndim + total.ndim - len(indices)), *indices)
+        return Put("inc")(total, pad_right(value, indices[0].ndim + total.ndim - len(indices)), *indices)
 
 
 def _is_product(variable: Variable) -> bool:
@@ -178,7 +178,7 @@ def _summed(term: Variable, base: Variable, stacks: _Stacks) -> Variable:
     assert base.owner is not None
     a, b = map(stacks.of, base.owner.inputs)
     with inheriting(base.owner.origin):
-        total = with_pattern(matmul(transposed(merge_steps(transposed(a))), merge_steps(b)), base.broadcastable)
+        total = with_pattern(matmul(transposed(merge_rows(transposed(a))), merge_rows(b)), base.broadcastable)
     return substitute([term], {base: total})[0]
 
 

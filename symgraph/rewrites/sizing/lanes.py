@@ -6,20 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from symgraph.analysis.shapes import Axis, Lengths
-from symgraph.control.transient import Marker
 from symgraph.graph import Apply, Variable
-from symgraph.ops.assembly import Concatenate
-from symgraph.ops.constants import scalar_value
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.gathering import Take
-from symgraph.ops.normalizers import LogSumExp, Normalizer
 from symgraph.ops.products import MatMul
-from symgraph.ops.reduction import ArgReduce, Cumulative, Reduce
-from symgraph.ops.slicing import INDEX, WHOLE, Slice
-from symgraph.ops.views import DimShuffle, Rebroadcast, Reshape, length_of, lengths_of, reshape, with_pattern
-from symgraph.ops.windows import Windows
+from symgraph.ops.views import (
+    Reshape,
+    lengths_of,
+    reshape,
+    with_pattern,
+    without_wildcard,
+)
 from symgraph.rewrites.simplify.matching import made_by
-from symgraph.tensor.lengths import product_of
 from symgraph.tensor.products import dot
 
 # For each operand, its axis that runs along with one of the result's, or None if it has no such axis.
@@ -36,45 +32,15 @@ def lanes_of(node: Apply, lengths: Lengths) -> Lanes:
     """The independent axes of a node with one output."""
     if isinstance(node.op, Reshape):
         return _contraction_lanes(node, lengths) or _reshape_lanes(node, lengths)
-    stretched = [axis for axis, is_unit in enumerate(node.out.broadcastable) if not is_unit]
-    axes = {axis: found for axis in stretched if (found := _operand_axes(node, axis)) is not None}
+    op, reads = node.primitive, node.reads
+    axes: dict[int, OperandAxes] = {}
+    for axis in range(0 if op.has_effects else node.out.ndim):
+        own = [read.axes.index(axis) if axis in read.axes else None for read in reads]
+        linked = [(x, read, k) for x, read, k in zip(node.inputs, reads, own, strict=True) if k is not None]
+        if linked and not node.out.broadcastable[axis]:
+            if all(k not in read.across and not x.broadcastable[k] for x, read, k in linked):
+                axes[axis] = own
     return Lanes(node.inputs, axes, lambda operands: node.rebuilt(operands).out)
-
-
-def _operand_axes(node: Apply, axis: int) -> OperandAxes | None:
-    op, ndim = node.op, node.out.ndim
-    if isinstance(op, Elemwise) or (isinstance(op, MatMul) and axis < ndim - 2):
-        return [axis if x.ndim and not x.broadcastable[axis] else None for x in node.inputs]
-    if isinstance(op, MatMul):
-        return [axis, None] if axis == ndim - 2 else [None, axis]
-    if isinstance(op, Concatenate):
-        return None if axis == op.axis else [axis] * len(node.inputs)
-    first = _first_operand_axis(node, axis)
-    if first is None or node.inputs[0].broadcastable[first]:
-        return None
-    return [first, *[None] * (len(node.inputs) - 1)]
-
-
-def _first_operand_axis(node: Apply, axis: int) -> int | None:
-    op = node.op
-    if isinstance(op, Reduce | LogSumExp | ArgReduce):
-        removed = (op.axis,) if isinstance(op, ArgReduce) else op.axes
-        return [kept for kept in range(node.inputs[0].ndim) if kept not in removed][axis]
-    if isinstance(op, Normalizer | Cumulative):
-        return None if axis in ((op.axis,) if isinstance(op, Cumulative) else op.axes) else axis
-    if isinstance(op, Rebroadcast) or (isinstance(op, Marker) and len(node.inputs) == 1):
-        return axis
-    if isinstance(op, DimShuffle):
-        return int(op.order[axis])
-    if isinstance(op, Slice):
-        source = [position for position, entry in enumerate(op.entries) if entry is not INDEX][axis]
-        return source if op.entries[source] == WHOLE else None
-    if isinstance(op, Take):
-        rank = node.inputs[1].ndim
-        return axis - rank + len(node.inputs) - 1 if axis >= rank else None
-    if isinstance(op, Windows):
-        return axis if axis < node.inputs[0].ndim - op.rank else None
-    return None
 
 
 def _common_prefix(x: Variable, y: Variable, lengths: Lengths) -> int:
@@ -93,13 +59,9 @@ def _reshape_lanes(node: Apply, lengths: Lengths) -> Lanes:
     others = [None] * (len(node.inputs) - 1)
 
     def build(operands: Sequence[Variable]) -> Variable:
-        x, rest = operands[0], list(operands[1 + count :])
-        # With no rows, a reshape could not work out a length of -1 for itself.
-        known = [length for length in rest if scalar_value(length) != -1]
-        if len(known) < len(rest):
-            missing = product_of(lengths_of(x)[count:]) // product_of(known)
-            rest = [missing if scalar_value(length) == -1 else length for length in rest]
-        return with_pattern(reshape(x, [*(length_of(x, axis) for axis in range(count)), *rest]), node.out.broadcastable)
+        x = operands[0]
+        rest = without_wildcard(operands[1 + count :], lengths_of(x)[count:])
+        return with_pattern(reshape(x, [*lengths_of(x)[:count], *rest]), node.out.broadcastable)
 
     return Lanes(node.inputs, {axis: [axis, *others] for axis in _leading(node.inputs[0], node.out, count)}, build)
 

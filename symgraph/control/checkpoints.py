@@ -1,0 +1,142 @@
+"""`checkpoint`: trading time for memory in the gradient. `gradient.recomputing` does the work."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from symgraph.control.loop import listed, scan, sort_returned
+from symgraph.control.transient import Marker
+from symgraph.control.updates import OrderedUpdates
+from symgraph.graph import Apply, Variable, current_origin, locate
+from symgraph.ops.constants import as_size, as_variable
+from symgraph.ops.gathering import Take
+from symgraph.ops.scalar.logic import minimum, switch
+from symgraph.ops.slicing import take_slice
+from symgraph.ops.views import iota, length_of, reshape
+
+
+@dataclass(frozen=True)
+class CheckpointInput(Marker):
+    """An argument of a checkpointed function."""
+
+    def __str__(self) -> str:
+        return "checkpoint_input"
+
+
+@dataclass(frozen=True)
+class Checkpoint(Marker):
+    """Inputs: the results of a checkpointed function, then its `CheckpointInput`s. The outputs are the results."""
+
+    n_results: int
+
+    def make_node(self, *inputs: Variable) -> Apply:  # type: ignore[override]
+        return Apply(self, inputs, [result.type() for result in inputs[: self.n_results]])
+
+    def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable]:
+        return self.make_node(*inputs).outputs
+
+    def __str__(self) -> str:
+        return "checkpoint"
+
+
+def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A version of `fn` whose intermediate values are computed again in the gradient, and not kept for it.
+
+    What `fn` computes from its arguments is recomputed. The arguments and results may be variables, or lists, tuples
+    and dicts of them. Random draws repeat exactly. A user's op, or one with effects, runs once and keeps its results.
+    """
+
+    @functools.wraps(fn)
+    def checkpointed(*arguments: Any, **keywords: Any) -> Any:
+        entered: dict[Variable, Variable] = {}
+
+        def enter(variable: Variable) -> Variable:
+            if variable not in entered:
+                entered[variable] = CheckpointInput()(variable)
+            return entered[variable]
+
+        returned = fn(*_mapped(enter, arguments), **_mapped(enter, keywords))
+        results: list[Variable] = []
+        _mapped(results.append, returned)
+        if not entered or not results:
+            raise TypeError(
+                "checkpoint recomputes a function's results from its arguments, so it needs a variable among each. "
+                f"Pass the layer's input as an argument, and return its output.{locate(current_origin())}"
+            )
+        outputs = iter(Checkpoint(len(results)).make_node(*results, *entered.values()).outputs)
+        return _mapped(lambda result: next(outputs), returned)
+
+    return checkpointed
+
+
+def _mapped(function: Callable[[Variable], Any], item: Any) -> Any:
+    """The same nest of lists, tuples and dicts, with the function applied to each variable. Dicts keep their keys."""
+    if isinstance(item, Variable):
+        return function(item)
+    if isinstance(item, Mapping):
+        return type(item)({key: _mapped(function, value) for key, value in item.items()})  # type: ignore[call-arg]
+    if isinstance(item, list | tuple):
+        parts = [_mapped(function, part) for part in item]
+        return item._make(parts) if hasattr(item, "_make") else type(item)(parts)
+    return item
+
+
+def scan_checkpoints(
+    fn: Callable[..., Any],
+    sequences: Any = None,
+    outputs_info: Any = None,
+    non_sequences: Any = None,
+    name: str | None = "checkpointscan_fn",
+    n_steps: Any = None,
+    save_every_N: int = 10,
+    padding: bool = True,
+) -> tuple[Any, OrderedUpdates]:
+    """A `scan` that keeps only every `save_every_N`-th step, and recomputes the others in the gradient.
+
+    Returns the outputs of the steps that are kept, of which the last is always one, and the updates. The step cannot
+    use taps or `until`. `padding` has no effect: the number of steps need not be a multiple of `save_every_N`.
+    """
+    sequences, initials, fixed = (listed(given) for given in (sequences, outputs_info, non_sequences))
+    if any(isinstance(given, Mapping) for given in (*sequences, *initials)):
+        raise _error("scan_checkpoints takes no taps. Give each sequence and initial value as a plain variable.")
+    if not hasattr(save_every_N, "__index__") or save_every_N < 1:
+        raise _error(f"save_every_N must be a positive integer, not {save_every_N!r}.")
+    if n_steps is None and not sequences:
+        raise _error("scan_checkpoints cannot tell how many steps to take. Give it a sequence or n_steps.")
+    sequences = [as_variable(sequence) for sequence in sequences]
+    steps = minimum(*(length_of(x, 0) for x in sequences)) if n_steps is None else as_size(n_steps, "n_steps")
+    n_chunks = (steps + (save_every_N - 1)) // save_every_N
+    times = reshape(iota(n_chunks * save_every_N), [n_chunks, save_every_N])
+    fed_back = [position for position, initial in enumerate(initials) if initial is not None]
+
+    def step(time: Variable, *rest: Variable) -> Any:
+        """The last chunk is filled up with repeats of the last step, which leave all state as it is."""
+        outputs, updates, condition = sort_returned(fn(*rest))
+        if condition:
+            raise _error("scan_checkpoints takes no until. Use scan.")
+        states = dict(zip(fed_back, rest[len(sequences) :], strict=False))
+        kept = [switch(time < steps, x, states[k]) if k in states else x for k, x in enumerate(outputs)]
+        frozen = {variable: switch(time < steps, new, variable) for variable, new in updates.items()}
+        return (kept, frozen) if frozen else kept
+
+    def chunk(own_times: Variable, rows: Sequence[Variable], states: Sequence[Variable]) -> Any:
+        remaining = iter(states)
+        starts = [None if initial is None else next(remaining) for initial in initials]
+        stacks, updates = scan(step, [own_times, *rows], starts, fixed, name=name, return_list=True)
+        last = minimum(steps - take_slice(own_times, [0]), save_every_N) - 1
+        return [take_slice(stack, [-1 if k in fed_back else last]) for k, stack in enumerate(stacks)], updates
+
+    def outer_step(own_times: Variable, *rest: Variable) -> Any:
+        count = len(sequences)
+        outputs, updates = checkpoint(chunk)(own_times, rest[:count], rest[count : count + len(fed_back)])
+        return (outputs, updates) if updates else outputs
+
+    chunks = [Take()(sequence, minimum(times, steps - 1)) for sequence in sequences]
+    return scan(outer_step, [times, *chunks], initials, fixed, name=name)
+
+
+def _error(message: str) -> Exception:
+    return ValueError(message + locate(current_origin()))

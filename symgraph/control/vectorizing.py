@@ -1,0 +1,111 @@
+"""`vmap`: a function of one example, applied to a batch of them."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from symgraph.control.bodies import closed, descendants, free_variables
+from symgraph.control.open_loop import OpenLoop, StepInput
+from symgraph.control.transient import Deferred
+from symgraph.graph import Graph, Variable, all_nodes, current_origin, describe, locate, substitute, toposort
+from symgraph.graph.origin import user_stacklevel
+from symgraph.ops.batching import batch_graph, one_at_a_time
+from symgraph.ops.constants import as_variable
+from symgraph.ops.views import as_batch, dimshuffle, length_of, lengths_of, reshape, with_pattern
+
+Axes = int | None | Sequence[int | None]
+
+
+def vmap(fn: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Callable[..., Any]:
+    """A version of `fn` that takes a batch of examples and computes them all at once.
+
+    `fn` takes variables for one example, and returns a variable or a list or tuple of them. It may use outer variables,
+    `grad` and `scan`. A random variable that it uses is drawn once, for all examples.
+
+    in_axes   the axis along which the examples lie: one for all arguments, or one each. None passes an argument whole
+    out_axes  where that axis goes in the results: one for all, or one each
+    """
+
+    @functools.wraps(fn)
+    def mapped(*arguments: Any) -> Any:
+        given, batches = list(arguments), {}
+        for position, axis in enumerate(_one_each(in_axes, len(arguments), "in_axes", "arguments")):
+            if axis is not None:
+                batch = as_variable(arguments[position])
+                batch = _moved(batch, _checked(axis, batch.ndim, f"in_axes, for {describe(batch)},"), 0)
+                given[position] = row = batch.type.clone(broadcastable=batch.broadcastable[1:])(batch.name)
+                batches[row] = batch
+        if not batches:
+            raise _error(ValueError, "vmap needs at least one argument whose entry in in_axes is not None.")
+        returned = fn(*given)
+        is_sequence = isinstance(returned, list | tuple)
+        results = [as_variable(result) for result in (returned if is_sequence else [returned])]
+        stacks = map_rows(batches, results)
+        for position, axis in enumerate(_one_each(out_axes, len(results), "out_axes", "results")):
+            stack = stacks[position]
+            stacks[position] = _moved(stack, 0, _checked(axis, stack.ndim, f"out_axes, for result {position},"))
+        return stacks[0] if not is_sequence else tuple(stacks) if isinstance(returned, tuple) else stacks
+
+    return mapped
+
+
+def map_rows(batches: dict[Variable, Variable], results: Sequence[Variable], may_loop: bool = False) -> list[Variable]:
+    """The stack of each result, where each key of `batches` stands for one row of its value.
+
+    With `may_loop`, a loop is used without a word where a batch would not work, or would take too much memory.
+    """
+    first, *others = batches.values()
+    size = length_of(first, 0)
+    # The reshape changes nothing, but fails if the numbers of examples differ.
+    feeds = [first, *(reshape(batch, [size, *lengths_of(batch)[1:]]) for batch in others)]
+    feeds = [with_pattern(feed, (False, *row.broadcastable)) for row, feed in zip(batches, feeds, strict=True)]
+    nodes = toposort(results)
+    inside = descendants(nodes, batches)
+    held = [node for node in nodes if node.out in inside]
+    shared = free_variables(held, results, inside)
+    body = closed([*batches, *shared], results)
+    if not any(isinstance(node.op, Deferred) for node in all_nodes(body)):
+        return vectorized(body, [*feeds, *shared], size, may_loop)
+    # A gradient can be batched only once it is expanded. Until then it stays part of the graph around it.
+    steps = {row: StepInput(row.type).make_node().out for row in batches}
+    loop = OpenLoop(len(batches), 0, False, -1, "vmap", vectorize="if_small" if may_loop else "always")
+    return loop.make_node(size, *feeds, *steps.values(), *substitute(results, steps)).outputs
+
+
+def vectorized(graph: Graph, inputs: Sequence[Variable], size: Variable, may_loop: bool) -> list[Variable]:
+    """The graph's outputs, all batched, on inputs of which some are."""
+    results = batch_graph(graph, inputs, size)
+    if results is not None:
+        return [as_batch(result, old, size) for result, old in zip(results, graph.outputs, strict=True)]
+    if not may_loop:
+        message = "vmap takes the examples one at a time, which is slower, because a shape depends on their values."
+        warnings.warn(message + locate(current_origin()), RuntimeWarning, stacklevel=user_stacklevel())
+    return one_at_a_time(graph, inputs, size)
+
+
+def _error(kind: type[Exception], message: str) -> Exception:
+    return kind(message + locate(current_origin()))
+
+
+def _one_each(axes: Axes, count: int, name: str, things: str) -> Sequence[int | None]:
+    if not isinstance(axes, Sequence):
+        return [axes] * count
+    if len(axes) != count:
+        raise _error(ValueError, f"{name} has {len(axes)} entries, but there are {count} {things}. Give one for each.")
+    return axes
+
+
+def _checked(axis: Any, ndim: int, role: str) -> int:
+    if not hasattr(axis, "__index__") or not -ndim <= axis < ndim:
+        advice = f"an integer from {-ndim} to {ndim - 1}" if ndim else "None, since a scalar has no axis to map"
+        raise _error(ValueError, f"{role} is {axis!r}. It must be {advice}.")
+    return axis % ndim
+
+
+def _moved(x: Variable, source: int, destination: int) -> Variable:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    order.insert(destination, source)
+    return dimshuffle(x, order)
