@@ -98,7 +98,7 @@ def _rebuilt(node: Apply, inputs: Sequence[Variable]) -> Apply:
     if all(new.type == old.type for new, old in zip(inputs, node.inputs, strict=True)):
         return node.rebuilt(inputs)
     with inheriting(node.origin):
-        if hasattr(node.op, "graphs"):  # a loop's body was built for the old types
+        if node.primitive.graphs:  # a loop's body was built for the old types
             return node.rebuilt([cast(new, old.dtype) for new, old in zip(inputs, node.inputs, strict=True)])
         return node.op.make_node(*inputs)
 

@@ -104,7 +104,7 @@ class Limit(Primitive):
     invariants: Graph | None = None
 
     @property
-    def undefined_when(self) -> str:  # for the guard
+    def undefined_when(self) -> str:  # type: ignore[override]
         values = "singular values are equal or 0" if isinstance(self.factorization, SVD) else "eigenvalues are equal"
         return (
             f"some {values}, and the cost has no gradient there. It tells tied values or their vectors apart, or has a "

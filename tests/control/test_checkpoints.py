@@ -121,8 +121,8 @@ if sys.argv[2] == "layers":
         h = wrap(layers)(h)
 else:
     scan = symgraph.scan_checkpoints if sys.argv[1] == "on" else symgraph.scan
-    h = scan(lambda h: T.tanh(T.dot(h, w)), outputs_info=x, n_steps=100)[0][-1]
-f, data = symgraph.function([x], T.grad(h.sum(), w)), np.ones((2000, 300), "float32")
+    h = scan(lambda h: T.tanh(T.dot(h, w)), outputs_info=x, n_steps=60)[0][-1]
+f, data = symgraph.function([x], T.grad(h.sum(), w)), np.ones((5000, 300), "float32")
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 start = peak()

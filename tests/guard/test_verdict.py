@@ -162,7 +162,7 @@ def test_large_elementwise_results_are_never_stored(monkeypatch, report_of):
     data = np.zeros(700, "float32")
     data[650] = 50
     report_of(f, data)  # imports and prepares
-    watched = type(f.guard._inquest).hold
+    watched = type(f.guard._inquest(f.guard.subject)).hold
 
     def measured(*arguments):
         tracemalloc.start()
