@@ -68,7 +68,7 @@ def scan(
     """
     outer_rows = [tap for given in listed(sequences) for tap in _sequence_taps(given, go_backwards)]
     steps = _count_steps(n_steps, [sequence for sequence, _ in outer_rows])
-    rows = [_row_of(sequence, label) for sequence, label in outer_rows]
+    rows = [row_of(sequence, label) for sequence, label in outer_rows]
     feedbacks = [_feedback(info, position) for position, info in enumerate(listed(outputs_info))]
     fixed = [as_variable(value) for value in listed(non_sequences)]
 
@@ -172,7 +172,7 @@ def _count_steps(n_steps: Any, sequences: Sequence[Variable]) -> Variable:
     return cast(steps, "int64")
 
 
-def _row_of(sequence: Variable, name: str | None) -> Variable:
+def row_of(sequence: Variable, name: str | None) -> Variable:
     row = sequence.type.clone(broadcastable=sequence.broadcastable[1:])(name)
     if config.compute_test_value != "off" and (value := test_value(sequence)) is not None and len(value):
         row.tag.test_value = value[0]

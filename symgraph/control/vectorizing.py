@@ -5,12 +5,16 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from symgraph.control.bodies import closed, descendants, free_variables
+from symgraph.control.loop import row_of
 from symgraph.control.open_loop import OpenLoop, StepInput
 from symgraph.control.transient import Deferred
+from symgraph.flags import config
 from symgraph.graph import Graph, Variable, all_nodes, current_origin, describe, locate, substitute, toposort
+from symgraph.graph.op import compute_test_values, test_value
 from symgraph.graph.origin import user_stacklevel
 from symgraph.ops.batching import batch_graph, one_at_a_time
 from symgraph.ops.constants import as_variable
@@ -36,7 +40,7 @@ def vmap(fn: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Calla
             if axis is not None:
                 batch = as_variable(arguments[position])
                 batch = _moved(batch, _checked(axis, batch.ndim, f"in_axes, for {describe(batch)},"), 0)
-                given[position] = row = batch.type.clone(broadcastable=batch.broadcastable[1:])(batch.name)
+                given[position] = row = row_of(batch, batch.name)
                 batches[row] = batch
         if not batches:
             raise _error(ValueError, "vmap needs at least one argument whose entry in in_axes is not None.")
@@ -67,12 +71,26 @@ def map_rows(batches: dict[Variable, Variable], results: Sequence[Variable], may
     held = [node for node in nodes if node.out in inside]
     shared = free_variables(held, results, inside)
     body = closed([*batches, *shared], results)
-    if not any(isinstance(node.op, Deferred) for node in all_nodes(body)):
-        return vectorized(body, [*feeds, *shared], size, may_loop)
-    # A gradient can be batched only once it is expanded. Until then it stays part of the graph around it.
-    steps = {row: StepInput(row.type).make_node().out for row in batches}
-    loop = OpenLoop(len(batches), 0, False, -1, "vmap", vectorize="if_small" if may_loop else "always")
-    return loop.make_node(size, *feeds, *steps.values(), *substitute(results, steps)).outputs
+    deferred = [node.op for node in all_nodes(body) if isinstance(node.op, Deferred)]
+    if deferred:
+        # A gradient can be batched only once it is expanded. Until then it stays part of the graph around it.
+        steps = {row: StepInput(row.type).make_node().out for row in batches}
+        loop = OpenLoop(len(batches), 0, False, -1, "vmap", vectorize="if_small" if may_loop else "always")
+        stacks = loop.make_node(size, *feeds, *steps.values(), *substitute(results, steps)).outputs
+    else:
+        with config.change_flags(compute_test_value="off") if _wants_test_values() else nullcontext():
+            stacks = vectorized(body, [*feeds, *shared], size, may_loop)
+    if _wants_test_values() and deferred:
+        next(op for op in deferred if hasattr(op, "compute_test_values")).compute_test_values(stacks)
+    elif _wants_test_values():
+        for node in toposort(stacks):
+            if test_value(node.out) is None:
+                compute_test_values(node)
+    return stacks
+
+
+def _wants_test_values() -> bool:
+    return config.compute_test_value != "off"
 
 
 def vectorized(graph: Graph, inputs: Sequence[Variable], size: Variable, may_loop: bool) -> list[Variable]:

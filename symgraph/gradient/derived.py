@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from symgraph.control.loop import row_of
 from symgraph.control.transient import Alias
 from symgraph.control.vectorizing import map_rows
 from symgraph.gradient.errors import DisconnectedInputError
 from symgraph.gradient.reverse import as_variables, grad, like_given
-from symgraph.graph import TensorType, Variable, current_origin, describe, is_float, locate
+from symgraph.graph import Variable, current_origin, describe, is_float, locate
 from symgraph.ops.constants import as_variable
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import take_slice
@@ -81,9 +82,10 @@ def jacobian(
         return grad(expression, wrt, consider_constant, disconnected_inputs)
     variables, constants = as_variables(wrt, "wrt"), list(consider_constant or ())
 
-    index = TensorType("int64", ())()
+    indices = iota(length_of(expression, 0))
+    index = row_of(indices, None)
     row = grad(take_slice(expression, [index]), variables, constants, disconnected_inputs)
-    rows = map_rows({index: iota(length_of(expression, 0))}, row, may_loop=True)
+    rows = map_rows({index: indices}, row, may_loop=True)
     return like_given(wrt, rows)
 
 

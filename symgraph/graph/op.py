@@ -108,7 +108,7 @@ class Op:
         return_list = options.pop("return_list", False)
         node = self.make_node(*inputs, **options)
         if config.compute_test_value != "off" and not is_inheriting():
-            _compute_test_values(node)
+            compute_test_values(node)
         if config.warn_float64 != "ignore" and _brings_float64(node):
             notice_float64(f"The result of {node.origin.call or self}")
         if return_list:
@@ -297,7 +297,7 @@ def test_value(variable: Variable) -> np.ndarray | None:
     return None
 
 
-def _compute_test_values(node: Apply) -> None:
+def compute_test_values(node: Apply) -> None:
     from symgraph.graph.evaluation import evaluate_node
 
     values = []

@@ -178,3 +178,11 @@ def test_a_jacobian_is_a_batch_unless_that_would_be_large(monkeypatch):
         f = symgraph.function([x], symgraph.gradient.jacobian(T.dot(w, T.tanh(T.dot(x, w))), x))
         np.testing.assert_allclose(f(np.zeros(3)), w @ w.T)
         assert any(str(node.op).startswith("scan") for node in f.graph.nodes) == loops
+
+
+def test_test_values():
+    symgraph.config.compute_test_value = "raise"
+    xs = T.dmatrix()
+    xs.tag.test_value = np.array([[1.0, 2.0], [3.0, 4.0]])
+    assert vmap(lambda x: [x.sum() * 2, T.ones(())])(xs)[0].tag.test_value.tolist() == [6, 14]
+    assert vmap(lambda x: T.grad(x.prod(), x))(xs).tag.test_value.tolist() == [[2, 1], [4, 3]]
