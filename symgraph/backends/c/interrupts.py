@@ -63,7 +63,7 @@ def has_long_tiles(sizes: Sizes, kernel: TiledKernel) -> bool:
     """Whether the kernel must count inside its loops. If not, the program will run only at sizes where that holds."""
     if len(kernel.members) == 1 and isinstance(kernel.members[0], Product) and not kernel.members[0].batch:
         return False  # the runtime does the counting
-    return not sizes.assume_at_least(_LONGEST_UNCOUNTED_TILE, work_per_tile(kernel))
+    return not sizes.assume_at_least(_LONGEST_UNCOUNTED_TILE, work_per_tile(kernel), is_remote=True)
 
 
 def written_inputs(step: Kernel | Repeat) -> set[Buffer]:

@@ -36,7 +36,7 @@ class PackPrinter:
         self._may_follow_failure = may_follow_failure
         lengths = [access.buffer.size for access in pack.accesses]
         lengths += [loop.positions for part in pack.parts for loop in part.loops]
-        is_narrow = all(sizes.traced(length) <= _LARGEST_NARROW_SIZE for length in dict.fromkeys(lengths))
+        is_narrow = all(sizes.assume_at_least(_LARGEST_NARROW_SIZE, n, is_remote=True) for n in dict.fromkeys(lengths))
         self.index_type = "i32" if is_narrow else "i64"
         self.aligned: set[Buffer] = set()
         self._pointers: dict[Buffer, str] = {}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from symgraph.backends.loops.ir import Access, Member
-from symgraph.backends.loops.polynomial import Expr, coefficient
+from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Axis, Buffer, Lookup, bounds
 
@@ -41,20 +41,22 @@ class Footprint(NamedTuple):
     low: Expr
     high: Expr
     writes: bool
+    elements: Expr  # 0 in a call where it touches nothing
 
 
 def footprint(sizes: Sizes, member: Member, access: Access) -> Footprint:
     assert member.row is not None
     stride = coefficient(access.offset, member.row)
-    return Footprint(stride, *bounds(sizes, access.offset - stride * member.row.expr, (Axis, Lookup)), access.writes)
+    low, high = bounds(sizes, access.offset - stride * member.row.expr, (Axis, Lookup))
+    extents = [atom.extent for atom in atoms_of(access.offset) if isinstance(atom, Axis | Lookup)]
+    return Footprint(stride, low, high, access.writes, product(extents) if sizes.general else 1)
 
 
 def rows_are_independent(sizes: Sizes, first: Footprint, second: Footprint) -> bool:
     """Whether nothing that one row writes is touched by another row."""
     if not (first.writes or second.writes):
         return True
-    return (
-        first.stride == second.stride
-        and sizes.assume_at_least(first.stride - 1, first.high - second.low)
-        and sizes.assume_at_least(first.stride - 1, second.high - first.low)
+    return first.stride == second.stride and all(
+        sizes.assume_unless_empty(first.stride - 1, reach, first.elements * second.elements)
+        for reach in (first.high - second.low, second.high - first.low)
     )

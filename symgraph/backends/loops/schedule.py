@@ -184,5 +184,8 @@ def find_row_locals(sizes: Sizes, kernels: Sequence[Kernel]) -> None:
 
 
 def _row_stride(sizes: Sizes, touched: Footprint) -> Expr | None:
-    stays_in_row = sizes.assume_at_least(touched.low, 0) and sizes.assume_at_least(touched.stride - 1, touched.high)
+    stays_in_row = all(
+        sizes.assume_unless_empty(*pair, touched.elements)
+        for pair in ((touched.low, 0), (touched.stride - 1, touched.high))
+    )
     return touched.stride if stays_in_row else None

@@ -4,14 +4,15 @@ A question about lengths is answered from the call that caused the compile, and 
 later calls must meet to use the same code. That gives the best code, but each question can double the versions needed.
 
 *General* sizes avoid questions. A maximum or a selection becomes a further size, which is computed before each launch.
-An extent may be 0, and the scheduler relies only on what can be proved. The conditions that remain are nearly all
-those without which the call is an error.
+An extent may be 0. The conditions that remain are those without which the call is an error, and those of the
+scheduler's that held for a sample of random sizes, and so probably always do.
 """
 
 from __future__ import annotations
 
 import contextlib
 import operator
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from symgraph.graph import Apply
 
 Binding = dict[Atom, int]
 _Test = Callable[[Any, int], bool]
+_LARGEST_SAMPLE = 40
 _SIZE_ERRORS = (ArithmeticError, IndexError, ValueError)
 
 
@@ -54,7 +56,7 @@ def is_natural(expr: Expr) -> bool:
 class Sizes:
     """The run-time sizes of one program."""
 
-    def __init__(self, general: bool = False) -> None:
+    def __init__(self, general: bool = False, samples: int = 0) -> None:
         self.general = general
         self.asker: Apply | None = None  # the node on whose behalf questions are being asked
         self._given: list[Size] = []
@@ -62,12 +64,16 @@ class Sizes:
         self._conditions: dict[tuple[_Test, Expr], tuple[bool, Apply | None]] = {}
         self._present: Binding = {}
         self._hints: Binding = {}
+        self._samples: list[Binding] = [{} for _ in range(samples)]  # random calls that meet the conditions so far
+        self._random = random.Random(0)
 
     def given(self, value: int, typical: int | None = None, is_length: bool = False) -> Expr:
         """A size that the caller passes. It has `value` in the present call."""
         size = Size(is_length)
         self._given.append(size)
         self._present[size], self._hints[size] = value, value if typical is None else typical
+        for sample in self._samples:
+            sample[size] = self._random.randint(0 if is_length else -_LARGEST_SAMPLE // 4, _LARGEST_SAMPLE)
         return size.expr
 
     def derived(self, function: Callable[..., int], *operands: Expr, natural: bool = False) -> Expr:
@@ -80,6 +86,10 @@ class Sizes:
             if self.general:
                 with contextlib.suppress(*_SIZE_ERRORS):  # typical values need not make a valid call
                     self._hints[size] = function(*(value_of(operand, self._hints) for operand in operands))
+            for sample in self._samples:
+                with contextlib.suppress(*_SIZE_ERRORS):
+                    sample[size] = function(*(value_of(operand, sample) for operand in operands))
+            self._samples = [sample for sample in self._samples if size in sample]
             self._derived[function, operands] = size
         return self._derived[function, operands].expr
 
@@ -96,7 +106,9 @@ class Sizes:
         if not isinstance(expr, Polynomial):
             return test(expr, 0)
         if (test, expr) not in self._conditions:
-            self._conditions[test, expr] = test(self.present(expr), 0), self.asker
+            outcome = test(self.present(expr), 0)
+            self._conditions[test, expr] = outcome, self.asker
+            self._samples = [sample for sample in self._samples if test(value_of(expr, sample), 0) == outcome]
         return self._conditions[test, expr][0]
 
     def is_empty(self, extent: Expr) -> bool:
@@ -111,16 +123,31 @@ class Sizes:
         self.decide(operator.ge if is_forward else operator.le, stride)
         return is_forward
 
-    def assume_at_least(self, expr: Expr, bound: Expr) -> bool:
-        """Whether the program may rely on `expr >= bound`. False promises nothing."""
+    def assume_at_least(self, expr: Expr, bound: Expr, is_remote: bool = False) -> bool:
+        """Whether the program may rely on `expr >= bound`. False promises nothing.
+
+        General sizes ask for proof, unless the limit `is_remote`: so far off that reaching it is worth a compile.
+        """
         margin = expr - bound
         if not isinstance(margin, Polynomial):
             return margin >= 0
-        if self.general:
+        if self.general and not is_remote:
             return is_natural(margin)
         if any(atom not in self._present for atom in atoms_of(margin)) or self.present(margin) < 0:
             return False
         return self.decide(operator.ge, margin)
+
+    def assume_unless_empty(self, expr: Expr, bound: Expr, elements: Expr) -> bool:
+        """Whether the program may rely on `expr >= bound` in calls where `elements` is not 0."""
+        margin = expr - bound
+        if self.assume_at_least(margin, 0):
+            return True
+        if not self._samples or any(atom not in self._present for atom in atoms_of(margin)):
+            return False
+        calls = [call for call in (self._present, self._hints, *self._samples) if value_of(elements, call)]
+        if not calls or any(value_of(margin, call) < 0 for call in calls):
+            return False
+        return self.decide(operator.ge, self.derived(_if_negative, -elements, margin, 0))
 
     def positive_part(self, expr: Expr) -> Expr:
         """`max(expr, 0)`"""

@@ -6,7 +6,7 @@
 | 2 | Those that have changed. Those that have always been equal are one argument | Answered now |
 | 3 | The same | Put off until the call, if one has been answered differently |
 | 4 | All but unchanged lengths of shared variables. Only those that must be equal are one | Put off |
-| 5 | All | Put off |
+| 5 | All | Put off, and fusion relies only on what is proved |
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from symgraph.graph import Graph, SharedVariable
 _GENERAL_FROM, _ARGUMENTS_FREE_FROM, _STATE_FREE_FROM = 3, 4, 5
 _TINY_LENGTH, _LONGEST_LIKE_TINY = 8, 64
 _SHORTEST_TYPICAL_LENGTH = 16
+_SAMPLES = 16
 
 # The inputs' lengths, then the values of those that decide shapes.
 Numbers = tuple[int, ...]
@@ -74,7 +75,8 @@ def generalise(
 def _shapes(
     graph: Graph, sizing: Sequence[int], pasts: Sequence[Numbers], keys: Sequence[Hashable], general: bool
 ) -> tuple[Pattern, Shapes]:
-    sizes, pattern = Sizes(general), Pattern({}, {})
+    is_early = all(len(past) < _STATE_FREE_FROM for past in pasts)
+    sizes, pattern = Sizes(general, _SAMPLES if general and is_early else 0), Pattern({}, {})
     symbols: dict[Hashable, tuple[int, Expr]] = {}
     exprs: list[Expr] = []
     for position, (past, key) in enumerate(zip(pasts, keys, strict=True)):
