@@ -9,7 +9,7 @@ from symgraph.backends.interface import Executable, Options
 from symgraph.backends.notices import Notices
 from symgraph.backends.reference import Interpreter
 from symgraph.graph import Graph, all_nodes, describe
-from symgraph.graph.types import HALF
+from symgraph.graph.dtypes import FLOAT16
 
 if TYPE_CHECKING:
     from symgraph.backends.plan.device import Device
@@ -20,13 +20,13 @@ def usable_target(graph: Graph, target: str, notices: Notices) -> str:
     if target == "numpy":
         return target
     results = (variable for node in all_nodes(graph) for variable in (*node.inputs, *node.outputs))
-    half = next((v for v in chain(graph.inputs, results, graph.outputs) if v.dtype == HALF), None)
+    half = next((v for v in chain(graph.inputs, results, graph.outputs) if v.dtype == FLOAT16), None)
     if half is not None:
         message = (
             f"There is no native code for float16, the dtype of {describe(half)}, so everything runs on NumPy, "
             "which is slower. Use float32 instead."
         )
-        notices.slower(HALF, message, half.origin if half.owner is None else half.owner.origin)
+        notices.slower(FLOAT16, message, half.origin if half.owner is None else half.owner.origin)
         return "numpy"
     return "numpy" if target == "c" and _cpu() is None else target
 

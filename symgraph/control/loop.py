@@ -26,9 +26,9 @@ from symgraph.graph import (
     locate,
     toposort,
 )
+from symgraph.graph.dtypes import INTEGER_DTYPES
 from symgraph.graph.op import test_value
 from symgraph.graph.precision import explain_widening
-from symgraph.graph.types import INTEGER_DTYPES
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import minimum

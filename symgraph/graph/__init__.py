@@ -2,19 +2,21 @@
 
 from symgraph.graph import pickling as _pickling  # noqa: F401  (registers how graphs are pickled)
 from symgraph.graph.assumptions import Assume, assuming
+from symgraph.graph.dtypes import DType, as_dtype, is_float, upcast
 from symgraph.graph.errors import MissingInputError, blame, describe, locate
 from symgraph.graph.evaluation import evaluate_graph, evaluate_node
 from symgraph.graph.op import Apply, Length, Nested, Op, Primitive, Shape
 from symgraph.graph.origin import Location, Origin, current_origin, inheriting, name_scope, source_location
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import Graph, all_nodes, leaves, substitute, toposort
-from symgraph.graph.types import TensorType, dtype_name, is_float, upcast
+from symgraph.graph.types import TensorType
 from symgraph.graph.variable import Constant, TensorVariable, Variable
 
 __all__ = [
     "Apply",
     "Assume",
     "Constant",
+    "DType",
     "Graph",
     "Length",
     "Location",
@@ -33,7 +35,7 @@ __all__ = [
     "blame",
     "current_origin",
     "describe",
-    "dtype_name",
+    "as_dtype",
     "evaluate_graph",
     "evaluate_node",
     "inheriting",

@@ -10,10 +10,11 @@ import numpy as np
 
 from symgraph.flags import config
 from symgraph.graph.assumptions import Assume, current_assumptions
+from symgraph.graph.dtypes import is_float
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import Origin, current_origin, is_inheriting
 from symgraph.graph.reads import INDEX, UNKNOWN, Access, Axis, Index, Key, Read
-from symgraph.graph.types import TensorType, is_float
+from symgraph.graph.types import TensorType
 from symgraph.graph.variable import Constant, TensorVariable, Variable
 from symgraph.graph.widening import notice_float64
 

@@ -8,46 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from symgraph.flags import config
+from symgraph.graph.dtypes import as_dtype
 from symgraph.graph.origin import current_origin
 from symgraph.graph.widening import notice_float64
 
 if TYPE_CHECKING:
     from symgraph.graph.variable import Variable
 
-FLOAT_DTYPES = ("float32", "float64")
-SIGNED_DTYPES = ("int8", "int16", "int32", "int64")
-UNSIGNED_DTYPES = ("uint8", "uint16", "uint32", "uint64")
-INTEGER_DTYPES = SIGNED_DTYPES + UNSIGNED_DTYPES
-DTYPES = ("bool", *INTEGER_DTYPES, *FLOAT_DTYPES)
-# Only NumPy computes in this one: a function that holds it is not compiled to native code.
-HALF = "float16"
 MAX_RANK = 32
 # Views and fused values take no memory, so without a limit an absurd size would run for days instead of failing.
 MAX_ELEMENTS = 2**40
-
-
-def dtype_name(dtype: Any) -> str:
-    """The name of anything that NumPy takes for a dtype, or of "floatX"."""
-    if isinstance(dtype, str):
-        if dtype in DTYPES:
-            return dtype
-        if dtype == "floatX":
-            return str(config.floatX)
-    name = np.dtype(dtype).name
-    if name not in DTYPES and name != HALF:
-        raise TypeError(f"symgraph has no tensors of dtype {name}. Use one of: {', '.join(DTYPES)}.")
-    return name
-
-
-def upcast(*dtypes: str) -> str:
-    """The narrowest dtype that holds all of `dtypes`. Scalars promote as arrays do."""
-    if len(set(dtypes)) == 1:
-        return dtypes[0]
-    return np.result_type(*dtypes).name
-
-
-def is_float(dtype: str) -> bool:
-    return dtype in FLOAT_DTYPES or dtype == HALF
 
 
 def is_on_device(value: Any) -> bool:
@@ -69,7 +39,7 @@ class TensorType:
     """The type of a variable. An axis marked broadcastable always has length 1, and only such axes broadcast."""
 
     def __init__(self, dtype: Any, broadcastable: Iterable[Any], name: str | None = None) -> None:
-        self.dtype = dtype_name(dtype)
+        self.dtype = as_dtype(dtype)
         self.broadcastable = tuple(map(bool, broadcastable))
         self.ndim = len(self.broadcastable)
         self.name = name

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
 import numpy as np
 
+from symgraph.graph.dtypes import DType
 from symgraph.graph.interface import TensorFunctions, upper
 from symgraph.graph.origin import Origin, current_origin
 from symgraph.graph.types import TensorType
@@ -38,7 +39,7 @@ class Variable:
         self.tag = SimpleNamespace()
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> DType:
         return self.type.dtype
 
     @property

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from symgraph.flags import config
-from symgraph.graph import Apply, Constant, TensorType, Variable, describe, dtype_name
-from symgraph.graph.types import INTEGER_DTYPES
+from symgraph.graph import Apply, Constant, TensorType, Variable, as_dtype, describe
+from symgraph.graph.dtypes import INTEGER_DTYPES
 
 
 def _literal_dtype(value: bool | int | float) -> str:
@@ -35,7 +35,7 @@ def constant(value: Any, name: str | None = None, ndim: int | None = None, dtype
         data = np.asarray(value)
         if data.dtype.kind not in "biuf":
             raise TypeError(f"Cannot make a tensor of {value!r:.80}: expected numbers, an array or a variable.")
-        data = data.astype(dtype_name(data.dtype if dtype is None else dtype), copy=False)
+        data = data.astype(as_dtype(data.dtype if dtype is None else dtype), copy=False)
     if ndim is not None:
         if any(length != 1 for length in data.shape[: max(data.ndim - ndim, 0)]):
             raise ValueError(f"A constant of shape {data.shape} cannot have {ndim} dimensions.")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe
+from symgraph.graph.dtypes import INTEGER_DTYPES
 from symgraph.graph.op import Values
 from symgraph.graph.reads import Access, Axis, Index, Key, Read, stretched
-from symgraph.graph.types import INTEGER_DTYPES
 from symgraph.ops.constants import like
 from symgraph.ops.lengths import smaller
 from symgraph.ops.reduction import sum_to

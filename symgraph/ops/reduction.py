@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, is_float, reads
+from symgraph.graph.dtypes import UNSIGNED_DTYPES
 from symgraph.graph.reads import Access, Read
-from symgraph.graph.types import UNSIGNED_DTYPES
 from symgraph.ops.constants import like
 from symgraph.ops.scalar.arithmetic import add, mul
 from symgraph.ops.scalar.casts import cast

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Constant, TensorType, TensorVariable, Variable, describe
-from symgraph.graph.types import DTYPES, FLOAT_DTYPES, INTEGER_DTYPES, SIGNED_DTYPES, UNSIGNED_DTYPES
+from symgraph.graph.dtypes import DTYPES, FLOAT_DTYPES, INTEGER_DTYPES, SIGNED_DTYPES, UNSIGNED_DTYPES
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.views import dimshuffle, pad_left
 

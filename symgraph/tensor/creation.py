@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from symgraph.graph import Constant, Variable, dtype_name, is_float, upcast
+from symgraph.graph import Constant, Variable, as_dtype, is_float, upcast
 from symgraph.ops import views
 from symgraph.ops.constants import as_variable, constant, like, scalar_value
 from symgraph.ops.scalar.arithmetic import ceil
@@ -148,7 +148,7 @@ def _diagonal_numbers(rows: Any, columns: Any) -> Variable:
 
 def eye(n: Any, m: Any = None, k: Any = 0, dtype: Any = None) -> Variable:
     """An n by m matrix with ones on diagonal k."""
-    return cast(eq(_diagonal_numbers(n, m), k), dtype_name("floatX" if dtype is None else dtype))
+    return cast(eq(_diagonal_numbers(n, m), k), as_dtype("floatX" if dtype is None else dtype))
 
 
 def identity_like(x: Any) -> Variable:

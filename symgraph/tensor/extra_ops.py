@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from symgraph.graph import Variable, describe, is_float
-from symgraph.graph.types import INTEGER_DTYPES
+from symgraph.graph.dtypes import INTEGER_DTYPES
 from symgraph.ops.constants import as_size, as_variable, constant
 from symgraph.ops.effects import Assert
 from symgraph.ops.gathering import Put

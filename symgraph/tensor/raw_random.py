@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from symgraph.gradient import undefined_grad
-from symgraph.graph import Constant, TensorType, Variable, describe, dtype_name, is_float
+from symgraph.graph import Constant, TensorType, Variable, as_dtype, describe, is_float
 from symgraph.ops.constants import as_size, as_variable, constant, like, scalar_value
 from symgraph.ops.elemwise import to_float
 from symgraph.ops.scalar import random
@@ -74,7 +74,7 @@ def _shaped(size: Any, ndim: int | None, *parameters: Variable) -> tuple[list[Va
 
 
 def _float_dtype(dtype: Any) -> str:
-    name = dtype_name("floatX" if dtype is None else dtype)
+    name = as_dtype("floatX" if dtype is None else dtype)
     return name if is_float(name) else "float64"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from symgraph.graph import Variable, dtype_name, is_float, upcast
+from symgraph.graph import Variable, as_dtype, is_float, upcast
 from symgraph.ops import normalizers
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.reduction import ArgReduce, Cumulative, normalize_axes, reduce, restore_axes
@@ -26,8 +26,8 @@ __all__ = [
 def _accumulate(kind: str, x: Variable, axis: Any, dtype: Any, keepdims: bool) -> Variable:
     if dtype is None:
         return reduce(kind, x, axis, keepdims)
-    if is_float(dtype_name(dtype)):
-        x = cast(x, upcast(x.dtype, dtype_name(dtype)))
+    if is_float(as_dtype(dtype)):
+        x = cast(x, upcast(x.dtype, as_dtype(dtype)))
     return cast(reduce(kind, x, axis, keepdims), dtype)
 
 
@@ -63,7 +63,7 @@ def mean(
     """The sum divided by the count: NaN for no elements, and float64 for integers."""
     x = _averaged(input)
     if dtype is not None:
-        x = cast(x, upcast(x.dtype, dtype_name(dtype)))
+        x = cast(x, upcast(x.dtype, as_dtype(dtype)))
     if normalize_axes(axis, x.ndim):
         x = reduce("sum", x, axis, keepdims) / cast(_count(x, axis), x.dtype)
     return x if dtype is None else cast(x, dtype)

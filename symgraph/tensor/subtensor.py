@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symgraph.graph import Constant, Variable, describe
-from symgraph.graph.types import INTEGER_DTYPES
+from symgraph.graph.dtypes import INTEGER_DTYPES
 from symgraph.ops.assembly import stack
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.gathering import Put, Take

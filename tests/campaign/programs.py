@@ -15,7 +15,7 @@ import symgraph.tensor as T
 from symgraph.control import ifelse, until
 from symgraph.gradient import disconnected_grad
 from symgraph.graph import Graph, SharedVariable, evaluate_graph, is_float
-from symgraph.graph.types import DTYPES
+from symgraph.graph.dtypes import DTYPES
 from symgraph.ops.elemwise import SCALARS, Elemwise
 from symgraph.ops.scalar import arithmetic, gamma, logic, special, transcendental
 from symgraph.ops.scalar.casts import CASTS

@@ -13,7 +13,7 @@ from symgraph.backends.cuda.array import DeviceArray
 from symgraph.backends.cuda.device import get_device
 from symgraph.backends.cuda.exchange import to_device
 from symgraph.flags import config
-from symgraph.graph.types import DTYPES
+from symgraph.graph.dtypes import DTYPES
 
 pytestmark = pytest.mark.cuda
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.compile import In, Mode
-from symgraph.graph import Variable, dtype_name
+from symgraph.graph import Variable, as_dtype
 from symgraph.tensor import stack, tensor_copy
 from symgraph.tensor.signal.pool import Pool
 
@@ -27,7 +27,7 @@ _tensor_py_operators = Variable
 
 
 def _asarray(a: Any, dtype: Any, order: Any = None) -> np.ndarray:
-    return np.asarray(a, dtype_name(dtype) if str(dtype) == "floatX" else dtype, order)
+    return np.asarray(a, as_dtype(dtype) if str(dtype) == "floatX" else dtype, order)
 
 
 def local_bitwidth() -> int:

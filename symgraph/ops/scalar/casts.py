@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, dtype_name, is_float, reads, upcast
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, as_dtype, is_float, reads, upcast
+from symgraph.graph.dtypes import DTYPES, FLOAT16
 from symgraph.graph.reads import Read
-from symgraph.graph.types import DTYPES, HALF
 from symgraph.ops.constants import as_variable
 from symgraph.ops.elemwise import Elemwise, define
 
@@ -28,7 +28,7 @@ def _convert(x: np.ndarray, dtype: str) -> np.ndarray:
     if x.dtype.kind != "f" or is_float(dtype) or dtype == "bool":
         return x.astype(dtype)
     through, limit = ("int64", 2.0**63) if dtype in _WIDE else ("int32", 2.0**31)
-    x = x.astype("float32") if x.dtype == HALF else x  # which cannot hold the limit
+    x = x.astype("float32") if x.dtype == FLOAT16 else x  # which cannot hold the limit
     return np.where(np.abs(x) < limit, x, -limit).astype(through).astype(dtype)
 
 
@@ -58,7 +58,7 @@ def _define_cast(dtype: str) -> Elemwise:
     )
 
 
-CASTS = {dtype: _define_cast(dtype) for dtype in DTYPES}
+CASTS: dict[str, Elemwise] = {dtype: _define_cast(dtype) for dtype in DTYPES}
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,16 @@ class ToHalf(Primitive):
     """The cast to float16. It is not in the scalar table, since the native back ends lack that dtype."""
 
     def make_node(self, x: Variable) -> Apply:
-        return self._node([x], HALF, x.broadcastable)
+        return self._node([x], FLOAT16, x.broadcastable)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
         return [shapes[0]]
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
-        return values[0].astype(HALF)
+        return values[0].astype(FLOAT16)
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
-        return [cast(grads[0], upcast(HALF, inputs[0].dtype))]
+        return [cast(grads[0], upcast(FLOAT16, inputs[0].dtype))]
 
     def reads(self, node: Apply) -> Sequence[Read]:
         return [reads.elementwise(node.inputs[0])]
@@ -86,7 +86,7 @@ class ToHalf(Primitive):
 
 def cast(x: Any, dtype: Any) -> Variable:
     """`x` converted to `dtype`, or `x` itself if it has that dtype. Floats truncate towards zero."""
-    variable, name = as_variable(x), dtype_name(dtype)
+    variable, name = as_variable(x), as_dtype(dtype)
     if variable.dtype == name:
         return variable
-    return ToHalf()(variable) if name == HALF else CASTS[name](variable)
+    return ToHalf()(variable) if name == FLOAT16 else CASTS[name](variable)

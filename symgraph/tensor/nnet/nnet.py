@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from symgraph.graph import Variable, describe
-from symgraph.graph.types import INTEGER_DTYPES
+from symgraph.graph.dtypes import INTEGER_DTYPES
 from symgraph.ops import normalizers
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.gathering import Take
