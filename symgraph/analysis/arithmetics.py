@@ -243,6 +243,8 @@ class Perturbed(Arithmetic):
         moved = self._moved(result, size, dtype)
         if scalar.arity == 1:
             moved = np.asarray(np.clip(moved, *scalar.image), result.dtype)
+        for value in values:  # sqrt(-0) is -0, and (-0) ** 0.5 is 0
+            moved = np.where((moved == 0) & (value == 0) & np.signbit(value) & self._coins(result), -moved, moved)
         if is_library and scalar.arity > 1:
             # That 1 ** nan is 1, and that (-inf) ** 0.5 is inf, are conventions. As much can be said for NaN.
             is_conventional = np.isnan(values[0]) | np.isnan(values[1])

@@ -7,13 +7,13 @@ is. One run of the written program may be lucky, so its error is also sampled, w
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from symgraph.analysis.arithmetics import Arithmetic, Perturbed, Precise, is_float_cast, run
-from symgraph.graph import Apply, Graph, Variable, all_nodes, toposort
+from symgraph.graph import Apply, Graph, Variable, all_nodes, is_float, toposort
+from symgraph.graph.forking import cached_property
 from symgraph.ops.normalizers import Peak
 from symgraph.ops.scalar.arithmetic import add, sub
 from symgraph.ops.scalar.logic import clip
@@ -116,6 +116,9 @@ class Truth:
         allowed = {p: self._written_error(p) for p in judged}
         if rewritten is None:  # a NaN on NumPy is no licence for a back end to give some number
             allowed = {p: np.where(np.isinf(error), 0, error) for p, error in allowed.items()}
+        else:  # a large result without one right digit has failed, as one that overflows has
+            sizes = {p: np.maximum(np.abs(self.values[p].astype(np.float64)), 1) for p in judged}
+            allowed = {p: np.where(error > sizes[p] / 2, np.inf, error) for p, error in allowed.items()}
         excess = {p: errors[p] - self._floor(p) - allowed[p] for p in judged}
         worse = {p: off[p] & (excess[p] > 0) for p in judged}
         if rewritten is not None and _any(self._unexplained(worse, excess, self._reach, _FIRST_SAMPLES)):
@@ -162,6 +165,12 @@ class Truth:
 
     def _is_derivative(self, position: int) -> bool:
         return any(node.origin.gradient for node in toposort([self.graph.outputs[position]]))
+
+    def _coarsest_dtype(self, position: int) -> np.dtype:
+        """The shortest float that an output is computed in. A cast to a longer one adds no digits."""
+        nodes = all_nodes(Graph(self.graph.inputs, [self.graph.outputs[position]]))
+        floats = [np.dtype(v.dtype) for node in nodes for v in node.outputs if is_float(v.dtype)]
+        return min(floats, key=lambda dtype: dtype.itemsize, default=self.written[position].dtype)
 
     def _written_error(self, position: int) -> np.ndarray:
         assert self.values is not None
@@ -216,6 +225,8 @@ class Truth:
             else:
                 # After a turned comparison the distance is a jump, which a right result may make in full.
                 strayed = _distance(results[position], centre) * max(MARGIN / strength, 1.5)
+                # A large result that rounding moves by more than its size is not determined: no sample bounds it.
+                strayed = np.where(strayed > MARGIN * np.maximum(np.abs(centre), 1), np.inf, strayed)
             if np.shape(self._reach[position]) not in ((), strayed.shape) and strayed.ndim:
                 strayed = np.array(np.inf)
             self._reach[position] = np.maximum(self._reach[position], strayed)
@@ -257,9 +268,11 @@ class Truth:
 
         So both programs are measured at nearby arguments, where they round otherwise.
         """
-        bounds = {p: _CONSISTENTLY * (self._written_error(p) + self._floor(p)) for p in worse}
+        assert self.values is not None
+        dtypes = {p: self._coarsest_dtype(p) for p, mask in worse.items() if mask.any()}
+        bounds = {p: _CONSISTENTLY * (self._written_error(p) + _few_ulps(self.values[p], d)) for p, d in dtypes.items()}
         measured: dict[int, list[np.ndarray]] = {p: [] for p in worse}
-        suspects = {p: mask & (errors[p] > bounds[p]) for p, mask in worse.items()}
+        suspects = {p: worse[p] & (errors[p] > bounds[p]) for p in dtypes}
         random = np.random.default_rng(0)
         for _ in range(_NEIGHBOURS):
             if not (suspects := {p: mask for p, mask in suspects.items() if mask.any()}):
@@ -273,7 +286,7 @@ class Truth:
                 if not true[p].shape == old[p].shape == new[p].shape == errors[p].shape:
                     suspects[p] = np.zeros((), bool)
                     continue
-                allowed = _distance(old[p], true[p]) + _few_ulps(true[p], old[p].dtype)
+                allowed = _distance(old[p], true[p]) + _few_ulps(true[p], dtypes[p])
                 bounds[p] = np.maximum(bounds[p], _CONSISTENTLY * allowed)
                 measured[p].append(_distance(new[p], true[p]))
                 misses = sum(error <= bounds[p] for error in measured[p])

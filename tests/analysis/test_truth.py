@@ -105,3 +105,15 @@ def test_a_compensated_sum_may_not_be_cancelled():
 
 def test_another_shape_is_a_departure():
     assert verdict(T.exp, lambda x: T.exp(x)[1:], np.float32([1, 2, 3])) == "shape"
+
+
+def test_a_rule_may_change_the_sign_of_a_zero():
+    assert verdict(lambda x: 1 / (x + 0), lambda x: 1 / x, np.float32([-0.0, 2])) is None
+    assert verdict(lambda x: 1 / x, lambda x: -1 / x, np.float32([0])) == "error"
+
+
+def test_a_cast_to_float64_does_not_raise_the_standard():
+    def wide(x):
+        return T.log(T.cast(T.nnet.sigmoid(x), "float64"))
+
+    assert verdict(wide, lambda x: T.cast(-T.nnet.softplus(-x), "float64"), np.float32([-2e-10])) is None
