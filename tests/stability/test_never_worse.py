@@ -46,6 +46,7 @@ OTHERS = [
     ("log(exp(y) + sum(w * exp(x), keepdims=True))", {"w": [0, 1], "x": [0.3, -200], "y": 1}, "float32"),
     ("log(w + exp(x) + exp(y))", {"w": [0, 1], "x": [-200, -200], "y": [1, 2]}, "float32"),
     ("log(1 + dot(exp(x), m))", {"x": [0.3, -200], "m": EYE}, "float32"),
+    ("softplus(x) / (softplus(x) + softplus(y))", {"x": [-400.3], "y": [-93.7]}, "float64"),
     ("exp(x) / exp(y)", {"x": [-537.08, 0.3], "y": [-90.11, 601.7]}, "float64"),
     ("cosh(x) / sigmoid(y)", {"x": [-19.2, 60.3], "y": [-15.6, -9.1]}, "float32"),
     ("sqrt(sigmoid(x) ** 1.5)", {"x": [-90.9, -17.3]}, "float64"),

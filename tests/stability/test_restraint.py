@@ -58,6 +58,8 @@ def test_a_true_nan_stays(formula, inputs):
         ("log(prod(x))", {"x": [0, -2]}, -np.inf),
         ("log(x ** y)", {"x": -2, "y": 2}, np.log(4)),
         ("log(x ** y)", {"x": 0, "y": 0}, 0),
+        ("(x ** y) ** -0.5", {"x": 1, "y": np.inf}, 1),
+        ("sqrt(x ** y)", {"x": -0.0, "y": -np.inf}, np.inf),
         ("log(prod(softmax(x) ** y))", {"x": [-np.inf, 0], "y": [0, 1]}, 0),
         ("log(1 - p + eps)", {"p": 1, "eps": 2**-40}, -40 * np.log(2)),
         ("log(1 - sigmoid(x) + 2**-40)", {"x": 200}, -40 * np.log(2)),

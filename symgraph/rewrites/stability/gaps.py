@@ -379,10 +379,15 @@ def log_from_gap(below_one: Variable, elsewhere: Variable) -> Variable:
 
 
 def times_log(exponent: Variable, logarithm: Variable) -> Variable:
-    """The logarithm of a power, given that of its base. Anything to the power 0 is 1."""
-    if scalar_value(exponent):
+    """The logarithm of a power, given that of its base. Anything to the power 0 is 1, and so is 1 to any power."""
+    value = scalar_value(exponent)
+    if value and math.isfinite(value):
         return exponent * logarithm
-    return exponent * switch(eq(exponent, 0) & (isinf(logarithm) | isnan(logarithm)), like(0, logarithm), logarithm)
+    left, right = (
+        only_where(~(eq(other, 0) & (isinf(x) | isnan(x))), x)
+        for x, other in ((exponent, logarithm), (logarithm, exponent))
+    )
+    return left * right
 
 
 def _gap_of_product(inquiry: Inquiry, node: Apply) -> Asking[Variable | None]:

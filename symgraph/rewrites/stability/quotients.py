@@ -93,7 +93,7 @@ def _positive_share(inquiry: Inquiry, term: Variable, total: Variable, dtype: st
 def _share(odds: Scaled, marked: Callable[[Variable], Variable] = lambda lead: lead) -> Variable:
     """odds / (1 + odds). A small share, and the slope on either side, depend on every digit of the log-odds."""
     odds = odds.with_unit_mantissa().with_unit_coefficient()
-    lead, residue = marked(odds.logarithm()), odds.residue_of_log()
+    lead, residue = marked(odds.logarithm()), odds.residue
     if residue is None:
         return logistic(lead)
     share = corrected_slope(logistic(lead), only_where(lead > 2, -residue))
