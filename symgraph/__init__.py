@@ -5,10 +5,12 @@ Only the flags and the graph are imported at once. Each other name loads its pac
 
 # ruff: noqa: F401
 import importlib as _importlib
+import sys as _sys
 from collections.abc import Mapping as _Mapping
 from typing import TYPE_CHECKING
 from typing import Any as _Any
 
+from symgraph import migration as _migration
 from symgraph.flags import FlagError, config
 from symgraph.graph import Apply, Constant, MissingInputError, Op, SharedVariable, Variable
 from symgraph.graph import interface as _interface
@@ -65,7 +67,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *_HOMES, *_PACKAGES})
 
 
-# What a variable's methods call. See `graph.interface`.
+# What the graph needs from the layers above it. See `graph.interface`.
 
 
 def _load_tensor() -> _interface.TensorFunctions:
@@ -87,3 +89,5 @@ def _draw(variable: Variable) -> str | None:
 
 
 _interface.upper.load_tensor, _interface.upper.evaluate, _interface.upper.draw = _load_tensor, _evaluate, _draw
+_interface.upper.import_stored = _migration.import_stored
+_sys.meta_path.append(_migration.OldModules())

@@ -21,7 +21,7 @@ from symgraph.compile.running import ComparingRunner, GuardedRunner, Runner
 from symgraph.compile.theano_view import FunctionGraph, Maker
 from symgraph.compile.variants import Variants
 from symgraph.flags import config
-from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, serial
+from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, stored, stored_as
 from symgraph.graph.forking import cached_property
 from symgraph.graph.traversal import collector_paused
 from symgraph.guard import Comparer, Guard, NanGuardError, Subject
@@ -60,6 +60,7 @@ def _no_shortcut(*arguments: Any) -> None:
     return None
 
 
+@stored_as("Function")
 class Function:
     """What `function` returns. Several threads may call it at once."""
 
@@ -71,7 +72,7 @@ class Function:
     ) -> None:
         self.name = name
         self.mode = mode
-        serial.check_size(len(definition.graph.nodes))
+        stored.check_size(len(definition.graph.nodes))
         self._notices = Notices(_title(name))
         self._target = usable_target(definition.graph, mode.target(), self._notices)
         self.guard: Guard | None = None
@@ -265,7 +266,7 @@ class Function:
     def __getstate__(self) -> dict[str, Any]:
         """The definition and the choice of rewrites. It is compiled again on loading, for the device then in use."""
         return {
-            "version": serial.VERSION,
+            "version": stored.VERSION,
             "definition": self._definition.to_state(),
             "mode": self.mode,
             "settings": {key: value for key, value in asdict(self._settings).items() if key != "sizes"},
@@ -274,7 +275,7 @@ class Function:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        serial.check_version(state["version"], "function")
+        stored.check_version(state["version"], "function")
         definition = Definition.from_state(state["definition"])
         Function.__init__(self, definition, state["mode"], Settings(**state["settings"]), state["name"])
         self.trust_input = state["trust_input"]

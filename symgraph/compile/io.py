@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from symgraph.graph import Variable
+from symgraph.graph import Variable, stored_as
 
 
+@stored_as("In")
 @dataclass(eq=False)
 class In:
     """An input. `name` is its keyword, and `value` its default, which `update` replaces after each call.
@@ -31,6 +32,7 @@ class In:
             self.name = getattr(self.variable, "name", None)
 
 
+@stored_as("Out")
 @dataclass(eq=False)
 class Out:
     """An output. With `on_device`, a function that runs on the GPU leaves it there.

@@ -6,6 +6,7 @@ import copy
 from typing import Any, Self
 
 from symgraph.flags import FLAGS, config
+from symgraph.graph import stored_as
 from symgraph.guard import GuardOptions
 from symgraph.rewrites.pipeline import Settings
 
@@ -21,6 +22,7 @@ def _flag_value(flag: str, value: Any, role: str) -> str:
         raise ValueError(f"There is no {role} {value!r}. Use one of: {', '.join(kind.words)}.") from None
 
 
+@stored_as("Mode")
 class Mode:
     """How to compile. `linker="py"` runs on NumPy, and Theano's other linkers mean native code.
 
@@ -71,6 +73,7 @@ class Mode:
         return f"{type(self).__name__}(linker={self.linker!r}, optimizer={self.optimizer!r})"
 
 
+@stored_as("NanGuardMode")
 class NanGuardMode(Mode):
     """Stops a call in which a NaN or an infinity matters, and explains it. None reads the `nanguard` flag."""
 
@@ -98,6 +101,7 @@ class NanGuardMode(Mode):
         return GuardOptions.from_config(**{name: getattr(self, name) for name in names})
 
 
+@stored_as("CompareMode")
 class CompareMode(Mode):
     """Checks every call against NumPy, and names the first kernel or rule that departs. Theano calls it DebugMode."""
 

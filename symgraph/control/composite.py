@@ -21,6 +21,7 @@ from symgraph.graph import (
     describe,
     is_float,
     leaves,
+    stored_as,
     substitute,
 )
 from symgraph.ops.batching import batch_body
@@ -73,6 +74,7 @@ class CustomGradient(Marker, Nested):
         return "custom_gradient"
 
 
+@stored_as("OpFromGraph")
 class OpFromGraph(Op):
     """An op that computes `outputs` from `inputs`. Each call copies the graph in, so rewrites and fusion see it.
 

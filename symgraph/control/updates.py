@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-from symgraph.graph import SharedVariable, describe
+from symgraph.graph import SharedVariable, describe, stored_as
 from symgraph.ops.constants import as_variable
 
 
@@ -22,6 +22,7 @@ class until:
             )
 
 
+@stored_as("OrderedUpdates")
 class OrderedUpdates(OrderedDict):
     """New values for shared variables. `a + b` joins two of them, and refuses two values for one variable."""
 

@@ -1,12 +1,12 @@
 """The graph: typed variables, the nodes that join them, and where each came from."""
 
-from symgraph.graph import pickling as _pickling  # noqa: F401  (registers how graphs are pickled)
 from symgraph.graph.assumptions import Assume, assuming
 from symgraph.graph.dtypes import DType, as_dtype, is_float, upcast
 from symgraph.graph.errors import MissingInputError, blame, describe, locate
 from symgraph.graph.evaluation import evaluate_graph, evaluate_node
 from symgraph.graph.op import Apply, Length, Nested, Op, Primitive, Shape
 from symgraph.graph.origin import Location, Origin, current_origin, inheriting, name_scope, source_location
+from symgraph.graph.pickling import stored_as
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import Graph, all_nodes, leaves, substitute, toposort
 from symgraph.graph.types import TensorType
@@ -44,6 +44,7 @@ __all__ = [
     "locate",
     "name_scope",
     "source_location",
+    "stored_as",
     "substitute",
     "toposort",
     "upcast",

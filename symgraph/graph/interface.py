@@ -1,4 +1,4 @@
-"""What a variable's methods need from the layers above the graph.
+"""What the graph needs from the layers above it: the functions behind a variable's methods, and stored classes.
 
 `x.sum()` builds ops, and ops are defined in terms of variables, so the graph cannot import them. It declares here what
 it calls, and `symgraph/__init__.py`, which runs before any other module, supplies it. mypy checks both sides.
@@ -6,7 +6,7 @@ it calls, and `symgraph/__init__.py`, which runs before any other module, suppli
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from symgraph.graph.forking import cached_property
@@ -121,6 +121,7 @@ class UpperLayers:
     load_tensor: Callable[[], TensorFunctions]
     evaluate: Callable[[Variable, Mapping[Any, Any]], Any]
     draw: Callable[[Variable], str | None]
+    import_stored: Callable[[bool], Iterator[str]]
 
     @cached_property
     def tensor(self) -> TensorFunctions:

@@ -1,47 +1,73 @@
-"""Pickles and deep copies of variables, nodes and graphs.
+"""Pickles and deep copies of variables, nodes and graphs, and of the classes that are marked `stored_as`.
 
 Each node is pickled as an object of its own, so whatever is pickled together stays linked. A variable lists all the
 nodes that it needs, inputs first, so that the pickler has met a node's inputs already and never recurses deeply.
-Pickles name the `load_` functions, so those keep their names and go on reading every version.
+
+Pickles name this module's `load_` functions, so it is the one module that cannot move.
 """
 
 from __future__ import annotations
 
-import contextlib
 import copyreg
-import importlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
+from symgraph.graph import stored
 from symgraph.graph.op import Apply, Op, Primitive
-from symgraph.graph.origin import Origin
-from symgraph.graph.serial import (
-    VERSION,
-    check_size,
-    check_version,
-    find_primitive,
-    find_scalar,
-    is_stored_by_fields,
-    op_fields,
-    scalar_name,
-    stored_assumptions,
-    warn_if_too_large_to_load,
-)
+from symgraph.graph.origin import Location, Origin
+from symgraph.graph.shared import SharedVariable
 from symgraph.graph.state import Container, state_lock
 from symgraph.graph.traversal import Graph, toposort
 from symgraph.graph.types import TensorType, to_host
 from symgraph.graph.variable import Constant, TensorVariable, Variable
 
+Stored = TypeVar("Stored", bound=Callable[..., Any])
 # A variable without an owner, or a node and the index of one of its outputs.
 Reference = Variable | tuple[Apply, int]
 
 # A leaf has these as soon as it is made, since its other attributes may lead back to graphs that read it.
 _ESSENTIAL = ("type", "name", "origin", "container", "data", "written")
 _NOT_PICKLED = ("owner", "index", "_eval_cache")
-# Smaller graphs load quickly anyway, and their pickles stay readable by releases that lack `load_size`.
-_FEWEST_ANNOUNCED_NODES = 100_000
+
+
+def stored_as(name: str) -> Callable[[Stored], Stored]:
+    """Decorator: pickles refer to this class or function by `name`, wherever it is and whatever it is called."""
+
+    def mark(item: Stored) -> Stored:
+        stored.register(name, item)
+        if isinstance(item, type):
+            copyreg.pickle(item, _reduce_instance)
+        return item
+
+    return mark
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+    """A reduction that calls `function`, by its stored name if it has one."""
+    name = stored.name_of(function)
+    return (function, arguments) if name is None else (load_leaf, (stored.VERSION, name, arguments))
+
+
+def load_leaf(version: int, name: Any, arguments: Any) -> Any:
+    """Loads everything since format 2. It has a name from format 1, so that older releases refuse with a message."""
+    stored.check_version(version, "pickle")
+    return _make_leaf(name, arguments) if version == 1 else stored.find(name)(*arguments)
+
+
+def _reduce_instance(instance: Any) -> tuple[Any, ...]:
+    """The class's own reduction, with its stored name in place of the class."""
+    function, arguments, *state = instance.__reduce_ex__(2)
+    if function is copyreg.__newobj__:  # type: ignore[attr-defined]
+        return *_call(_make_instance, stored.name_of(arguments[0]), *arguments[1:]), *state
+    return *_call(function, *arguments), *state
+
+
+@stored_as("instance")
+def _make_instance(name: str, *arguments: Any) -> Any:
+    kind = stored.find(name)
+    return kind.__new__(kind, *arguments)
 
 
 def _refer(variable: Variable) -> Reference:
@@ -59,36 +85,26 @@ class _Size:
         self.nodes = nodes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_size, (self.nodes,)
-
-
-def load_size(nodes: int) -> None:
-    check_size(nodes)
+        return _call(stored.check_size, self.nodes)
 
 
 def _ancestry(variables: Sequence[Variable]) -> list[_Size | Variable | Apply]:
     nodes = toposort(variables)
-    warn_if_too_large_to_load(len(nodes))
-    size = [_Size(len(nodes))] if len(nodes) >= _FEWEST_ANNOUNCED_NODES else []
-    return [*size, *dict.fromkeys(v for node in nodes for v in node.inputs if v.owner is None), *nodes]
-
-
-def _check_ancestry(ancestry: Sequence[Any]) -> None:
-    """For a pickle that did not announce its size."""
-    check_size(sum(isinstance(item, Apply) for item in ancestry))
+    stored.warn_if_too_large_to_load(len(nodes))
+    return [_Size(len(nodes)), *dict.fromkeys(v for node in nodes for v in node.inputs if v.owner is None), *nodes]
 
 
 def reduce_variable(variable: Variable) -> tuple[Any, ...]:
     state = {name: value for name, value in vars(variable).items() if name not in _NOT_PICKLED}
     essential = {name: state.pop(name) for name in _ESSENTIAL if name in state}
     if variable.owner is None:
-        return load_leaf, (VERSION, type(variable), essential), state
-    return load_result, (VERSION, _ancestry([variable]), _refer(variable)), state
+        return *_call(_make_leaf, stored.name_of(type(variable)) or type(variable), essential), state
+    return *_call(_make_result, _ancestry([variable]), _refer(variable)), state
 
 
-def load_leaf(version: int, kind: type[Variable], essential: dict[str, Any]) -> Variable:
-    check_version(version, "variable")
-    variable = object.__new__(kind)
+@stored_as("leaf")
+def _make_leaf(kind: str | type[Variable], essential: dict[str, Any]) -> Variable:
+    variable = object.__new__(stored.find(kind) if isinstance(kind, str) else kind)
     Variable.__init__(variable, essential["type"])
     vars(variable).update(essential)
     if isinstance(variable, Constant):
@@ -96,85 +112,83 @@ def load_leaf(version: int, kind: type[Variable], essential: dict[str, Any]) -> 
     return variable
 
 
-def load_result(version: int, ancestry: Any, reference: Reference) -> Variable:
-    check_version(version, "variable")
-    _check_ancestry(ancestry)
+@stored_as("result")
+def _make_result(ancestry: Any, reference: Reference) -> Variable:
     return _follow(reference)
 
 
 def _reduce_node(node: Apply) -> tuple[Any, ...]:
-    outputs = [(output.type, output.name) for output in node.outputs]
-    return load_node, (
-        VERSION,
-        node.op,
-        [_refer(variable) for variable in node.inputs],
-        outputs,
-        node.origin,
-        node.assumed.value,
-    )
+    op, inputs, *rest = stored.node_record(node)
+    return _call(_make_node, op, [_refer(variable) for variable in inputs], *rest)
 
 
-def load_node(
-    version: int,
-    op: Op,
-    inputs: Sequence[Reference],
-    outputs: Sequence[tuple[TensorType, str | None]],
-    origin: Origin,
-    assumed: int | None = None,
-) -> Apply:
-    check_version(version, "graph")
-    results = [TensorVariable(kind, name=name) for kind, name in outputs]
-    return Apply(op, [_follow(reference) for reference in inputs], results, origin, stored_assumptions(origin, assumed))
+@stored_as("node")
+def _make_node(op: Op, inputs: Sequence[Reference], *rest: Any) -> Apply:
+    return stored.make_node(op, [_follow(reference) for reference in inputs], *rest)
 
 
 def _reduce_graph(graph: Graph) -> tuple[Any, ...]:
     inputs, outputs = [_refer(v) for v in graph.inputs], [_refer(v) for v in graph.outputs]
-    return load_graph, (VERSION, _ancestry([*graph.inputs, *graph.outputs]), inputs, outputs)
+    return _call(_make_graph, _ancestry([*graph.inputs, *graph.outputs]), inputs, outputs)
 
 
-def load_graph(version: int, ancestry: Any, inputs: Sequence[Reference], outputs: Sequence[Reference]) -> Graph:
-    check_version(version, "graph")
-    _check_ancestry(ancestry)
+@stored_as("graph")
+def _make_graph(ancestry: Any, inputs: Sequence[Reference], outputs: Sequence[Reference]) -> Graph:
     return Graph(map(_follow, inputs), map(_follow, outputs))
 
 
-def _reduce_primitive(op: Primitive, protocol: Any) -> Any:
-    if not is_stored_by_fields(op) or not type(op).__module__.startswith("symgraph."):
-        return object.__reduce_ex__(op, protocol)
-    fields = op_fields(op)
-    scalars = {key: name for key, value in fields.items() if (name := scalar_name(value)) is not None}
-    others = {key: value for key, value in fields.items() if key not in scalars}
-    return load_primitive, (VERSION, type(op).__name__, type(op).__module__, others, scalars)
-
-
-def load_primitive(version: int, name: str, module: str, fields: dict[str, Any], scalars: dict[str, str]) -> Primitive:
-    check_version(version, "op")
-    with contextlib.suppress(ModuleNotFoundError):  # the class may have moved
-        importlib.import_module(module)
-    return find_primitive(name, module)(**fields, **{key: find_scalar(value) for key, value in scalars.items()})
+def _reduce_op(op: Primitive, protocol: Any) -> Any:
+    record = stored.op_record(op) if stored.is_ours(type(op)) else None
+    return object.__reduce_ex__(op, protocol) if record is None else _call(stored.make_op, *record)
 
 
 def _reduce_container(container: Container) -> tuple[Any, ...]:
     with state_lock:
         value = to_host(container.storage[0])
-    return load_container, (VERSION, container.type, container.strict, container.allow_downcast, value)
+    return _call(_make_container, container.type, container.strict, container.allow_downcast, value)
 
 
-def load_container(
-    version: int, kind: TensorType, strict: bool, allow_downcast: bool | None, value: np.ndarray
-) -> Container:
-    check_version(version, "shared variable")
+@stored_as("container")
+def _make_container(kind: TensorType, strict: bool, allow_downcast: bool | None, value: np.ndarray) -> Container:
     container = Container(kind, strict, allow_downcast)
     container.set(value.astype(kind.dtype, copy=False), borrow=value.flags.carray and value.flags.owndata)
     return container
 
 
-def _reduce_type(kind: TensorType) -> tuple[Any, ...]:
-    return TensorType, (kind.dtype, kind.broadcastable, kind.name)
-
-
+stored_as("size")(stored.check_size)
+stored_as("op")(stored.make_op)
+stored_as("Origin")(Origin)
+stored_as("Location")(Location)
+stored_as("TensorVariable")(TensorVariable)
+stored_as("Constant")(Constant)
+stored_as("SharedVariable")(SharedVariable)
+stored.register("TensorType", TensorType)
+copyreg.pickle(TensorType, lambda kind: _call(TensorType, *stored.type_record(kind), kind.name))
 copyreg.pickle(Apply, _reduce_node)
 copyreg.pickle(Graph, _reduce_graph)
 copyreg.pickle(Container, _reduce_container)
-copyreg.pickle(TensorType, _reduce_type)
-Primitive.__reduce_ex__ = _reduce_primitive  # type: ignore[method-assign, assignment]
+Primitive.__reduce_ex__ = _reduce_op  # type: ignore[method-assign, assignment]
+
+
+# Format 1 had a function for each kind of object, and did not put a graph's size ahead of its nodes.
+
+
+def load_result(version: int, ancestry: Any, reference: Reference) -> Variable:
+    return load_graph(version, ancestry, [], [reference]).outputs[0]
+
+
+def load_graph(version: int, ancestry: Any, *ends: Sequence[Reference]) -> Graph:
+    stored.check_size(sum(isinstance(item, Apply) for item in ancestry))
+    return _make_graph(ancestry, *ends)
+
+
+def load_node(version: int, *record: Any) -> Apply:
+    return _make_node(*record)
+
+
+def load_primitive(version: int, name: str, module: str, fields: dict[str, Any], scalars: dict[str, str]) -> Op:
+    return stored.make_op(name, fields | {key: stored.find_scalar(value) for key, value in scalars.items()})
+
+
+def load_container(version: int, *record: Any) -> Container:
+    return _make_container(*record)

@@ -1,121 +1,29 @@
-"""Graphs as plain data: JSON's types and a list of arrays. Loading runs no code that the data names."""
+"""Graphs as plain data: JSON's types and a list of arrays. Loading runs no code that the data names.
+
+`stored` says what is kept of each op and node. Here, what they refer to is put in tables and named by its position.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import graphlib
-import importlib
 import math
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from symgraph.flags import config
-from symgraph.graph.assumptions import Assume
+from symgraph.graph import stored
 from symgraph.graph.errors import MissingInputError, describe
-from symgraph.graph.op import Apply, Op, Primitive
-from symgraph.graph.origin import Location, Origin, user_stacklevel
+from symgraph.graph.op import Op
+from symgraph.graph.origin import Location, Origin
+from symgraph.graph.stored import VERSION, GraphFormatError, GraphTooLargeError
 from symgraph.graph.traversal import Graph, leaves
 from symgraph.graph.types import TensorType
 from symgraph.graph.variable import Constant, TensorVariable, Variable
 
-VERSION = 2
-
-# Stored data names ops and scalar functions, which must be imported before they can be looked up. That is done by
-# this fixed list, and only when loading, so that the graph depends on no layer above it.
-_PACKAGES_WITH_OPS = ("symgraph.ops", "symgraph.control", "symgraph.gradient")
-_SCALAR_MODULE = "symgraph.ops.elemwise"
-
-
-class GraphFormatError(ValueError):
-    """Stored data is damaged, or comes from a newer symgraph."""
-
-
-class GraphTooLargeError(ValueError):
-    """A graph has more nodes than the flag `limits.nodes` allows."""
-
-
-def _excess(nodes: int) -> str:
-    return f"has {nodes:,} nodes, and the limit is {config.limits.nodes:,}"
-
-
-def check_size(nodes: int) -> None:
-    if nodes > config.limits.nodes:
-        raise GraphTooLargeError(f"The graph {_excess(nodes)}. To allow it, set the flag limits.nodes={nodes}.")
-
-
-def warn_if_too_large_to_load(nodes: int) -> None:
-    if nodes > config.limits.nodes:
-        message = f"The graph that is being saved {_excess(nodes)}. To load it, set the flag limits.nodes={nodes}."
-        warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
-
 
 def _count_nodes(data: Mapping[str, Any]) -> int:
     return sum(len(entry["nodes"]) for entry in data["graphs"])
-
-
-def check_version(version: Any, what: str) -> None:
-    if type(version) is not int or not 1 <= version <= VERSION:
-        raise GraphFormatError(
-            f"This {what} is stored in format {version!r:.20}, and this symgraph reads up to format {VERSION}. "
-            "Load it with the symgraph that wrote it, or a newer one."
-        )
-
-
-def stored_assumptions(origin: Origin, stored: int | None = None) -> Assume:
-    """Format 1 stored none: they followed from the origin."""
-    if stored is not None:
-        return Assume(stored)
-    derivative = Assume.DERIVATIVE if origin.gradient else Assume.NOTHING
-    return derivative | Assume.SCALED if origin.rules else derivative
-
-
-def is_stored_by_fields(op: Op) -> bool:
-    return isinstance(op, Primitive) and dataclasses.is_dataclass(op)
-
-
-def op_fields(op: Any) -> dict[str, Any]:
-    return {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.init}
-
-
-@functools.cache
-def _import_all_ops() -> None:
-    import pkgutil
-
-    for package in map(importlib.import_module, _PACKAGES_WITH_OPS):
-        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            importlib.import_module(module.name)
-
-
-def scalar_name(value: Any) -> str | None:
-    """The name of an entry of the table of scalar functions, or None for anything else."""
-    if type(value).__module__ != _SCALAR_MODULE or not hasattr(value, "name"):
-        return None
-    return value.name if importlib.import_module(_SCALAR_MODULE).SCALARS.get(value.name) is value else None
-
-
-def find_scalar(name: str) -> Any:
-    _import_all_ops()
-    table = importlib.import_module(_SCALAR_MODULE).SCALARS
-    if name not in table:
-        raise GraphFormatError(f"The graph uses the function {name!r:.80}, which is not known here.")
-    return table[name]
-
-
-def find_primitive(name: str, module: str) -> type[Primitive]:
-    """An imported Primitive, by name. `module` only settles a tie, so that a class may move."""
-    _import_all_ops()
-    kinds = [Primitive]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    named = [kind for kind in dict.fromkeys(kinds) if kind.__name__ == name]
-    matches = [kind for kind in named if kind.__module__ == module] or named
-    if not matches:
-        raise GraphFormatError(f"The graph uses the op {name!r:.80}, from {module!r:.80}, which is not known here.")
-    return matches[-1]
 
 
 def to_data(graph: Graph) -> tuple[dict[str, Any], list[np.ndarray]]:
@@ -125,7 +33,7 @@ def to_data(graph: Graph) -> tuple[dict[str, Any], list[np.ndarray]]:
     """
     writer = _Writer()
     data = writer.write(graph)
-    warn_if_too_large_to_load(_count_nodes(data))
+    stored.warn_if_too_large_to_load(_count_nodes(data))
     return data, writer.arrays
 
 
@@ -135,8 +43,8 @@ def from_data(data: Mapping[str, Any], arrays: Sequence[np.ndarray] | Callable[[
     `arrays` may be a function that reads one by its position, so that they need not all be in memory twice.
     """
     try:
-        check_version(data["version"], "graph")
-        check_size(_count_nodes(data))
+        stored.check_version(data["version"], "graph")
+        stored.check_size(_count_nodes(data))
         return _Reader(data, arrays if callable(arrays) else arrays.__getitem__).read()
     except (GraphFormatError, GraphTooLargeError):
         raise
@@ -182,13 +90,13 @@ class _Writer:
         ops = _Table()
         nodes = [
             [
-                ops.position(id(node.op), node.op),
-                [numbers[variable] for variable in node.inputs],
-                [[self.type(output.type), output.name] for output in node.outputs],
-                self.origin(node.origin),
-                node.assumed.value,
+                ops.position(id(op), op),
+                [numbers[variable] for variable in operands],
+                [[self.type(kind), name] for kind, name in results],
+                self.origin(origin),
+                *rest,
             ]
-            for node in graph.nodes
+            for op, operands, results, origin, *rest in map(stored.node_record, graph.nodes)
         ]
         return {
             "inputs": [self.leaf(variable) for variable in graph.inputs],
@@ -208,7 +116,7 @@ class _Writer:
         return [*self.leaf(variable), self.value(variable.data), self.value(variable.written)]
 
     def type(self, kind: TensorType) -> int:
-        return self.types.position(kind, [kind.dtype, list(kind.broadcastable)])
+        return self.types.position(kind, self.value(stored.type_record(kind)))
 
     def origin(self, origin: Origin) -> int:
         stack = tuple(self.locations.position(place, list(place)) for place in origin.stack)
@@ -219,10 +127,10 @@ class _Writer:
         return self.origins.position((stack, *origin[1:-1], *merged), row)
 
     def op(self, op: Op) -> dict[str, Any]:
-        if not is_stored_by_fields(op):
+        record = stored.op_record(op)
+        if record is None:
             raise TypeError(f"The op {op} is Python code of the user's, which cannot be stored as data.")
-        fields = {name: self.value(value) for name, value in op_fields(op).items()}
-        return {"name": type(op).__name__, "module": type(op).__module__, "fields": fields}
+        return {"name": record[0], "fields": {name: self.value(value) for name, value in record[1].items()}}
 
     def value(self, value: Any) -> Any:
         """A field of an op. A tuple becomes a list, and whatever JSON lacks a dict whose one key says what it is."""
@@ -249,8 +157,8 @@ class _Writer:
             position = self.graphs.position(value, value)
             self.nested.add(position)
             return {"graph": position}
-        if (name := scalar_name(value)) is not None:
-            return {"scalar": name}
+        if stored.name_of(type(value)) == "Scalar":
+            return {"scalar": value.name}
         raise TypeError(f"An op holds {value!r:.80}, which cannot be stored as data.")
 
 
@@ -264,7 +172,6 @@ class _Reader:
         for row in data["origins"]:
             self.origins.append(self.origin(*row))
         self.graphs: dict[int, Graph] = {}
-        self.kinds: dict[tuple[str, str], type[Primitive]] = {}
 
     def read(self) -> Graph:
         entries = self.data["graphs"]
@@ -285,17 +192,10 @@ class _Reader:
         inputs = [self.input(*row) for row in entry["inputs"]]
         variables = [*inputs, *(self.constant(*row) for row in entry["constants"])]
         ops = [self.op(row) for row in entry["ops"]]
-        for op, operands, results, place, *assumed in entry["nodes"]:
-            outputs = [TensorVariable(_at(self.types, kind), name=name) for kind, name in results]
-            origin = _at(self.origins, place)
-            Apply(
-                _at(ops, op),
-                [_at(variables, i) for i in operands],
-                outputs,
-                origin,
-                stored_assumptions(origin, *assumed),
-            )
-            variables += outputs
+        for op, operands, results, origin, *rest in entry["nodes"]:
+            read = [_at(variables, i) for i in operands]
+            outputs = [(_at(self.types, kind), name) for kind, name in results]
+            variables += stored.make_node(_at(ops, op), read, outputs, _at(self.origins, origin), *rest).outputs
         return Graph(inputs, [_at(variables, number) for number in entry["outputs"]])
 
     def input(self, kind: int, name: str | None, origin: int) -> Variable:
@@ -317,17 +217,16 @@ class _Reader:
         return self.read_array(position)
 
     def op(self, row: Mapping[str, Any]) -> Op:
-        key = row["name"], row["module"]
-        if key not in self.kinds:
-            self.kinds[key] = find_primitive(*key)
-        return self.kinds[key](**{name: self.value(value) for name, value in row["fields"].items()})
+        module = row.get("module", "symgraph.")  # format 1 had it apart from the name
+        name = row["name"] if module.startswith("symgraph.") else f"{module}.{row['name']}"
+        return stored.make_op(name, {key: self.value(value) for key, value in row["fields"].items()}, is_trusted=False)
 
-    def value(self, stored: Any) -> Any:
-        if isinstance(stored, list):
-            return tuple(self.value(item) for item in stored)
-        if not isinstance(stored, dict):
-            return stored
-        ((kind, content),) = stored.items()
+    def value(self, item: Any) -> Any:
+        if isinstance(item, list):
+            return tuple(map(self.value, item))
+        if not isinstance(item, dict):
+            return item
+        ((kind, content),) = item.items()
         readers: dict[str, Callable[[Any], Any]] = {
             "float": float,
             "set": lambda items: frozenset(self.value(items)),
@@ -336,7 +235,7 @@ class _Reader:
             "origin": lambda position: _at(self.origins, position),
             "op": self.op,
             "graph": self.graphs.__getitem__,
-            "scalar": find_scalar,
+            "scalar": stored.find_scalar,
         }
         return readers[kind](content)
 

@@ -10,7 +10,7 @@ import numpy as np
 from symgraph.analysis.arithmetics import Arithmetic
 from symgraph.analysis.truth import Departure, Truth
 from symgraph.backends.interface import Array
-from symgraph.graph import Apply, Graph, locate
+from symgraph.graph import Apply, Graph, locate, stored_as
 from symgraph.guard import ours
 from symgraph.guard.arithmetic import Native
 from symgraph.guard.hosts import TRIAL_ERRORS, HostLog, ReplayError
@@ -19,6 +19,7 @@ from symgraph.guard.replay import Replay
 from symgraph.guard.subject import Subject
 
 
+@stored_as("CompareError")
 class CompareError(AssertionError):
     """A compiled function departs from its reference. `cause` is "rule", "kernel" or "unknown"."""
 

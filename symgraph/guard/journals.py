@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from symgraph.graph import SharedVariable, describe
+from symgraph.graph import SharedVariable, describe, stored_as
 from symgraph.guard.naming import factor_text, listing, number
 
 # Growth is called runaway only above this size, so that ordinary training never pays for the test.
@@ -16,6 +16,7 @@ RUNAWAY_SIZE = 1e6
 _NOTABLE = 10.0
 
 
+@stored_as("Reading")
 class Reading(NamedTuple):
     """The largest absolute value that one call wrote to a variable. An indexed update counts only what it wrote."""
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TextIO
 
-from symgraph.graph import Location
+from symgraph.graph import Location, stored_as
 from symgraph.graph.errors import in_scope
 from symgraph.guard import evidence as bundles
 from symgraph.guard.naming import shorten
@@ -25,6 +25,7 @@ _BOLD, _RED, _CYAN, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[1;36m", "\x1b[0m"
 HERE = "<-- here"
 
 
+@stored_as("Summary")
 @dataclass(frozen=True)
 class Summary:
     """One input of the offending node. `value` is its element that went into the bad one, where there is just one."""
@@ -45,6 +46,7 @@ class Summary:
         return self.text
 
 
+@stored_as("Report")
 @dataclass(frozen=True)
 class Report:
     """What the guard found. `str(report)` is the text, at most 50 lines."""
@@ -246,6 +248,7 @@ def wants_colour(stream: TextIO | None) -> bool:
     return is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
+@stored_as("NanGuardError")
 class NanGuardError(AssertionError):
     """A bad value mattered. `report` holds the findings, and `str(error)` is their text."""
 

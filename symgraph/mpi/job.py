@@ -21,6 +21,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from symgraph.flags import config
+from symgraph.graph import stored_as
 from symgraph.guard import NanGuardError, Report
 from symgraph.mpi import launch
 
@@ -34,6 +35,7 @@ _YIELD_AFTER, _SLEEP_AFTER = 1e-4, 0.05
 _INHERITED = "SYMGRAPH_PARENT_RANK"
 
 
+@stored_as("DistributedError")
 class DistributedError(RuntimeError):
     """Another rank failed or ended, or the ranks are not doing the same thing."""
 

@@ -10,7 +10,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Length, Primitive, Shape, Variable, describe, is_float, reads, upcast
+from symgraph.graph import (
+    Apply,
+    Constant,
+    Length,
+    Primitive,
+    Shape,
+    Variable,
+    describe,
+    is_float,
+    reads,
+    stored,
+    stored_as,
+    upcast,
+)
 from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable
 from symgraph.ops.views import aligned, pad_batched
@@ -32,6 +45,7 @@ def as_common(dtypes: Sequence[str], result: str) -> Sequence[str]:
     return [upcast(*dtypes)] * len(dtypes)
 
 
+@stored_as("Scalar")
 @dataclass(frozen=True, eq=False)
 class Scalar:
     """Everything that symgraph knows of one scalar function.
@@ -78,8 +92,9 @@ class Scalar:
 SCALARS: dict[str, Scalar] = {}
 
 
+@stored_as("scalar_named")
 def scalar_named(name: str) -> Scalar:
-    return SCALARS[name]
+    return stored.find(name, is_trusted=False, table=SCALARS)
 
 
 def define(name: str, arity: int, numpy: Callable[..., Any], code: str | Mapping[str, str], **facts: Any) -> Elemwise:

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Op, TensorType
+from symgraph.graph import Apply, Op, TensorType, stored_as
 
 
+@stored_as("FromFunctionOp")
 class FromFunctionOp(Op):
     """An op that calls a function of NumPy arrays. It has no gradient."""
 
@@ -45,6 +46,7 @@ class FromFunctionOp(Op):
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
+@stored_as("_imported")
 def _imported(module: str, name: str) -> FromFunctionOp:
     return getattr(importlib.import_module(module), name)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads, stored_as
 from symgraph.graph.reads import Read
 from symgraph.ops.elemwise import define
 from symgraph.ops.reduction import reduce
@@ -27,6 +27,7 @@ _first = define(
 )
 
 
+@stored_as("ReadAfter")  # "After" is the op that keeps collectives in order
 @dataclass(frozen=True)
 class After(Primitive):
     """The first input, which is not read before the second, a scalar, has been computed."""

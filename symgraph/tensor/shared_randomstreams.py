@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import SharedVariable, Variable
+from symgraph.graph import SharedVariable, Variable, stored_as
 from symgraph.tensor import raw_random
 
 __all__ = ["MRG_RandomStreams", "RandomStateSharedVariable", "RandomStreams"]
@@ -22,6 +22,7 @@ def _key(*numbers: int) -> np.ndarray:
     return np.array(int.from_bytes(digest, "little"), "uint64")
 
 
+@stored_as("RandomStateSharedVariable")
 class RandomStateSharedVariable(SharedVariable):
     """The state of one random variable: a uint64 that its default update raises by one at each draw."""
 
@@ -41,6 +42,7 @@ def _drawing(distribution: Callable[..., raw_random.Draw]) -> Callable[..., Vari
     return method
 
 
+@stored_as("RandomStreams")
 class RandomStreams:
     """A source of random variables. Each has a state of its own, and one value per call of a function.
 
@@ -103,6 +105,7 @@ class RandomStreams:
     shuffle_row_elements = _drawing(raw_random.shuffle_row_elements)
 
 
+@stored_as("MRG_RandomStreams")
 class MRG_RandomStreams(RandomStreams):
     """The same generator under the name of Theano's other one, which has a fixed seed by default."""
 

@@ -135,9 +135,11 @@ def test_stored_graph_still_loads(version):
 
 
 def test_newer_pickle_is_refused(monkeypatch):
-    monkeypatch.setattr(symgraph.graph.pickling, "VERSION", serial.VERSION + 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(symgraph.graph.stored, "VERSION", serial.VERSION + 1)
+        newer = pickle.dumps(shared(1.0))
     with pytest.raises(serial.GraphFormatError, match="newer"):
-        pickle.loads(pickle.dumps(shared(1.0)))
+        pickle.loads(newer)
 
 
 def test_data_keeps_ops_names_origins_and_constants():
@@ -166,6 +168,7 @@ def test_data_keeps_ops_names_origins_and_constants():
         lambda data: data["graphs"][0].update(outputs=[-1]),
         lambda data: data["graphs"][0]["nodes"].reverse(),
         lambda data: data["graphs"][0]["ops"][0].update(name="Popen", module="subprocess"),
+        lambda data: data["graphs"][0]["ops"][0].update(name="FromFunctionOp"),
         lambda data: data["graphs"][0]["ops"][0]["fields"].update(extra=1),
     ],
 )

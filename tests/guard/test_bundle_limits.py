@@ -16,7 +16,8 @@ from numpy.testing import assert_array_equal
 import symgraph
 import symgraph.tensor as T
 from symgraph import config
-from symgraph.graph import Graph, pickling, serial
+from symgraph.graph import Graph, serial
+from symgraph.graph.stored import find_scalar
 from symgraph.guard import BundleError, evidence, replay_bundle
 
 MB = 1 << 20
@@ -92,7 +93,7 @@ def repeat_constant(manifest):
 )
 def test_what_would_only_waste_memory_is_refused_without_taking_it(change, words, repacked):
     path = repacked(change)
-    serial.find_scalar("log")  # imports are not counted
+    find_scalar("log")  # imports are not counted
     tracemalloc.start()
     try:
         with pytest.raises(BundleError, match=words):
@@ -180,10 +181,9 @@ def test_a_graph_beyond_the_limit_is_saved_with_a_warning_and_loads_when_the_fla
 
 
 def test_a_large_pickle_is_refused_before_any_node_is_loaded(monkeypatch):
-    monkeypatch.setattr(pickling, "_FEWEST_ANNOUNCED_NODES", 10)
     stored = pickle.dumps(chain(10))
     assert len(pickle.loads(stored).nodes) == 10
-    monkeypatch.setattr(pickling, "load_node", lambda *_: pytest.fail("a node was loaded"))
+    monkeypatch.setattr("symgraph.graph.stored.make_node", lambda *_: pytest.fail("a node was loaded"))
     with config.change_flags(limits__nodes=9), pytest.raises(ValueError, match="limits.nodes=10"):
         pickle.loads(stored)
 
