@@ -186,7 +186,7 @@ class Perturbed(Arithmetic):
     def __init__(self, base: Arithmetic, seed: int, strength: float = 1, exact: Collection[Apply] = ()) -> None:
         self.base, self.strength, self.exact = base, strength, exact
         self._random = np.random.default_rng(seed)
-        self._drops_signs = self._random.random() < 0.5
+        self._drops_signs, self._marks_overflows = self._random.random(2) < 0.5
         self._is_wide = isinstance(base, Precise)
 
     def load(self, array: np.ndarray) -> np.ndarray:
@@ -295,7 +295,8 @@ class Perturbed(Arithmetic):
             return result
         huge = np.finfo(result.dtype).max / 2 ** self._random.uniform(1, 16, result.shape).astype(result.dtype)
         is_tiny = np.abs(result) < np.finfo(result.dtype).tiny
-        made_up = np.copysign(np.where(is_tiny, 1 / huge, huge), result)
+        # No finite value bounds an overflow, least of all under a logarithm, so some runs follow it with a NaN.
+        made_up = np.copysign(np.where(is_tiny, 1 / huge, np.nan if self._marks_overflows else huge), result)
         return np.where(is_ordinary & (is_tiny | np.isinf(result)), made_up, result)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from symgraph.analysis.arithmetics import Arithmetic
 from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Executable
 from symgraph.graph import Apply, Constant, Graph, evaluate_node, is_float
@@ -14,19 +15,6 @@ from symgraph.ops.reduction import Reduce
 from symgraph.ops.views import ShapeReader
 
 _JITTER_EPSILONS = 4
-
-
-class Arithmetic:
-    """NumPy's, in the graph's own dtypes."""
-
-    def load(self, array: np.ndarray) -> np.ndarray:
-        return array
-
-    def constant(self, constant: Constant) -> np.ndarray:
-        return constant.data
-
-    def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return evaluate_node(node, values)
 
 
 class Wide(Arithmetic):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from symgraph.guard.hosts import TRIAL_ERRORS, HostLog, ReplayError
 from symgraph.guard.naming import number
 from symgraph.guard.replay import Replay
 from symgraph.guard.subject import Subject
+from symgraph.rewrites.pipeline import Prepared
 
 
 @stored_as("CompareError")
@@ -49,13 +49,13 @@ class _Call:
         self.subject, self.arguments, self.hosts = subject, arguments, hosts
         self.final = hosts.stand_in(subject.prepared.final)
 
-    def _run(self, graph: Graph, arguments: Sequence[np.ndarray], arithmetic: Any) -> list[np.ndarray]:
+    def _run(self, graph: Graph, arguments: Sequence[np.ndarray], arithmetic: Arithmetic) -> list[np.ndarray]:
         try:
             return [np.asarray(output) for output in Replay(graph, arguments, self.hosts, arithmetic).outputs]
         except ReplayError as error:  # another arithmetic took a branch that the call did not
             raise ValueError(error) from error
 
-    def _truth(self, graph: Graph, baseline: Any = None) -> Truth:
+    def _truth(self, graph: Graph, baseline: Arithmetic | None = None) -> Truth:
         return Truth(graph, self.arguments, self.subject.updates, self._run, baseline)
 
     def check_kernels(self, outputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
@@ -82,7 +82,7 @@ class _Call:
         except TRIAL_ERRORS:  # in work that the rules found unnecessary
             return
 
-        def is_right(other: Any) -> bool:
+        def is_right(other: Prepared) -> bool:
             graph = self.hosts.stand_in(other.final)
             return truth.judge(self._run(graph, self.arguments, Arithmetic()), graph) is None
 
