@@ -10,7 +10,7 @@ from typing import Any
 from symgraph.control.loop import listed, scan, sort_returned
 from symgraph.control.transient import Marker
 from symgraph.control.updates import OrderedUpdates
-from symgraph.graph import Apply, Variable, current_origin, locate
+from symgraph.graph import Apply, SharedVariable, Variable, current_origin, locate
 from symgraph.ops.constants import as_size, as_variable
 from symgraph.ops.gathering import Take
 from symgraph.ops.scalar.logic import minimum, switch
@@ -51,12 +51,14 @@ def checkpoint(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn)
     def checkpointed(*arguments: Any, **keywords: Any) -> Any:
-        entered: dict[Variable, Variable] = {}
+        given: list[Variable] = []
+        _mapped(given.append, (arguments, keywords))
+        # Parameters are treated alike whether they are passed or captured. Marking them would cost a copy of each.
+        inputs = [variable for variable in given if not isinstance(variable, SharedVariable)] or given
+        entered = {variable: CheckpointInput()(variable) for variable in inputs}
 
         def enter(variable: Variable) -> Variable:
-            if variable not in entered:
-                entered[variable] = CheckpointInput()(variable)
-            return entered[variable]
+            return entered.get(variable, variable)
 
         returned = fn(*_mapped(enter, arguments), **_mapped(enter, keywords))
         results: list[Variable] = []

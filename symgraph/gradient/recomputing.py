@@ -46,5 +46,5 @@ class Recomputation:
     def note(self, node: Apply, variable: Variable, gradient: Variable) -> None:
         """`node` has handed a gradient to one of its inputs."""
         # The gradient of a lookup is left out, since reading it would make it dense.
-        if node in self.copies and variable not in self._values and as_scatter(gradient) is None:
+        if node in self.copies and variable.owner not in self.copies and as_scatter(gradient) is None:
             self._finished.append(gradient)

@@ -110,23 +110,25 @@ def test_scan_checkpoints_keeps_every_nth_step_and_the_last(steps):
 PEAK = """
 import sys, numpy as np, symgraph, symgraph.tensor as T
 wrap = symgraph.checkpoint if sys.argv[1] == "on" else lambda fn: fn
-x, w = T.fmatrix(), symgraph.shared(np.full((300, 300), 1e-3, "float32"))
-def layers(h):
-    for _ in range(4):
+x, weights = T.fmatrix(), [T.fmatrix() for _ in range(32)]
+w = weights[0]
+def layers(h, own):
+    for w in own:
         h = T.tanh(T.dot(h, w))
     return h
 if sys.argv[2] == "layers":
     h = x
-    for _ in range(8):
-        h = wrap(layers)(h)
+    for first in range(0, 32, 4):
+        h = wrap(layers)(h, weights[first : first + 4])
 else:
     scan = symgraph.scan_checkpoints if sys.argv[1] == "on" else symgraph.scan
     h = scan(lambda h: T.tanh(T.dot(h, w)), outputs_info=x, n_steps=60)[0][-1]
-f, data = symgraph.function([x], T.grad(h.sum(), w)), np.ones((5000, 300), "float32")
+f = symgraph.function([x, *weights], T.grad(h.sum(), weights, disconnected_inputs="ignore"))
+data = np.ones((5000, 300), "float32"), *[np.full((300, 300), 1e-3, "float32")] * 32
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 start = peak()
-f(data)
+f(*data)
 print(peak() - start)
 """
 
