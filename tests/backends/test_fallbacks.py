@@ -130,3 +130,17 @@ def test_what_is_slow_by_choice_or_as_fast_as_it_can_be_is_silent(caught):
     doubled, _ = symgraph.scan(lambda y: (2 * y, symgraph.until(y.sum() > 4)), outputs_info=x, n_steps=9)
     f = symgraph.function([x], [T.sort(x), doubled])
     assert f([2, 1])[0].tolist() == [1, 2] and "host" in places(f) and not caught
+
+
+@pytest.mark.cuda
+def test_on_the_gpu_a_host_step_and_a_fault_each_name_their_line(caught, monkeypatch):
+    symgraph.config.device = "cuda"
+    x = T.dvector("x")
+    ordered = T.sort(x)
+    assert symgraph.function([x], ordered)([2, 1]).tolist() == [1, 2]
+    assert "no GPU kernel" in the_warning(caught) and "ordered = T.sort(x)" in the_warning(caught)
+    caught.clear()
+    monkeypatch.setitem(lowering.RULES, Cumulative, failing(ValueError, []))
+    f = symgraph.function([x], T.cumsum(x))
+    assert [f([2, 1]).tolist() for _ in range(2)] == [[2, 3]] * 2
+    assert "running on NumPy" in the_warning(caught) and f.target == "numpy"
