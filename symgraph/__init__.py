@@ -26,7 +26,7 @@ _EXPORTS = {
     "control.checkpoints": ("checkpoint", "scan_checkpoints"),
     "control.vectorizing": ("vmap",),
     "gradient": ("Lop", "Rop", "clone", "grad"),
-    "graph": ("name_scope", "source_location"),
+    "graph": ("Assume", "assuming", "name_scope", "source_location"),
     "graph.shared": ("shared",),
     "guard": ("NanGuardError",),
     "ops.foreign": ("as_op",),
@@ -46,7 +46,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from symgraph.control.checkpoints import checkpoint, scan_checkpoints
     from symgraph.control.vectorizing import vmap
     from symgraph.gradient import Lop, Rop, clone, grad
-    from symgraph.graph import name_scope, source_location
+    from symgraph.graph import Assume, assuming, name_scope, source_location
     from symgraph.graph.shared import shared
     from symgraph.guard import NanGuardError
     from symgraph.ops.foreign import as_op

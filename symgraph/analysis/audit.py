@@ -13,7 +13,7 @@ from symgraph.analysis.growth import find_runaways
 from symgraph.analysis.interval import FINITE, INF, Interval, Numbers, point
 from symgraph.analysis.ranges import Key, Ranges
 from symgraph.analysis.remedies import emptied_by, explain
-from symgraph.analysis.risks import Risk, find_risks, graphs_within
+from symgraph.analysis.risks import Risk, WrittenRisks, find_risks, graphs_within
 from symgraph.analysis.shapes import Axis
 from symgraph.graph import Graph, Location, Origin, SharedVariable, Variable, describe, is_float
 from symgraph.graph.errors import in_scope
@@ -78,8 +78,9 @@ def audit_graph(
     """
     written_ranges = _ranges_over_all_calls(written, given, states)
     as_written: dict[tuple[Any, ...], Risk] = {}
-    for risk in find_risks(written, written_ranges):
-        as_written.setdefault(_fault(risk), risk)
+    written_risks = WrittenRisks(written, written_ranges)
+    for risk in written_risks.risks:
+        as_written.setdefault(_fault(risk.node.origin, risk), risk)
     risky_as_written = {frames for frames, _, _ in as_written}
 
     def is_false_alarm(origin: Origin) -> bool:
@@ -87,15 +88,17 @@ def audit_graph(
         return bool(origin.rules) and origin.gradient and origin.frames not in risky_as_written
 
     ranges = _ranges_over_all_calls(graph, given, states)
-    risks = [risk for risk in find_risks(graph, ranges) if not is_false_alarm(risk.node.origin)]
+    risks = [(origin, risk) for risk in find_risks(graph, ranges) for origin in written_risks.origins_of(risk)]
 
     # One finding for an expression, apart from its emptiness: that of its value, if its gradient can fail as well.
     first: dict[tuple[Location, bool], Finding] = {}
-    for risk in sorted(risks, key=lambda risk: risk.node.origin.gradient):
-        origin = risk.node.origin
+    for origin, risk in sorted(risks, key=lambda pair: pair[0].gradient):
+        if is_false_alarm(origin):
+            continue
         key = (origin.location or _NOWHERE, emptied_by(risk) is not None)
         if key not in first:
-            first[key] = Finding.at(origin, explain(as_written.get(_fault(risk), risk) if origin.rules else risk))
+            is_own = not origin.rules and origin.frames == risk.node.origin.frames
+            first[key] = Finding.at(origin, explain(risk if is_own else as_written.get(_fault(origin, risk), risk)))
         elif origin.scope and origin.scope not in first[key].scopes:
             first[key] = replace(first[key], scopes=(*first[key].scopes, origin.scope))
     for finding in (*_bad_state(graph), *_runaways(written, written_ranges, _feedback(written, given, states))):
@@ -103,8 +106,8 @@ def audit_graph(
     return sorted(first.values(), key=lambda finding: (finding.filename, finding.lineno))
 
 
-def _fault(risk: Risk) -> tuple[Any, ...]:
-    return risk.node.origin.frames, risk.node.origin.gradient, risk.hazard.kind
+def _fault(origin: Origin, risk: Risk) -> tuple[Any, ...]:
+    return origin.frames, origin.gradient, risk.hazard.kind
 
 
 def _feedback(graph: Graph, given: Container[Variable], states: Sequence[Variable]) -> dict[Variable, Variable]:

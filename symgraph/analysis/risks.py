@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from symgraph.analysis.conditions import facts_from, seen
 from symgraph.analysis.interval import Hazard
 from symgraph.analysis.ranges import Ranges
-from symgraph.graph import Apply, Graph, Nested, Variable, is_float
+from symgraph.graph import Apply, Assume, Constant, Graph, Nested, Origin, Primitive, Variable, is_float
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import isinf, isnan, switch
@@ -37,17 +37,59 @@ def graphs_within(
                 yield from graphs_within(inner, inner_ranges, node)
 
 
-def find_risks(outermost: Graph, outermost_ranges: Ranges) -> Iterator[Risk]:
+def find_risks(outermost: Graph, outermost_ranges: Ranges, unmerged: bool = False) -> Iterator[Risk]:
+    """With `unmerged`, the graph may repeat expressions. What a switch tests of one copy is then known of all."""
     for graph, ranges, _ in graphs_within(outermost, outermost_ranges):
         outputs, scaffolding = set(graph.outputs), _scaffolding(graph)
+        shared = _common_subexpressions(graph) if unmerged else {}
         for node in graph.nodes:
             if not any(is_float(output.dtype) for output in node.outputs):
                 continue
-            for hazard in ranges.hazards(node):
-                if node in scaffolding and hazard not in ranges.over_reals.hazards(node):
+            common = shared.get(node, node)
+            for hazard in ranges.hazards(common):
+                if node in scaffolding and hazard not in ranges.over_reals.hazards(common):
                     continue
-                if _escapes(Risk(node, hazard, ranges), graph, outputs):
+                if _escapes(Risk(node, hazard, ranges), graph, outputs, shared):
                     yield Risk(node, hazard, ranges)
+
+
+def _common_subexpressions(graph: Graph) -> dict[Apply, Apply]:
+    """For each pure node, the one that stands for it in a copy of the graph in which equal nodes are merged."""
+    shared: dict[Apply, Apply] = {}
+    new: dict[Variable, Variable] = {}
+    constants: dict[Hashable, Variable] = {}
+    nodes: dict[Hashable, Apply] = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, Primitive) or node.op.has_effects:
+            continue
+        for variable in node.inputs:
+            if isinstance(variable, Constant) and variable.data.size == 1:
+                new[variable] = constants.setdefault((variable.type, variable.data.tobytes()), variable)
+        inputs = [new.get(variable, variable) for variable in node.inputs]
+        key = node.op, *inputs, *(output.type for output in node.outputs)
+        if key not in nodes:
+            nodes[key] = node if inputs == node.inputs else node.rebuilt(inputs)
+        shared[node] = nodes[key]
+        new.update(zip(node.outputs, nodes[key].outputs, strict=True))
+    return shared
+
+
+class WrittenRisks:
+    """The risks of a graph before any rewrite. They tell which of a merged node's expressions are at risk.
+
+    In `switch(x > 0, sqrt(x), 0) + sqrt(x)` one node computes both roots, and only the second can reach the result.
+    """
+
+    def __init__(self, written: Graph, ranges: Ranges) -> None:
+        self.risks = list(find_risks(written, ranges, unmerged=True))
+        self._at_risk = {
+            (origin.serial, origin.gradient) for risk in self.risks for origin in risk.node.origin.alternatives
+        }
+
+    def origins_of(self, risk: Risk) -> Sequence[Origin]:
+        """The expressions to which a risk of the rewritten graph belongs."""
+        origins = risk.node.origin.alternatives
+        return [origin for origin in origins if (origin.serial, origin.gradient) in self._at_risk] or origins[:1]
 
 
 def _scaffolding(graph: Graph) -> set[Apply]:
@@ -58,24 +100,24 @@ def _scaffolding(graph: Graph) -> set[Apply]:
     shifted: set[Variable] = set()
     nodes, outputs = set(), set(graph.outputs)
     for node in graph.nodes:
-        passes_on = node.origin.rules or getattr(node.op, "moves_data", False)
+        passes_on = Assume.SCALED in node.assumed or getattr(node.op, "moves_data", False)
         if node.op == held or (passes_on and not shifted.isdisjoint(node.inputs)):
             shifted.update(node.outputs)
             # Where the shift is undone, the true value may well overflow.
             readers = graph.readers.get(node.out, ())
             is_result = node.out in outputs or any(_reads_result(reader) for reader in readers)
-            if not (is_result and node.op in (exp, times_exp) and not node.origin.gradient):
+            if not (is_result and node.op in (exp, times_exp) and Assume.STABLE not in node.assumed):
                 nodes.add(node)
-        elif node.origin.rules and node.op in CASTS.values():
+        elif Assume.SCALED in node.assumed and node.op in CASTS.values():
             nodes.add(node)
     return nodes
 
 
 def _reads_result(reader: Apply) -> bool:
-    return not (reader.origin.rules or reader.origin.gradient or isinstance(reader.op, ShapeReader))
+    return not (reader.assumed & (Assume.SCALED | Assume.STABLE) or isinstance(reader.op, ShapeReader))
 
 
-def _escapes(risk: Risk, graph: Graph, outputs: set[Variable]) -> bool:
+def _escapes(risk: Risk, graph: Graph, outputs: set[Variable], shared: Mapping[Apply, Apply]) -> bool:
     """Follow the bad elements forward, for as long as they keep their places."""
     reached: list[tuple[Variable, DimShuffle | None]] = [(risk.node.out, None)]
     for variable, view in reached:
@@ -85,7 +127,7 @@ def _escapes(risk: Risk, graph: Graph, outputs: set[Variable]) -> bool:
             op, next_view = reader.op, view
             if isinstance(op, ShapeReader) or op in (isnan, isinf):
                 continue
-            if op == switch and _is_discarded(risk, reader, variable, view):
+            if op == switch and _is_discarded(risk, reader, variable, view, shared):
                 continue
             if isinstance(op, DimShuffle) and view is None:
                 next_view = op
@@ -96,12 +138,14 @@ def _escapes(risk: Risk, graph: Graph, outputs: set[Variable]) -> bool:
     return False
 
 
-def _is_discarded(risk: Risk, choice: Apply, variable: Variable, view: DimShuffle | None) -> bool:
+def _is_discarded(
+    risk: Risk, choice: Apply, variable: Variable, view: DimShuffle | None, shared: Mapping[Apply, Apply]
+) -> bool:
     """Whether the switch chooses `variable` only where the hazard cannot happen, or has been tested for."""
     (node, hazard, ranges), (condition, if_true, if_false) = risk, choice.inputs
     if variable is condition or if_true is if_false:
         return False
-    truth = variable is if_true
+    truth, node, condition = variable is if_true, shared.get(node, node), shared.get(choice, choice).inputs[0]
     if not ranges.of(condition).holds(float(truth)) and condition.dtype == "bool":
         return True
     facts = facts_from(condition, truth, ranges.of, ranges.numbers)

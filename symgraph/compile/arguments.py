@@ -10,7 +10,6 @@ import numpy as np
 
 from symgraph.backends.interface import Array
 from symgraph.compile.io import In
-from symgraph.flags import config
 from symgraph.graph import describe, is_float, locate
 
 # Takes a function's arguments, and gives its outputs, or None if it cannot take these.
@@ -20,11 +19,14 @@ _MISSING = object()
 
 
 class Binder:
-    """Matches arguments to inputs, fills in defaults, and checks and converts each. `title` names the function."""
+    """Matches arguments to inputs, fills in defaults, and checks and converts each. `title` names the function.
 
-    def __init__(self, inputs: Sequence[In], title: str, on_device: bool) -> None:
-        self.inputs, self.title, self.on_device = inputs, title, on_device
-        self._ranges = [_safe_ranges(entry) for entry in inputs]
+    A Python float is rounded without complaint to `float_x`, the `floatX` under which the function was first compiled.
+    """
+
+    def __init__(self, inputs: Sequence[In], title: str, on_device: bool, float_x: str) -> None:
+        self.inputs, self.title, self.on_device, self.float_x = inputs, title, on_device, float_x
+        self._ranges = [_safe_ranges(entry, float_x) for entry in inputs]
         # What needs no closer look. No array has the rank -1, so one with broadcastable axes always gets that look.
         self._expected = [
             (position, np.dtype(kind.dtype), -1 if any(kind.broadcastable) else kind.ndim)
@@ -52,6 +54,8 @@ class Binder:
             return np.array(value, entry.variable.dtype)
         # Generated code relies on dtype and rank, so even trusted arguments are checked for those.
         strict, downcast = (False, True) if trusted else (entry.strict, entry.allow_downcast)
+        if downcast is None and type(value) is float and entry.variable.dtype == self.float_x:
+            downcast = True
         try:
             return entry.variable.type.filter(value, strict, downcast, self.on_device)
         except TypeError as error:
@@ -114,7 +118,7 @@ class Binder:
         return convert_and_call
 
 
-def _safe_ranges(entry: In) -> dict[type, tuple[Any, Any]]:
+def _safe_ranges(entry: In, float_x: str) -> dict[type, tuple[Any, Any]]:
     """For each type of number, the values that convert to the input's dtype without complaint."""
     if entry.variable.ndim or entry.strict:
         return {}
@@ -123,7 +127,7 @@ def _safe_ranges(entry: In) -> dict[type, tuple[Any, Any]]:
     if is_float(dtype):
         info = np.finfo(dtype)
         ranges[int] = (-(2**info.nmant), 2**info.nmant)
-        if dtype == "float64" or entry.allow_downcast or (entry.allow_downcast is None and dtype == config.floatX):
+        if dtype == "float64" or entry.allow_downcast or (entry.allow_downcast is None and dtype == float_x):
             ranges[float] = (float(info.min), float(info.max))
     elif dtype != "bool":
         ranges[int] = (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

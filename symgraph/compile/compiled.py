@@ -68,7 +68,13 @@ class Function:
     trust_input = False
 
     def __init__(
-        self, definition: Definition, mode: Mode, settings: Settings, name: str | None, profile: Any = None
+        self,
+        definition: Definition,
+        mode: Mode,
+        settings: Settings,
+        name: str | None,
+        profile: Any = None,
+        float_x: str | None = None,
     ) -> None:
         self.name = name
         self.mode = mode
@@ -79,7 +85,9 @@ class Function:
         self._definition = definition
         self._settings = settings
         self._graph = definition.graph
-        self._binder = Binder(definition.inputs, self._notices.title, self._target.startswith("cuda"))
+        self._binder = Binder(
+            definition.inputs, self._notices.title, self._target.startswith("cuda"), float_x or config.floatX
+        )
         self._gives_one_array = definition.packing == "one" and not self._binder.on_device
         profiled = config.profile if profile is None else bool(profile)
         with self._notices.progress.showing(f"rewriting {len(self._graph.nodes):,} nodes"), collector_paused():
@@ -256,7 +264,7 @@ class Function:
             definition = Definition(definition.inputs, definition.outputs, {}, definition.packing)
         if name is None and self.name is not None:
             name = f"{self.name} copy"
-        twin = Function(definition, self.mode, self._settings, name, profile)
+        twin = Function(definition, self.mode, self._settings, name, profile, self._binder.float_x)
         twin.trust_input = self.trust_input
         return twin
 
@@ -272,12 +280,14 @@ class Function:
             "settings": {key: value for key, value in asdict(self._settings).items() if key != "sizes"},
             "name": self.name,
             "trust_input": self.trust_input,
+            "floatX": self._binder.float_x,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stored.check_version(state["version"], "function")
         definition = Definition.from_state(state["definition"])
-        Function.__init__(self, definition, state["mode"], Settings(**state["settings"]), state["name"])
+        settings = Settings(**state["settings"])
+        Function.__init__(self, definition, state["mode"], settings, state["name"], float_x=state.get("floatX"))
         self.trust_input = state["trust_input"]
 
     # Theano's attributes.

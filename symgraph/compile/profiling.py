@@ -1,4 +1,4 @@
-"""The profiler: time and memory by kernel and by source line."""
+"""The profiler: time and memory by kernel, by source line and by scope."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from typing import NamedTuple, TextIO
 from symgraph.backends.interface import KernelInfo
 from symgraph.graph import Origin
 
+_NO_SCOPE = "(no scope)"
+
 
 class Row(NamedTuple):
-    """A kernel or a source line: its seconds over all calls, and the bytes that it writes in one."""
+    """A kernel, a source line or a scope: its seconds over all calls, and the bytes that it writes in one."""
 
     label: str
     seconds: float
@@ -52,17 +54,24 @@ class Profile:
 
     def by_line(self) -> list[Row]:
         """The cost of each source line, slowest first. A fused kernel is divided evenly among its nodes."""
+        return self._grouped(_line_label)
+
+    def by_scope(self, depth: int | None = None) -> list[Row]:
+        """The cost of each `name_scope`, slowest first. With `depth`, only so many parts of a name count."""
+        return self._grouped(lambda origin: ".".join(origin.scope.split(".")[:depth]) or _NO_SCOPE)
+
+    def _grouped(self, label_of: Callable[[Origin], str]) -> list[Row]:
         seconds: dict[str, float] = defaultdict(float)
         written: dict[str, float] = defaultdict(float)
         for kernel in self._kernels():
-            labels = [_line_label(origin) for origin in kernel.origins] or [_line_label(Origin())]
+            labels = [label_of(origin) for origin in kernel.origins or [Origin()]]
             for label, count in Counter(labels).items():
                 seconds[label] += kernel.seconds * count / len(labels)
                 written[label] += kernel.bytes_written * count / len(labels)
         return _slowest_first([Row(label, seconds[label], written[label]) for label in seconds])
 
     def summary(self, file: TextIO | None = None, n_ops_to_print: int = 20, n_apply_to_print: int = 20) -> None:
-        """Print both tables, by default to standard error: so many source lines, and so many kernels."""
+        """Print the tables, by default to standard error: so many source lines and scopes, and so many kernels."""
         self._calls_summarized = self.calls
         print(self._text(n_apply_to_print, n_ops_to_print), file=file or sys.stderr)
 
@@ -78,6 +87,8 @@ class Profile:
             f"  The first call, with any compiling, took {_duration(self.first_call_seconds)}.",
         ]
         tables = [*self._table("kernel", kernels, kernel_count), *self._table("line", self.by_line(), line_count)]
+        if any(row.label != _NO_SCOPE for row in self.by_scope()):
+            tables += self._table("scope", self.by_scope(), line_count)
         return "\n".join([*heading, *tables])
 
     def _table(self, subject: str, rows: Sequence[Row], count: int) -> list[str]:

@@ -16,7 +16,19 @@ from symgraph.gradient.masks import Masked
 from symgraph.gradient.recomputing import Recomputation
 from symgraph.gradient.step import call_l_op
 from symgraph.gradient.summation import sum_masked
-from symgraph.graph import Apply, Constant, Origin, Variable, current_origin, inheriting, is_float, locate, toposort
+from symgraph.graph import (
+    Apply,
+    Assume,
+    Constant,
+    Origin,
+    Variable,
+    assuming,
+    current_origin,
+    inheriting,
+    is_float,
+    locate,
+    toposort,
+)
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.linalg import Spectral
@@ -62,7 +74,7 @@ def backpropagate(
         if isinstance(node.op, Checkpoint):
             recomputation.enter(node, node.op, [total.gradient for total in totals if total is not None])
         read = recomputation.copies.get(node, node)
-        with inheriting(origin):
+        with inheriting(origin), assuming(node.assumed | Assume.DERIVATIVE):
             parts = _through(read, [shown.get(output, output) for output in read.outputs], totals, wanted)
             if isinstance(node.op, Spectral) and parts[0] is not None:
                 parts = [Masked(ties.mended(node, parts[0].gradient, totals, terms_of, leaving))]
@@ -92,7 +104,7 @@ def _total(terms: dict[Variable, list[_Term]], variable: Variable) -> Masked | N
         return None
     if len(own) > 1:
         origin = own[-1].origin if variable.owner is None else variable.owner.origin.differentiated()
-        with inheriting(origin):
+        with inheriting(origin), assuming(Assume.DERIVATIVE):
             own[:] = [_Term(sum_masked([term.part for term in own]), origin)]
     return own[0].part
 

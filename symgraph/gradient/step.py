@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from symgraph.gradient.errors import DisconnectedType, NullType, disconnected_type
-from symgraph.graph import Apply, Primitive, Variable, describe, is_float, locate
+from symgraph.graph import Apply, Assume, Primitive, Variable, describe, is_float, locate
 from symgraph.ops.composites import has_gradient
 from symgraph.ops.constants import as_variable
 from symgraph.ops.gathering import Put
@@ -51,8 +51,7 @@ def _fitted(part: Any, node: Apply, position: int) -> Variable | None:
     if not is_float(gradient.dtype):
         gradient = cast(gradient, variable.dtype if is_float(variable.dtype) else "floatX")
     gradient = sum_to(gradient, variable)
-    # A derivative's own nodes stretch nothing.
-    if isinstance(node.op, Alloc | SetSlice | Put) and not node.origin.gradient:
+    if isinstance(node.op, Alloc | SetSlice | Put) and Assume.VALID not in node.assumed:
         if position == (0 if isinstance(node.op, Alloc) else 1):
             return _unstretched(gradient, variable)
     return gradient

@@ -7,8 +7,7 @@ rebuilt keeps them, and what a rule builds gets those of the node that it replac
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 from symgraph.graph.origin import setting
@@ -27,18 +26,18 @@ class Assume(enum.Flag):
     STABLE = 4
     # The node is part of a stable form, whose shifts and wider dtypes keep it in range where intervals cannot show it.
     SCALED = 8
+    # The zeros into which the node scatters are absent entries. They stay zero even under a factor that is not finite.
+    SPARSE = 16
     # What `grad` promises of the nodes that it builds.
-    DERIVATIVE = VALID | ANY_ORDER | STABLE
+    DERIVATIVE = VALID | ANY_ORDER | STABLE | SPARSE
 
 
 _assumed: ContextVar[Assume] = ContextVar("assumed", default=Assume.NOTHING)
 current_assumptions = _assumed.get
 
 
-@contextmanager
-def assuming(assumptions: Assume) -> Iterator[None]:
+def assuming(assumptions: Assume) -> AbstractContextManager[None]:
     """Give the nodes built in this block exactly these assumptions, such as `Assume.DERIVATIVE` for a backward pass."""
     if not isinstance(assumptions, Assume):
         raise TypeError(f"Expected members of symgraph.Assume, joined by |, not {assumptions!r:.80}.")
-    with setting(_assumed, assumptions):
-        yield
+    return setting(_assumed, assumptions)

@@ -58,7 +58,7 @@ def blame(error: Exception, node: Apply, shapes: Sequence[Any]) -> None:
     # Equal expressions fail alike, so the others need the same fix.
     places = list(dict.fromkeys(str(origin.location) for origin in node.origin.alternatives))
     if len(places) > 1:
-        context += f"\n  the same is computed at {', '.join(places[1:4])}{', ...' * (len(places) > 4)}"
+        context += f"\n  which is also computed at {', '.join(places[1:4])}{', ...' * (len(places) > 4)}"
     for variable, shape in list(zip(node.inputs, shapes, strict=True))[:6]:
         is_ours = isinstance(variable, Constant) or (variable.owner and variable.owner.origin[:-1] == node.origin[:-1])
         if variable.ndim or not is_ours:

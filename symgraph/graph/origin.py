@@ -98,6 +98,10 @@ class Origin(NamedTuple):
             return (self,)
         return (self._replace(merged=()), *(other._replace(rules=self.rules) for other in self.merged))
 
+    @property
+    def serials(self) -> set[int]:
+        return {origin.serial for origin in (self, *self.merged)}
+
     def differentiated(self) -> Origin:
         return self._replace(gradient=True, merged=tuple(other.differentiated() for other in self.merged))
 

@@ -39,6 +39,10 @@ def is_host_step(node: Apply) -> bool:
     return not isinstance(node.op, Primitive) or node.op.has_effects
 
 
+def _places(node: Apply) -> set[tuple[object, ...]]:
+    return {(origin.frames, origin.call, origin.gradient) for origin in node.origin.alternatives}
+
+
 class HostLog:
     """What the host steps of one call returned: for each step, the results of each of its runs."""
 
@@ -86,12 +90,13 @@ class HostLog:
 
     def _number(self, node: Apply, claimed: set[int]) -> int:
         """Passes rebuild nodes but keep their ops and origins, so those tell which record belongs to `node`."""
-        alike = [n for n, ran in enumerate(self._nodes) if ran.op == node.op and ran.origin[:3] == node.origin[:3]]
+        places = _places(node)
+        alike = [n for n, ran in enumerate(self._nodes) if ran.op == node.op and _places(ran) & places]
         if not alike:
             self.runs.append([])
             if not isinstance(node.op, Primitive):
                 self._unrecorded[len(self.runs) - 1] = node
             return len(self.runs) - 1
-        number = min(alike, key=lambda n: (self._nodes[n].origin is not node.origin, n in claimed))
+        number = min(alike, key=lambda n: (self._nodes[n].origin.serials.isdisjoint(node.origin.serials), n in claimed))
         claimed.add(number)
         return number

@@ -16,7 +16,7 @@ from symgraph.graph.forking import cached_property
 from symgraph.guard import blocks, ours
 from symgraph.guard.advice import LARGEST_FOR_TRIALS
 from symgraph.guard.arithmetic import Arithmetic, Jittered, Native
-from symgraph.guard.attribution import Expressions
+from symgraph.guard.attribution import Expressions, attributed
 from symgraph.guard.causes import KINDS
 from symgraph.guard.evidence import Evidence
 from symgraph.guard.explaining import describe_failure, explain
@@ -88,6 +88,10 @@ class Inquest:
         if fault is None and not bad and (examination.sites or not _differ(outputs, examination)):
             self._learn(examination)
             return None
+        if fault is not None and (graph := attributed(fault, examination.replay.graph, self.subject.graph)):
+            del examination, fault  # their arrays go before another replay starts
+            examination = Examination(graph, arguments, hosts, self.options)
+            fault = examination.fault()
         evidence = replace(self._evidence(examination.replay.graph, arguments, hosts, call), deadline=deadline)
         if fault is not None and fault.trail.birth.node is not None and self._with_epsilons is not None:
             evidence = replace(evidence, with_epsilons=hosts.stand_in(self._with_epsilons))

@@ -5,11 +5,24 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from symgraph.graph import Apply, Constant, Graph, Nested, Origin, Primitive, Variable, inheriting, toposort
+from symgraph.graph import (
+    Apply,
+    Assume,
+    Constant,
+    Graph,
+    Nested,
+    Origin,
+    Primitive,
+    Variable,
+    assuming,
+    inheriting,
+    toposort,
+)
 from symgraph.ops.scalar.arithmetic import add, mul
 from symgraph.ops.views import ShapeReader, conform
+from symgraph.rewrites.merging import MergedOrigins
 
 # A rule is not applied to what this many rules in a row have produced, and a pass has a budget of firings per node.
 # Either stops rules that undo each other.
@@ -25,13 +38,14 @@ class Rule:
     """`apply(node, context)` returns variables with the values and shapes of the node's outputs, or None.
 
     The node's inputs are already rewritten, and what the rule builds is rewritten in turn. The engine sees to dtype,
-    broadcast pattern, names and provenance.
+    broadcast pattern, names, provenance and assumptions.
     """
 
     name: str
     tags: tuple[str, ...]
     targets: tuple[Hashable, ...]  # Elemwise ops and Op classes; none means every node
     apply: Callable[[Apply, Context], Replacement]
+    promises: ClassVar[Assume] = Assume.NOTHING  # of the nodes that it builds, beyond what held of the one it replaces
 
 
 def rule(*targets: Hashable, tags: Iterable[str]) -> Callable[[Callable[[Apply, Context], Replacement]], Rule]:
@@ -67,6 +81,14 @@ def rewrite(graph: Graph, rules: Sequence[Rule], log: list[Firing] | None = None
     return _Pass(graph, rules, log).run()
 
 
+@dataclass(slots=True)
+class _Expression:
+    """An entry of the table of common subexpressions: the first node that was met, and what it has become."""
+
+    first: Apply
+    results: Sequence[Variable]
+
+
 class _Pass:
     def __init__(self, graph: Graph, rules: Sequence[Rule], log: list[Firing]) -> None:
         self.graph, self.rules, self.log = graph, rules, log
@@ -77,7 +99,9 @@ class _Pass:
         self.final: dict[Variable, Variable] = {variable: variable for variable in graph.inputs}
         self.context.final = self.final
         self.context.uses.update({variable: self.original_uses[variable] for variable in graph.inputs})
-        self.merged: dict[Hashable, Sequence[Variable]] = {}
+        self.merged: dict[Hashable, _Expression] = {}
+        self.constants: dict[Hashable, Variable] = {}
+        self.origins = MergedOrigins()
         self.rules_by_key: dict[Hashable, list[Rule]] = {}
         self.rewritten_ops: dict[Nested, Nested] = {}
         self.finished_ops: set[Nested] = set()
@@ -85,7 +109,7 @@ class _Pass:
     def run(self) -> Graph:
         stack = [(variable, 0) for variable in reversed(self.graph.outputs)]
         # Nodes whose replacement is itself being rewritten.
-        waiting: dict[Apply, tuple[Hashable, Sequence[Variable]]] = {}
+        waiting: dict[Apply, tuple[_Expression, Sequence[Variable]]] = {}
         while stack:
             variable, generation = stack[-1]
             node = variable.owner
@@ -94,32 +118,33 @@ class _Pass:
             elif node is None:
                 self._settle([variable], [self._merge_leaf(variable)])
             elif node in waiting:
-                signature, replacement = waiting.pop(node)
-                self.merged[signature] = [self.final[new] for new in replacement]
-                self._settle(node.outputs, self.merged[signature])
+                seen, replacement = waiting.pop(node)
+                seen.results = [self.final[new] for new in replacement]
+                self._settle(node.outputs, seen.results)
             elif pending := [v for v in node.inputs if v not in self.final]:
                 stack += [(v, generation) for v in reversed(pending)]
             elif (started := self._visit(node, generation)) is not None:
                 waiting[node] = started
                 stack += [(new, generation + 1) for new in started[1]]
-        return Graph(self.graph.inputs, [self.final[variable] for variable in self.graph.outputs])
+        return self.origins.attached_to(Graph(self.graph.inputs, [self.final[v] for v in self.graph.outputs]))
 
-    def _visit(self, node: Apply, generation: int) -> tuple[Hashable, Sequence[Variable]] | None:
+    def _visit(self, node: Apply, generation: int) -> tuple[_Expression, Sequence[Variable]] | None:
         """Settle the node, or return the replacement that has to be rewritten first."""
         op = self._rewrite_nested(node.op) if isinstance(node.op, Nested) else node.op
         inputs = [self.final[variable] for variable in node.inputs]
         signature = node if getattr(op, "has_effects", False) else _signature(node, op, inputs)
-        if signature in self.merged:
-            self._settle(node.outputs, self.merged[signature])
+        if (seen := self.merged.get(signature)) is not None:
+            self.origins.add(seen.first, node)
+            self._settle(node.outputs, seen.results)
             return None
         unchanged = op is node.op and all(new is old for new, old in zip(inputs, node.inputs, strict=True))
         current = node if unchanged else node.rebuilt(inputs, op)
-        self.merged[signature] = current.outputs
+        seen = self.merged[signature] = _Expression(current, current.outputs)
         replacement = self._apply_rules(current) if generation < _MAX_GENERATION and self.budget > 0 else None
         if replacement is None:
             self._settle(node.outputs, current.outputs)
             return None
-        return signature, replacement
+        return seen, replacement
 
     def _apply_rules(self, node: Apply) -> Sequence[Variable] | None:
         key: Any = node.op.key if isinstance(node.op, Primitive) else type(node.op)
@@ -129,7 +154,7 @@ class _Pass:
             candidates = [r for r in self.rules if not r.targets or kinds.intersection(r.targets)]
             self.rules_by_key[key] = candidates
         if candidates:
-            with inheriting(node.origin):
+            with inheriting(node.origin), assuming(node.assumed):
                 for candidate in candidates:
                     if (result := candidate.apply(node, self.context)) is not None:
                         return self._accept(candidate, node, [result] if isinstance(result, Variable) else result)
@@ -141,6 +166,7 @@ class _Pass:
         for built in toposort(replacement, stop=self.final):
             if built is not node:
                 built.origin = built.origin.rewritten(fired.name)
+                built.assumed |= fired.promises
         for new, old in zip(replacement, node.outputs, strict=True):
             if new.owner is not None and new not in self.final and new.name is None:
                 new.name = old.name
@@ -160,7 +186,7 @@ class _Pass:
         # Two numbers that round to the same constant stay apart, so that a report can quote each.
         rounded = leaf.written is not None and leaf.written == leaf.written and leaf.written != leaf.data.item()
         signature = (leaf.type, leaf.data.shape, leaf.data.tobytes(), leaf.written if rounded else None)
-        return self.merged.setdefault(signature, [leaf])[0]
+        return self.constants.setdefault(signature, leaf)
 
     def _rewrite_nested(self, op: Nested) -> Nested:
         if op in self.finished_ops:

@@ -6,7 +6,9 @@ Each guard is a switch, so every other value passes through to the bit.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +16,8 @@ import numpy as np
 from symgraph.analysis.audit import Remark
 from symgraph.analysis.interval import Interval, Numbers
 from symgraph.analysis.ranges import Ranges
-from symgraph.analysis.risks import Risk, find_risks
-from symgraph.graph import Apply, Graph, Nested, Variable, inheriting, is_float
+from symgraph.analysis.risks import Risk, WrittenRisks, find_risks
+from symgraph.graph import Apply, Assume, Graph, Nested, Variable, assuming, inheriting, is_float
 from symgraph.ops.constants import like
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.arithmetic import abs_, floor, mul, pow_
@@ -40,28 +42,35 @@ class _Sizes(NamedTuple):
     slack: float
 
 
-def insert_epsilons(graph: Graph, epsilon: str | float) -> tuple[Graph, list[Insertion]]:
-    """`epsilon` is "auto" or a number. Gradients must have been expanded."""
+def insert_epsilons(graph: Graph, epsilon: str | float, written: Callable[[], Graph]) -> tuple[Graph, list[Insertion]]:
+    """`epsilon` is "auto" or a number. Gradients must have been expanded. `written` gives the graph before any rewrite,
+    which only tells which lines the insertions name."""
     risks: dict[Apply, Risk] = {}
     for risk in find_risks(graph, Ranges(numbers=Numbers.ORDINARY)):
         if isinstance(risk.node.op, Elemwise) and risk.hazard.kind in ("pole", "domain"):
             risks.setdefault(risk.node, risk)
-    insertions: list[Insertion] = []
-    return _protected(graph, risks, epsilon, insertions), list(dict.fromkeys(insertions))
+    log: list[tuple[Risk, str]] = []
+    protected = _protected(graph, risks, epsilon, log)
+    written_risks = cache(lambda: WrittenRisks(written(), Ranges(numbers=Numbers.ORDINARY)))
+    notes: dict[Insertion, dict[str, None]] = {}  # one for all the scopes in which an expression is guarded alike
+    for risk, change in log:
+        for origin in written_risks().origins_of(risk) if risk.node.origin.merged else [risk.node.origin]:
+            note = Insertion.at(origin, f"{'In the gradient, the' if origin.gradient else 'The'} {change}.")
+            notes.setdefault(replace(note, scopes=()), {}).update(dict.fromkeys(note.scopes))
+    return protected, [replace(note, scopes=tuple(scopes)) for note, scopes in notes.items()]
 
 
-def _protected(graph: Graph, risks: Mapping[Apply, Risk], epsilon: str | float, log: list[Insertion]) -> Graph:
+def _protected(graph: Graph, risks: Mapping[Apply, Risk], epsilon: str | float, log: list[tuple[Risk, str]]) -> Graph:
     new: dict[Variable, Variable] = {}
     for node in graph.nodes:
         op, inputs = node.op, [new.get(variable, variable) for variable in node.inputs]
         if isinstance(op, Nested):
             op = op.with_graphs([_protected(inner, risks, epsilon, log) for inner in op.graphs])
         elif node in risks:
-            with inheriting(node.origin.rewritten("epsilon")):
+            with inheriting(node.origin.rewritten("epsilon")), assuming(node.assumed):
                 inputs[risks[node].hazard.operand], changes = _guarded(risks[node], inputs, epsilon)
-            where = "In the gradient, the" if node.origin.gradient else "The"
             role = "divisor" if risks[node].hazard.operand or str(op) == "inv" else f"argument of {op}"
-            log.append(Insertion.at(node.origin, f"{where} {role} {' and '.join(changes)}."))
+            log.append((risks[node], f"{role} {' and '.join(changes)}"))
         if op is not node.op or inputs != node.inputs:
             new.update(zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True))
     return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs])
@@ -125,7 +134,7 @@ def _sizes(risk: Risk, epsilon: str | float) -> _Sizes:
     node = risk.node
     info = np.finfo(node.out.dtype)
     # A derivative may multiply the excess, as that of arccos does in (1 - x) * (1 + x).
-    slack = SLACK[node.out.dtype] * (4 if node.origin.gradient else 1)
+    slack = SLACK[node.out.dtype] * (4 if Assume.DERIVATIVE in node.assumed else 1)
     if isinstance(epsilon, str) or epsilon < float(info.tiny):
         # Only zeros and subnormals are moved, so a small operand with a finite result keeps it.
         distance = float(info.eps)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
-from symgraph.graph import Apply, Graph, Primitive, Variable
+from symgraph.graph import Apply, Assume, Graph, Primitive, Variable, assuming
 from symgraph.graph.forking import cached_property
 from symgraph.graph.traversal import collector_paused
 from symgraph.rewrites.collectives import keeping_collectives
@@ -41,6 +42,13 @@ def all_rules() -> list[Rule]:
     return [*SIZING_RULES, *_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
 
 
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """A block of the user's may be open when a stage is first asked for. Its assumptions are not for a pass's nodes."""
+    with collector_paused(), assuming(Assume.NOTHING):
+        yield
+
+
 class Prepared:
     """A graph at each stage, all on the same inputs. A stage is worked out when it is first asked for."""
 
@@ -52,14 +60,14 @@ class Prepared:
         self._insertions: list[Insertion] = []
 
     @cached_property
-    @collector_paused()
+    @_compiling()
     def written(self) -> Graph:
         """Gradients expanded, and no rule applied."""
         graph = keeping_collectives(self.graph, lambda whole: expand_gradients(whole, None))
         return keeping_collectives(graph, make_lazy)
 
     @cached_property
-    @collector_paused()
+    @_compiling()
     def sizer(self) -> Sizer:
         return Sizer(self.graph, self.settings.select(SIZING_RULES, "specialize"))
 
@@ -72,7 +80,7 @@ class Prepared:
         return self.sizer.decide(self.settings.sizes.shapes, scalars.get) or Decisions()
 
     @cached_property
-    @collector_paused()
+    @_compiling()
     def stabilized(self) -> Graph:
         """Stabilised, differentiated, and with any epsilons. Composite primitives are kept. The guard replays this."""
         before = self.settings.select(_BEFORE_GRADIENT, "stabilize")
@@ -87,11 +95,11 @@ class Prepared:
         if self.settings.epsilon_size != "off":
             from symgraph.rewrites.epsilon import insert_epsilons
 
-            graph, self._insertions = insert_epsilons(graph, self.settings.epsilon_size)
+            graph, self._insertions = insert_epsilons(graph, self.settings.epsilon_size, lambda: self.written)
         return graph
 
     @cached_property
-    @collector_paused()
+    @_compiling()
     def final(self) -> Graph:
         """Simplified, and in the primitives that the back ends know."""
         select = self.settings.select

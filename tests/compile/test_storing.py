@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import symgraph
 import symgraph.tensor as T
 from symgraph import function, shared
-from symgraph.graph import Graph, all_nodes, evaluate_graph, serial, toposort
+from symgraph.graph import Assume, Graph, all_nodes, evaluate_graph, serial, toposort
 
 pytestmark = pytest.mark.usefixtures("on_numpy")
 
@@ -132,6 +132,18 @@ def test_stored_graph_still_loads(version):
     stored = json.loads((SAMPLES / f"graph-v{version}.json").read_text())
     graph = serial.from_data(stored["graph"], [np.array(values, dtype) for dtype, values in stored["arrays"]])
     assert evaluate_graph(graph, [np.array([2.0, 1]), np.array(0.25), np.array(0.5)]) == [4, -1.5]
+    assert {node.assumed & ~Assume.SCALED for node in all_nodes(graph)} == {Assume.NOTHING, Assume.DERIVATIVE}
+
+
+def test_a_stored_function_takes_the_calls_that_it_took(duplicate):
+    rate = T.fscalar("rate")
+    with symgraph.config.change_flags(floatX="float32"):
+        f = function([rate], rate * 1)
+    with symgraph.config.change_flags(floatX="float64"):
+        for twin in (duplicate(f), duplicate(duplicate(f).copy())):
+            assert twin(0.1) == np.float32(0.1) and twin(rate=1e50) == np.inf
+        with pytest.raises(TypeError, match="could lose precision"):
+            duplicate(function([rate], rate * 1))(0.1)
 
 
 def test_newer_pickle_is_refused(monkeypatch):

@@ -1,6 +1,7 @@
 """Scopes, passes through a loop of layers, and foreign source locations."""
 
 import contextlib
+import io
 import pickle
 import threading
 
@@ -107,6 +108,16 @@ def test_findings_trees_and_errors_show_scopes():
         picked = h[5]
     with pytest.raises(IndexError, match="scope head"):
         symgraph.function([x], picked)([100.0])
+
+
+def test_the_profile_has_a_row_for_each_scope():
+    x, h = three_logs()
+    f = symgraph.function([x], h.sum(), profile=True, mode="FAST_RUN")
+    f([100.0])
+    f.profile.summary(text := io.StringIO())
+    assert {row.label for row in f.profile.by_scope()} == {"blocks.<0>", "blocks.<1>", "blocks.<2>", "(no scope)"}
+    assert {row.label for row in f.profile.by_scope(depth=1)} == {"blocks", "(no scope)"}
+    assert "blocks.<1>" in text.getvalue()
 
 
 def test_a_foreign_location_is_reported_with_its_text_and_callers(tmp_path):

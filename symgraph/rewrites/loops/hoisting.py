@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from symgraph.control.bodies import has_effects, is_dear_function
-from symgraph.graph import Apply, Constant, Variable, toposort
+from symgraph.graph import Apply, Assume, Constant, Variable, toposort
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Take
 from symgraph.ops.products import MatMul
@@ -66,7 +66,7 @@ def hoist_sequence_work(node: Apply, context: Context) -> list[Variable] | None:
 
 def is_open_to_stabilizing(node: Apply) -> bool:
     """Whether work may leave the loop before it is differentiated. Outside, its gradient would not be truncated."""
-    return isinstance(node.op, Scan) and node.op.truncate_gradient < 0 and not node.origin.gradient
+    return isinstance(node.op, Scan) and node.op.truncate_gradient < 0 and Assume.STABLE not in node.assumed
 
 
 @rule(Scan, tags=TAGS)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 
 from symgraph.control.bodies import rebuild, with_outputs_from
 from symgraph.control.equivalence import Numbering
-from symgraph.graph import Apply, Graph, Variable, inheriting
+from symgraph.graph import Apply, Graph, Variable, assuming, inheriting
 from symgraph.ops.branch import Branch
 from symgraph.ops.scan import Scan
 from symgraph.rewrites.loops.editing import Loop
@@ -60,7 +61,8 @@ def _merge(group: Sequence[Apply], new: dict[Variable, Variable], numbering: Num
             own[op.n_states :] = range(len(outputs), len(outputs) + len(rows))
             outputs += rows
         op = op.with_graphs([Graph(op.body.inputs, [*outputs, *([op.body.outputs[-1]] if op.until else [])])])
-    with inheriting(first.origin):
+    assumed = reduce(and_, (node.assumed for node in group))
+    with inheriting(first.origin.joined(node.origin for node in group)), assuming(assumed):
         op = op.with_graphs([merge_loops(inner, numbering) for inner in op.graphs])
         merged = op.make_node(*(new.get(variable, variable) for variable in first.inputs))
     for node, own in zip(group, positions, strict=True):
@@ -94,7 +96,7 @@ def prune_loops(graph: Graph) -> Graph:
         if needed.isdisjoint(node.outputs):
             continue
         if isinstance(node.op, Scan | Branch):
-            with inheriting(node.origin):
+            with inheriting(node.origin), assuming(node.assumed):
                 kept = (_pruned_loop if isinstance(node.op, Scan) else _pruned_branch)(node, needed)
             pruned.update(kept)
             node = next(iter(kept.values())).owner or node

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from symgraph.control.bodies import ragged
 from symgraph.gradient.summation import is_zeros
-from symgraph.graph import Apply, Constant, Variable, inheriting, substitute, toposort
+from symgraph.graph import Apply, Assume, Constant, Variable, inheriting, substitute, toposort
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax
@@ -85,10 +85,10 @@ def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
     """A weight's gradient, summed step by step, is one product over the stacked rows. A bias's is one sum.
 
     An embedding's is one increment of the rows that were read, which an update can make in place.
-    Only derivatives are regrouped: a sum that the user wrote keeps its order.
+    This needs `Assume.ANY_ORDER`, which derivatives have: any other sum keeps the order in which it was written.
     """
     loop = Loop(node)
-    if loop.op.until or loop.op.low_memory or not node.origin.gradient:
+    if loop.op.until or loop.op.low_memory or Assume.ANY_ORDER not in node.assumed:
         return None
     body, uneven = loop.op.body, ragged(loop.op)
     uses = Counter([*body.outputs, *(variable for inner in body.nodes for variable in inner.inputs)])

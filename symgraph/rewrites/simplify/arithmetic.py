@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from symgraph.graph import Apply, Variable, is_float
+from symgraph.graph import Apply, Assume, Variable, is_float
 from symgraph.ops.constants import like
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
@@ -85,12 +85,12 @@ def negate_fewer(node: Apply, context: Context) -> Variable | None:
 
 @rule(and_, or_, tags=_TAGS)
 def constant_truth(node: Apply, context: Context) -> Variable | None:
-    """`True & c` is `c`. In a derivative, which has no errors of its own to raise, `False & c` is False."""
+    """`True & c` is `c`. `False & c` is False, if computing `c` has no error to raise."""
     for x, other in (node.inputs, node.inputs[::-1]):
         if node.out.dtype == "bool" and (truth := number(other)) is not None:
             if truth == (node.op == and_):
                 return x
-            return broadcast_like(other, x) if node.origin.gradient else None
+            return broadcast_like(other, x) if Assume.VALID in node.assumed else None
     return None
 
 

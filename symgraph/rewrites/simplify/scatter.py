@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from symgraph.analysis.shapes import Axis
-from symgraph.graph import Apply, Constant, Variable
+from symgraph.graph import Apply, Assume, Constant, Variable
 from symgraph.ops.assembly import concatenate
 from symgraph.ops.constants import like
 from symgraph.ops.gathering import Put, Take
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import eq, only_where, switch
-from symgraph.ops.slicing import WHOLE, SetSlice
+from symgraph.ops.slicing import WHOLE, SetSlice, Slice
 from symgraph.ops.views import Alloc, DimShuffle, Iota, Rebroadcast, alloc, dimshuffle, iota, length_of
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.simplify.matching import lengths, made_by, number
@@ -43,7 +43,7 @@ def increments(x: Variable, context: Context) -> list[Apply]:
 def slices_to_concatenation(node: Apply, context: Context) -> Variable | None:
     """The gradients of `z[:, :n]` and `z[:, n:]` tile that of `z`, so they are joined and not added into zeros."""
     chain = [*increments(node.inputs[0], context), node]
-    if len(chain) == 1 or not all(_increments_one_span(link) for link in chain):
+    if len(chain) == 1 or not all(_increments_one_span(link, context) for link in chain):
         return None
     spans = {}
     for link in chain:
@@ -64,15 +64,18 @@ def slices_to_concatenation(node: Apply, context: Context) -> Variable | None:
     return concatenate(parts, axis) if position is None and len(parts) == len(chain) else None
 
 
-def _increments_one_span(node: Apply) -> bool:
-    """Whether the node is the derivative of a slice of one axis with constant bounds, whose value fills the slice."""
+def _increments_one_span(node: Apply, context: Context) -> bool:
+    """Whether the node adds to a slice of one axis with constant bounds, and its value fills the slice."""
     op = node.op
-    if not isinstance(op, SetSlice) or op.mode != "inc" or not node.origin.gradient:
+    if not isinstance(op, SetSlice) or op.mode != "inc":
         return False
     cuts = [entry for entry in op.entries if entry != WHOLE]
     if len(cuts) != 1 or cuts[0] is None or cuts[0][2] or node.inputs[1].type != node.out.type:
         return False
-    return all(number(bound) is not None for bound in node.inputs[2:])
+    base, value, *bounds = node.inputs
+    if any(number(bound) is None for bound in bounds):
+        return False
+    return Assume.VALID in node.assumed or lengths(context).same_shape(value, Slice(op.entries)(base, *bounds))
 
 
 @rule(Put, tags=TAGS)

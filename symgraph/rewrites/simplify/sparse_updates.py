@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from symgraph.graph import Apply, Variable, inheriting
+from symgraph.graph import Apply, Assume, SharedVariable, Variable, inheriting
 from symgraph.ops.assembly import concatenate
 from symgraph.ops.constants import constant, like
 from symgraph.ops.gathering import Put, Take
@@ -36,7 +36,7 @@ def increment_in_place(node: Apply, context: Context) -> Variable | None:
     if node.out.ndim == 0 or not first.type == second.type == node.out.type:
         return None
     for base, sparse in ((first, second), (second, first)) if node.op == add else ((first, second),):
-        chain, scale = _scaled_increments(sparse, context, is_negated=node.op == sub)
+        chain, scale = _scaled_increments(sparse, context, node.op == sub, isinstance(base, SharedVariable))
         if not chain or not lengths(context).same_shape(base, sparse):
             continue
         if len(chain) == 1 and isinstance(chain[0].op, SetSlice):  # a slice names no element twice
@@ -58,7 +58,7 @@ def _is_stored(x: Variable) -> bool:
 
 
 def _scaled_increments(
-    x: Variable, context: Context, is_negated: bool
+    x: Variable, context: Context, is_negated: bool, updates_table: bool
 ) -> tuple[list[Apply], Callable[[Variable], Variable]]:
     """Increments into zeros, and a function that does to some of their sum what `x` does to all of it."""
     steps: list[tuple[Apply, int]] = []
@@ -72,12 +72,12 @@ def _scaled_increments(
         x = node.inputs[position]
     chain = increments(x, context)
 
-    # A factor that is not finite would turn the zeros to NaN. The zeros of a gradient are exempt: like an unselected
-    # branch, an element that was not indexed gets no gradient at all.
+    # A factor that is not finite would turn the zeros to NaN. In a sparse update they are absent entries instead: a
+    # rate that is not finite shows in the rows that were indexed, and the table's other rows are not touched.
     factors = [number(node.inputs[1 - position]) for node, position in steps if node.op != neg]
     if any(factor is not None and not (math.isfinite(factor) and factor) for factor in factors):
         chain = []
-    if None in factors and not all(node.origin.gradient for node in chain):
+    if None in factors and not (updates_table or all(Assume.SPARSE in node.assumed for node in chain)):
         chain = []
 
     def scale(value: Variable) -> Variable:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from symgraph.graph import Apply, Variable
+from symgraph.analysis.shapes import Axis
+from symgraph.graph import Apply, Assume, Variable
 from symgraph.ops.products import MatMul, matmul, transposed
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.slicing import Slice, scalar_value_or
@@ -45,8 +46,7 @@ def useless_reshape(node: Apply, context: Context) -> Variable | None:
     if (x.ndim == 1 and _is_flattening(node)) or (x.ndim and lengths(context).same_shape(x, node.out)):
         return x if _is_flattening(node) or -1 not in map(number, sizes) else None
     inner = made_by(x, Reshape)
-    # A derivative only reshapes back to a shape that the same elements had.
-    if inner and (_is_flattening(inner) or inner.origin.gradient):
+    if inner and (_is_flattening(inner) or Assume.VALID in inner.assumed):
         return reshape(inner.inputs[0], sizes)
     return None
 
@@ -83,8 +83,7 @@ def transpose_product(node: Apply, context: Context) -> Variable | None:
     product = made_by(x, MatMul)
     if product is None or context.uses[x] > 1 or node.op.order != (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
         return None
-    # A derivative's shapes fit. The user's may not, and the error should speak of the product as written.
-    if not product.origin.gradient:
-        return None
     a, b = product.inputs
-    return matmul(transposed(b), transposed(a))
+    # If the shapes may not fit, the error should speak of the product as written.
+    fits = Assume.VALID in product.assumed or (x.ndim == 2 and lengths(context).equal(Axis(a, 1), Axis(b, 0)))
+    return matmul(transposed(b), transposed(a)) if fits else None

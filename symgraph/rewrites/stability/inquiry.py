@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from symgraph.analysis.ranges import Interval, Ranges
-from symgraph.graph import Apply, Variable, current_origin, inheriting, is_float
+from symgraph.graph import Apply, Assume, Variable, current_origin, inheriting, is_float
 from symgraph.ops.elemwise import Elemwise
 from symgraph.rewrites.engine import Context, Replacement, Rule
 
@@ -60,7 +60,7 @@ class Inquiry:
     def node(self, variable: Variable) -> Apply | None:
         """The node behind a variable, if the rules may look at it. Derivatives are left as their ops wrote them."""
         node = variable.owner
-        return None if node is None or node.origin.gradient else node
+        return None if node is None or Assume.STABLE in node.assumed else node
 
     def op(self, variable: Variable) -> Any:
         node = self.node(variable)
@@ -89,6 +89,7 @@ class Witness(NamedTuple):
 @dataclass(frozen=True)
 class StabilityRule(Rule):
     witness: Witness
+    promises = Assume.SCALED
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -101,7 +102,7 @@ def stability_rule(
 
     def declare(function: Callable[[Apply, Inquiry], Replacement]) -> StabilityRule:
         def apply(node: Apply, context: Context) -> Replacement:
-            if node.origin.gradient or not any(is_float(output.dtype) for output in node.outputs):
+            if Assume.STABLE in node.assumed or not any(is_float(output.dtype) for output in node.outputs):
                 return None
             return function(node, Inquiry.of(context))
 

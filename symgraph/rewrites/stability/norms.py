@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from symgraph.graph import Apply, Variable, is_float
+from symgraph.graph import Apply, Assume, Variable, is_float
 from symgraph.ops.assembly import Concatenate, concatenate
 from symgraph.ops.constants import like, scalar_value
 from symgraph.ops.elemwise import Elemwise
@@ -236,8 +236,10 @@ def _operands(variable: Variable, op: Elemwise) -> list[Variable]:
 def norm_gradient_in_float32(node: Apply, context: Context) -> Variable | None:
     """The gradient of a float32 norm is its input times one float64 for each sum. That number is split into two float32
     factors, so that the work for each element stays in float32."""
+    if Assume.DERIVATIVE not in node.assumed:
+        return None
     match [_operands(factor, mul) or _operands(factor, CASTS["float64"]) for factor in _operands(node.inputs[0], mul)]:
-        case [[slope, two], [x]] if node.origin.gradient and scalar_value(two) == 2 and x.type == node.out.type:
+        case [[slope, two], [x]] if scalar_value(two) == 2 and x.type == node.out.type:
             pass
         case _:
             return None
