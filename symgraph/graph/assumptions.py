@@ -10,7 +10,7 @@ import enum
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
-from symgraph.graph.origin import setting
+from symgraph.graph.origin import Setting
 
 
 class Assume(enum.Flag):
@@ -40,4 +40,4 @@ def assuming(assumptions: Assume) -> AbstractContextManager[None]:
     """Give the nodes built in this block exactly these assumptions, such as `Assume.DERIVATIVE` for a backward pass."""
     if not isinstance(assumptions, Assume):
         raise TypeError(f"Expected members of symgraph.Assume, joined by |, not {assumptions!r:.80}.")
-    return setting(_assumed, assumptions)
+    return Setting(_assumed, assumptions)

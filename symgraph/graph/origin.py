@@ -130,18 +130,22 @@ _scope: ContextVar[str] = ContextVar("scope", default="")
 _serials = itertools.count(1)
 
 
-@contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class Setting:
+    """Gives a context variable a value for one block. Passes do that for every node, and a generator is slower."""
+
+    def __init__(self, variable: ContextVar[Any], value: Any) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *error: object) -> None:
+        self._variable.reset(self._token)
 
 
 def inheriting(origin: Origin | None) -> AbstractContextManager[None]:
     """Give every node built in this block `origin`. None goes back to reading the stack."""
-    return setting(_inherited, origin)
+    return Setting(_inherited, origin)
 
 
 @contextmanager
@@ -152,7 +156,7 @@ def name_scope(name: str) -> Iterator[None]:
     """
     if not isinstance(name, str):
         raise TypeError(f"The name of a scope must be a string, such as f'block{{i}}', not {name!r:.80}.")
-    with setting(_scope, join_scopes(_scope.get(), name)):
+    with Setting(_scope, join_scopes(_scope.get(), name)):
         yield
 
 
@@ -178,7 +182,7 @@ def source_location(
     nodes belong to the expression's backward pass. None of this changes a result.
     """
     frames = tuple(_foreign_location(*frame) for frame in [(filename, lineno, function, columns), *callers])
-    with setting(_foreign, Origin(frames[:_MAX_FRAMES], str(call), bool(gradient), serial=next(_serials))):
+    with Setting(_foreign, Origin(frames[:_MAX_FRAMES], str(call), bool(gradient), serial=next(_serials))):
         yield
 
 

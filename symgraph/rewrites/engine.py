@@ -126,7 +126,8 @@ class _Pass:
             elif (started := self._visit(node, generation)) is not None:
                 waiting[node] = started
                 stack += [(new, generation + 1) for new in started[1]]
-        return self.origins.attached_to(Graph(self.graph.inputs, [self.final[v] for v in self.graph.outputs]))
+        result = Graph(self.graph.inputs, [self.final[variable] for variable in self.graph.outputs])
+        return self.origins.attached_to(result, self.graph)
 
     def _visit(self, node: Apply, generation: int) -> tuple[_Expression, Sequence[Variable]] | None:
         """Settle the node, or return the replacement that has to be rewritten first."""

@@ -22,8 +22,8 @@ class MergedOrigins:
         if origin.merged is not first.origin.merged or _expression(origin) != _expression(first.origin):
             self._duplicates[first].append(origin)
 
-    def attached_to(self, graph: Graph) -> Graph:
-        """The result of the pass. Nodes that gain an origin are copied, since they may be the user's own."""
+    def attached_to(self, graph: Graph, source: Graph) -> Graph:
+        """`graph` is the pass's result. Its own new nodes are completed in place, and those of `source` are copied."""
         if not self._duplicates:
             return graph
         survivors = set(graph.nodes)
@@ -35,6 +35,8 @@ class MergedOrigins:
         inherited: dict[object, Origin] = {}
 
         def origin_of(node: Apply) -> Origin:
+            if node not in self._duplicates and not node.origin.rules:
+                return node.origin
             origins = [node.origin, *self._duplicates.get(node, ())]
             for position, origin in enumerate(origins):
                 if origin.rules and (key := _expression(origin)) in replaced:
@@ -43,13 +45,15 @@ class MergedOrigins:
                     origins[position] = origin._replace(merged=inherited[key, id(origin.merged)].merged)
             return origins[0].joined(origins[1:]) if len(origins) > 1 else origins[0]
 
+        given = set(source.nodes)
         new: dict[Variable, Variable] = {}
         for node in graph.nodes:
             origin = origin_of(node)
             if origin.merged is not node.origin.merged or not new.keys().isdisjoint(node.inputs):
-                copy = node.rebuilt([new.get(variable, variable) for variable in node.inputs])
-                copy.origin = origin
-                new.update(zip(node.outputs, copy.outputs, strict=True))
+                own = node.rebuilt(node.inputs) if node in given else node
+                own.origin, own.inputs = origin, [new.get(variable, variable) for variable in node.inputs]
+                if own is not node:
+                    new.update(zip(node.outputs, own.outputs, strict=True))
         return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs]) if new else graph
 
 
