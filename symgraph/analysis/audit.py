@@ -70,7 +70,7 @@ class Finding(Remark):
 
 
 def audit_graph(
-    graph: Graph, written: Graph, given: Mapping[Variable, Any], states: Sequence[Variable]
+    graph: Graph, written: Graph, given: Mapping[Variable, Any], states: Sequence[SharedVariable]
 ) -> list[Finding]:
     """The findings for `graph`, worded as for `written`, its form before the rules, where that has the same fault.
 
@@ -110,13 +110,13 @@ def _fault(origin: Origin, risk: Risk) -> tuple[Any, ...]:
     return origin.frames, origin.gradient, risk.hazard.kind
 
 
-def _feedback(graph: Graph, given: Container[Variable], states: Sequence[Variable]) -> dict[Variable, Variable]:
+def _feedback(graph: Graph, given: Container[Variable], states: Sequence[SharedVariable]) -> dict[Variable, Variable]:
     """The next value of each state that was not given a range."""
     new_values = graph.outputs[len(graph.outputs) - len(states) :]
     return {state: new for state, new in zip(states, new_values, strict=True) if state not in given}
 
 
-def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updated: Sequence[Variable]) -> Ranges:
+def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updated: Sequence[SharedVariable]) -> Ranges:
     known: dict[Key, Any] = {}
     for variable, bounds in given.items():
         known[variable] = bounds
@@ -129,7 +129,7 @@ def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updated:
             if is_float(variable.dtype) and present.magnitude > _HUGE:  # so it is not of ordinary size
                 known.setdefault(variable, present.join(FINITE if present.may_be_infinite else present.negated()))
     updates = _feedback(graph, given, updated)
-    states = list(updates)
+    states = [state for state in updated if state in updates]
 
     def ranges_with(intervals: Sequence[Interval]) -> Ranges:
         return Ranges({**known, **dict(zip(states, intervals, strict=True))}, numbers=Numbers.ORDINARY)
