@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.backends.interface import Array
 from symgraph.compile.io import In
-from symgraph.graph import describe, is_float, locate
+from symgraph.graph import describe, locate
 
 # Takes a function's arguments, and gives its outputs, or None if it cannot take these.
 Shortcut = Callable[..., list[Array] | None]
@@ -124,11 +124,10 @@ def _safe_ranges(entry: In, float_x: str) -> dict[type, tuple[Any, Any]]:
         return {}
     dtype = entry.variable.dtype
     ranges: dict[type, tuple[Any, Any]] = {np.dtype(dtype).type: (-math.inf, math.inf)}
-    if is_float(dtype):
-        info = np.finfo(dtype)
-        ranges[int] = (-(2**info.nmant), 2**info.nmant)
+    if dtype.is_float:
+        ranges[int] = (-round(1 / dtype.eps), round(1 / dtype.eps))
         if dtype == "float64" or entry.allow_downcast or (entry.allow_downcast is None and dtype == float_x):
-            ranges[float] = (float(info.min), float(info.max))
+            ranges[float] = (-dtype.max, dtype.max)
     elif dtype != "bool":
         ranges[int] = (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
     return ranges

@@ -20,7 +20,7 @@ def describe(variable: Variable) -> str:
     """A few words that let the user recognise a variable."""
     # An unnamed view of a named variable is, to the user, that variable.
     source = variable
-    while source.name is None and source.owner is not None and getattr(source.owner.op, "is_relabelling", False):
+    while source.name is None and source.owner is not None and source.owner.primitive.is_relabelling:
         source = source.owner.inputs[0]
     if source.name is not None:
         return repr(source.name)

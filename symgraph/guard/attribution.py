@@ -17,7 +17,7 @@ from collections.abc import Container, Iterator
 
 import numpy as np
 
-from symgraph.graph import Apply, Graph, Nested, Origin, SharedVariable, Variable, all_nodes, is_float, toposort
+from symgraph.graph import Apply, Graph, Origin, SharedVariable, Variable, all_nodes, toposort
 from symgraph.graph.relabelling import relabelled
 from symgraph.guard.replay import Element
 from symgraph.guard.sources import copied_from, regions
@@ -38,7 +38,7 @@ class Expressions:
             serial = node.origin.serial
             self.origins.setdefault(serial, node.origin)
             self.names.update({(serial, type(node.op), v.index): v.name for v in node.outputs if v.name})
-            inner = node.op.graphs if isinstance(node.op, Nested) else ()
+            inner = node.primitive.graphs
             for body in inner:  # what reads an input of the body reads, through this node, its operands
                 for reader in (reader for variable in body.inputs for reader in body.readers.get(variable, ())):
                     self._operands[reader.origin.serial][serial] = None
@@ -135,7 +135,7 @@ def _gradient_sources(element: Element) -> list[Element]:
     found: list[Element] = []
     while element.node is not None and element.node.origin.merged and len(found) < _LONGEST_WALK:
         copy = copied_from(element)
-        near = [copy] if copy else [r.best(np.abs) for r in regions(element) if is_float(r.variable.dtype)]
+        near = [copy] if copy else [r.best(np.abs) for r in regions(element) if r.variable.dtype.is_float]
         own = element.node.origin.serials
         terms = [term for term in near if term is not None and _is_incoming(term.variable, own)]
         if not terms:

@@ -24,9 +24,7 @@ from symgraph.guard.report import HERE, Report, Summary, own_stack, shorten_row
 from symgraph.guard.sources import copied_from, operands, regions
 from symgraph.guard.tracing import TESTS, Fault, kind_of
 from symgraph.guard.upstream import Step, is_hidden
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import Movement
 
 _SUBGRAPH_ROWS = 10
 _SUBGRAPH_DEPTH = 3
@@ -143,7 +141,7 @@ def _telling_operands(element: Element) -> list[Element | None]:
     """For each input of the node, the element that best shows what went into this one, if any did."""
     node = element.node
     assert node is not None
-    if isinstance(node.op, Elemwise):
+    if node.primitive.scalar is not None:
         return list(operands(element))
     copy = copied_from(element)
     if copy is not None:
@@ -215,7 +213,7 @@ def subgraph(root: Element, names: Names) -> str:
             continue
         seen.add(variable)
         given = _telling_operands(element) if element is not None else [None] * len(node.inputs)
-        children = list(zip(node.inputs, given, strict=True))[: 1 if isinstance(node.op, Movement) and place else None]
+        children = list(zip(node.inputs, given, strict=True))[: 1 if node.primitive.is_view and place else None]
         if not place or len(rows) + len(waiting) + len(children) <= _SUBGRAPH_ROWS:
             waiting += [((*place, i), *_unwrapped(frame, *child, names)) for i, child in enumerate(children)]
     letters: dict[Variable, str] = {}
@@ -234,7 +232,7 @@ def _unwrapped(
     frame: Frame, variable: Variable, element: Element | None, names: Names, as_named: bool = False
 ) -> tuple[Variable, Element | None]:
     """Leave out the views that only line up axes. With `as_named`, those that end a user's expression stay."""
-    while variable not in frame.arguments and variable.owner and getattr(variable.owner.op, "is_relabelling", False):
+    while variable not in frame.arguments and variable.owner and variable.owner.primitive.is_relabelling:
         if names.short(frame, variable) or (as_named and not is_plumbing(frame.graph, variable.owner)):
             break
         variable, element = variable.owner.inputs[0], element and copied_from(element)
@@ -267,7 +265,7 @@ def _picture(
         variable, depth = waiting.popleft()
         frame, node = frames[variable], variable.owner
         if depth and node is not None and variable not in frame.arguments and not isinstance(node.op, Scan):
-            for operand in node.inputs[: 1 if isinstance(node.op, Movement) else 4]:
+            for operand in node.inputs[: 1 if node.primitive.is_view else 4]:
                 frames.setdefault(operand, frame)
                 links[operand, variable] = None
                 waiting.append((operand, depth - 1))

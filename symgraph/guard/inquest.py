@@ -11,7 +11,7 @@ import numpy as np
 
 from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Array, Executable, Watched
-from symgraph.graph import Apply, Graph, Origin, SharedVariable, all_nodes, is_float
+from symgraph.graph import Apply, Graph, Origin, SharedVariable, all_nodes
 from symgraph.graph.forking import cached_property
 from symgraph.guard import blocks, ours
 from symgraph.guard.advice import LARGEST_FOR_TRIALS
@@ -251,7 +251,7 @@ class Inquest:
         return labels
 
     def _evidence(self, graph: Graph, arguments: Sequence[np.ndarray], hosts: HostLog, call: int) -> Evidence:
-        floats = [(position, v) for position, v in enumerate(self.subject.graph.inputs) if is_float(v.dtype)]
+        floats = [(position, v) for position, v in enumerate(self.subject.graph.inputs) if v.dtype.is_float]
         return Evidence(
             function=self.function,
             context=self._context,

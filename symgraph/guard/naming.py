@@ -13,7 +13,6 @@ import numpy as np
 from symgraph.graph import Apply, Constant, Graph, Location, Origin, Variable
 from symgraph.guard.replay import Element, Frame
 from symgraph.guard.sources import state_number
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.products import MatMul
 
 GRADIENT_TERM = "a gradient term"
@@ -89,9 +88,13 @@ def _name_at_use(graph: Graph, variable: Variable) -> str:
     views = [variable]
     for view in views:
         for node in graph.readers.get(view, ()):
-            if getattr(node.op, "is_relabelling", False):
+            if node.primitive.is_relabelling:
                 views += node.outputs if node.origin.call != "dimshuffle" else ()
-            elif isinstance(node.op, Elemwise | MatMul) and not node.origin.gradient and not node.origin.rules:
+            elif (
+                (node.primitive.scalar or isinstance(node.op, MatMul))
+                and not node.origin.gradient
+                and not node.origin.rules
+            ):
                 written = _written_operands(node)
                 if len(written) == len(node.inputs) and isinstance(name := written[node.inputs.index(view)], ast.Name):
                     return name.id
@@ -100,8 +103,8 @@ def _name_at_use(graph: Graph, variable: Variable) -> str:
 
 def _written_operands(node: Apply) -> Sequence[ast.expr]:
     match getattr(_parse(source_of(node.origin.location)), "value", None):
-        case ast.BinOp(left, operator, right) if isinstance(node.op, Elemwise):
-            return [left, right] if _OPERATORS.get(type(operator)) == node.op.scalar.symbol else []
+        case ast.BinOp(left, operator, right) if (scalar := node.primitive.scalar) is not None:
+            return [left, right] if _OPERATORS.get(type(operator)) == scalar.symbol else []
         case ast.Call(ast.Attribute(attr=function) | ast.Name(id=function), arguments) if function == str(node.op):
             return arguments
     return []
@@ -216,13 +219,13 @@ def _ends_expression(graph: Graph, node: Apply) -> bool:
 
 
 def is_plumbing(graph: Graph, node: Apply) -> bool:
-    is_neutral = getattr(node.op, "is_relabelling", False) or op_name(node).startswith("cast_float")
+    is_neutral = node.primitive.is_relabelling or op_name(node).startswith("cast_float")
     return is_neutral and not _ends_expression(graph, node)
 
 
 def formula(node: Apply, operands: Sequence[str]) -> str:
     """An elementwise node, written out on the given operands."""
-    symbol = getattr(getattr(node.op, "scalar", None), "symbol", "")
+    symbol = "" if node.primitive.scalar is None else node.primitive.scalar.symbol
     if not symbol or len(operands) == 1:
         return f"{symbol or op_name(node)}({', '.join(operands)})"
     left, right = operands

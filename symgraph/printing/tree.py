@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from symgraph.graph import Apply, Graph, Nested, Origin, Variable
+from symgraph.graph import Apply, Graph, Op, Origin, Variable
 from symgraph.printing.subject import Printable, one_line, printable
 
 # A deeper branch is continued as a tree of its own, or a long chain's indentation would grow without bound.
@@ -71,7 +71,7 @@ class _Tree:
         self.write_graph(self.subject.graph, "", self.subject.labels, {})
         if self.nested:
             self.lines += ["", "Inner graphs:"]
-        shown: dict[Nested, Apply] = {}
+        shown: dict[Op, Apply] = {}
         while self.nested:
             node = self.nested.popleft()
             self.write_inner_graphs(node, shown)
@@ -104,20 +104,19 @@ class _Tree:
                 else:
                     self.lines.append(line)
                     expanded.add(node)
-                    if isinstance(node.op, Nested):
+                    if node.primitive.graphs:
                         self.nested.append(node)
                     for position, operand in enumerate(reversed(node.inputs)):
                         stack.append((operand, level + 1, f"{indent} |", indent + (" |" if position else "  ")))
 
-    def write_inner_graphs(self, node: Apply, shown: dict[Nested, Apply]) -> None:
-        assert isinstance(node.op, Nested)
+    def write_inner_graphs(self, node: Apply, shown: dict[Op, Apply]) -> None:
         heading = f"{one_line(str(node.op))}{self.id(node)}"
         first = shown.setdefault(node.op, node)
         if first is not node:
             self.lines += ["", f"{heading}  # as in{self.id(first) or ' the one above'}"]
             return
-        for position, graph in enumerate(node.op.graphs):
-            self.lines += ["", heading + (f"  # graph {position}" if len(node.op.graphs) > 1 else "")]
+        for position, graph in enumerate(node.primitive.graphs):
+            self.lines += ["", heading + (f"  # graph {position}" if len(node.primitive.graphs) > 1 else "")]
             # An inner graph takes the node's last inputs.
             self.write_graph(graph, " >", (), dict(zip(reversed(graph.inputs), reversed(node.inputs), strict=False)))
 

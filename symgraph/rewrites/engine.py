@@ -1,4 +1,4 @@
-"""The rewrite engine: rebuilds a graph from its inputs up, merging equal nodes and applying rules."""
+"""The rewrite engine: rebuilds a graph from its inputs up, merging common subexpressions and applying rules."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from symgraph.graph import (
     Graph,
     Nested,
     Origin,
-    Primitive,
     Variable,
     assuming,
     inheriting,
@@ -133,7 +132,7 @@ class _Pass:
         """Settle the node, or return the replacement that has to be rewritten first."""
         op = self._rewrite_nested(node.op) if isinstance(node.op, Nested) else node.op
         inputs = [self.final[variable] for variable in node.inputs]
-        signature = node if getattr(op, "has_effects", False) else _signature(node, op, inputs)
+        signature = node if node.primitive.has_effects else _signature(node, op, inputs)
         if (seen := self.merged.get(signature)) is not None:
             self.origins.add(seen.first, node)
             self._settle(node.outputs, seen.results)
@@ -148,7 +147,7 @@ class _Pass:
         return seen, replacement
 
     def _apply_rules(self, node: Apply) -> Sequence[Variable] | None:
-        key: Any = node.op.key if isinstance(node.op, Primitive) else type(node.op)
+        key: Any = type(node.op) if node.primitive.is_foreign else node.primitive.key
         candidates = self.rules_by_key.get(key)
         if candidates is None:
             kinds = {key, type(node.op)}

@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.control import make_lazy
 from symgraph.gradient import expand_gradients
-from symgraph.graph import Apply, Assume, Graph, Primitive, Variable, assuming
+from symgraph.graph import Apply, Assume, Graph, Variable, assuming
 from symgraph.graph.forking import cached_property
 from symgraph.graph.traversal import collector_paused
 from symgraph.rewrites.collectives import keeping_collectives
@@ -34,7 +34,7 @@ _AFTER_GRADIENT = list(dict.fromkeys([*_BEFORE_GRADIENT, *AFTER_GRADIENT_RULES])
 @rule(tags=())
 def expand(node: Apply, context: Context) -> Sequence[Variable] | None:
     """Spell a composite primitive in those that the back ends know."""
-    return node.op.expand(node) if isinstance(node.op, Primitive) else None
+    return node.primitive.expand(node)
 
 
 def all_rules() -> list[Rule]:

@@ -27,7 +27,7 @@ LOOP_RULES = [
 
 def optimize_loops(graph: Graph, chosen: Sequence[Rule], simplifying: Sequence[Rule], log: list[Firing]) -> Graph:
     """Apply those of `LOOP_RULES` that are `chosen`, with the `simplifying` rules to tidy up between them."""
-    if not any(isinstance(node.op, Nested) for node in graph.nodes):
+    if not any(node.primitive.graphs for node in graph.nodes):
         return graph
     if not chosen:
         return prune_loops(merge_loops(graph))

@@ -1,4 +1,4 @@
-"""Moving work to before the loop."""
+"""Loop-invariant code motion, and computing the work that needs no state for all steps before the loop."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from symgraph.control.bodies import has_effects, is_dear_function
 from symgraph.graph import Apply, Assume, Constant, Variable, toposort
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Take
 from symgraph.ops.products import MatMul
 from symgraph.ops.scalar.transcendental import log, log1p, log2, log10
@@ -52,14 +51,14 @@ def hoist_invariants(node: Apply, context: Context) -> list[Variable] | None:
 
 @rule(Scan, tags=TAGS)
 def hoist_sequence_work(node: Apply, context: Context) -> list[Variable] | None:
-    """Products, dear functions and outputs that need no state are computed for all steps at once."""
+    """Products, expensive functions and outputs that need no state are computed for all steps at once."""
     loop = Loop(node)
     if loop.op.low_memory:
         return None
     unreduced = loop.unreduced()
 
     def is_worth_it(inner: Apply, fixed: dict[Variable, Variable]) -> bool:
-        return (is_shared_product(inner, fixed) and inner.out in unreduced) or _is_dear(inner, fixed)
+        return (is_shared_product(inner, fixed) and inner.out in unreduced) or _is_expensive(inner, fixed)
 
     return _hoist(node, context, is_worth_it, with_outputs=True)
 
@@ -79,7 +78,7 @@ def hoist_logarithms(node: Apply, context: Context) -> list[Variable] | None:
         return None
 
     def is_worth_it(inner: Apply, fixed: dict[Variable, Variable]) -> bool:
-        return inner.op in _LOGARITHMS and _is_dear(inner, fixed)
+        return inner.op in _LOGARITHMS and _is_expensive(inner, fixed)
 
     return _hoist(node, context, is_worth_it, with_outputs=False)
 
@@ -121,12 +120,12 @@ def _hoist(
     return loop.replacement(built)
 
 
-def _is_dear(node: Apply, fixed: dict[Variable, Variable]) -> bool:
-    """Whether the node is a dear function of something no larger than a row. An outer product is not worth storing."""
+def _is_expensive(node: Apply, fixed: dict[Variable, Variable]) -> bool:
+    """Whether the node is an expensive function of something no larger than a row, unlike an outer product."""
 
     def grows(inner: Apply) -> bool:
         changing = [v for v in inner.inputs if v not in fixed and not isinstance(v, Constant)]
-        if isinstance(inner.op, Elemwise):
+        if inner.primitive.scalar is not None:
             return all(variable.broadcastable != inner.out.broadcastable for variable in changing)
         return isinstance(inner.op, Alloc)
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from symgraph.control.bodies import ragged
 from symgraph.gradient.summation import is_zeros
 from symgraph.graph import Apply, Assume, Constant, Variable, inheriting, substitute, toposort
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import MatMul, matmul, merge_rows, transposed
@@ -221,7 +220,7 @@ def _sink_tails(node: Apply, context: Context, starts: _Start) -> list[Variable]
 
 def _keeps_size(tail: Sequence[Apply]) -> bool:
     """Whether no value on the way is larger than the result, which is stacked in any case."""
-    return all(_is_view(node) or isinstance(node.op, Elemwise | Softmax) for node in tail)
+    return all(_is_view(node) or node.primitive.scalar or isinstance(node.op, Softmax) for node in tail)
 
 
 def _tail(

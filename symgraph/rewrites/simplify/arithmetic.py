@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from symgraph.graph import Apply, Assume, Variable, is_float
+from symgraph.graph import Apply, Assume, Variable
 from symgraph.ops.constants import like
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
@@ -40,7 +40,7 @@ def neutral_operand(node: Apply, context: Context) -> Variable | None:
 def _negated(x: Variable, dtype: str) -> Variable | None:
     """`y`, if `x` is `-y`. An integer may wrap when it is negated, so it is left alone."""
     node = made_by(x, neg)
-    return node.inputs[0] if node and is_float(x.dtype) and x.dtype == dtype else None
+    return node.inputs[0] if node and x.dtype.is_float and x.dtype == dtype else None
 
 
 @rule(neg, abs_, sqr, add, sub, mul, true_div, tags=_TAGS)
@@ -70,7 +70,7 @@ def cancel_signs(node: Apply, context: Context) -> Variable | None:
 def negate_fewer(node: Apply, context: Context) -> Variable | None:
     """Negate a sum and not its terms, and the smaller factor of a product and not the product."""
     (x,) = node.inputs
-    if x.owner is None or context.uses[x] > 1 or not is_float(x.dtype):
+    if x.owner is None or context.uses[x] > 1 or not x.dtype.is_float:
         return None
     if isinstance(node.op, Reduce):
         return neg(node.op(*x.owner.inputs)) if node.op.kind == "sum" and x.owner.op == neg else None
@@ -96,7 +96,7 @@ def constant_truth(node: Apply, context: Context) -> Variable | None:
 
 @rule(neq, switch, tags=_TAGS)
 def truth_of_mask(node: Apply, context: Context) -> Variable | None:
-    """A truth value that was cast to a number is asked for itself again."""
+    """`cast(c) != 0` is `c`, and `switch(cast(c), a, b)` is `switch(c, a, b)`, for a boolean `c`."""
     mask, *others = node.inputs
     if mask.owner is None or mask.owner.op not in _CASTS or mask.owner.inputs[0].dtype != "bool":
         return None
@@ -106,7 +106,7 @@ def truth_of_mask(node: Apply, context: Context) -> Variable | None:
 
 @rule(identity, logistic, weighted, *MARKERS, tags=_TAGS)
 def drop_markers(node: Apply, context: Context) -> Variable:
-    """What only steered the stability rules and the gradient has done its job."""
+    """Replace the ops that only guide the stability rules and the gradient by the plain functions that they compute."""
     if node.op == weighted:
         return mul(*node.inputs)
     return sigmoid(*node.inputs) if node.op == logistic else node.inputs[0]
@@ -122,14 +122,14 @@ def useless_cast(node: Apply, context: Context) -> Variable | None:
         return None
     (source,) = x.owner.inputs
     is_lossless = np.can_cast(source.dtype, x.dtype) and source.dtype not in ("int64", "uint64")
-    # Out of range, a float truncates to an integer otherwise than an integer wraps.
-    truncates = is_float(x.dtype) and not is_float(source.dtype) and not is_float(node.out.dtype)
+    # Out of range, casting to an integer gives one result from a float and another from an integer.
+    truncates = x.dtype.is_float and not source.dtype.is_float and not node.out.dtype.is_float
     return cast(source, node.out.dtype) if is_lossless and not truncates else None
 
 
 @rule(switch, tags=_TAGS)
 def useless_switch(node: Apply, context: Context) -> Variable | None:
-    """A switch whose condition is constant or negated, or was already asked."""
+    """A switch whose condition is constant or negated, or is repeated by a switch in one of its branches."""
     condition, *branches = node.inputs
     if (truth := number(condition)) is not None:
         chosen, other = branches if truth else branches[::-1]
@@ -155,7 +155,7 @@ def _whole_power(x: Variable, n: int) -> Variable:
 def power_to_products(node: Apply, context: Context) -> Variable | None:
     """Small whole and half powers by products and roots. As in NumPy, `(-inf) ** 0.5` is then NaN."""
     power = number(node.inputs[1])
-    if power not in _POWERS or (power < 0 and not is_float(node.out.dtype)):
+    if power not in _POWERS or (power < 0 and not node.out.dtype.is_float):
         return None
     x = cast(node.inputs[0], node.out.dtype)
     if power == int(power):

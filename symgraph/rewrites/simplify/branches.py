@@ -6,7 +6,6 @@ from symgraph.analysis.shapes import Axis
 from symgraph.control.bodies import is_dear_function
 from symgraph.graph import Apply, Variable, toposort
 from symgraph.ops.branch import Branch
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.logic import switch
 from symgraph.ops.views import DimShuffle
 from symgraph.rewrites.engine import Context, rule
@@ -32,10 +31,10 @@ def branch_to_switch(node: Apply, context: Context) -> list[Variable] | None:
 
 
 def _is_harmless(node: Apply, context: Context) -> bool:
-    op = node.op
-    if not isinstance(op, Elemwise):
-        return isinstance(op, DimShuffle)
-    if not op.scalar.code or op.scalar.integer_divisor is not None or (node.out.ndim and is_dear_function(node)):
+    scalar = node.primitive.scalar
+    if scalar is None:
+        return isinstance(node.op, DimShuffle)
+    if not scalar.code or scalar.integer_divisor is not None or (node.out.ndim and is_dear_function(node)):
         return False
     return all(
         is_unit or lengths(context).equal(Axis(operand, axis), Axis(node.out, axis))

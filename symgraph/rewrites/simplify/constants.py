@@ -6,8 +6,7 @@ import math
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Nested, Primitive, Variable, evaluate_node
-from symgraph.ops.views import Movement
+from symgraph.graph import Apply, Constant, Variable, evaluate_node
 from symgraph.rewrites.engine import Context, rule
 
 # A result of up to this many elements is never too big.
@@ -17,12 +16,12 @@ _SMALL = 64
 @rule(tags=["constant_folding"])
 def fold_constants(node: Apply, context: Context) -> list[Variable] | None:
     """Compute now what depends on constants alone, unless the result would take more room than they do."""
-    op = node.op
+    op = node.primitive
     values = [variable.data for variable in node.inputs if isinstance(variable, Constant)]
-    if len(values) < len(node.inputs) or not isinstance(op, Primitive) or op.has_effects or isinstance(op, Nested):
+    if len(values) < len(node.inputs) or op.is_foreign or op.has_effects or op.graphs:
         return None
     # A view costs nothing at run time, and its copy would.
-    room = _SMALL if isinstance(op, Movement) else max([_SMALL, *(value.size for value in values)])
+    room = _SMALL if op.is_view else max([_SMALL, *(value.size for value in values)])
     try:
         shapes = op.output_shapes(node, [v.shape for v in values], [int(values[i]) for i in op.size_inputs(node)])
         if shapes is None or any(math.prod(shape) > room for shape in shapes):
