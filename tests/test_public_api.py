@@ -17,7 +17,7 @@ from symgraph import cli
 from symgraph.backends import cache
 from symgraph.compile.profiling import Profile
 from symgraph.graph import serial
-from symgraph.guard import evidence
+from symgraph.guard.bundle import snapshot
 from symgraph.guard.guard import Guard
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -234,7 +234,7 @@ def formats_text():
     formats = [
         ("Pickled variables and functions", serial.VERSION, "tests/compile/samples/model-v{}.pkl"),
         ("A graph as JSON, inside a bundle", serial.VERSION, "tests/compile/samples/graph-v{}.json"),
-        ("A guard's bundle: a zip of JSON and `.npy`", evidence.VERSION, "tests/guard/bundle-format-{}.zip"),
+        ("A guard's bundle: a zip of JSON and `.npy`", snapshot.VERSION, "tests/guard/bundle-format-{}.zip"),
         ("The compile cache", cache._FORMAT.split()[-1], "tests/runtime/test_cache.py"),
     ]
     rows = []

@@ -24,7 +24,7 @@ from symgraph.flags import config
 from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, stored, stored_as
 from symgraph.graph.forking import cached_property
 from symgraph.graph.traversal import collector_paused
-from symgraph.guard import Comparer, Guard, NanGuardError, Subject
+from symgraph.guard import Comparer, Guard, GuardedFunction, NanGuardError
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Prepared, Settings, prepare
 from symgraph.rewrites.stability import STABILITY_RULES
@@ -122,7 +122,7 @@ class Function:
             return GuardedRunner(final, executable, updates, self.guard, subject)
         return Runner(final, make_executable(final, options, self._target), updates)
 
-    def _subject(self, prepared: Prepared, updates: Mapping[int, int]) -> Subject:
+    def _subject(self, prepared: Prepared, updates: Mapping[int, int]) -> GuardedFunction:
         definition = self._definition
         labels = self.output_labels
         variables = list(self._graph.inputs)
@@ -130,7 +130,9 @@ class Function:
             if entry.name not in (None, entry.variable.name):
                 variables[position] = entry.variable.clone()
                 variables[position].name = entry.name
-        return Subject(self.name, self._graph, prepared, prepared.settings, self._target, variables, labels, updates)
+        return GuardedFunction(
+            self.name, self._graph, prepared, prepared.settings, self._target, variables, labels, updates
+        )
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         # Small functions spend their time here, so the usual case takes as few steps as it can.

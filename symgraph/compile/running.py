@@ -15,7 +15,7 @@ from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.compile.arguments import Shortcut
 from symgraph.graph import Graph, Primitive, SharedVariable, all_nodes
 from symgraph.graph.state import Write, state_lock, state_token, write_at_once
-from symgraph.guard import Comparer, Guard, Report, Subject
+from symgraph.guard import Comparer, Guard, GuardedFunction, Report
 from symgraph.mpi.verdicts import act_without_collective
 
 Result = TypeVar("Result")
@@ -132,7 +132,7 @@ class GuardedRunner(Runner):
     """Commits only what the guard lets through."""
 
     def __init__(
-        self, graph: Graph, executable: Executable, updates: Mapping[int, int], guard: Guard, subject: Subject
+        self, graph: Graph, executable: Executable, updates: Mapping[int, int], guard: Guard, subject: GuardedFunction
     ) -> None:
         super().__init__(graph, executable, updates)
         self.guard, self.subject = guard, subject

@@ -1,18 +1,25 @@
 """The NaN guard: stops a call whose bad value matters, before any state changes, and says where it came from and why.
 
-guard       the cheap verdict on each call, and the actions
-inquest     what follows a trip: `replay` the call, decide by `marks` whether it matters, `tracing` it to its birth
-explaining  the report: `causes`, `upstream` and `rounding` say why, `journals` what has grown, `advice` what to try
-ours        finding a faulty rule or kernel, also for `compare`
+A call passes through these stages, and most calls leave at the first:
+
+guard       the cheap verdict on each call, from what the compiled code watched, and the actions (raise, warn, skip)
+diagnosis   runs the later stages on a call that looks suspicious
+replay/     runs the call again, op by op, so that any value in it can be inspected
+trace/      decides whether the bad value matters, and follows it back to its birth
+explain/    finds the causes, tries remedies, and fills in the `report`
+bundle/     saves a call, so that `command` can explain it on another machine
+
+`growth` records the sizes of shared variables over time. `bisection` finds a faulty rule or kernel of symgraph's own,
+for `diagnosis` and for `compare`. `naming` finds the user's words for a variable.
 """
 
-from symgraph.guard.archive import BundleError
+from symgraph.guard.bundle.archive import BundleError
 from symgraph.guard.command import replay_bundle, replay_command
 from symgraph.guard.compare import CompareError, Comparer
+from symgraph.guard.growth import Reading, history
 from symgraph.guard.guard import Guard
-from symgraph.guard.journals import Reading, history
+from symgraph.guard.options import GuardedFunction, GuardOptions
 from symgraph.guard.report import NanGuardError, NanGuardWarning, Report
-from symgraph.guard.subject import GuardOptions, Subject
 
 __all__ = [
     "BundleError",
@@ -25,4 +32,4 @@ __all__ = [
     "replay_bundle",
 ]
 # For the compiler's own use.
-_INTERNAL = (Comparer, Guard, GuardOptions, Subject, replay_command)
+_INTERNAL = (Comparer, Guard, GuardOptions, GuardedFunction, replay_command)

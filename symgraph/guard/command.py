@@ -8,27 +8,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from symgraph.guard.archive import BundleError
-from symgraph.guard.evidence import load
-from symgraph.guard.hosts import ReplayError
+from symgraph.guard.bundle.archive import BundleError
+from symgraph.guard.bundle.snapshot import load
+from symgraph.guard.replay.hosts import ReplayError
 from symgraph.guard.report import Report, wants_colour
 
 
 def replay_bundle(path: str | os.PathLike[str]) -> Report:
     """Replay a bundle on NumPy and explain it again. Raises BundleError if the file is damaged or beyond a limit."""
-    from symgraph.guard.explaining import explain
-    from symgraph.guard.tracing import Examination
+    from symgraph.guard.explain.reporting import explain
+    from symgraph.guard.trace.birth import CheckedReplay
 
-    evidence, data = load(path)
+    snapshot, data = load(path)
     try:
         saved = Report.from_dict(data)
         saved.to_html()  # shows that its parts have the right types
-        fault = Examination(evidence.graph, evidence.arguments, evidence.hosts, evidence.options).fault()
+        fault = CheckedReplay(snapshot.graph, snapshot.arguments, snapshot.hosts, snapshot.options).fault()
         if fault is None or set(saved.causes) & {"rule", "kernel", "unknown"}:
             finding = "is clean" if fault is None else "fails too"
             note = f"Replayed here on NumPy, the call {finding}. This report is the one that was saved with it."
-            return replace(saved, why=[*saved.why, note], evidence=evidence)
-        report = replace(explain(fault, evidence), outcome=saved.outcome, rank=saved.rank, evidence=evidence)
+            return replace(saved, why=[*saved.why, note], evidence=snapshot)
+        report = replace(explain(fault, snapshot), outcome=saved.outcome, rank=saved.rank, evidence=snapshot)
         return replace(report, repetition=saved.repetition) if report.stack == saved.stack else report
     except MemoryError as error:
         raise BundleError(f"Replaying {os.fspath(path)} needs more memory than is free ({error!s:.200}).") from error

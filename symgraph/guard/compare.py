@@ -10,12 +10,12 @@ from symgraph.analysis.arithmetics import Arithmetic
 from symgraph.analysis.truth import Departure, Truth
 from symgraph.backends.interface import Array
 from symgraph.graph import Apply, Graph, locate, stored_as
-from symgraph.guard import ours
-from symgraph.guard.arithmetic import Native
-from symgraph.guard.hosts import TRIAL_ERRORS, HostLog, ReplayError
+from symgraph.guard import bisection
 from symgraph.guard.naming import number
-from symgraph.guard.replay import Replay
-from symgraph.guard.subject import Subject
+from symgraph.guard.options import GuardedFunction
+from symgraph.guard.replay.arithmetic import Native
+from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog, ReplayError
+from symgraph.guard.replay.interpreter import Replay
 from symgraph.rewrites.pipeline import Prepared
 
 
@@ -29,7 +29,7 @@ class CompareError(AssertionError):
 
 
 class Comparer:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: GuardedFunction) -> None:
         self.subject = subject
 
     def check(
@@ -45,7 +45,7 @@ class Comparer:
 
 
 class _Call:
-    def __init__(self, subject: Subject, arguments: Sequence[np.ndarray], hosts: HostLog) -> None:
+    def __init__(self, subject: GuardedFunction, arguments: Sequence[np.ndarray], hosts: HostLog) -> None:
         self.subject, self.arguments, self.hosts = subject, arguments, hosts
         self.final = hosts.stand_in(subject.prepared.final)
 
@@ -63,13 +63,13 @@ class _Call:
         subject, truth = self.subject, self._truth(self.final)
         if (departure := truth.judge(outputs)) is None:
             return truth.written
-        culprit = ours.find_op(subject, self.final, self.arguments, self.hosts)
+        culprit = bisection.find_op(subject, self.final, self.arguments, self.hosts)
         if culprit is None:
             # With every op right, a tie or a kink may have turned the back end's own rounding into a visible step.
             if self._truth(self.final, Native(subject.target)).judge(outputs) is None:
                 return truth.written
-            culprit = ours.find_kernel(subject, Replay(self.final, self.arguments, self.hosts), "guard")
-        raise self._error(f"departs from NumPy: {self._symptom(departure)}", culprit or ours.unreproduced(subject))
+            culprit = bisection.find_kernel(subject, Replay(self.final, self.arguments, self.hosts), "guard")
+        raise self._error(f"departs from NumPy: {self._symptom(departure)}", culprit or bisection.unreproduced(subject))
 
     def check_rules(self, results: Sequence[np.ndarray]) -> None:
         """Hold the rewritten graph, whose `results` these are, to the one as written."""
@@ -87,14 +87,14 @@ class _Call:
             return truth.judge(self._run(graph, self.arguments, Arithmetic()), graph) is None
 
         if departure := truth.judge(results, self.final):
-            culprit = ours.find_rule(self.subject, is_right)
+            culprit = bisection.find_rule(self.subject, is_right)
             raise self._error(f"departs from the formula as written: {self._symptom(departure)}", culprit)
 
     def _symptom(self, departure: Departure) -> str:
         label = self.subject.output_labels[departure.output]
         if departure.kind == "shape":
             return f"{label} has shape {departure.found} instead of {departure.written}"
-        text = f"{label} is {ours.Difference(departure.at, departure.found, departure.written)}"
+        text = f"{label} is {bisection.Difference(departure.at, departure.found, departure.written)}"
         if isinstance(departure.truth, np.floating):
             text += f". In higher precision it is {number(np.float64(departure.truth), exact=True)}"
         if departure.output in self.subject.updates:
@@ -103,7 +103,7 @@ class _Call:
                 text += f". Before the call it was {number(old[departure.at], exact=True)}"
         return text
 
-    def _error(self, symptom: str, culprit: ours.Culprit) -> CompareError:
+    def _error(self, symptom: str, culprit: bisection.Culprit) -> CompareError:
         name = "The function" if self.subject.name is None else f"The function {self.subject.name!r}"
         lines = [f"{name} {symptom}. No update was applied.", culprit.text + locate(culprit.origin)]
-        return CompareError("\n".join([*lines, culprit.advice, ours.PLEASE_REPORT]), culprit.cause)
+        return CompareError("\n".join([*lines, culprit.advice, bisection.PLEASE_REPORT]), culprit.cause)

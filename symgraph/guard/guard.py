@@ -19,13 +19,13 @@ import numpy as np
 from symgraph.backends.interface import Array, Watched
 from symgraph.graph import SharedVariable, current_origin, is_float
 from symgraph.graph.origin import user_stacklevel
-from symgraph.guard.journals import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
+from symgraph.guard.growth import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
 from symgraph.guard.naming import assigned_name, shorten
+from symgraph.guard.options import BIG, GuardedFunction, GuardOptions
 from symgraph.guard.report import NanGuardError, NanGuardWarning, Report, wants_colour
-from symgraph.guard.subject import BIG, GuardOptions, Subject
 
 if TYPE_CHECKING:
-    from symgraph.guard.inquest import Inquest
+    from symgraph.guard.diagnosis import Diagnoser
 
 _MOST_DUMPS = 10
 
@@ -33,12 +33,12 @@ _MOST_DUMPS = 10
 class Guard:
     """`report` is that of the latest call, or None if it was clean. `skips` counts the calls skipped so far."""
 
-    def __init__(self, subject: Subject, options: GuardOptions) -> None:
+    def __init__(self, subject: GuardedFunction, options: GuardOptions) -> None:
         self.subject, self.options = subject, options
         self.report: Report | None = None
         self.skips = 0
         self.call_numbers = itertools.count(1)
-        self._inquests: dict[object, Inquest] = {}
+        self._diagnosers: dict[object, Diagnoser] = {}
         self._compiled = current_origin()
         name, place = subject.name or assigned_name(self._compiled), self._compiled.location
         unnamed = f"the function compiled at {place}" if place else "an unnamed function"
@@ -77,7 +77,12 @@ class Guard:
         return False
 
     def judge(
-        self, subject: Subject, arguments: Sequence[Array], outputs: list[Array], watched: Watched, call_number: int
+        self,
+        subject: GuardedFunction,
+        arguments: Sequence[Array],
+        outputs: list[Array],
+        watched: Watched,
+        call_number: int,
     ) -> Report | None:
         """The report on a call, or None if nothing bad mattered. `subject` is the variant of the function that ran.
 
@@ -90,7 +95,7 @@ class Guard:
         entry = (perf_counter_ns(), call_number, magnitudes)
         if watched.suspicious or not all(size < self.limit for size in (*magnitudes, watched.largest_intermediate)):
             self._take_back(arguments, outputs, watched)
-            self.report = self._inquest(subject).hold(arguments, outputs, watched, call_number)
+            self.report = self._diagnoser(subject).diagnose(arguments, outputs, watched, call_number)
             if self.report is not None:
                 self._pending = entry
                 return self.report
@@ -98,12 +103,12 @@ class Guard:
         self._review_growth(magnitudes)
         return None
 
-    def _inquest(self, subject: Subject) -> Inquest:
-        from symgraph.guard.inquest import Inquest  # most programs never need it
+    def _diagnoser(self, subject: GuardedFunction) -> Diagnoser:
+        from symgraph.guard.diagnosis import Diagnoser  # most programs never need it
 
-        if subject.prepared not in self._inquests:
-            self._inquests[subject.prepared] = Inquest(subject, self.options, self._function, self._compiled)
-        return self._inquests[subject.prepared]
+        if subject.prepared not in self._diagnosers:
+            self._diagnosers[subject.prepared] = Diagnoser(subject, self.options, self._function, self._compiled)
+        return self._diagnosers[subject.prepared]
 
     def _take_back(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched) -> None:
         if watched.undo is not None:
@@ -123,7 +128,7 @@ class Guard:
                     return
 
     def _warn_of_growth(self, position: int, readings: list[Reading]) -> None:
-        found = growth(self._inquest(self.subject).names.inputs[position], readings, self._function)
+        found = growth(self._diagnoser(self.subject).names.inputs[position], readings, self._function)
         if found is not None:
             # When one variable runs away the others follow, and one warning says it all.
             for variable in self.history():
@@ -191,8 +196,8 @@ def _debug(report: Report) -> None:
     """Open the debugger with `report` and `values` in scope. The error is raised when it is left."""
     import pdb
 
-    evidence = report.evidence
-    values = dict(zip(evidence.names.inputs, evidence.arguments, strict=True)) if evidence else {}
+    snapshot = report.evidence
+    values = dict(zip(snapshot.names.inputs, snapshot.arguments, strict=True)) if snapshot else {}
     print(report.render(colour=wants_colour(sys.stderr)), file=sys.stderr)
     print(f"\n`report` is this report, and `values` holds the {len(values)} inputs by name.", file=sys.stderr)
     pdb.set_trace()

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Graph, Location, Origin, Variable
-from symgraph.guard.replay import Element, Frame
-from symgraph.guard.sources import state_number
+from symgraph.guard.replay.interpreter import Element, Frame
+from symgraph.guard.trace.sources import state_number
 from symgraph.ops.products import MatMul
 
 GRADIENT_TERM = "a gradient term"

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from symgraph.graph import Location, stored_as
 from symgraph.graph.errors import in_scope
-from symgraph.guard import evidence as bundles
+from symgraph.guard.bundle import snapshot as bundles
 from symgraph.guard.naming import shorten
 
 WIDTH = 118
@@ -75,7 +75,7 @@ class Report:
     # For the HTML page: boxes as (title, detail, role), and arrows between their positions.
     boxes: Sequence[tuple[str, str, str]] = field(default=(), repr=False)
     arrows: Sequence[tuple[int, int]] = field(default=(), repr=False)
-    evidence: bundles.Evidence | None = field(default=None, repr=False, compare=False)
+    evidence: bundles.Snapshot | None = field(default=None, repr=False, compare=False)
     scope: str = ""  # from `name_scope`, such as "blocks.3.attention"
     repetition: str = ""  # if the code built several parts of the graph, as a loop of layers does, which one this is
 

@@ -18,7 +18,8 @@ import symgraph.tensor as T
 from symgraph import config
 from symgraph.graph import Graph, serial
 from symgraph.graph.stored import find_scalar
-from symgraph.guard import BundleError, evidence, replay_bundle
+from symgraph.guard import BundleError, replay_bundle
+from symgraph.guard.bundle import snapshot
 
 MB = 1 << 20
 
@@ -117,7 +118,7 @@ def test_packed_zeros_open_and_take_no_memory(repacked):
 
     path = repacked(with_argument(header((4 * MB + 1, 2)), *[bytes(MB)] * 64, np.array([5.0, 7.0]).tobytes()))
     before = resident()
-    (value,) = evidence.load(path)[0].arguments
+    (value,) = snapshot.load(path)[0].arguments
     assert resident() - before < 16 * MB
     assert value.shape == (4 * MB + 1, 2) and value[-1].tolist() == [5, 7] and value.sum() == 12
 
@@ -126,7 +127,7 @@ def test_packed_zeros_open_and_take_no_memory(repacked):
 def test_an_array_comes_back_whatever_its_layout(arrange, report, tmp_path):
     value = arrange(np.arange(80_000.0).reshape(-1, 2))
     replace(report, evidence=replace(report.evidence, arguments=[value])).save(tmp_path / "call.zip")
-    assert_array_equal(evidence.load(tmp_path / "call.zip")[0].arguments[0], value)
+    assert_array_equal(snapshot.load(tmp_path / "call.zip")[0].arguments[0], value)
 
 
 def test_a_bundle_beyond_the_limit_is_saved_with_a_warning_and_opens_when_the_flag_is_raised(report, tmp_path):
@@ -141,13 +142,13 @@ def test_a_bundle_beyond_the_limit_is_saved_with_a_warning_and_opens_when_the_fl
 
 
 def test_a_manifest_that_packs_too_well_is_saved_so_that_it_opens(report, repacked, tmp_path):
-    evidence.save(tmp_path / "call.zip", report.evidence, {"why": [""] * 1_000_000})
-    assert len(evidence.load(tmp_path / "call.zip")[1]["why"]) == 1_000_000
+    snapshot.save(tmp_path / "call.zip", report.evidence, {"why": [""] * 1_000_000})
+    assert len(snapshot.load(tmp_path / "call.zip")[1]["why"]) == 1_000_000
     packed = repacked(with_manifest(lambda manifest: manifest["report"].update(why=[""] * 1_000_000)))
     with pytest.raises(BundleError, match="manifest_expansion"):
-        evidence.load(packed)
+        snapshot.load(packed)
     with config.change_flags(limits__manifest_expansion=100_000):
-        assert len(evidence.load(packed)[1]["why"]) == 1_000_000
+        assert len(snapshot.load(packed)[1]["why"]) == 1_000_000
 
 
 def chain(nodes):

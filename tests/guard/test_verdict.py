@@ -8,7 +8,8 @@ import pytest
 import symgraph
 import symgraph.tensor as T
 from symgraph.control import ifelse
-from symgraph.guard import blocks, inquest, replay
+from symgraph.guard import diagnosis
+from symgraph.guard.replay import blocks, interpreter
 from symgraph.tensor.signal.pool import pool_2d
 
 NAN, INF = np.float32(np.nan), np.float32(np.inf)
@@ -147,7 +148,7 @@ def test_harmless_trips_stop_being_replayed_and_real_ones_are_still_caught(backe
     for _ in range(2):
         f(floats(1, 2), floats(NAN, 1))
     with monkeypatch.context() as patch:
-        patch.setattr(inquest, "Examination", None)
+        patch.setattr(diagnosis, "CheckedReplay", None)
         assert f(floats(1, 2), floats(0, NAN))[0].tolist() == [1, 0]
     assert report_of(f, floats(NAN, 2), floats(1, NAN)).variable == "x"
     assert report_of(f, floats(-1, 2), floats(1, NAN)).op == "sqrt"
@@ -162,7 +163,7 @@ def test_large_elementwise_results_are_never_stored(monkeypatch, report_of):
     data = np.zeros(700, "float32")
     data[650] = 50
     report_of(f, data)  # imports and prepares
-    watched = type(f.guard._inquest(f.guard.subject)).hold
+    watched = type(f.guard._diagnoser(f.guard.subject)).diagnose
 
     def measured(*arguments):
         tracemalloc.start()
@@ -173,7 +174,7 @@ def test_large_elementwise_results_are_never_stored(monkeypatch, report_of):
             tracemalloc.stop()
 
     peaks = []
-    monkeypatch.setattr(inquest.Inquest, "hold", measured)
+    monkeypatch.setattr(diagnosis.Diagnoser, "diagnose", measured)
     assert report_of(f, data).index == (650, 0)
     assert peaks[0] < 700 * 700 * 4 / 2
 
@@ -184,18 +185,18 @@ def test_a_replay_that_may_keep_nothing_finds_the_same(monkeypatch, report_of):
     f = symgraph.function([x], (states[-1] - states[-2]).sum())
     data = np.ones((60, 3), "float32")
     roomy = report_of(f, data)
-    monkeypatch.setattr(replay, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(replay, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(interpreter, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(interpreter, "_SPARE_BYTES", 0)
     frugal = report_of(f, data)
     assert frugal.scan_steps == (26,) and (frugal.why, frugal.subgraph) == (roomy.why, roomy.subgraph)
 
 
-@pytest.mark.parametrize(("stage", "knows_the_line"), [("Examination", False), ("explain", True)])
+@pytest.mark.parametrize(("stage", "knows_the_line"), [("CheckedReplay", False), ("explain", True)])
 def test_still_raises_when_memory_runs_out(stage, knows_the_line, monkeypatch):
     def exhausted(*arguments):
         raise MemoryError
 
-    monkeypatch.setattr(inquest, stage, exhausted)
+    monkeypatch.setattr(diagnosis, stage, exhausted)
     x, w = T.fvector("x"), symgraph.shared(floats(1), name="w")
     with pytest.raises(symgraph.NanGuardError, match="(?s)ran out of memory.*the update of 'w'") as raised:
         symgraph.function([x], [], updates=[(w, T.log(x))])(floats(-1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from symgraph.graph import Graph, Nested
+from symgraph.graph import Graph
 from symgraph.rewrites.engine import Firing, Rule, rewrite
 from symgraph.rewrites.loops import hoisting, results, sinking
 from symgraph.rewrites.loops.sharing import merge_loops, prune_loops

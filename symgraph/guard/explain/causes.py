@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Nested, all_nodes
-from symgraph.guard import blocks
-from symgraph.guard.hosts import StandIn
+from symgraph.guard.explain.rounding import follow_error
+from symgraph.guard.explain.upstream import Concern, Step, describe_term, follow, is_hidden, label, largest_term
 from symgraph.guard.naming import Names, formula, key_text, listing, number, op_name, shorten, source_of, where
-from symgraph.guard.replay import Element, Replay
-from symgraph.guard.rounding import follow_error
-from symgraph.guard.sources import copies, operands, regions
-from symgraph.guard.subject import BIG
-from symgraph.guard.tracing import TESTS, Fault, Trail, has_overflowed, is_written_infinity, kind_of
-from symgraph.guard.upstream import Concern, Step, describe_term, follow, is_hidden, label, largest_term
+from symgraph.guard.options import BIG
+from symgraph.guard.replay import blocks
+from symgraph.guard.replay.hosts import StandIn
+from symgraph.guard.replay.interpreter import Element, Replay
+from symgraph.guard.trace.birth import TESTS, Fault, Trail, has_overflowed, is_written_infinity, kind_of
+from symgraph.guard.trace.sources import copies, operands, regions
 from symgraph.ops.elemwise import Elemwise, Scalar
 from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.products import MatMul

@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Location, Variable, toposort
-from symgraph.guard import blocks
-from symgraph.guard.advice import Trials, advise, updated_source
-from symgraph.guard.attribution import Expressions
-from symgraph.guard.causes import KINDS, Explanation, blamed
-from symgraph.guard.evidence import Evidence
-from symgraph.guard.journals import summarize
+from symgraph.guard.bundle.snapshot import Snapshot
+from symgraph.guard.explain.advice import Trials, advise, updated_source
+from symgraph.guard.explain.causes import KINDS, Explanation, blamed
+from symgraph.guard.explain.upstream import Step, is_hidden
+from symgraph.guard.growth import summarize
 from symgraph.guard.naming import Names, is_plumbing, listing, number, shorten
-from symgraph.guard.replay import Element, Frame
+from symgraph.guard.replay import blocks
+from symgraph.guard.replay.interpreter import Element, Frame
 from symgraph.guard.report import HERE, Report, Summary, own_stack, shorten_row
-from symgraph.guard.sources import copied_from, operands, regions
-from symgraph.guard.tracing import TESTS, Fault, kind_of
-from symgraph.guard.upstream import Step, is_hidden
+from symgraph.guard.trace.attribution import Expressions
+from symgraph.guard.trace.birth import TESTS, Fault, kind_of
+from symgraph.guard.trace.sources import copied_from, operands, regions
 from symgraph.ops.scan import Scan
 
 _SUBGRAPH_ROWS = 10
@@ -31,9 +31,9 @@ _SUBGRAPH_DEPTH = 3
 _MOST_BOXES = 90
 
 
-def explain(fault: Fault, evidence: Evidence) -> Report:
-    names, trail = evidence.names, fault.trail
-    trials = Trials(evidence, fault)
+def explain(fault: Fault, snapshot: Snapshot) -> Report:
+    names, trail = snapshot.names, fault.trail
+    trials = Trials(snapshot, fault)
     try:
         steps = Explanation(fault, names, lambda: trials.wide).steps
     except Exception as error:  # the rest of the report is still worth having
@@ -43,23 +43,23 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
     shown = blamed(trail) if position is None else _first_reader(fault)
     node = shown.node or _any_reader(shown)
     phase = "input" if position is not None else "gradient" if node and node.origin.gradient else "forward"
-    history, has_grown = _history(evidence, position)
-    if (source := updated_source(steps, evidence)) is not None and not has_grown:
-        last = evidence.histories[source][-1]
+    history, has_grown = _history(snapshot, position)
+    if (source := updated_source(steps, snapshot)) is not None and not has_grown:
+        last = snapshot.histories[source][-1]
         history.insert(0, f"'{names.inputs[source]}' was last updated by call {last.call} of {last.function}.")
-    boxes, arrows = _picture(fault, shown, evidence)
+    boxes, arrows = _picture(fault, shown, snapshot)
     origin = node.origin if node else birth.variable.origin
-    stack = own_stack(origin.stack, evidence.context)
+    stack = own_stack(origin.stack, snapshot.context)
     headline = KINDS[kind] + (" that became NaN" if trail.turned is not None else "")
     return Report(
         kind=kind,
         phase=phase,
-        function=evidence.function,
-        call_number=evidence.call_number,
+        function=snapshot.function,
+        call_number=snapshot.call_number,
         headline=headline if position is None else f"{KINDS[kind]} from {names.of_input(position)}",
         stack=stack,
         scope=origin.scope,
-        repetition=Expressions(evidence.source).repetition(origin) if evidence.source else "",
+        repetition=Expressions(snapshot.source).repetition(origin) if snapshot.source else "",
         variable=None if position is None else names.given[position],
         op=str(node.op) if node else None,
         index=_first_like(birth) if position is not None else shown.at,
@@ -68,9 +68,9 @@ def explain(fault: Fault, evidence: Evidence) -> Report:
         why=list(dict.fromkeys(_sentence(step, stack) for step in steps if step.text)),
         inputs=summarize_inputs(shown, names),
         subgraph=subgraph(shown, names),
-        reaches=_reaches(fault, evidence),
+        reaches=_reaches(fault, snapshot),
         history=history,
-        advice=advise(steps, evidence, trials, has_grown),
+        advice=advise(steps, snapshot, trials, has_grown),
         boxes=boxes,
         arrows=arrows,
     )
@@ -103,24 +103,24 @@ def _any_reader(element: Element) -> Apply | None:
     return next(iter(element.frame.graph.readers.get(element.variable, ())), None)
 
 
-def _reaches(fault: Fault, evidence: Evidence) -> str:
+def _reaches(fault: Fault, snapshot: Snapshot) -> str:
     if not fault.reached:
         return "No output or update. The guard stopped because it is strict."
-    labels = listing([shorten(evidence.output_labels[position], 60) for position in fault.reached], 3)
+    labels = listing([shorten(snapshot.output_labels[position], 60) for position in fault.reached], 3)
     if fault.lost_at is not None:
         return f"{labels}, as numbers that look sound but cannot be trusted."
-    spared = bool(evidence.updates) and evidence.updates.keys().isdisjoint(fault.reached)
+    spared = bool(snapshot.updates) and snapshot.updates.keys().isdisjoint(fault.reached)
     text = f"{labels}.{' All updates were finite.' * spared}"
     for position in fault.masked[:1]:
         output = fault.replay.outputs[position]
         looks = f"reads {number(output)}" if output.shape == () else "looks finite"
-        text += f" Also {shorten(evidence.output_labels[position], 60)}, though it {looks}."
+        text += f" Also {shorten(snapshot.output_labels[position], 60)}, though it {looks}."
     return text
 
 
-def _history(evidence: Evidence, bad_input: int | None) -> tuple[list[str], bool]:
-    names = evidence.names
-    if bad_input is not None and (readings := evidence.histories.get(bad_input)):
+def _history(snapshot: Snapshot, bad_input: int | None) -> tuple[list[str], bool]:
+    names = snapshot.names
+    if bad_input is not None and (readings := snapshot.histories.get(bad_input)):
         last, name = readings[-1], names.inputs[bad_input]
         update = f"call {last.call} of {last.function}"
         if math.isfinite(last.magnitude):
@@ -131,10 +131,10 @@ def _history(evidence: Evidence, bad_input: int | None) -> tuple[list[str], bool
         ], False
     if bad_input is not None and bad_input >= names.first_shared:
         return [f"No guarded function has updated '{names.inputs[bad_input]}'."], False
-    if not any(evidence.histories.values()):
-        is_training = not evidence.histories.keys().isdisjoint(evidence.updates.values())
+    if not any(snapshot.histories.values()):
+        is_training = not snapshot.histories.keys().isdisjoint(snapshot.updates.values())
         return ["No earlier guarded update has been seen, so there is no trend to show."] * is_training, False
-    return summarize([(names.inputs[p], readings) for p, readings in evidence.histories.items()], evidence.function)
+    return summarize([(names.inputs[p], readings) for p, readings in snapshot.histories.items()], snapshot.function)
 
 
 def _telling_operands(element: Element) -> list[Element | None]:
@@ -249,7 +249,7 @@ def _title(frame: Frame, variable: Variable, names: Names, tag: str = "") -> tup
 
 
 def _picture(
-    fault: Fault, shown: Element, evidence: Evidence
+    fault: Fault, shown: Element, snapshot: Snapshot
 ) -> tuple[list[tuple[str, str, str]], list[tuple[int, int]]]:
     """The bad value's path, what each step on it reads, and the ancestry of the birth."""
     path = [*filter(None, [fault.lost_at]), *fault.trail.path]
@@ -271,7 +271,7 @@ def _picture(
                 waiting.append((operand, depth - 1))
     boxes = []
     for variable, frame in frames.items():
-        title, line = _title(frame, variable, evidence.names)
+        title, line = _title(frame, variable, snapshot.names)
         literal = Element(frame, variable, ()) if isinstance(variable, Constant) and variable.ndim == 0 else None
         detail = _reading(on_path.get(variable, literal)) or f"{variable.dtype} {frame.shape(variable)}"
         role = "birth" if variable is fault.trail.birth.variable else "path" if variable in on_path else "other"
@@ -282,5 +282,5 @@ def _picture(
         output = fault.replay.graph.outputs[position]
         if output in numbers or fault.lost_at is not None:
             arrows.append((numbers.get(output, 0), len(boxes)))
-            boxes.append((shorten(evidence.output_labels[position]), "", "path"))
+            boxes.append((shorten(snapshot.output_labels[position]), "", "path"))
     return boxes, arrows

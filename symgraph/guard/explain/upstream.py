@@ -10,7 +10,6 @@ from typing import Any, Literal
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Variable
-from symgraph.guard.blocks import whole
 from symgraph.guard.naming import (
     GRADIENT_TERM,
     Names,
@@ -24,8 +23,9 @@ from symgraph.guard.naming import (
     source_of,
     where,
 )
-from symgraph.guard.replay import Element, Frame
-from symgraph.guard.sources import Region, chosen_operands, copied_from, copies, operands, regions, state_number
+from symgraph.guard.replay.blocks import whole
+from symgraph.guard.replay.interpreter import Element, Frame
+from symgraph.guard.trace.sources import Region, chosen_operands, copied_from, copies, operands, regions, state_number
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax

@@ -1,7 +1,7 @@
 """Which finite-looking results are wrong, because a NaN decided something or an overflow was absorbed on the way.
 
 A *site* is a node that lost a non-finite operand. Each variable downstream of one gets a boolean *mark*, true at
-the elements that the loss spoilt. Marks are ordinary variables, which NumPy can replay and a back end can compile.
+the elements that the loss tainted. Marks are ordinary variables, which NumPy can replay and a back end can compile.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import numpy as np
 
 from symgraph.graph import Apply, Constant, Graph, Origin, Variable, inheriting, is_float
 from symgraph.graph.reads import Access, Read
-from symgraph.guard.hosts import StandIn
-from symgraph.guard.subject import GuardOptions
+from symgraph.guard.options import GuardOptions
+from symgraph.guard.replay.hosts import StandIn
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import constant, like
 from symgraph.ops.effects import PassThrough
@@ -29,7 +29,7 @@ from symgraph.ops.scalar.logic import clip, eq, isinf, isnan, neq, switch
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import Movement, broadcast_like, dimshuffle, pad_right, with_pattern
 
-Mark = Variable | None  # None: no element can be spoilt
+Mark = Variable | None  # None: no element can be tainted
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "neq")
 _ESTIMATE_DEPTH = 8
@@ -76,7 +76,7 @@ class _Marked(NamedTuple):
     alarm: Mark
 
 
-class Marking:
+class Taint:
     """Builds a copy of a graph that also computes marks for the given sites.
 
     With `alarms`, it also computes one boolean: whether any other node lost a non-finite operand.
@@ -96,7 +96,7 @@ class Marking:
         self._given = set(graph.inputs)
         self._estimates: dict[Variable, Variable] = {}
         self.marks: dict[Variable, Variable] = {}  # keyed by the variables of the copy
-        self.losses: dict[Variable, Variable] = {}  # for a site's output, the elements spoilt at the site itself
+        self.losses: dict[Variable, Variable] = {}  # for a site's output, the elements tainted at the site itself
         with inheriting(Origin()):
             self.outputs, self.output_marks, alarm = self._copy(graph, graph.inputs)
             self.verdict = _spread(_union([alarm, *map(_anywhere, self.output_marks)]), constant(False))
@@ -188,7 +188,7 @@ class Marking:
         def spread(marks: Sequence[Mark], models: Sequence[Variable]) -> list[Variable]:
             return [_spread(mark, model) for mark, model in zip(marks, models, strict=True)]
 
-        # Two more states: whether an alarm has gone, and whether the decision to stop has been spoilt.
+        # Two more states: whether an alarm has gone, and whether the decision to stop has been tainted.
         flags = [constant(False).type(), constant(False).type()]
         new_flags = [_union([flags[0], body.alarm]), _union([flags[1], body.marks[-1] if op.until else None])]
         body_inputs = [*with_marks(inner[0]), *with_marks(inner[1]), *flags, *with_marks(inner[2])]
@@ -239,7 +239,7 @@ def _propagate(node: Apply, given: Sequence[Mark]) -> Mark:
     triples = list(zip(node.inputs, given, node.reads, strict=True))
     accesses = {read.access for _, mark, read in triples if mark is not None}
     if Access.FACTOR in accesses:
-        # A spoilt factor does no harm where it meets a true zero.
+        # A tainted factor does no harm where it meets a true zero.
         live = [cast(_union([neq(x, 0), mark]), "float32") for x, mark, _ in triples]
         left = None if given[0] is None else op(cast(given[0], "float32"), live[1]) > 0
         return _union([left, None if given[1] is None else op(live[0], cast(given[1], "float32")) > 0])

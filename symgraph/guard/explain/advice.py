@@ -8,14 +8,14 @@ import numpy as np
 
 from symgraph.graph import all_nodes
 from symgraph.graph.forking import cached_property
-from symgraph.guard import blocks
-from symgraph.guard.arithmetic import Wide
-from symgraph.guard.evidence import Evidence
-from symgraph.guard.hosts import TRIAL_ERRORS
+from symgraph.guard.bundle.snapshot import Snapshot
+from symgraph.guard.explain.upstream import Step
 from symgraph.guard.naming import listing, number
-from symgraph.guard.replay import Replay
-from symgraph.guard.tracing import Examination, Fault
-from symgraph.guard.upstream import Step
+from symgraph.guard.replay import blocks
+from symgraph.guard.replay.arithmetic import Wide
+from symgraph.guard.replay.hosts import TRIAL_ERRORS
+from symgraph.guard.replay.interpreter import Replay
+from symgraph.guard.trace.birth import CheckedReplay, Fault
 
 # Above this many elements in one array, a second replay would need too much memory beside the step's own.
 LARGEST_FOR_TRIALS = 1 << 24
@@ -57,7 +57,7 @@ _REMEDIES = {
 _GROWTH = "Lower the learning rate or clip the gradients: the overflow only ends a divergence that began earlier."
 _CONSTRAIN = "Nothing keeps '{}' in range: clip its update, or train a free variable and map that (softplus, exp)."
 _COUNTER = "If '{}' counts steps, start it at 1 or advance it before it is used."
-_LET_THROUGH = "Mend the call that first spoilt '{}'. nanguard.action=skip or raise keeps bad values out of the state."
+_LET_THROUGH = "Mend the call that first tainted '{}'. nanguard.action=skip or raise keeps bad values out of the state."
 _EPSILON_FAILS = "epsilon=auto does not help: replayed with it, this call still fails."
 _FLOAT64_FAILS = "float64 does not help: replayed in it, this call still fails."
 _SINGULAR = {"steep", "singular gradient", "barely", "domain", "pole", "zero divisor"}
@@ -66,16 +66,16 @@ _SINGULAR = {"steep", "singular gradient", "barely", "domain", "pole", "zero div
 class Trials:
     """The failing call, replayed with one thing changed."""
 
-    def __init__(self, evidence: Evidence, fault: Fault) -> None:
-        self._evidence, self._fault = evidence, fault
+    def __init__(self, snapshot: Snapshot, fault: Fault) -> None:
+        self._snapshot, self._fault = snapshot, fault
         self.left_out: list[str] = []
         graph = fault.replay.graph
-        self._can_vary = evidence.hosts.all_finite(graph)
+        self._can_vary = snapshot.hosts.all_finite(graph)
         self._has_float32 = any(v.dtype == "float32" for node in all_nodes(graph) for v in node.outputs)
         self._fits = fault.replay.largest_size <= LARGEST_FOR_TRIALS
 
     def _has_time(self, trial: str, replays: float) -> bool:
-        if self._evidence.has_time(replays * self._fault.replay.seconds):
+        if self._snapshot.has_time(replays * self._fault.replay.seconds):
             return True
         self.left_out.append(trial)
         return False
@@ -85,7 +85,7 @@ class Trials:
         if not (self._has_float32 and self._fits and self._has_time("float64", _WIDE_COST)):
             return None
         try:
-            return Replay(self._fault.replay.graph, self._evidence.arguments, self._evidence.hosts, Wide())
+            return Replay(self._fault.replay.graph, self._snapshot.arguments, self._snapshot.hosts, Wide())
         except (MemoryError, *TRIAL_ERRORS):
             return None
 
@@ -94,11 +94,11 @@ class Trials:
             return ""
         if self.wide is None:
             return "" if self._fits else "A float64 replay was not tried, to spare memory."
-        outputs = self.wide.outputs[: len(self._evidence.output_labels)]
-        is_bad = any(blocks.find(output, self._evidence.options.forbids) is not None for output in outputs)
+        outputs = self.wide.outputs[: len(self._snapshot.output_labels)]
+        is_bad = any(blocks.find(output, self._snapshot.options.forbids) is not None for output in outputs)
         if self._fault.lost_at is not None or not self._fault.reached:
             try:
-                is_bad |= bool(self._evidence.options.forbids(self._fault.trail.birth.within(self.wide).value))
+                is_bad |= bool(self._snapshot.options.forbids(self._fault.trail.birth.within(self.wide).value))
             except (ValueError, IndexError):
                 return ""
         if is_bad:
@@ -110,11 +110,11 @@ class Trials:
         return f"Replayed in float64 (floatX=float64), this call is finite{self._outcome(outputs)}."
 
     def epsilon(self) -> str:
-        evidence = self._evidence
-        if evidence.with_epsilons is None or not self._can_vary or not self._has_time("epsilon=auto", 1):
+        snapshot = self._snapshot
+        if snapshot.with_epsilons is None or not self._can_vary or not self._has_time("epsilon=auto", 1):
             return ""
         try:
-            trial = Examination(evidence.with_epsilons, evidence.arguments, evidence.hosts, evidence.options)
+            trial = CheckedReplay(snapshot.with_epsilons, snapshot.arguments, snapshot.hosts, snapshot.options)
             if not trial.is_clean:
                 return _EPSILON_FAILS
         except (MemoryError, *TRIAL_ERRORS):
@@ -124,15 +124,15 @@ class Trials:
 
     def _outcome(self, outputs: Sequence[blocks.Value]) -> str:
         """What a finite trial gave: its first number, and whether the state moved."""
-        evidence = self._evidence
-        scalars = [p for p in self._fault.reached if p not in evidence.updates and outputs[p].shape == ()]
-        text = f" ({evidence.output_labels[scalars[0]]} is {number(outputs[scalars[0]])})" if scalars else ""
+        snapshot = self._snapshot
+        scalars = [p for p in self._fault.reached if p not in snapshot.updates and outputs[p].shape == ()]
+        text = f" ({snapshot.output_labels[scalars[0]]} is {number(outputs[scalars[0]])})" if scalars else ""
         moves = {}
-        for output, position in evidence.updates.items():
-            old, new = evidence.arguments[position], outputs[output]
+        for output, position in snapshot.updates.items():
+            old, new = snapshot.arguments[position], outputs[output]
             if old.dtype.kind == "f" and old.shape == new.shape and old.size:
                 gaps = (np.abs(block - old[key]).max() for key, block in blocks.blocks(new))
-                moves[f"'{evidence.names.inputs[position]}'"] = max(gaps)
+                moves[f"'{snapshot.names.inputs[position]}'"] = max(gaps)
         still = [name for name, move in moves.items() if move == 0]
         if still:
             return f"{text}, but {listing(still)} {'does' if len(still) == 1 else 'do'} not move at all"
@@ -143,17 +143,17 @@ class Trials:
         return text
 
 
-def advise(steps: Sequence[Step], evidence: Evidence, trials: Trials, has_grown: bool) -> list[str]:
+def advise(steps: Sequence[Step], snapshot: Snapshot, trials: Trials, has_grown: bool) -> list[str]:
     subjects = {step.cause: step.subject for step in reversed(steps)}
     remedies = [text.replace("{}", subjects[cause]) for cause, text in _REMEDIES.items() if cause in subjects]
     is_diverging = has_grown and not subjects.keys().isdisjoint({"overflow", "underflow", "saturated"})
     if is_diverging:
         remedies = [_GROWTH]
-    elif "zero divisor" in subjects and _is_unstarted_counter(subjects.get("given", ""), evidence):
+    elif "zero divisor" in subjects and _is_unstarted_counter(subjects.get("given", ""), snapshot):
         remedies = [_COUNTER.format(subjects["given"])]
-    elif "domain" in subjects and (trained := updated_source(steps, evidence)) is not None:
-        remedies = [_CONSTRAIN.format(evidence.names.inputs[trained])]
-    elif "bad state" in subjects and _was_let_through(subjects["bad state"], evidence):
+    elif "domain" in subjects and (trained := updated_source(steps, snapshot)) is not None:
+        remedies = [_CONSTRAIN.format(snapshot.names.inputs[trained])]
+    elif "bad state" in subjects and _was_let_through(subjects["bad state"], snapshot):
         remedies = [_LET_THROUGH.format(subjects["bad state"])]
     is_given = not subjects.keys().isdisjoint({"bad data", "infinite data", "bad state", "written", "host"})
     advice = remedies[: 2 if is_given else 1]
@@ -171,18 +171,18 @@ def advise(steps: Sequence[Step], evidence: Evidence, trials: Trials, has_grown:
     return [text for text in advice if text]
 
 
-def updated_source(steps: Sequence[Step], evidence: Evidence) -> int | None:
+def updated_source(steps: Sequence[Step], snapshot: Snapshot) -> int | None:
     """The position of the shared variable at which the explanation ends, if guarded updates have written it."""
     sources = [step.subject for step in steps if step.cause == "given"]
-    written = {evidence.names.inputs[position]: position for position, past in evidence.histories.items() if past}
+    written = {snapshot.names.inputs[position]: position for position, past in snapshot.histories.items() if past}
     return next((written[name] for name in sources if name in written), None)
 
 
-def _was_let_through(name: str, evidence: Evidence) -> bool:
-    readings = evidence.histories.get(evidence.names.inputs.index(name), ())
+def _was_let_through(name: str, snapshot: Snapshot) -> bool:
+    readings = snapshot.histories.get(snapshot.names.inputs.index(name), ())
     return any(not np.isfinite(reading.magnitude) for reading in readings)
 
 
-def _is_unstarted_counter(name: str, evidence: Evidence) -> bool:
-    updated = [evidence.arguments[p] for p in evidence.updates.values() if evidence.names.inputs[p] == name]
+def _is_unstarted_counter(name: str, snapshot: Snapshot) -> bool:
+    updated = [snapshot.arguments[p] for p in snapshot.updates.values() if snapshot.names.inputs[p] == name]
     return any(value.shape == () and value == 0 for value in updated)

@@ -12,12 +12,12 @@ from symgraph.analysis.arithmetics import is_sum
 from symgraph.analysis.truth import Truth
 from symgraph.backends import Options, make_executable
 from symgraph.graph import Apply, Constant, Graph, Nested, Origin, all_nodes, evaluate_node
-from symgraph.guard.arithmetic import Native
-from symgraph.guard.blocks import Index, Value
-from symgraph.guard.hosts import HostLog, StandIn
 from symgraph.guard.naming import listing, number, op_name
-from symgraph.guard.replay import Frame, Replay
-from symgraph.guard.subject import Subject
+from symgraph.guard.options import GuardedFunction
+from symgraph.guard.replay.arithmetic import Native
+from symgraph.guard.replay.blocks import Index, Value
+from symgraph.guard.replay.hosts import HostLog, StandIn
+from symgraph.guard.replay.interpreter import Frame, Replay
 from symgraph.rewrites.pipeline import Prepared, prepare
 
 PLEASE_REPORT = "This is a fault in symgraph, not in your program. Please report it."
@@ -66,7 +66,7 @@ def kernel_difference(got: Value, wanted: Value, operands: Sequence[Value] = ())
     return difference(got, wanted, slack)
 
 
-def find_rule(subject: Subject, is_right: Callable[[Prepared], bool]) -> Culprit:
+def find_rule(subject: GuardedFunction, is_right: Callable[[Prepared], bool]) -> Culprit:
     """The rule without which the graph is right, given that it is right without any."""
     origins = {firing.rule: firing.origin for firing in reversed(subject.prepared.firings)}
     rules = list(dict.fromkeys(firing.rule for firing in subject.prepared.firings))
@@ -85,7 +85,7 @@ def find_rule(subject: Subject, is_right: Callable[[Prepared], bool]) -> Culprit
     return Culprit("rule", text, "Turn them all off with optimizer=None.")
 
 
-def find_kernel(subject: Subject, reference: Replay, watch: str) -> Culprit | None:
+def find_kernel(subject: GuardedFunction, reference: Replay, watch: str) -> Culprit | None:
     """The first kernel that, on the reference's own values, departs from it. `reference` replays the final graph."""
     graph, frame = reference.graph, reference.root
     options = Options(poison=True, watch=watch, fuse="fusion" not in subject.settings.excluding)  # type: ignore[arg-type]
@@ -115,7 +115,7 @@ def _subgraph(graph: Graph, nodes: Sequence[Apply]) -> Graph:
     return Graph(read, outputs)
 
 
-def _fused_culprit(name: str, nodes: Sequence[Apply], found: Difference, subject: Subject) -> Culprit:
+def _fused_culprit(name: str, nodes: Sequence[Apply], found: Difference, subject: GuardedFunction) -> Culprit:
     ops = listing(list(dict.fromkeys(map(op_name, nodes))), 6)
     text = f"The fused {name} ({ops}) gives {found}. Each of its ops is right when compiled alone."
     if "fusion" in subject.settings.excluding or all(isinstance(node.op, Nested) for node in nodes):
@@ -123,7 +123,7 @@ def _fused_culprit(name: str, nodes: Sequence[Apply], found: Difference, subject
     return Culprit("kernel", text, "Turn fusion off with optimizer_excluding=fusion.", nodes[-1].origin)
 
 
-def find_op(subject: Subject, graph: Graph, arguments: Sequence[np.ndarray], hosts: HostLog) -> Culprit | None:
+def find_op(subject: GuardedFunction, graph: Graph, arguments: Sequence[np.ndarray], hosts: HostLog) -> Culprit | None:
     """Replay on the back end, op by op, and name the first op whose result NumPy would not have given."""
     culprits: list[Culprit] = []
 
@@ -155,13 +155,13 @@ def _sum_difference(node: Apply, operands: Sequence[np.ndarray], got: np.ndarray
     return Difference(departure.at, departure.found, departure.written)
 
 
-def other_back_end(subject: Subject) -> str:
+def other_back_end(subject: GuardedFunction) -> str:
     if subject.target.startswith("cuda"):
         return "Run on the processor with device=cpu."
     return "Run on NumPy with the flag cc= (empty)." if subject.target == "c" else "Please check that memory is sound."
 
 
-def unreproduced(subject: Subject) -> Culprit:
+def unreproduced(subject: GuardedFunction) -> Culprit:
     text = (
         "No rule and no kernel goes wrong when run alone. That points to memory that was read before it was written, "
         "to an array that another thread changed during the call, or to the hardware."

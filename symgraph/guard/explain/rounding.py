@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from symgraph.guard.explain.upstream import Step, follow, label, rounded_constant
 from symgraph.guard.naming import Names, formula, number, op_name, where
-from symgraph.guard.replay import Element, Replay
-from symgraph.guard.sources import chosen_operands, copies, operands, regions
-from symgraph.guard.upstream import Step, follow, label, rounded_constant
+from symgraph.guard.replay.interpreter import Element, Replay
+from symgraph.guard.trace.sources import chosen_operands, copies, operands, regions
 from symgraph.ops.elemwise import Elemwise
 
 _MOST_STEPS = 2000

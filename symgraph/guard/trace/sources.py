@@ -9,8 +9,8 @@ import numpy as np
 
 from symgraph.graph import Apply, Variable
 from symgraph.graph.reads import UNKNOWN, Access, Index, Key, stretched
-from symgraph.guard import blocks
-from symgraph.guard.replay import Element, Frame
+from symgraph.guard.replay import blocks
+from symgraph.guard.replay.interpreter import Element, Frame
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.arithmetic import identity
 from symgraph.ops.scan import Scan

@@ -12,9 +12,9 @@ import numpy as np
 
 from symgraph.graph import Apply, Constant, Graph, Variable, toposort
 from symgraph.graph.reads import Index
-from symgraph.guard.arithmetic import Arithmetic
-from symgraph.guard.blocks import Deferred, Value, evaluate_frugally
-from symgraph.guard.hosts import HostLog, StandIn
+from symgraph.guard.replay.arithmetic import Arithmetic
+from symgraph.guard.replay.blocks import Deferred, Value, evaluate_frugally
+from symgraph.guard.replay.hosts import HostLog, StandIn
 from symgraph.ops.branch import Branch
 from symgraph.ops.products import MatMul
 from symgraph.ops.scan import Scan
@@ -70,7 +70,7 @@ class _Store:
         self._small: dict[Variable, Value] = {}
         # What is cheap to compute again goes first, and within each kind the oldest.
         self._cheap: OrderedDict[Variable, tuple[Value, int]] = OrderedDict()
-        self._dear: OrderedDict[Variable, tuple[Value, int]] = OrderedDict()
+        self._expensive: OrderedDict[Variable, tuple[Value, int]] = OrderedDict()
         self._alive: weakref.WeakValueDictionary[Variable, Value] = weakref.WeakValueDictionary()
         self._room = self._budget = budget
 
@@ -80,18 +80,18 @@ class _Store:
     def get(self, variable: Variable) -> Value:
         return self._small[variable] if variable in self._small else self._alive[variable]
 
-    def put(self, variable: Variable, value: Value, is_dear: bool) -> None:
+    def put(self, variable: Variable, value: Value, is_expensive: bool) -> None:
         weight = _weight(value)
         if weight <= _SMALL_BYTES:
             self._small[variable] = value
             return
         self._alive[variable] = value
-        kept = self._dear if is_dear else self._cheap
+        kept = self._expensive if is_expensive else self._cheap
         if weight <= self._budget and variable not in kept:
             kept[variable] = value, weight
             self._room -= weight
             while self._room < 0:
-                self._room += (self._cheap or self._dear).popitem(last=False)[1][1]
+                self._room += (self._cheap or self._expensive).popitem(last=False)[1][1]
 
 
 def _weight(value: Value) -> int:
@@ -117,7 +117,7 @@ class Frame:
         self._store = _Store(_SPARE_BYTES)
         self._shapes: dict[Variable, Index] = {}
         self._latest: Value = None
-        self._loops: dict[Apply, Loop] = {}
+        self._loops: dict[Apply, ScanReplay] = {}
         self._open: OrderedDict[tuple[Apply, int], Frame] = OrderedDict()
 
     def __contains__(self, variable: Any) -> bool:
@@ -168,7 +168,7 @@ class Frame:
             observe(self, node, values, results)
         for variable, result in zip(node.outputs, results, strict=True):
             live[variable], self._shapes[variable] = result, result.shape
-            self._store.put(variable, result, is_dear=isinstance(op, MatMul | Scan | Branch))
+            self._store.put(variable, result, is_expensive=isinstance(op, MatMul | Scan | Branch))
             self.replay.largest_size = max(self.replay.largest_size, result.size)
 
     def _side(self, node: Apply, values: Sequence[Value]) -> Frame:
@@ -176,7 +176,7 @@ class Frame:
         return Frame(self.replay, graph, values[1:], self, (node, 0))
 
     def run_scan(
-        self, node: Apply, values: Sequence[Value], observe: Observer | None, loop: Loop | None = None
+        self, node: Apply, values: Sequence[Value], observe: Observer | None, loop: ScanReplay | None = None
     ) -> list[Value]:
         op: Any = node.op
         times = iter(_times(op, int(values[0])))
@@ -190,9 +190,9 @@ class Frame:
 
         return op.run(node, [np.asarray(value) for value in values], step)
 
-    def loop(self, node: Apply) -> Loop:
+    def loop(self, node: Apply) -> ScanReplay:
         if node not in self._loops:
-            self._loops[node] = Loop(self, node)
+            self._loops[node] = ScanReplay(self, node)
         return self._loops[node]
 
     def enter(self, node: Apply, step: int = 0) -> Frame:
@@ -210,7 +210,7 @@ def _times(op: Scan, steps: int) -> range:
     return range(steps)[::-1] if op.reverse else range(steps)
 
 
-class Loop:
+class ScanReplay:
     """A scan that can be entered at any step. It keeps the states of as many steps as the budget allows."""
 
     def __init__(self, frame: Frame, node: Apply) -> None:

@@ -15,7 +15,7 @@ BIG = 1e10
 
 
 @dataclass(frozen=True)
-class Subject:
+class GuardedFunction:
     """A compiled function."""
 
     name: str | None

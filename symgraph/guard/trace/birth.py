@@ -10,14 +10,14 @@ import numpy as np
 
 from symgraph.graph import Apply, Constant, Graph, Nested, Variable
 from symgraph.graph.reads import Index, stretched
-from symgraph.guard import blocks
-from symgraph.guard.arithmetic import Arithmetic
-from symgraph.guard.blocks import Value
-from symgraph.guard.hosts import HostLog
-from symgraph.guard.marks import Marking, losable_inputs
-from symgraph.guard.replay import Element, Frame, Replay
-from symgraph.guard.sources import Region, Test, chosen_operands, copied_from, regions
-from symgraph.guard.subject import BIG, GuardOptions
+from symgraph.guard.options import BIG, GuardOptions
+from symgraph.guard.replay import blocks
+from symgraph.guard.replay.arithmetic import Arithmetic
+from symgraph.guard.replay.blocks import Value
+from symgraph.guard.replay.hosts import HostLog
+from symgraph.guard.replay.interpreter import Element, Frame, Replay
+from symgraph.guard.trace.sources import Region, Test, chosen_operands, copied_from, regions
+from symgraph.guard.trace.taint import Taint, losable_inputs
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.reduction import Reduce
@@ -48,7 +48,7 @@ class Fault:
 
     replay: Replay
     trail: Trail
-    # Positions of the outputs that are bad, or that look finite but were spoilt at `lost_at`.
+    # Positions of the outputs that are bad, or that look finite but were tainted at `lost_at`.
     reached: list[int]
     lost_at: Element | None = None
     # The element that went into `lost_at`.
@@ -62,7 +62,7 @@ def kind_of(value: float) -> str:
     return "nan" if np.isnan(value) else "inf" if np.isinf(value) else "big"
 
 
-class Examination:
+class CheckedReplay:
     """A replay, and the verdict on it."""
 
     def __init__(
@@ -99,7 +99,7 @@ class Examination:
 
     @property
     def is_clean(self) -> bool:
-        return not self._bad and self._first_bad is None and (not self.sites or self._spoilt() is None)
+        return not self._bad and self._first_bad is None and (not self.sites or self._tainted() is None)
 
     def fault(self) -> Fault | None:
         replay = self.replay
@@ -109,10 +109,10 @@ class Examination:
             position = min(self._bad, key=lambda position: replay.graph.outputs[position] in needs_gradient)
             start = Element(replay.root, replay.graph.outputs[position], self._bad[position])
             return self._with_masking(Fault(replay, trace(start, self._options), list(self._bad)))
-        if self.sites and (spoilt := self._spoilt()) is not None:
-            marking, replay, reached = spoilt
+        if self.sites and (tainted := self._tainted()) is not None:
+            taint, replay, reached = tainted
             position, at = next(iter(reached.items()))
-            site, lost = _find_site(Element(replay.root, marking.outputs[position], at), marking, self._options)
+            site, lost = _find_site(Element(replay.root, taint.outputs[position], at), taint, self._options)
             return Fault(replay, trace(lost, self._options), list(reached), site, lost)
         if self._first_bad is not None:
             return Fault(replay, trace(self._first_bad, self._options), [])
@@ -120,25 +120,25 @@ class Examination:
 
     def _with_masking(self, fault: Fault) -> Fault:
         is_worthwhile = len(self._bad) < len(self.replay.outputs) and self.replay.largest_size < blocks.LARGE
-        if is_worthwhile and any(not site.origin.gradient for site in self.sites) and (spoilt := self._spoilt()):
-            marking, replay, reached = spoilt
+        if is_worthwhile and any(not site.origin.gradient for site in self.sites) and (tainted := self._tainted()):
+            taint, replay, reached = tainted
             fault.masked = [position for position in reached if position not in self._bad]
             for position in fault.masked[:1]:
-                start = Element(replay.root, marking.outputs[position], reached[position])
-                fault.masking, _ = _find_site(start, marking, self._options)
+                start = Element(replay.root, taint.outputs[position], reached[position])
+                fault.masking, _ = _find_site(start, taint, self._options)
         return fault
 
-    def _spoilt(self) -> tuple[Marking, Replay, dict[int, Index]] | None:
+    def _tainted(self) -> tuple[Taint, Replay, dict[int, Index]] | None:
         graph = self.replay.graph
-        marking = Marking(graph, self.sites, self._options)
-        marks = {position: mark for position, mark in enumerate(marking.output_marks) if mark is not None}
+        taint = Taint(graph, self.sites, self._options)
+        marks = {position: mark for position, mark in enumerate(taint.output_marks) if mark is not None}
         if not marks:
             return None
-        marked = Graph(graph.inputs, [*marking.outputs, *marks.values()])
+        marked = Graph(graph.inputs, [*taint.outputs, *marks.values()])
         replay = Replay(marked, self._arguments, self.replay.hosts, self.replay.arithmetic)
         found = {position: blocks.find(replay.root.value(mark), np.asarray) for position, mark in marks.items()}
         reached = {position: at for position, at in found.items() if at is not None}
-        return (marking, replay, reached) if reached else None
+        return (taint, replay, reached) if reached else None
 
 
 def _is_lost(node: Apply, operand: Value, result: Value, test: Test) -> bool:
@@ -159,16 +159,16 @@ def _downstream_of_gradients(graph: Graph) -> set[Variable]:
     return found
 
 
-def _find_site(element: Element, marking: Marking, options: GuardOptions) -> tuple[Element, Element]:
+def _find_site(element: Element, taint: Taint, options: GuardOptions) -> tuple[Element, Element]:
     """Follow marks back to the result that lost a bad operand. Returns it and that operand."""
 
     def marked_in(region: Region) -> Element | None:
-        mark = marking.marks.get(region.variable)
+        mark = taint.marks.get(region.variable)
         found = None if mark is None else region._replace(variable=mark).first(np.asarray)
         return None if found is None else found._replace(variable=region.variable)
 
     while True:
-        frame, node, loss = element.frame, element.node, marking.losses.get(element.variable)
+        frame, node, loss = element.frame, element.node, taint.losses.get(element.variable)
         everything = [Region(frame, v, blocks.whole(frame.shape(v))) for v in node.inputs] if node else []
         if node is not None and loss is not None and element._replace(variable=loss).value:
             near = everything if isinstance(node.op, Nested) else regions(element)

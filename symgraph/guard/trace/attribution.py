@@ -19,9 +19,9 @@ import numpy as np
 
 from symgraph.graph import Apply, Graph, Origin, SharedVariable, Variable, all_nodes, toposort
 from symgraph.graph.relabelling import relabelled
-from symgraph.guard.replay import Element
-from symgraph.guard.sources import copied_from, regions
-from symgraph.guard.tracing import Fault
+from symgraph.guard.replay.interpreter import Element
+from symgraph.guard.trace.birth import Fault
+from symgraph.guard.trace.sources import copied_from, regions
 
 _LONGEST_WALK = 256
 

@@ -13,22 +13,23 @@ from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.graph import Apply, Graph, Origin, SharedVariable, all_nodes
 from symgraph.graph.forking import cached_property
-from symgraph.guard import blocks, ours
-from symgraph.guard.advice import LARGEST_FOR_TRIALS
-from symgraph.guard.arithmetic import Arithmetic, Jittered, Native
-from symgraph.guard.attribution import Expressions, attributed
-from symgraph.guard.causes import KINDS
-from symgraph.guard.evidence import Evidence
-from symgraph.guard.explaining import describe_failure, explain
-from symgraph.guard.hosts import TRIAL_ERRORS, HostLog
-from symgraph.guard.journals import history
-from symgraph.guard.marks import Marking
+from symgraph.guard import bisection
+from symgraph.guard.bundle.snapshot import Snapshot
+from symgraph.guard.explain.advice import LARGEST_FOR_TRIALS
+from symgraph.guard.explain.causes import KINDS
+from symgraph.guard.explain.reporting import describe_failure, explain
+from symgraph.guard.growth import history
 from symgraph.guard.naming import Names, assigned_name, input_name, listing
-from symgraph.guard.replay import Element
+from symgraph.guard.options import GuardedFunction, GuardOptions
+from symgraph.guard.replay import blocks
+from symgraph.guard.replay.arithmetic import Arithmetic, Jittered, Native
+from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog
+from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.report import Report, own_stack
-from symgraph.guard.sources import regions
-from symgraph.guard.subject import GuardOptions, Subject
-from symgraph.guard.tracing import Examination, Fault, kind_of
+from symgraph.guard.trace.attribution import Expressions, attributed
+from symgraph.guard.trace.birth import CheckedReplay, Fault, kind_of
+from symgraph.guard.trace.sources import regions
+from symgraph.guard.trace.taint import Taint
 from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
@@ -41,8 +42,8 @@ _REWRITTEN = "a rewrite changed the rounding. Without it this call is finite, bu
 Place = tuple[object, bool, blocks.Index]
 
 
-class Inquest:
-    def __init__(self, subject: Subject, options: GuardOptions, function: str, compiled: Origin) -> None:
+class Diagnoser:
+    def __init__(self, subject: GuardedFunction, options: GuardOptions, function: str, compiled: Origin) -> None:
         self.subject, self.options, self.function = subject, options, function
         self._context = [(place.filename, place.lineno) for place in compiled.stack[1:]]
         self._harmless_trips = 0
@@ -50,7 +51,9 @@ class Inquest:
         self._follows_products = False
         self._checker: Executable | None = None
 
-    def hold(self, arguments: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int) -> Report | None:
+    def diagnose(
+        self, arguments: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int
+    ) -> Report | None:
         """The report, or None if nothing bad mattered. If outputs are bad, there is a report whatever else happens."""
         bad = self._bad_outputs(outputs, watched)
         if not (bad or watched.suspicious or self.options.strict):
@@ -62,7 +65,7 @@ class Inquest:
         except Exception as error:
             problem = f"The guard {describe_failure(error)} while replaying the call, so it cannot say where or why."
         if not bad:
-            problem += " A NaN or an Inf was lost in a finite result, and may have spoilt it."
+            problem += " A NaN or an Inf was lost in a finite result, and may have tainted it."
         advice = ["Call the function on a smaller batch that shows the same fault."] * ("memory" in problem)
         return replace(self._bare_report(bad, call), why=[problem], advice=advice, causes=("unexplained",))
 
@@ -83,45 +86,47 @@ class Inquest:
     ) -> Report | None:
         arguments, hosts = [np.asarray(argument) for argument in given], HostLog(watched.host_results)
         deadline = time.perf_counter() + _PATIENCE
-        examination = Examination(hosts.stand_in(self.subject.prepared.stabilized), arguments, hosts, self.options)
-        fault = examination.fault()
-        if fault is None and not bad and (examination.sites or not _differ(outputs, examination)):
-            self._learn(examination)
+        checked = CheckedReplay(hosts.stand_in(self.subject.prepared.stabilized), arguments, hosts, self.options)
+        fault = checked.fault()
+        if fault is None and not bad and (checked.sites or not _differ(outputs, checked)):
+            self._learn(checked)
             return None
-        if fault is not None and (graph := attributed(fault, examination.replay.graph, self.subject.graph)):
-            del examination, fault  # their arrays go before another replay starts
-            examination = Examination(graph, arguments, hosts, self.options)
-            fault = examination.fault()
-        evidence = replace(self._evidence(examination.replay.graph, arguments, hosts, call), deadline=deadline)
+        if fault is not None and (graph := attributed(fault, checked.replay.graph, self.subject.graph)):
+            del checked, fault  # their arrays go before another replay starts
+            checked = CheckedReplay(graph, arguments, hosts, self.options)
+            fault = checked.fault()
+        snapshot = replace(self._snapshot(checked.replay.graph, arguments, hosts, call), deadline=deadline)
         if fault is not None and fault.trail.birth.node is not None and self._with_epsilons is not None:
-            evidence = replace(evidence, with_epsilons=hosts.stand_in(self._with_epsilons))
-        del examination  # its arrays go before another replay starts
+            snapshot = replace(snapshot, with_epsilons=hosts.stand_in(self._with_epsilons))
+        del checked  # its arrays go before another replay starts
         if fault is None:
-            report = self._look_closer(evidence, outputs, bad)
+            report = self._look_closer(snapshot, outputs, bad)
         else:
-            fault, evidence, culprit = self._as_written(fault, evidence)
-            report = self._explained(fault, evidence, bad)
-            if culprit is not None and self._is_fragile(self.subject.prepared.written, evidence):
+            fault, snapshot, culprit = self._as_written(fault, snapshot)
+            report = self._explained(fault, snapshot, bad)
+            if culprit is not None and self._is_fragile(self.subject.prepared.written, snapshot):
                 report = _on_last_digit(report, _REWRITTEN)
             elif culprit is not None:
                 report = self._blaming(report, "The formula as you wrote it is finite on this call.", culprit)
             del fault
-        return None if report is None else replace(report, evidence=_own_copy(evidence))
+        return None if report is None else replace(report, evidence=_own_copy(snapshot))
 
-    def _examine(self, graph: Graph, evidence: Evidence, arithmetic: Arithmetic | None = None) -> Examination:
-        return Examination(evidence.hosts.stand_in(graph), evidence.arguments, evidence.hosts, self.options, arithmetic)
+    def _replay(self, graph: Graph, snapshot: Snapshot, arithmetic: Arithmetic | None = None) -> CheckedReplay:
+        return CheckedReplay(
+            snapshot.hosts.stand_in(graph), snapshot.arguments, snapshot.hosts, self.options, arithmetic
+        )
 
-    def _explained(self, fault: Fault, evidence: Evidence, bad: dict[int, str]) -> Report:
+    def _explained(self, fault: Fault, snapshot: Snapshot, bad: dict[int, str]) -> Report:
         try:
-            return self._noting_selection(explain(fault, evidence), fault)
+            return self._noting_selection(explain(fault, snapshot), fault)
         except Exception as error:
             birth, problem = fault.trail.birth, describe_failure(error)
         origin = birth.variable.origin if birth.node is None else birth.node.origin
-        position = evidence.names.input_position(birth.frame, birth.variable)
+        position = snapshot.names.input_position(birth.frame, birth.variable)
         return replace(
-            self._bare_report(bad, evidence.call_number),
+            self._bare_report(bad, snapshot.call_number),
             phase="input" if position is not None else "gradient" if origin.gradient else "forward",
-            variable=None if position is None else evidence.names.given[position],
+            variable=None if position is None else snapshot.names.given[position],
             stack=origin.stack,
             scope=origin.scope,
             why=[f"The bad value was born here. The guard {problem} while finding out why."],
@@ -134,64 +139,66 @@ class Inquest:
             return report
         return replace(report, why=[*report.why, _NARROWED])
 
-    def _as_written(self, fault: Fault, evidence: Evidence) -> tuple[Fault, Evidence, ours.Culprit | None]:
+    def _as_written(self, fault: Fault, snapshot: Snapshot) -> tuple[Fault, Snapshot, bisection.Culprit | None]:
         """Replay without the stability rules. If that is clean, a rule is to blame.
 
         If it fails at the same element, it tells the story in the user's ops rather than in their stable form.
         """
         birth, replay = fault.trail.birth, fault.replay
-        has_rules = birth.node is not None and any(node.origin.rules for node in all_nodes(evidence.graph))
+        has_rules = birth.node is not None and any(node.origin.rules for node in all_nodes(snapshot.graph))
         if self.subject.prepared.decisions:  # the graph as written is far larger than the one that was replayed
-            return fault, evidence, None
-        if not has_rules or replay.largest_size > LARGEST_FOR_TRIALS or not evidence.has_time(replay.seconds):
-            return fault, evidence, None
+            return fault, snapshot, None
+        if not has_rules or replay.largest_size > LARGEST_FOR_TRIALS or not snapshot.has_time(replay.seconds):
+            return fault, snapshot, None
         try:
-            written = self._examine(self.subject.prepared.written, evidence)
+            written = self._replay(self.subject.prepared.written, snapshot)
             if written.is_clean:
-                culprit = ours.find_rule(self.subject, lambda other: self._examine(other.stabilized, evidence).is_clean)
-                return fault, evidence, culprit
+                culprit = bisection.find_rule(
+                    self.subject, lambda other: self._replay(other.stabilized, snapshot).is_clean
+                )
+                return fault, snapshot, culprit
             original = written.fault()
         except (MemoryError, *TRIAL_ERRORS):  # in work that rules removed
-            return fault, evidence, None
+            return fault, snapshot, None
         if original is not None and _is_same_story(fault, original):
-            return original, replace(evidence, graph=written.replay.graph), None
-        return fault, evidence, None
+            return original, replace(snapshot, graph=written.replay.graph), None
+        return fault, snapshot, None
 
-    def _is_fragile(self, graph: Graph, evidence: Evidence) -> bool:
+    def _is_fragile(self, graph: Graph, snapshot: Snapshot) -> bool:
         """Whether a graph that is clean on this call fails too, once its last digits fall otherwise."""
         jitters = [Jittered(seed, sign) for seed in range(2) for sign in (1, -1)]
         try:
-            return not all(self._examine(graph, evidence, j).is_clean for j in jitters)
+            return not all(self._replay(graph, snapshot, j).is_clean for j in jitters)
         except (MemoryError, *TRIAL_ERRORS):
             return False
 
-    def _look_closer(self, evidence: Evidence, outputs: Sequence[Array], bad: dict[int, str]) -> Report | None:
+    def _look_closer(self, snapshot: Snapshot, outputs: Sequence[Array], bad: dict[int, str]) -> Report | None:
         """NumPy's replay is clean and the call was not. Suspect the later rules, single ops, rounding, then fusion."""
         subject = self.subject
-        final = self._examine(subject.prepared.final, evidence)
-        culprit: ours.Culprit | None
+        final = self._replay(subject.prepared.final, snapshot)
+        culprit: bisection.Culprit | None
         if not final.is_clean:
-            if self._is_fragile(subject.prepared.stabilized, evidence) and (fault := final.fault()) is not None:
-                evidence = replace(evidence, graph=final.replay.graph)
-                return _on_last_digit(self._explained(fault, evidence, bad), _REWRITTEN)
-            culprit = ours.find_rule(subject, lambda other: self._examine(other.final, evidence).is_clean)
+            if self._is_fragile(subject.prepared.stabilized, snapshot) and (fault := final.fault()) is not None:
+                snapshot = replace(snapshot, graph=final.replay.graph)
+                return _on_last_digit(self._explained(fault, snapshot, bad), _REWRITTEN)
+            culprit = bisection.find_rule(subject, lambda other: self._replay(other.final, snapshot).is_clean)
         else:
-            culprit = ours.find_op(subject, final.replay.graph, evidence.arguments, evidence.hosts)
+            culprit = bisection.find_op(subject, final.replay.graph, snapshot.arguments, snapshot.hosts)
         if culprit is None:
-            native = self._examine(subject.prepared.final, evidence, Native(subject.target))
+            native = self._replay(subject.prepared.final, snapshot, Native(subject.target))
             if (fault := native.fault()) is not None:
-                reason = f"NumPy rounds otherwise than the {subject.target} code does."
-                return _on_last_digit(self._explained(fault, evidence, bad), reason)
+                reason = f"NumPy rounds differently from the {subject.target} code does."
+                return _on_last_digit(self._explained(fault, snapshot, bad), reason)
             if not bad and not _differ(outputs, native):
                 return None
-            culprit = ours.find_kernel(subject, final.replay, self.options.watch)
+            culprit = bisection.find_kernel(subject, final.replay, self.options.watch)
         if culprit is None and not bad:
             return None
-        report = self._bare_report(bad, evidence.call_number)
+        report = self._bare_report(bad, snapshot.call_number)
         finding = "Replayed op by op on NumPy, this call is clean."
-        return self._blaming(report, finding, culprit or ours.unreproduced(subject))
+        return self._blaming(report, finding, culprit or bisection.unreproduced(subject))
 
-    def _blaming(self, report: Report, finding: str, culprit: ours.Culprit) -> Report:
+    def _blaming(self, report: Report, finding: str, culprit: bisection.Culprit) -> Report:
         return replace(
             report,
             headline=f"{KINDS[report.kind]} made by symgraph",
@@ -201,27 +208,27 @@ class Inquest:
             repetition=Expressions(self.subject.graph).repetition(culprit.origin),
             causes=(culprit.cause,),
             why=[finding, culprit.text],
-            advice=[culprit.advice, f"{ours.PLEASE_REPORT} report.save(path) writes what is needed."],
+            advice=[culprit.advice, f"{bisection.PLEASE_REPORT} report.save(path) writes what is needed."],
         )
 
-    def _learn(self, examination: Examination) -> None:
+    def _learn(self, checked: CheckedReplay) -> None:
         """For a function that keeps tripping harmlessly, compile the test of whether the loss matters."""
-        graph = examination.replay.graph
+        graph = checked.replay.graph
         if graph is not self.subject.prepared.stabilized or self.options.strict:
             return  # host steps must not run again, and what strict forbids is not a matter of marks
         self._harmless_trips += 1
-        is_news = not examination.sites <= self._harmless_sites
-        self._harmless_sites |= examination.sites
+        is_news = not checked.sites <= self._harmless_sites
+        self._harmless_sites |= checked.sites
         if self._checker is not None and not is_news:
             if self._follows_products:
                 return
             self._follows_products = True  # a mark that reached a product must have called for this replay
         if self._harmless_trips >= _TRIPS_BEFORE_COMPILING:
-            marking = Marking(graph, self._harmless_sites, self.options, True, self._follows_products)
+            taint = Taint(graph, self._harmless_sites, self.options, True, self._follows_products)
             settings = replace(
                 self.subject.settings, excluding=(*self.subject.settings.excluding, "stabilize", "epsilon")
             )
-            checker = prepare(Graph(graph.inputs, [marking.verdict]), settings).final
+            checker = prepare(Graph(graph.inputs, [taint.verdict]), settings).final
             self._checker = make_executable(checker, Options(), self.subject.target)
 
     @cached_property
@@ -250,9 +257,9 @@ class Inquest:
                 labels[position] += f" '{name}'" if name else ""
         return labels
 
-    def _evidence(self, graph: Graph, arguments: Sequence[np.ndarray], hosts: HostLog, call: int) -> Evidence:
+    def _snapshot(self, graph: Graph, arguments: Sequence[np.ndarray], hosts: HostLog, call: int) -> Snapshot:
         floats = [(position, v) for position, v in enumerate(self.subject.graph.inputs) if v.dtype.is_float]
-        return Evidence(
+        return Snapshot(
             function=self.function,
             context=self._context,
             call_number=call,
@@ -290,23 +297,23 @@ def _is_same_story(stable: Fault, written: Fault) -> bool:
     if (_place(birth), birth.node.op, stable.reached) != (_place(original), original.node.op, written.reached):
         return False
     pairs = zip(regions(birth), regions(original), strict=True)
-    return not any(ours.kernel_difference(a.values, b.values) for a, b in pairs)
+    return not any(bisection.kernel_difference(a.values, b.values) for a, b in pairs)
 
 
 def _on_last_digit(report: Report, reason: str) -> Report:
     return replace(report, why=[*report.why, f"This hangs on the last digit: {reason}"])
 
 
-def _differ(outputs: Sequence[Array], examination: Examination) -> bool:
+def _differ(outputs: Sequence[Array], checked: CheckedReplay) -> bool:
     """Whether finite outputs are not the replay's: a kernel may have made a NaN and then lost it."""
-    return any(map(ours.kernel_difference, outputs, examination.replay.outputs))
+    return any(map(bisection.kernel_difference, outputs, checked.replay.outputs))
 
 
-def _own_copy(evidence: Evidence) -> Evidence | None:
+def _own_copy(snapshot: Snapshot) -> Snapshot | None:
     """The caller may reuse its arrays before the report is saved."""
-    if sum(argument.nbytes for argument in evidence.arguments) > _LARGE_BYTES:
+    if sum(argument.nbytes for argument in snapshot.arguments) > _LARGE_BYTES:
         gc.collect()  # a replay's frames refer to one another, so its arrays would otherwise outlive it
     try:
-        return replace(evidence, arguments=[argument.copy() for argument in evidence.arguments])
+        return replace(snapshot, arguments=[argument.copy() for argument in snapshot.arguments])
     except MemoryError:
         return None

@@ -16,11 +16,11 @@ import numpy as np
 
 from symgraph.graph import Graph, Variable
 from symgraph.graph.serial import GraphTooLargeError, from_data, to_data
-from symgraph.guard.archive import Archive, BundleError, write_archive
-from symgraph.guard.hosts import HostLog
-from symgraph.guard.journals import Reading
+from symgraph.guard.bundle.archive import Archive, BundleError, write_archive
+from symgraph.guard.growth import Reading
 from symgraph.guard.naming import Names
-from symgraph.guard.subject import GuardOptions
+from symgraph.guard.options import GuardOptions
+from symgraph.guard.replay.hosts import HostLog
 
 FORMAT = "symgraph guard bundle"
 VERSION = 2
@@ -28,7 +28,7 @@ _NO_TIME = 0.5  # seconds
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Snapshot:
     function: str  # such as "function 'train'"
     context: Sequence[tuple[str, int]]  # the files and lines of the callers of the code that compiled it
     call_number: int
@@ -49,7 +49,7 @@ class Evidence:
         return seconds < _NO_TIME or time.perf_counter() + seconds < self.deadline
 
 
-def save(path: str | os.PathLike[str], evidence: Evidence, report: Mapping[str, Any]) -> None:
+def save(path: str | os.PathLike[str], snapshot: Snapshot, report: Mapping[str, Any]) -> None:
     """Write a bundle. Warns if it is beyond a limit, so that opening it needs a flag."""
     arrays: list[np.ndarray] = []
 
@@ -64,26 +64,26 @@ def save(path: str | os.PathLike[str], evidence: Evidence, report: Mapping[str, 
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "function": evidence.function,
-        "context": evidence.context,
-        "call_number": evidence.call_number,
-        "graph": stored_graph(evidence.graph),
-        "with_epsilons": evidence.with_epsilons and stored_graph(evidence.with_epsilons),
-        "arguments": stored(evidence.arguments),
-        "host_results": [[stored(results) for results in runs] for runs in evidence.hosts.runs],
-        "options": asdict(replace(evidence.options, dump="")),
-        "input_names": evidence.names.given,
-        "first_shared": evidence.names.first_shared,
-        "output_labels": list(evidence.output_labels),
-        "updates": list(evidence.updates.items()),
-        "histories": list(evidence.histories.items()),
+        "function": snapshot.function,
+        "context": snapshot.context,
+        "call_number": snapshot.call_number,
+        "graph": stored_graph(snapshot.graph),
+        "with_epsilons": snapshot.with_epsilons and stored_graph(snapshot.with_epsilons),
+        "arguments": stored(snapshot.arguments),
+        "host_results": [[stored(results) for results in runs] for runs in snapshot.hosts.runs],
+        "options": asdict(replace(snapshot.options, dump="")),
+        "input_names": snapshot.names.given,
+        "first_shared": snapshot.names.first_shared,
+        "output_labels": list(snapshot.output_labels),
+        "updates": list(snapshot.updates.items()),
+        "histories": list(snapshot.histories.items()),
         "report": report,
     }
     write_archive(path, manifest, arrays)
 
 
-def load(path: str | os.PathLike[str]) -> tuple[Evidence, dict[str, Any]]:
-    """The evidence in a bundle, and the report that was saved with it."""
+def load(path: str | os.PathLike[str]) -> tuple[Snapshot, dict[str, Any]]:
+    """The snapshot in a bundle, and the report that was saved with it."""
     with open(path, "rb") as file:
         try:
             return _read(Archive(file))
@@ -104,7 +104,7 @@ _DAMAGE = (
 )
 
 
-def _read(bundle: Archive) -> tuple[Evidence, dict[str, Any]]:
+def _read(bundle: Archive) -> tuple[Snapshot, dict[str, Any]]:
     manifest = bundle.manifest()
     if manifest["format"] != FORMAT:
         raise BundleError("is not a guard bundle.")
@@ -126,7 +126,7 @@ def _read(bundle: Archive) -> tuple[Evidence, dict[str, Any]]:
         [[bundle.array(number) for number in results] for results in runs] for runs in manifest["host_results"]
     ]
     given = zip(main.inputs, manifest["arguments"], manifest["input_names"], strict=True)
-    evidence = Evidence(
+    snapshot = Snapshot(
         function=str(manifest["function"]),
         context=[(str(filename), int(line)) for filename, line in manifest["context"]],
         call_number=int(manifest["call_number"]),
@@ -142,6 +142,6 @@ def _read(bundle: Archive) -> tuple[Evidence, dict[str, Any]]:
             int(p): [Reading(str(f), int(c), float(m)) for f, c, m in rows] for p, rows in manifest["histories"]
         },
     )
-    if not all(0 <= o < len(main.outputs) and 0 <= i < len(main.inputs) for o, i in evidence.updates.items()):
+    if not all(0 <= o < len(main.outputs) and 0 <= i < len(main.inputs) for o, i in snapshot.updates.items()):
         raise IndexError("an update names no output or no input")
-    return evidence, dict(manifest["report"])
+    return snapshot, dict(manifest["report"])

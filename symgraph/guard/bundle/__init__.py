@@ -1,0 +1,1 @@
+"""A saved call: `snapshot` is what it holds, and `archive` is its file."""

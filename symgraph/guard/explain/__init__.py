@@ -1,0 +1,1 @@
+"""From a birth to a report: its causes and its remedies."""
