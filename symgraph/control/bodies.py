@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable, substitute
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import ShapeReader
 
-_DEAR = 20  # the cost of an exp
+_EXPENSIVE = 20  # the cost of an exp
 
 
 def descendants(nodes: Iterable[Apply], sources: Iterable[Variable]) -> set[Variable]:
@@ -52,14 +51,13 @@ def with_outputs_from(graph: Graph, new: dict[Variable, Variable]) -> Graph:
 
 def is_dear_function(node: Apply) -> bool:
     """Whether the node is elementwise, and costs more than storing its result and reading that back."""
-    return isinstance(node.op, Elemwise) and node.op.scalar.cost >= _DEAR
+    return (scalar := node.primitive.scalar) is not None and scalar.cost >= _EXPENSIVE
 
 
 def has_effects(node: Apply) -> bool:
     """Whether running the node, or anything inside it, does more than compute its outputs."""
-    if isinstance(node.op, Nested):
-        return any(has_effects(inner) for graph in node.op.graphs for inner in graph.nodes)
-    return bool(getattr(node.op, "has_effects", False))
+    op = node.primitive
+    return any(has_effects(inner) for graph in op.graphs for inner in graph.nodes) if op.graphs else op.has_effects
 
 
 def varying(op: Scan) -> set[Variable]:
@@ -93,10 +91,10 @@ def _ragged(op: Scan, invariants: Iterable[Variable]) -> set[Variable]:
 
 def _deciding_shape(node: Apply, changing: Container[Variable]) -> Sequence[Variable]:
     """The inputs whose values may decide the outputs' shapes."""
-    op = node.op
+    op = node.primitive
     if isinstance(op, Scan) and not op.until:
         fed = zip(op.body.inputs, node.inputs[1:], strict=True)
         return node.inputs if _ragged(op, [inner for inner, outer in fed if outer in changing]) else node.inputs[:1]
-    if isinstance(op, Primitive) and type(op).output_shapes is not Primitive.output_shapes:
+    if type(op).output_shapes is not Primitive.output_shapes:
         return [node.inputs[position] for position in op.size_inputs(node)]
     return node.inputs

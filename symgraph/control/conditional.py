@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.control.bodies import closed, free_variables, rebuild, with_outputs_from
-from symgraph.graph import Apply, Graph, Primitive, Variable, describe, inheriting
+from symgraph.control.bodies import closed, free_variables
+from symgraph.graph import Apply, Graph, Primitive, Variable, describe, inheriting, rebuild
 from symgraph.graph.precision import explain_widening
 from symgraph.ops.batching import chosen
 from symgraph.ops.branch import Branch
@@ -111,15 +111,15 @@ class _Region:
 def make_lazy(graph: Graph, pinned: Callable[[Apply], bool] | None = None) -> Graph:
     """Turn each ifelse into a Branch that holds the work that only one side needs. `pinned` nodes are not moved."""
     sides = _find_sides(graph, pinned) if any(isinstance(node.op, IfElse) for node in graph.nodes) else {}
-    new = {variable: variable for variable in graph.inputs}
-    for node in graph.nodes:
-        if isinstance(node.op, IfElse):
-            op, inputs = _branch(node, sides[node], new)
-            for old, output in zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True):
-                new.setdefault(old, output)
-        else:
-            rebuild(node, new, make_lazy)
-    return with_outputs_from(graph, new)
+    new: dict[Variable, Variable] = {}
+
+    def visit(node: Apply, _: list[Variable]) -> Sequence[Variable] | None:
+        if node not in sides:
+            return None
+        op, inputs = _branch(node, sides[node], new)
+        return node.rebuilt(inputs, op).outputs
+
+    return rebuild(graph, visit, make_lazy, new)
 
 
 def _find_sides(graph: Graph, pinned: Callable[[Apply], bool] | None) -> dict[Apply, tuple[_Region, _Region]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.control.bodies import closed, descendants, free_variables, rebuild
+from symgraph.control.bodies import closed, descendants, free_variables
 from symgraph.control.open_loop import OpenLoop, StepInput
 from symgraph.control.transient import Deferred
 from symgraph.control.updates import OrderedUpdates, until
@@ -24,6 +24,7 @@ from symgraph.graph import (
     describe,
     leaves,
     locate,
+    rebuild,
     toposort,
 )
 from symgraph.graph.dtypes import INTEGER_DTYPES
@@ -327,9 +328,7 @@ def _apply(
         op, inputs = loop.around(closed([*changing, *invariants], results)), invariants
     else:
         new = {variable: StepInput(variable.type).make_node().out for variable in changing}
-        for node in toposort(results, stop=set(invariants)):
-            rebuild(node, new)
-        inputs = [new.get(variable, variable) for variable in (*changing, *results)]
+        inputs = list(rebuild(Graph(invariants, [*changing, *results]), new=new).outputs)
     if config.compute_test_value != "off":
         for node in all_nodes(Graph([], results)):
             if hasattr(node.op, "compute_test_values"):

@@ -10,7 +10,7 @@ from symgraph.control.bodies import descendants
 from symgraph.control.transient import Alias
 from symgraph.gradient.deferred import Gradient, request_of
 from symgraph.gradient.markers import Override
-from symgraph.graph import Apply, Constant, Variable, describe, inheriting, leaves, toposort
+from symgraph.graph import Apply, Constant, Graph, Variable, describe, inheriting, leaves, rebuild, toposort
 from symgraph.graph.precision import explain_widening
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.scalar.casts import cast
@@ -57,8 +57,7 @@ def _fitted(new: Any, old: Variable, strict: bool) -> Variable:
 
 
 def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
-    nodes = toposort(outputs, stop=replacements)
-    requests = [request_of(node) for node in nodes if isinstance(node.op, Gradient)]
+    requests = [request_of(node) for node in toposort(outputs, replacements) if isinstance(node.op, Gradient)]
     new = dict(replacements)
     aliased: list[Variable] = []
     overridden: list[Variable] = []
@@ -76,22 +75,25 @@ def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Var
                 aliased.append(old)
             elif old in named or replacement in named:
                 new[old] = Alias()(replacement)
-        nodes = toposort(outputs, stop=new)
-
     pending = set(overridden)
-    for node in nodes:
-        inputs = [new.get(variable, variable) for variable in node.inputs]
-        if inputs != node.inputs and isinstance(node.op, Gradient):
+
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        if inputs == node.inputs:
+            return ()
+        if isinstance(node.op, Gradient):
             overrides = [new[variable] for variable in overridden if variable not in pending]
-            new[node.out] = _rebuilt_gradient(node, inputs, [new[variable] for variable in aliased], overrides)
-        elif inputs != node.inputs:
-            for old, output in zip(node.outputs, _rebuilt(node, inputs).outputs, strict=True):
-                output.tag = copy.copy(old.tag)  # libraries keep their annotations there, and test values
-                new.setdefault(old, output)
+            return [_rebuilt_gradient(node, inputs, [new[variable] for variable in aliased], overrides)]
+        copies = _rebuilt(node, inputs).outputs
+        for old, output in zip(node.outputs, copies, strict=True):
+            output.tag = copy.copy(old.tag)  # libraries keep their annotations there, and test values
+        return copies
+
+    def override(node: Apply) -> None:
         for old in pending.intersection(node.outputs):
             pending.remove(old)
             new[old] = Override()(replacements[old], new.get(old, old))
-    return [new.get(variable, variable) for variable in outputs]
+
+    return list(rebuild(Graph(new, outputs), visit, new=new, after=override).outputs)
 
 
 def _rebuilt(node: Apply, inputs: Sequence[Variable]) -> Apply:

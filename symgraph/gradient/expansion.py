@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 
-from symgraph.control.bodies import descendants, rebuild, with_outputs_from
+from symgraph.control.bodies import descendants
 from symgraph.control.conditional import make_lazy
 from symgraph.control.equivalence import Numbering
 from symgraph.control.open_loop import OpenLoop, StepInput
@@ -15,7 +15,7 @@ from symgraph.gradient.backward import backpropagate
 from symgraph.gradient.deferred import Gradient, Request, request_of
 from symgraph.gradient.markers import Barrier, Override
 from symgraph.gradient.masks import Masked
-from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, leaves, substitute, toposort
+from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, leaves, rebuild, substitute, toposort
 from symgraph.ops.composites import expansion_graph, is_composite, is_only_expansion
 from symgraph.ops.constants import like
 from symgraph.ops.views import conform, zeros_like
@@ -32,24 +32,12 @@ def expand_gradients(graph: Graph, stabilize: Stabilize | None = None) -> Graph:
 
 
 def _without_markers(graph: Graph) -> Graph:
-    new = {variable: variable for variable in graph.inputs}
-    for node in graph.nodes:
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
         if isinstance(node.op, Marker):
-            for output, value in zip(node.outputs, node.inputs, strict=False):
-                new.setdefault(output, new.get(value, value))
-        elif is_composite(node):
-            _inline(node, new, expand_gradients)
-        else:
-            rebuild(node, new, _without_markers)
-    return with_outputs_from(graph, new)
+            return inputs[: len(node.outputs)]
+        return expand_gradients(expansion_graph(node)).applied_to(inputs) if is_composite(node) else None
 
-
-def _inline(node: Apply, new: dict[Variable, Variable], transform: Callable[[Graph], Graph]) -> None:
-    """Enter in `new` a composite node's expansion, which may itself hold composites or gradients for `transform`."""
-    expansion = transform(expansion_graph(node))
-    arguments = [new.get(variable, variable) for variable in node.inputs]
-    for old, output in zip(node.outputs, expansion.applied_to(arguments), strict=True):
-        new.setdefault(old, output)
+    return rebuild(graph, visit, _without_markers)
 
 
 class _Expansion:
@@ -70,25 +58,30 @@ class _Expansion:
         self.lasting_now = set(graph.inputs)
 
     def run(self) -> Graph:
-        for node in self.graph.nodes:
-            if isinstance(node.op, StepInput):
-                self.new[node.out] = node.out.type()
-            elif isinstance(node.op, OpenLoop):
-                loop = node.op.finished(node, [self.new.get(variable, variable) for variable in node.inputs])
-                for old, output in zip(node.outputs, self._as_batch(node.op, loop), strict=True):
-                    self.new.setdefault(old, output)
-            elif is_only_expansion(node):
-                _inline(node, self.new, self._with_own_outputs)
-            elif not isinstance(node.op, Gradient):
-                rebuild(node, self.new, lambda inner: _Expansion(inner, self.stabilize).run())
-            elif group := self.groups.pop(request_of(node)._replace(wrt=()), None):
-                self._expand(group)
-            self.lasting_now.update(self.new.get(output, output) for output in node.outputs if output in self.lasting)
-        return with_outputs_from(self.graph, self.new)
+        return rebuild(self.graph, self._visit, self._nested, self.new, self._note_lasting)
+
+    def _visit(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
+        if isinstance(node.op, StepInput):
+            return [node.out.type()]
+        if isinstance(node.op, OpenLoop):
+            return self._as_batch(node.op, node.op.finished(node, inputs))
+        if is_only_expansion(node):
+            return self._with_own_outputs(expansion_graph(node)).applied_to(inputs)
+        if not isinstance(node.op, Gradient):
+            return None
+        if group := self.groups.pop(request_of(node)._replace(wrt=()), None):
+            self._expand(group)
+        return ()
+
+    def _note_lasting(self, node: Apply) -> None:
+        self.lasting_now.update(self.new.get(output, output) for output in node.outputs if output in self.lasting)
+
+    def _nested(self, graph: Graph) -> Graph:
+        return _Expansion(graph, self.stabilize).run()
 
     def _with_own_outputs(self, graph: Graph) -> Graph:
         """The graph expanded. A result that is one of the inputs gets an alias, in case `grad` names it."""
-        outputs = _Expansion(graph, self.stabilize).run().outputs
+        outputs = self._nested(graph).outputs
         return Graph(graph.inputs, [Alias()(v) if v.owner is None else v for v in outputs])
 
     def _as_batch(self, op: OpenLoop, loop: Apply) -> Sequence[Variable]:
@@ -171,18 +164,20 @@ class _Forward:
             if isinstance(variable, Constant) and variable not in cuts:
                 self._keep(variable)
         new.update(zip(cuts, cuts, strict=True))
-        for node in toposort(request.ends, stop=cuts):
-            if isinstance(node.op, Alias | Override):
-                source = node.inputs[1 if node.out in request.overrides else 0]
-                new[node.out] = new.get(source, source)
-            else:
-                rebuild(node, new)
+
+        def visit(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
+            return (
+                [inputs[1 if node.out in request.overrides else 0]] if isinstance(node.op, Alias | Override) else None
+            )
+
+        def keep_named(node: Apply) -> None:
             # A node with effects runs once: the gradient reads its results, and not those of a copy.
             for output in node.outputs:
-                if output not in cuts and (output in self.named or getattr(node.op, "has_effects", False)):
+                if output not in cuts and (output in self.named or node.primitive.has_effects):
                     with inheriting(node.origin):
                         self._keep(output)
-        return [new.get(variable, variable) for variable in request.ends]
+
+        return list(rebuild(Graph(cuts, request.ends), visit, new=new, after=keep_named).outputs)
 
     def _keep(self, variable: Variable) -> None:
         self.new[variable] = Barrier(len(self.kept))(self.new.get(variable, variable))

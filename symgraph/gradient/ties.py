@@ -31,6 +31,9 @@ from symgraph.graph import (
     Variable,
     all_nodes,
     is_float,
+    leaves,
+    map_graphs,
+    rebuild,
     toposort,
 )
 from symgraph.graph.forking import cached_property
@@ -141,17 +144,13 @@ def _in_float64(graph: Graph) -> Graph:
         kind = variable.type.clone(dtype="float64") if is_float(variable.dtype) else variable.type
         return Constant(kind, variable.data.astype(kind.dtype)) if isinstance(variable, Constant) else kind()
 
-    new = {variable: widened(variable) for variable in graph.inputs}
-    for node in graph.nodes:
-        op: Any = node.op
-        if isinstance(op, Nested):
-            op = op.with_graphs([_in_float64(inner) for inner in op.graphs])
-        elif is_float(node.out.dtype) and op == CASTS[node.out.dtype]:
-            op = CASTS["float64"]
-        inputs = [new[variable] if variable in new else widened(variable) for variable in node.inputs]
-        outputs = Apply(op, inputs, [widened(output) for output in node.outputs], node.origin).outputs
-        new.update(zip(node.outputs, outputs, strict=True))
-    return Graph([new[v] for v in graph.inputs], [new[v] if v in new else widened(v) for v in graph.outputs])
+    def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
+        is_cast = is_float(node.out.dtype) and node.op == CASTS[node.out.dtype]
+        op = CASTS["float64"] if is_cast else map_graphs(node.op, _in_float64)
+        return Apply(op, inputs, [widened(output) for output in node.outputs], node.origin).outputs
+
+    ends = [*graph.inputs, *leaves(graph.outputs, set(graph.inputs))]
+    return rebuild(graph, visit, new={variable: widened(variable) for variable in ends})
 
 
 def _can_run_again(node: Apply) -> bool:

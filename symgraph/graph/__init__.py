@@ -8,7 +8,7 @@ from symgraph.graph.op import Apply, Length, Nested, Op, Primitive, Shape
 from symgraph.graph.origin import Location, Origin, current_origin, inheriting, name_scope, source_location
 from symgraph.graph.pickling import stored_as
 from symgraph.graph.shared import SharedVariable
-from symgraph.graph.traversal import Graph, all_nodes, leaves, substitute, toposort
+from symgraph.graph.traversal import Graph, all_nodes, leaves, map_graphs, rebuild, substitute, toposort
 from symgraph.graph.types import TensorType
 from symgraph.graph.variable import Constant, TensorVariable, Variable
 
@@ -42,6 +42,8 @@ __all__ = [
     "is_float",
     "leaves",
     "locate",
+    "map_graphs",
+    "rebuild",
     "name_scope",
     "source_location",
     "stored_as",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from symgraph.graph.forking import cached_property, in_child
-from symgraph.graph.op import Apply, Nested
+from symgraph.graph.op import Apply, Nested, Op
 from symgraph.graph.variable import Variable
 
 
@@ -41,12 +41,11 @@ def leaves(outputs: Sequence[Variable], stop: Container[Variable] = ()) -> list[
 def substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
     """`outputs` with variables replaced by others of the same type. Unaffected nodes are kept, not copied."""
     new = dict(replacements)
-    for node in toposort(outputs, stop=replacements):
-        if any(variable in new for variable in node.inputs):
-            rebuilt = node.rebuilt([new.get(variable, variable) for variable in node.inputs])
-            for old, output in zip(node.outputs, rebuilt.outputs, strict=True):
-                new.setdefault(old, output)
-    return [new.get(variable, variable) for variable in outputs]
+
+    def copy(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        return () if new.keys().isdisjoint(node.inputs) else node.rebuilt(inputs).outputs
+
+    return list(rebuild(Graph(replacements, outputs), copy, new=new).outputs)
 
 
 class Graph:
@@ -74,15 +73,66 @@ class Graph:
         return substitute(self.outputs, dict(zip(self.inputs, arguments, strict=True)))
 
 
+def rebuild(
+    graph: Graph,
+    visit: Callable[[Apply, list[Variable]], Sequence[Variable] | None] | None = None,
+    inner: Callable[[Graph], Graph] | None = None,
+    new: dict[Variable, Variable] | None = None,
+    after: Callable[[Apply], None] | None = None,
+) -> Graph:
+    """The graph with some nodes replaced, and those that read them copied. It is `graph` itself if nothing changes.
+
+    `visit(node, inputs)` gets each node in order, with its new inputs. It returns the node's new outputs, nothing
+    (`()`) to enter none, or None for `rebuild_node`, which applies `inner` to nested graphs. `after(node)` follows.
+    `new` maps old variables to new ones, and is filled in. A variable keeps its first entry, and a node whose outputs
+    all have one is not visited. This makes each `exp` an `expm1`, in the bodies of loops too:
+
+        def change(graph):
+            return rebuild(graph, lambda node, inputs: [expm1(*inputs)] if node.op == exp else None, change)
+    """
+    new = {} if new is None else new
+    for variable in graph.inputs:
+        new.setdefault(variable, variable)
+    for node in graph.nodes:
+        if not all(map(new.__contains__, node.outputs)):
+            outputs = None if visit is None else visit(node, [new.get(variable, variable) for variable in node.inputs])
+            if outputs is None:
+                rebuild_node(node, new, inner)
+            elif outputs:
+                for old, output in zip(node.outputs, outputs, strict=True):
+                    new.setdefault(old, output)
+        if after is not None:
+            after(node)
+    inputs, outputs = (tuple(new.get(v, v) for v in ends) for ends in (graph.inputs, graph.outputs))
+    return graph if (inputs, outputs) == (graph.inputs, graph.outputs) else Graph(inputs, outputs)
+
+
+def rebuild_node(node: Apply, new: dict[Variable, Variable], inner: Callable[[Graph], Graph] | None = None) -> None:
+    """One step of `rebuild`: if the node's inputs or nested graphs change, enter the outputs of a copy in `new`."""
+    inputs = [new.get(variable, variable) for variable in node.inputs]
+    op = node.op if inner is None else map_graphs(node.op, inner)
+    if op is not node.op or inputs != node.inputs:
+        for old, output in zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True):
+            new.setdefault(old, output)
+
+
+def map_graphs(op: Op, change: Callable[[Graph], Graph]) -> Op:
+    """The op with `change` applied to each graph that it holds. It is `op` itself if none changes."""
+    if not isinstance(op, Nested):
+        return op
+    graphs = [change(graph) for graph in op.graphs]
+    return op if graphs == list(op.graphs) else op.with_graphs(graphs)
+
+
 def all_nodes(graph: Graph) -> Iterator[Apply]:
     """The nodes of a graph and of the graphs nested in it."""
     pending, seen = [graph], {graph}
     while pending:
         for node in pending.pop().nodes:
             yield node
-            if isinstance(node.op, Nested):
-                pending += [inner for inner in node.op.graphs if inner not in seen]
-                seen.update(node.op.graphs)
+            if graphs := node.primitive.graphs:
+                pending += [inner for inner in graphs if inner not in seen]
+                seen.update(graphs)
 
 
 _pausing: set[int] = set()  # the threads that are to switch the collector on again

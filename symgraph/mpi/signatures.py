@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
-from symgraph.graph import Graph, Nested, Primitive, Variable
+from symgraph.graph import Graph, Variable
 
 _known: WeakKeyDictionary[Graph, int] = WeakKeyDictionary()
 
@@ -26,11 +26,9 @@ def graph_signature(graph: Graph) -> int:
 
         facts: list[object] = [(variable.dtype, variable.ndim) for variable in graph.inputs]
         for node in graph.nodes:
-            op = node.op
-            if isinstance(op, Nested):
-                facts.append([graph_signature(inner) for inner in op.graphs])
+            facts += map(graph_signature, node.primitive.graphs)
             # The text of a user's op may hold an address.
-            name = str(op) if isinstance(op, Primitive) else type(op).__name__
+            name = type(node.op).__name__ if node.primitive.is_foreign else str(node.op)
             facts.append((name, wiring(node.inputs), [output.ndim for output in node.outputs]))
             numbers.update((output, len(numbers)) for output in node.outputs)
         _known[graph] = signature_of(facts, wiring(graph.outputs))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any, Literal, NamedTuple
 
-from symgraph.graph import Apply, Constant, Graph, Nested, SharedVariable, Variable
+from symgraph.graph import Apply, Constant, Graph, SharedVariable, Variable
 from symgraph.printing.subject import one_line, printable
 
 
@@ -59,9 +59,9 @@ def diagram(subject: Any, inner_graphs: bool = False) -> Diagram:
             for operand, variable in enumerate(node.inputs):
                 connect(variable, position, operand, positions)
             positions.update({output: position for output in node.outputs if output not in positions})
-            if inner_graphs and isinstance(node.op, Nested) and node.op not in seen:
+            if inner_graphs and (graphs := node.primitive.graphs) and node.op not in seen:
                 seen.add(node.op)
-                pending += [(g, [f"{node.op} result {i}" for i in range(len(g.outputs))]) for g in node.op.graphs]
+                pending += [(g, [f"{node.op} result {i}" for i in range(len(g.outputs))]) for g in graphs]
         for variable, label in zip(graph.outputs, labels, strict=True):
             connect(variable, add(Box("output", label, "", _type_text(variable))), 0, positions)
     return Diagram(boxes, arrows)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from symgraph.graph import Apply, Graph, Variable
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.slicing import Slice
 from symgraph.ops.views import Dim, DimShuffle, Rebroadcast, ShapeOf
 from symgraph.printing.subject import one_line, printable
@@ -62,11 +61,11 @@ def _long_repeated_parts(graph: Graph) -> set[Variable]:
 
 
 def _pieces(variable: Variable, node: Apply) -> Pieces:
-    op, operands = node.op, node.inputs
-    if isinstance(op, Elemwise) and op.scalar.symbol:
+    op, operands, scalar = node.op, node.inputs, node.primitive.scalar
+    if scalar is not None and scalar.symbol:
         if len(operands) == 1:
-            return [f"({op.scalar.symbol}", operands[0], ")"]
-        return ["(", *_joined([[operand] for operand in operands], f" {op.scalar.symbol} "), ")"]
+            return [f"({scalar.symbol}", operands[0], ")"]
+        return ["(", *_joined([[operand] for operand in operands], f" {scalar.symbol} "), ")"]
     if isinstance(op, Rebroadcast) or (isinstance(op, DimShuffle) and _only_broadcasts(op, operands[0].ndim)):
         return [operands[0]]
     if isinstance(op, DimShuffle) and op.order == (1, 0) and operands[0].ndim == 2:

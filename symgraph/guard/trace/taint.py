@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Graph, Origin, Variable, inheriting, is_float
+from symgraph.graph import Apply, Constant, Graph, Origin, Variable, inheriting, is_float, rebuild
 from symgraph.graph.reads import Access, Read
 from symgraph.guard.options import GuardOptions
 from symgraph.guard.replay.hosts import StandIn
@@ -102,10 +102,11 @@ class Taint:
             self.verdict = _spread(_union([alarm, *map(_anywhere, self.output_marks)]), constant(False))
 
     def _copy(self, graph: Graph, inputs: Sequence[Variable]) -> _Marked:
-        new = dict(zip(graph.inputs, inputs, strict=True))
         alarm: Mark = None
-        for original in graph.nodes:
-            node = original.rebuilt([new.get(variable, variable) for variable in original.inputs])
+
+        def visit(original: Apply, operands: list[Variable]) -> Sequence[Variable]:
+            nonlocal alarm
+            node = original.rebuilt(operands)
             given = [self.marks.get(variable) for variable in node.inputs]
             marks: Sequence[Mark]
             if isinstance(node.op, Scan | Branch):
@@ -118,13 +119,15 @@ class Taint:
             lost = self._lost(node, refine=True) if original in self._sites else None
             if self._alarms and original not in self._sites:
                 alarm = _union([alarm, _anywhere(self._lost(node, refine=False))])
-            for old, output, mark in zip(original.outputs, node.outputs, marks, strict=False):
-                new[old] = output
+            outputs = node.outputs[: len(original.outputs)]
+            for output, mark in zip(outputs, marks, strict=False):
                 if lost is not None:
                     self.losses[output] = _spread(lost, output)
                 if mark is not None or lost is not None:
                     self.marks[output] = _spread(_union([mark, lost]), output)
-        outputs = [new.get(variable, variable) for variable in graph.outputs]
+            return outputs
+
+        outputs = list(rebuild(graph, visit, new=dict(zip(graph.inputs, inputs, strict=True))).outputs)
         return _Marked(outputs, [self.marks.get(output) for output in outputs], alarm)
 
     def _lost(self, node: Apply, refine: bool) -> Mark:

@@ -11,8 +11,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from symgraph.analysis.shapes import Axis, Lengths, as_scalar
-from symgraph.control.bodies import rebuild, with_outputs_from
 from symgraph.graph import Apply, Graph, Op, Variable, inheriting
+from symgraph.graph.traversal import rebuild_node
 from symgraph.ops.assembly import concatenate, stack
 from symgraph.ops.constants import constant
 from symgraph.ops.gathering import Put, Take
@@ -86,7 +86,8 @@ class _Narrowing:
                 self._build_narrow(task.node)
             elif isinstance(task, Apply):
                 self._build_whole(task)
-        return with_outputs_from(self.graph, self.whole)
+        outputs = tuple(map(self._current, self.graph.outputs))
+        return self.graph if outputs == self.graph.outputs else Graph(self.graph.inputs, outputs)
 
     def _current(self, variable: Variable) -> Variable:
         return self.whole.get(variable, variable)
@@ -109,7 +110,7 @@ class _Narrowing:
                 result = lengths[op.axis] if isinstance(op, Dim) else stack(lengths)
                 self.whole[node.out] = with_pattern(result, node.out.broadcastable)
         else:
-            rebuild(node, self.whole)
+            rebuild_node(node, self.whole)
 
     def _build_narrow(self, node: Apply) -> None:
         lanes = self.lanes[node.out]
