@@ -22,10 +22,6 @@ from symgraph.ops.windows import OverlapAdd
 # Long double has 64 bits of significand on x86 and 113 on ARM Linux. On Windows and Apple silicon it is float64.
 HAS_LONG_DOUBLE = np.finfo(np.longdouble).eps < np.finfo(np.float64).eps
 
-# Scalar functions that cost less than this are single instructions, and those that are not listed here are exact.
-_LIBRARY_COST = 7
-_ROUNDING_INSTRUCTIONS = frozenset({"add", "sub", "mul", "true_div", "inv", "sqr", "sqrt", "weighted"})
-_EXACT_FUNCTIONS = frozenset({"int_div", "mod"})
 _ACCUMULATING = (Reduce, MatMul, Cumulative, Recurrence, OverlapAdd, Put)
 # The chain rule, not the user, orders the factors of a derivative. A partial product this close to overflowing might
 # overflow in another order.
@@ -228,11 +224,10 @@ class Perturbed(Arithmetic):
         scalar, dtype = op.scalar, node.out.dtype
         if is_float_cast(node):
             return self._moved(result, np.where(result.astype(dtype) == values[0], 0, np.abs(result)), dtype)
-        is_library = scalar.cost >= _LIBRARY_COST and scalar.name not in _EXACT_FUNCTIONS
         is_draw = not any(map(is_float, op.operand_dtypes(node)))
-        if is_draw or not (is_library or scalar.name in _ROUNDING_INSTRUCTIONS):
+        if is_draw or scalar.ulps == 0:
             return result
-        size = np.abs(result) * (2 if is_library else 1)
+        size = np.abs(result) * (2 if scalar.is_library else 1)
         if scalar.name in ("add", "sub"):
             # Exact sums stay exact, as `x + 0` and the corrections of a compensated sum are on every machine.
             first, second = (value.astype(result.dtype) for value in values)
@@ -245,7 +240,7 @@ class Perturbed(Arithmetic):
             moved = np.asarray(np.clip(moved, *scalar.image), result.dtype)
         for value in values:  # sqrt(-0) is -0, and (-0) ** 0.5 is 0
             moved = np.where((moved == 0) & (value == 0) & np.signbit(value) & self._coins(result), -moved, moved)
-        if is_library and scalar.arity > 1:
+        if scalar.is_library and scalar.arity > 1:
             # That 1 ** nan is 1, and that (-inf) ** 0.5 is inf, are conventions. As much can be said for NaN.
             is_conventional = np.isnan(values[0]) | np.isnan(values[1])
             is_conventional = is_conventional | (scalar.name == "pow") & (values[0] == -np.inf)

@@ -10,13 +10,13 @@ import numpy as np
 
 from symgraph.analysis.fixed_point import fixed_point
 from symgraph.analysis.growth import find_runaways
-from symgraph.analysis.interval import FINITE, INF, Interval, Numbers, point
 from symgraph.analysis.ranges import Key, Ranges
 from symgraph.analysis.remedies import emptied_by, explain
 from symgraph.analysis.risks import Risk, WrittenRisks, find_risks, graphs_within
 from symgraph.analysis.shapes import Axis
 from symgraph.graph import Graph, Location, Origin, SharedVariable, Variable, describe, is_float
 from symgraph.graph.errors import in_scope
+from symgraph.graph.interval import FINITE, INF, Interval, Numbers, point
 from symgraph.ops.products import MatMul
 from symgraph.ops.scan import Scan
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from symgraph.analysis.interval import ANYTHING, FINITE, INF, Interval, Numbers, limits
 from symgraph.graph import Variable
+from symgraph.graph.interval import ANYTHING, FINITE, INF, Interval, Numbers, limits
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.views import DimShuffle, Rebroadcast
 

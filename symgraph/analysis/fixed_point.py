@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from symgraph.analysis.interval import INF, Interval, Numbers
+from symgraph.graph.interval import INF, Interval, Numbers
 
 # A loop of at most this many steps is followed step by step.
 _FEW_STEPS = 12

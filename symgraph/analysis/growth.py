@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from symgraph.analysis.interval import INF
 from symgraph.analysis.ranges import Ranges
 from symgraph.analysis.shapes import Axis
 from symgraph.graph import Apply, Graph, Variable, is_float
+from symgraph.graph.interval import INF
 from symgraph.ops.products import MatMul
 from symgraph.ops.scalar.arithmetic import mul, pow_, sqr, sqrt, true_div
 from symgraph.ops.scalar.transcendental import log, log1p

@@ -7,13 +7,13 @@ from typing import Any
 
 from symgraph.analysis.conditions import Facts, facts_from, seen
 from symgraph.analysis.fixed_point import fixed_point
-from symgraph.analysis.interval import Hazard, Interval, Numbers, join_all
 from symgraph.analysis.relations import behind_views, related_bound
 from symgraph.analysis.scalar_ranges import Outcome, scalar_range
 from symgraph.analysis.shapes import Axis, equal_lengths
 from symgraph.analysis.tensor_ranges import opaque_range, tensor_range
 from symgraph.graph import Apply, Constant, Graph, Nested, Op, Primitive, Variable, describe, inheriting, is_float
 from symgraph.graph.forking import cached_property
+from symgraph.graph.interval import Hazard, Interval, Numbers, join_all
 from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import SCALARS, Elemwise
 from symgraph.ops.gathering import Take, index_axes
@@ -144,7 +144,7 @@ class Ranges:
                 self._expansions[node] = op.expand(node) if isinstance(op, Primitive) else None
         if (expansion := self._expansions[node]) is not None:
             return [of(variable) for variable in expansion]
-        return [opaque_range(output.dtype, self.numbers) for output in node.outputs]
+        return [opaque_range(node, output.dtype, self.numbers) for output in node.outputs]
 
     def _elementwise(self, node: Apply, given: Sequence[Interval], of: Callable[[Key], Interval]) -> Outcome:
         assert isinstance(node.op, Elemwise)
@@ -228,7 +228,7 @@ class Ranges:
             return self._scan(node, op, of)
         if not isinstance(op, Branch):
             self._inner[node] = [Ranges(numbers=self.numbers) for _ in op.graphs]
-            return [opaque_range(output.dtype, self.numbers) for output in node.outputs]
+            return [opaque_range(node, output.dtype, self.numbers) for output in node.outputs]
         sides = []
         for graph, truth in zip(op.graphs, (True, False), strict=True):
             refined = self._refiner(facts_from(first, truth, of, self.numbers), of)

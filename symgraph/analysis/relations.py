@@ -7,10 +7,10 @@ from collections import Counter
 import numpy as np
 
 from symgraph.analysis.conditions import Seen, seen
-from symgraph.analysis.interval import Interval, Numbers, padded
 from symgraph.analysis.shapes import Axis
 from symgraph.analysis.tensor_ranges import Lookup, count
 from symgraph.graph import Apply, Constant, Variable, is_float
+from symgraph.graph.interval import Interval, Numbers, padded
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import add, mul, neg, sub, true_div

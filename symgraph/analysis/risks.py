@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from symgraph.analysis.conditions import facts_from, seen
-from symgraph.analysis.interval import Hazard
 from symgraph.analysis.ranges import Ranges
 from symgraph.graph import Apply, Assume, Constant, Graph, Nested, Origin, Primitive, Variable, is_float
-from symgraph.ops.elemwise import Elemwise
+from symgraph.graph.interval import Hazard
+from symgraph.ops.elemwise import IRREGULAR, Argument, Elemwise
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import isinf, isnan, switch
 from symgraph.ops.scalar.stable import held, times_exp
@@ -24,6 +24,12 @@ class Risk(NamedTuple):
     node: Apply
     hazard: Hazard
     ranges: Ranges  # of the graph that holds the node
+
+    @property
+    def argument(self) -> Argument:
+        """What the function declares of the operand at fault."""
+        scalar = self.node.primitive.scalar
+        return scalar.arguments[self.hazard.operand] if scalar is not None and scalar.arguments else IRREGULAR
 
 
 def graphs_within(

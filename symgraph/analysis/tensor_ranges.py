@@ -1,79 +1,78 @@
-"""The ranges of sums, products and the other ops that combine many elements."""
+"""The ranges of the ops that are not elementwise, from what each declares.
+
+An op's own `bounds` come first. Otherwise one that moves data has the range of that data, and one with a `combiner`
+combines as many elements as its `reads` say: a sum over an axis of length 3 to 5, of elements in [1, 2], is in [3, 10].
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
-from symgraph.analysis.interval import FINITE, INF, Hazard, Interval, Numbers, join_all, limits, padded, point
-from symgraph.analysis.scalar_ranges import Outcome, scalar_range
-from symgraph.analysis.shapes import Axis
+from symgraph.analysis.scalar_ranges import scalar_range
 from symgraph.graph import Apply, Variable, is_float
-from symgraph.ops.elemwise import SCALARS
-from symgraph.ops.gathering import Put
-from symgraph.ops.normalizers import LogSoftmax, Normalizer, Peak, Softmax
-from symgraph.ops.products import MatMul
-from symgraph.ops.reduction import ArgReduce, Cumulative, Reduce
-from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import Dim, Iota, ShapeOf
-from symgraph.ops.windows import OverlapAdd
+from symgraph.graph.interval import FINITE, INF, Hazard, Interval, Numbers, Outcome, join_all, limits, padded, point
+from symgraph.graph.reads import Access, Axis
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_
 
 Lookup = Callable[[Variable | Axis], Interval]
 
 
+@dataclass
+class _Known:
+    """The `Intervals` that an op's `bounds` is given."""
+
+    lookup: Lookup
+    numbers: Numbers
+    dtype: str
+
+    def of(self, key: Variable | Axis) -> Interval:
+        return self.lookup(key)
+
+    def count(self, x: Variable, axes: Iterable[int]) -> Interval:
+        return count(x, axes, self.lookup)
+
+    def apply(self, op: Elemwise, *operands: Interval) -> Outcome:
+        return apply(op, self.dtype, self.numbers, *operands)
+
+    def summed(self, terms: Interval, n: Interval, start: Interval | None = None) -> Outcome:
+        added, hazards = summed(terms, _up_to(n, 0), self.dtype, self.numbers, self.dtype)
+        if start is None:
+            return added, hazards
+        total, more = self.apply(add, start, added)
+        return _with_rounding(total, n, self.dtype, self.numbers, start.join(terms)), hazards or more
+
+
 def tensor_range(node: Apply, of: Lookup, numbers: Numbers) -> Outcome | None:
-    """The range of a node that is not elementwise and has one output, or None if there is no rule for it."""
-    op, dtype = node.op, node.out.dtype
-    if not node.inputs:
+    """The range of a node that has one output, or None if its op declares nothing that gives one."""
+    op, dtype = node.primitive, node.out.dtype
+    if (declared := op.bounds(node, _Known(of, numbers, dtype))) is not None:
+        return declared
+    data = [(x, read) for x, read in zip(node.inputs, node.reads, strict=True) if read.is_data]
+    if op.moves_data or op.combiner in ("max", "min"):
+        return join_all(of(x) for x, _ in data), ()
+    if op.combiner is None:
         return None
-    x = node.inputs[0]
-    if isinstance(op, Dim):
-        return of(Axis(x, op.axis)), ()
-    if isinstance(op, ShapeOf):
-        return join_all([of(Axis(x, axis)) for axis in range(x.ndim)] or [point(0)]), ()
-    if isinstance(op, Iota | ArgReduce):
-        n = of(Axis(x, op.axis) if isinstance(op, ArgReduce) else x)
-        return Interval(0.0, max(n.hi - 1, 0.0), open_hi=n.hi == INF), ()
-    if getattr(op, "moves_data", False):
-        sources = [v for v, (connected,) in zip(node.inputs, op.connection_pattern(node), strict=True) if connected]
-        return join_all(map(of, sources)), ()
-    if isinstance(op, Normalizer):
-        return _normalized(op, of(x), count(x, op.axes, of), dtype, numbers)
-    if isinstance(op, Reduce | Cumulative):
-        n = count(x, op.axes, of) if isinstance(op, Reduce) else _up_to(of(Axis(x, op.axis)), 1)
-        if op.kind in ("max", "min"):
-            return (of(x).join(point(-INF)) if isinstance(op, Peak) and n.lo == 0 else of(x)), ()
-        if op.kind == "sum":
-            return summed(of(x), n, dtype, numbers, "float64" if isinstance(op, Reduce) else dtype)
-        return _multiplied(of(x), n, dtype, numbers)
-    if isinstance(op, MatMul):
-        terms, hazards = apply("mul", dtype, numbers, of(x), of(node.inputs[1]))
-        n = of(Axis(x, x.ndim - 1)).meet(of(Axis(node.inputs[1], x.ndim - 2)))
-        total, more = summed(terms, of(Axis(x, x.ndim - 1)) if n.is_empty else n, dtype, numbers, dtype)
-        return total, hazards or more
-    if isinstance(op, SetSlice | Put):
-        index = node.inputs[-1]
-        n = point(1) if isinstance(op, SetSlice) else count(index, range(index.ndim), of)
-        if isinstance(op, Put) and len(node.inputs) > 3:
-            n = _any_count(numbers)
-        added, hazards = summed(of(node.inputs[1]), _up_to(n, 0), dtype, numbers, dtype)
-        total, more = apply("add", dtype, numbers, of(x), added)
-        if isinstance(op, Put):
-            total = _with_rounding(total, n, dtype, numbers, of(x).join(of(node.inputs[1])))
-        return total, hazards or more
-    if isinstance(op, OverlapAdd):
-        n = count(x, range(x.ndim - 2 * op.rank, x.ndim - op.rank), of)
-        return summed(of(x), _up_to(n, 0), dtype, numbers, dtype)
-    return None
+    # How many elements each input gives to one result. The factors of a product give equally many.
+    counts = [count(x, set(range(x.ndim)) - read.parallel().keys(), of) for x, read in data]
+    (x, read), n = data[0], counts[0] if counts[0].meet(counts[-1]).is_empty else counts[0].meet(counts[-1])
+    terms, hazards = apply(mul, dtype, numbers, of(x), of(data[1][0])) if read.access is Access.FACTOR else (of(x), ())
+    n = _up_to(n, 1) if read.access is Access.PREFIX else n
+    if op.combiner == "prod":
+        return _multiplied(terms, n, dtype, numbers)
+    total, more = summed(terms, n, dtype, numbers, "float64" if op.accumulates_in_float64 else dtype)
+    return total, hazards or more
 
 
-def apply(name: str, dtype: str, numbers: Numbers, *operands: Interval) -> Outcome:
-    return scalar_range(SCALARS[name], operands, (dtype,) * len(operands), dtype, numbers)
+def apply(op: Elemwise, dtype: str, numbers: Numbers, *operands: Interval) -> Outcome:
+    return scalar_range(op.scalar, operands, (dtype,) * len(operands), dtype, numbers)
 
 
-def count(x: Variable, axes: tuple[int, ...] | range, of: Lookup) -> Interval:
+def count(x: Variable, axes: Iterable[int], of: Lookup) -> Interval:
     """How many elements lie along `axes`."""
     lengths = [of(Axis(x, axis)) for axis in axes]
     most = math.prod(n.hi for n in lengths) if all(n.hi for n in lengths) else 0.0
@@ -81,20 +80,16 @@ def count(x: Variable, axes: tuple[int, ...] | range, of: Lookup) -> Interval:
     return Interval(float(math.prod(n.lo for n in lengths)), float(most), open_hi=most == INF)
 
 
-def _any_count(numbers: Numbers) -> Interval:
-    return numbers.unknown("int64")._replace(lo=0.0, open_lo=False)
-
-
 def _up_to(n: Interval, least: float) -> Interval:
-    return n._replace(lo=least, hi=max(n.hi, least))
+    return n._replace(lo=least, open_lo=False, hi=max(n.hi, least))
 
 
 def summed(terms: Interval, n: Interval, dtype: str, numbers: Numbers, accumulator: str) -> Outcome:
     """The sum of `n` terms, which are added up in the dtype `accumulator`."""
     if not is_float(dtype):
-        return apply("mul", dtype, numbers, terms._replace(skips_zero=False), n)
+        return apply(mul, dtype, numbers, terms._replace(skips_zero=False), n)
     some = n._replace(lo=max(n.lo, 1.0), hi=max(n.hi, 1.0))
-    total, hazards = apply("mul", dtype, numbers, terms._replace(skips_zero=False), numbers.stored(some, dtype))
+    total, hazards = apply(mul, dtype, numbers, terms._replace(skips_zero=False), numbers.stored(some, dtype))
     total = _with_rounding(total, n, dtype if n.hi <= 64 else accumulator, numbers, terms)
     total = numbers.stored(padded(total, 0 if numbers is not Numbers.FLOATS else 64 * _epsilon(dtype)), dtype)
     if numbers is Numbers.FLOATS and terms.lo >= 0:  # adding what is not negative never rounds a sum down
@@ -130,8 +125,8 @@ def _multiplied(factors: Interval, n: Interval, dtype: str, numbers: Numbers) ->
         if numbers is not Numbers.FLOATS and factors.lo >= 0:
             whole = whole._replace(lo=float(factors.lo >= 1), open_lo=False)
         return Interval(0.0, 1.0) if is_small else whole, ()
-    sizes = apply("abs", dtype, numbers, factors)[0]
-    product, hazards = apply("pow", dtype, numbers, sizes, numbers.stored(n, dtype))
+    sizes = apply(abs_, dtype, numbers, factors)[0]
+    product, hazards = apply(pow_, dtype, numbers, sizes, numbers.stored(n, dtype))
     if numbers is Numbers.FLOATS:
         # Partial products may underflow or overflow where the whole does not, and every step rounds.
         product = Interval(0.0 if sizes.lo < 1 else 1.0, INF if sizes.hi > 1 else 1.0)
@@ -141,32 +136,9 @@ def _multiplied(factors: Interval, n: Interval, dtype: str, numbers: Numbers) ->
     return product._replace(may_be_nan=may_be_nan), tuple(Hazard(hazard.kind) for hazard in hazards)
 
 
-def _normalized(op: Normalizer, x: Interval, n: Interval, dtype: str, numbers: Numbers) -> Outcome:
-    """Softmax, its log or logsumexp, from the largest gap between two elements and the most terms in the sum."""
-    # A rough bound of one part in a thousand leaves room for every rounding.
-    gap, terms = (x.hi - x.lo if x.lo < x.hi else 0.0) * 1.001, math.log(max(n.hi, 1)) + 0.001
-    hazards: tuple[Hazard, ...] = ()
-    if isinstance(op, Softmax | LogSoftmax):
-        is_open = numbers is not Numbers.FLOATS and not x.holds(-INF)
-        result = Interval(-gap - terms, 0.0, open_lo=is_open and gap + terms == INF)
-        if isinstance(op, Softmax):
-            # A share is at least 1 / n times exp(-gap). An ordinary n does not make that underflow.
-            shares = apply("exp", dtype, numbers, result)[0]
-            floor = apply("exp", dtype, numbers, Interval(-gap - 22, 0.0, open_lo=is_open and gap == INF))[0]
-            is_above_zero = numbers is Numbers.ORDINARY and floor.lo > 0 and shares.lo == 0
-            result = Interval(shares.lo, 1.0, open_lo=shares.open_lo or is_above_zero)
-        hazards = (Hazard("masked"),) * x.holds(-INF) + (Hazard("indeterminate"),) * x.holds(INF)
-    else:
-        spread = Interval(-0.001, terms, open_hi=terms == INF)
-        result = apply("add", dtype, numbers, x._replace(skips_zero=False), spread)[0]
-        if n.lo == 0 and numbers is Numbers.FLOATS:
-            result = result.join(point(-INF))
-    may_be_nan = x.may_be_nan or (bool(hazards) and numbers is not Numbers.ORDINARY)
-    return numbers.stored(result, dtype)._replace(may_be_nan=may_be_nan), hazards
-
-
-def opaque_range(dtype: str, numbers: Numbers) -> Interval:
-    """The range of an op that nothing is known of."""
-    if not is_float(dtype):
-        return numbers.unknown(dtype)
-    return Interval(may_be_nan=True) if numbers is Numbers.FLOATS else FINITE
+def opaque_range(node: Apply, dtype: str, numbers: Numbers) -> Interval:
+    """For one result of an op that declares no more than its `image`."""
+    op = node.primitive
+    whole = Interval(may_be_nan=True) if numbers is Numbers.FLOATS else FINITE
+    image = numbers.stored(Interval(*op.image, may_be_nan=True), dtype) if is_float(dtype) else Interval(*op.image)
+    return (whole if is_float(dtype) else numbers.unknown(dtype)).meet(image)

@@ -37,6 +37,7 @@ from symgraph.graph import (
     toposort,
 )
 from symgraph.graph.forking import cached_property
+from symgraph.graph.interval import Hazard
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import like
 from symgraph.ops.effects import PassThrough
@@ -105,6 +106,8 @@ class Limit(Primitive):
     # On the graph's inputs, what must not depend on the choice of tied vectors for the limit to be the whole story:
     # gradients that go round the factorisation to the sources of its matrices, and results that are used elsewhere.
     invariants: Graph | None = None
+
+    hazards = (Hazard("undefined"),)
 
     @property
     def undefined_when(self) -> str:  # type: ignore[override]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
@@ -19,6 +20,7 @@ from symgraph.graph.variable import Constant, TensorVariable, Variable
 from symgraph.graph.widening import notice_float64
 
 if TYPE_CHECKING:
+    from symgraph.graph.interval import Hazard, Intervals, Outcome
     from symgraph.graph.traversal import Graph
     from symgraph.ops.elemwise import Scalar
 
@@ -156,14 +158,20 @@ class Primitive(Op):
     is_relabelling = False
     # The result's derivative for each element is bounded, so a gradient of 0 stays 0 on its way back.
     has_finite_slope = False
+    # The `combiner` works in float64, and only its result is rounded to the dtype.
+    accumulates_in_float64 = False
     # The op must run exactly once per call, in graph order: it is never merged, folded or replayed.
     has_effects = False
     # Other processes wait for the op, so it runs even if a rewrite or a branch leaves its result unread.
     is_collective = False
     # The op is a user's Python code, of which nothing is known.
     is_foreign = False
-    # For the guard: when the op gives NaN for finite inputs, as the end of a sentence.
+    # How the op can fail, other than by overflow. An elementwise op says that in its scalar's `arguments` instead.
+    hazards: tuple[Hazard, ...] = ()
+    # The words for those hazards, as the end of a sentence. Only messages read this.
     undefined_when = ""
+    # Bounds on the elements of every result, whatever the inputs are.
+    image = (-math.inf, math.inf)
 
     if TYPE_CHECKING:  # subclasses give these as fields or as properties
 
@@ -172,11 +180,15 @@ class Primitive(Op):
             """The scalar function that the op applies to each element, if it is elementwise."""
 
         @property
+        def combiner(self) -> str | None:
+            """One of "sum", "prod", "max" or "min", if each result is that of the elements that it reads."""
+
+        @property
         def graphs(self) -> Sequence[Graph]:
             """The closed graphs that the op holds, such as a loop's body."""
 
     else:
-        scalar, graphs = None, ()
+        scalar, combiner, graphs = None, None, ()
 
     @property
     def key(self) -> Hashable:
@@ -223,6 +235,10 @@ class Primitive(Op):
 
     def length(self, result: Variable, axis: int) -> Axis | Variable | None:
         """A result's length in terms of the inputs, on an axis that `reads` links to none. None if it is not simple."""
+        return None
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome | None:
+        """The range of the one result, and how it can fail, where `moves_data`, `combiner` and `image` do not tell."""
         return None
 
     def deciding_inputs(self, node: Apply) -> Sequence[int]:

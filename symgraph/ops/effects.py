@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe, reads
+from symgraph.graph.interval import Intervals, Outcome
 from symgraph.graph.op import Values, then_indices
 from symgraph.graph.reads import Index, Key, Read
 from symgraph.ops.constants import as_variable
@@ -36,6 +37,9 @@ class PassThrough(Primitive):
 
     def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
         return [(0, at)]
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        return known.of(node.inputs[0]), ()
 
     def with_leading_axis(self) -> Primitive:
         return self

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from symgraph.graph import (
     stored_as,
     upcast,
 )
+from symgraph.graph.interval import Interval
 from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable
 from symgraph.ops.views import aligned, pad_batched
@@ -43,6 +44,45 @@ def as_result(dtypes: Sequence[str], result: str) -> Sequence[str]:
 
 def as_common(dtypes: Sequence[str], result: str) -> Sequence[str]:
     return [upcast(*dtypes)] * len(dtypes)
+
+
+# How far from the true value a result can be, in units in the last place.
+EXACT, ROUNDED, LIBRARY = 0.0, 0.5, 8.0
+
+Monotony = Literal["increasing", "decreasing", "even", "piecewise"]
+
+
+class Argument(NamedTuple):
+    """How a scalar function depends on one of its arguments.
+
+    `monotone` is "increasing", "decreasing", "even" (increasing in the absolute value), "piecewise" (monotone between
+    -1, 0, 1 and the poles), or None. Outside `domain` the result is NaN, unless argument number `unless_whole` is a
+    whole number. At `poles` it can be infinite or NaN, and with `negative_poles` at every negative whole number too.
+    At the `steep` points the result is finite and its derivative is not. The audit asks whether the function overflows
+    for arguments up to `ordinary` in size. Messages call the argument by its `name`, such as "divisor".
+    """
+
+    monotone: Monotony | None
+    domain: tuple[float, float] = (-math.inf, math.inf)
+    poles: tuple[float, ...] = ()
+    steep: tuple[float, ...] = ()
+    negative_poles: bool = False
+    unless_whole: int | None = None
+    ordinary: float | None = None
+    name: str = ""
+
+    def is_outside(self, values: Any, operands: Sequence[Any] = ()) -> Any:
+        """Whether a number, or each element of an array, is outside the domain. `operands` are all the function's."""
+        other = operands[self.unless_whole] if operands and self.unless_whole is not None else 0.5
+        return ((values < self.domain[0]) | (values > self.domain[1])) & (other != np.floor(other))
+
+    def is_pole(self, values: Any) -> Any:
+        """For a number, or for each element of an array."""
+        is_negative_whole = np.isfinite(values) & (values < 0) & (values == np.floor(values))
+        return np.isin(values, self.poles) | (self.negative_poles & is_negative_whole)
+
+
+INCREASING, PIECEWISE, IRREGULAR = Argument("increasing"), Argument("piecewise"), Argument(None)
 
 
 @stored_as("Scalar")
@@ -67,8 +107,10 @@ class Scalar:
     sympy: Callable[..., Any] | None = None  # (the sympy module, *operands)
     support: str | Mapping[str, str] = ""  # SG_INLINE functions that `code` calls
     needs: tuple[Elemwise, ...] = ()  # whose support that in turn calls
-    cost: int = 1  # roughly, vector instructions: the scheduler stores what is dear, and recomputes what is cheap
+    cost: int = 1  # roughly, in vector instructions. It guides scheduling, and no analysis may depend on it
+    ulps: float = LIBRARY
     associative: bool = False  # a call with more operands is folded from the left
+    noun: str = ""  # what messages call it, if not by its name
     symbol: str = ""  # the infix or prefix operator
     # (*operands) -> for each, a condition for when it is selected, or None if it is not a branch.
     selects: Callable[..., Sequence[Variable | None]] | None = None
@@ -78,12 +120,36 @@ class Scalar:
     absorbs: tuple[int, ...] = ()
     integer_divisor: int | None = None  # the operand whose integer zero raises ZeroDivisionError
 
-    # For a function of one real argument. "even" means increasing in the absolute value.
-    monotone: Literal["increasing", "decreasing", "even"] | None = None
-    domain: tuple[float, float] = (-math.inf, math.inf)  # outside it the result is NaN
+    # One for each operand. Without them nothing is assumed, and a report does not say why the function failed.
+    arguments: tuple[Argument, ...] = ()
     image: tuple[float, float] = (-math.inf, math.inf)
-    poles: tuple[float, ...] = ()  # where the result is infinite
-    steep: tuple[float, ...] = ()  # where the result is finite and the derivative is not
+    keeps_nonzero: bool = False  # the true result is 0 only where an operand is 0 or infinite
+    # (numbers, *operands' intervals) -> the result's interval, where monotony does not give it.
+    bounds: Callable[..., Interval] | None = None
+    # (*operands' intervals) -> the same for an integer result, before it wraps, or None.
+    integer_bounds: Callable[..., Interval | None] | None = None
+
+    @property
+    def is_library(self) -> bool:
+        """Whether it is an approximation, whose last digits differ between back ends."""
+        return self.ulps > ROUNDED
+
+    @property
+    def is_monotone(self) -> bool:
+        """Whether it is monotone in each operand, at least piecewise."""
+        return bool(self.arguments) and all(argument.monotone for argument in self.arguments)
+
+    @property
+    def direction(self) -> Monotony | None:
+        """The monotony of a function of one argument."""
+        return self.arguments[0].monotone if len(self.arguments) == 1 else None
+
+    # The facts of a function of one argument, under the names that the guard reads.
+    monotone = direction
+    domain = property(lambda self: self._only_argument.domain)
+    poles = property(lambda self: self._only_argument.poles)
+    steep = property(lambda self: self._only_argument.steep)
+    _only_argument = property(lambda self: self.arguments[0] if len(self.arguments) == 1 else IRREGULAR)
 
     def __reduce__(self) -> Any:
         return scalar_named, (self.name,)
@@ -98,7 +164,14 @@ def scalar_named(name: str) -> Scalar:
 
 
 def define(name: str, arity: int, numpy: Callable[..., Any], code: str | Mapping[str, str], **facts: Any) -> Elemwise:
-    """Enter a scalar function in the table, and return the op that applies it."""
+    """Enter a scalar function in the table, and return the op that applies it.
+
+    For a function of one argument, the fields of its `Argument` may be given among the `facts`.
+    """
+    if arity == 1 and (given := {key: facts.pop(key) for key in Argument._fields if key in facts}):
+        facts["arguments"] = (Argument(**{"monotone": None, **given}),)
+    if len(facts.get("arguments", ())) not in (0, arity):
+        raise ValueError(f"{name} takes {arity} arguments, but {len(facts['arguments'])} are declared.")
     SCALARS[name] = Scalar(name, arity, numpy, code, **facts)
     return Elemwise(SCALARS[name])
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, describe
 from symgraph.graph.dtypes import INTEGER_DTYPES
+from symgraph.graph.interval import Intervals, Outcome
 from symgraph.graph.op import Values
 from symgraph.graph.reads import Access, Axis, Index, Key, Read, stretched
 from symgraph.ops.constants import like
@@ -177,6 +178,19 @@ class Put(Primitive):
             value = pad_batched(value, rank + node.out.ndim - len(indices))
         examples = pad_right(iota(size), rank)
         return [self(as_batch(x, node.out, size), value, examples, *(pad_left(index, rank) for index in indices))]
+
+    @property
+    def combiner(self) -> str | None:
+        return None if self.moves_data else "sum"
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        x, value, *indices = node.inputs
+        if self.moves_data:
+            return known.of(x).join(known.of(value)), ()
+        writes = (
+            known.count(indices[0], range(indices[0].ndim)) if len(indices) == 1 else known.numbers.unknown("int64")
+        )
+        return known.summed(known.of(value), writes, known.of(x))
 
     def __str__(self) -> str:
         return f"{self.mode}_take"

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, TensorType, Variable, describe, reads
+from symgraph.graph.interval import Hazard
 from symgraph.graph.reads import Read
 from symgraph.ops.assembly import concatenate
 from symgraph.ops.constants import as_variable, like
@@ -24,6 +25,7 @@ from symgraph.ops.slicing import along, take_slice
 from symgraph.ops.views import dimshuffle, iota, length_of, pad_left, with_pattern, zeros_like
 
 _Variables = Sequence[Variable]
+_SINGULAR = (Hazard("singular"),), "the matrix is singular"
 
 
 def _offsets(x: Variable) -> Variable:
@@ -142,6 +144,8 @@ def _each(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarra
 class Inverse(MatrixOp):
     """The inverse of a matrix."""
 
+    hazards, undefined_when = _SINGULAR
+
     def compute(self, *matrices: np.ndarray) -> Any:
         return np.linalg.inv(matrices[0])
 
@@ -233,6 +237,8 @@ class CofactorSlope(MatrixOp):
 class SLogDet(MatrixOp):
     """The determinant's sign, and the logarithm of its absolute value."""
 
+    hazards, undefined_when = _SINGULAR
+
     def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
         return [(), ()]
 
@@ -249,7 +255,7 @@ class Cholesky(MatrixOp):
 
     lower: bool = True
     on_error: str = "raise"
-    undefined_when = "the matrix is not positive definite"  # for the guard
+    hazards, undefined_when = (Hazard("indefinite"),), "the matrix is not positive definite"
 
     def __post_init__(self) -> None:
         if self.on_error not in ("raise", "nan"):
@@ -280,6 +286,7 @@ class Solve(MatrixOp):
     """x with a x = b, for matrices. `structure` is "general", or "lower" or "upper" to read only that triangle."""
 
     structure: str = "general"
+    hazards, undefined_when = _SINGULAR
 
     def make_node(self, a: Any, b: Any) -> Apply:  # type: ignore[override]
         a, b = self._matrices(a), self._matrices(b)
@@ -364,6 +371,8 @@ def _leading(x: Variable, axis: int, count: Variable) -> Variable:
 
 class _Checked(Primitive):
     """Inputs: a gradient, and what tells whether it exists. The result has NaN for each matrix that has none."""
+
+    hazards = (Hazard("undefined"),)
 
     def exists(self, gradient: np.ndarray, evidence: np.ndarray) -> np.ndarray:
         raise NotImplementedError

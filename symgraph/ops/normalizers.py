@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -9,11 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
+from symgraph.graph.interval import INF, Hazard, Interval, Intervals, Numbers, Outcome, point
 from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.elemwise import to_float
 from symgraph.ops.reduction import Reduce, normalize_axes, reduce, restore_axes
-from symgraph.ops.scalar.arithmetic import inv
+from symgraph.ops.scalar.arithmetic import add, inv
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import clip, only_where
 from symgraph.ops.scalar.stable import reached
@@ -31,6 +33,10 @@ class Peak(Reduce):
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
         return values[0].max(self.axes, initial=-np.inf)
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        (x,) = node.inputs
+        return known.of(x).join(point(-INF)) if known.count(x, self.axes).lo == 0 else known.of(x), ()
 
 
 def finite_peak(x: Variable, axes: tuple[int, ...]) -> Variable:
@@ -82,6 +88,20 @@ class Normalizer(Primitive):
     def reads(self, node: Apply) -> Sequence[Read]:
         return [reads.lanes(node.inputs[0], self.axes, keepdims=node.out.ndim == node.inputs[0].ndim)]
 
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        x, n = known.of(node.inputs[0]), known.count(node.inputs[0], self.axes)
+        # A rough bound of one part in a thousand leaves room for every rounding.
+        gap, log_count = (x.hi - x.lo if x.lo < x.hi else 0.0) * 1.001, math.log(max(n.hi, 1)) + 0.001
+        result = self._range(known, x, gap, log_count, n.lo == 0)
+        hazards = self.hazards and self.hazards * x.holds(-INF) + (Hazard("indeterminate"),) * x.holds(INF)
+        may_be_nan = x.may_be_nan or (bool(hazards) and known.numbers is not Numbers.ORDINARY)
+        return known.numbers.stored(result, node.out.dtype)._replace(may_be_nan=may_be_nan), hazards
+
+    def _range(self, known: Intervals, x: Interval, gap: float, log_count: float, may_be_empty: bool) -> Interval:
+        """From the largest gap between two elements and the most terms in the sum. Here, for the log of a share."""
+        is_open = known.numbers is not Numbers.FLOATS and not x.holds(-INF)
+        return Interval(-gap - log_count, 0.0, open_lo=is_open and gap + log_count == INF)
+
     def with_leading_axis(self) -> Primitive:
         return replace(self, axes=tuple(axis + 1 for axis in self.axes))
 
@@ -93,7 +113,14 @@ class Normalizer(Primitive):
 class Softmax(Normalizer):
     """exp(x) / sum(exp(x))"""
 
-    name = "softmax"
+    name, hazards = "softmax", (Hazard("masked"),)
+
+    def _range(self, known: Intervals, x: Interval, gap: float, log_count: float, may_be_empty: bool) -> Interval:
+        # A share is at least 1 / n times exp(-gap). An ordinary n, of up to exp(22), does not make that underflow.
+        logarithms = (Normalizer._range(self, known, x, gap, terms, may_be_empty) for terms in (log_count, 22))
+        shares, ordinary = (known.apply(exp, each)[0] for each in logarithms)
+        is_above_zero = known.numbers is Numbers.ORDINARY and ordinary.lo > 0 and shares.lo == 0
+        return Interval(shares.lo, 1.0, open_lo=shares.open_lo or is_above_zero)
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
         _, _, weights, total = self._evaluate_pass(values[0])
@@ -112,7 +139,7 @@ class Softmax(Normalizer):
 class LogSoftmax(Normalizer):
     """x - log(sum(exp(x)))"""
 
-    name = "log_softmax"
+    name, hazards = "log_softmax", (Hazard("masked"),)
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
         _, shifted, _, total = self._evaluate_pass(values[0])
@@ -132,6 +159,11 @@ class LogSumExp(Normalizer):
     """log(sum(exp(x))), without the reduced axes."""
 
     name = "logsumexp"
+
+    def _range(self, known: Intervals, x: Interval, gap: float, log_count: float, may_be_empty: bool) -> Interval:
+        excess = Interval(-0.001, log_count, open_hi=log_count == INF)
+        result = known.apply(add, x._replace(skips_zero=False), excess)[0]
+        return result.join(point(-INF)) if may_be_empty and known.numbers is Numbers.FLOATS else result
 
     def _result_axes(self, per_axis: Sequence[Any]) -> tuple[Any, ...]:
         return Reduce("sum", self.axes).kept(per_axis)

@@ -9,7 +9,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads, stored_as
 from symgraph.graph.reads import Read
-from symgraph.ops.elemwise import define
+from symgraph.ops.elemwise import EXACT, define
 from symgraph.ops.reduction import reduce
 from symgraph.ops.scalar.arithmetic import add
 from symgraph.ops.slicing import take_slice
@@ -24,6 +24,8 @@ _first = define(
     result=lambda x, token: x,
     operands=lambda given, result: given,
     cost=0,
+    ulps=EXACT,
+    bounds=lambda numbers, x, token: x,
 )
 
 

@@ -20,6 +20,8 @@ from symgraph.ops.views import dimshuffle, length_of, lengths_of, pad_left, resh
 class MatMul(Primitive):
     """(..., m, k) times (..., k, n), for inputs of one dtype and rank. Leading axes broadcast by their types."""
 
+    combiner = "sum"
+
     def make_node(self, a: Variable, b: Variable) -> Apply:
         dtype, ndim = upcast(a.dtype, b.dtype), max(a.ndim, b.ndim)
         a, b = pad_left(cast(a, dtype), ndim), pad_left(cast(b, dtype), ndim)

@@ -10,7 +10,8 @@ import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, is_float, reads
 from symgraph.graph.dtypes import UNSIGNED_DTYPES
-from symgraph.graph.reads import Access, Read
+from symgraph.graph.interval import Intervals, Outcome
+from symgraph.graph.reads import Access, Axis, Read
 from symgraph.ops.constants import like
 from symgraph.ops.scalar.arithmetic import add, mul
 from symgraph.ops.scalar.casts import cast
@@ -38,6 +39,7 @@ class Reduce(Primitive):
 
     kind: str
     axes: tuple[int, ...]
+    accumulates_in_float64 = True
 
     def make_node(self, x: Variable) -> Apply:
         dtype = x.dtype if is_float(x.dtype) else accumulator_dtype(self.kind, x.dtype)
@@ -76,6 +78,10 @@ class Reduce(Primitive):
     def with_leading_axis(self) -> Primitive:
         return replace(self, axes=tuple(axis + 1 for axis in self.axes))
 
+    @property
+    def combiner(self) -> str | None:
+        return self.kind
+
     def __str__(self) -> str:
         return f"{self.kind}{{{','.join(map(str, self.axes))}}}"
 
@@ -105,6 +111,9 @@ class ArgReduce(Primitive):
 
     def with_leading_axis(self) -> Primitive:
         return replace(self, axis=self.axis + 1)
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        return known.of(Axis(node.inputs[0], self.axis)).positions(), ()
 
     def __str__(self) -> str:
         return f"arg{self.kind}{{{self.axis}}}"
@@ -149,6 +158,10 @@ class Cumulative(Primitive):
 
     def with_leading_axis(self) -> Primitive:
         return replace(self, axis=self.axis + 1)
+
+    @property
+    def combiner(self) -> str | None:
+        return self.kind
 
     def __str__(self) -> str:
         return f"cum{self.kind}{{{self.axis}}}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from symgraph.graph.reads import Access, Read
 
 class _Positions(Primitive):
     """An op whose outputs are int64 positions, which have no gradient and cannot carry a NaN."""
+
+    image = (0.0, math.inf)
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [None] * len(inputs)

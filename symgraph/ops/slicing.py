@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
+from symgraph.graph.interval import Intervals, Outcome, point
 from symgraph.graph.op import Values, then_indices
 from symgraph.graph.reads import Access, Axis, Index, Key, Read, stretched
 from symgraph.ops.constants import as_size, as_variable, like, scalar_value
 from symgraph.ops.lengths import if_negative, larger, positive_part, smaller
 from symgraph.ops.reduction import sum_to
+from symgraph.ops.scalar.arithmetic import add
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import maximum, minimum
 from symgraph.ops.views import (
@@ -260,6 +262,10 @@ class SetSlice(_Region):
         order = _with_first(axes, region.ndim)
         changed = dimshuffle(Put(self.mode)(dimshuffle(region, order), value, iota(size), *indices), np.argsort(order))
         return [changed if region is x else set_slice(x, key, changed)]
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        x, value = map(known.of, node.inputs[:2])
+        return (x.join(value), ()) if self.moves_data else known.apply(add, x, value.join(point(0)))
 
     def __str__(self) -> str:
         return f"{self.mode}_slice[{self._spelling()}]"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Length, Primitive, Shape, TensorType, Variable, describe, reads
+from symgraph.graph.interval import Intervals, Outcome, join_all, point
 from symgraph.graph.op import Values, then_indices
 from symgraph.graph.reads import Access, Axis, Index, Key, Read
 from symgraph.ops.constants import as_size, as_variable, constant, scalar_value
@@ -258,6 +259,9 @@ class Dim(ShapeReader):
     def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
         return [length_of(inputs[0], self.axis + 1)]
 
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        return known.of(Axis(node.inputs[0], self.axis)), ()
+
     def __str__(self) -> str:
         return f"shape[{self.axis}]"
 
@@ -283,6 +287,10 @@ class ShapeOf(ShapeReader):
         from symgraph.ops.slicing import take_slice
 
         return [take_slice(self(inputs[0]), [slice(1, None)])]
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        (x,) = node.inputs
+        return join_all([known.of(Axis(x, axis)) for axis in range(x.ndim)] or [point(0)]), ()
 
     def __str__(self) -> str:
         return "shape"
@@ -316,6 +324,9 @@ class Iota(Primitive):
         assert result.owner is not None
         (n,) = result.owner.inputs
         return n if is_non_negative(n) else maximum(n, as_size(0))
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        return known.of(node.inputs[0]).positions(), ()
 
     def __str__(self) -> str:
         return "iota"

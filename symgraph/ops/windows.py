@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable
+from symgraph.graph.interval import Intervals, Outcome
 from symgraph.graph.op import Values, then_indices
 from symgraph.graph.reads import Access, Axis, Index, Key, Read
 from symgraph.ops.constants import scalar_value
@@ -117,7 +118,7 @@ class OverlapAdd(_Sliding):
         gradient = Windows(self.strides, self.dilations)(grads[0], *window)
         return [with_pattern(gradient, inputs[0].broadcastable), *[None] * self.rank]
 
-    has_finite_slope = True
+    has_finite_slope, combiner = True, "sum"
 
     def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
         shape, rank = run.shape(node.inputs[0]), self.rank
@@ -128,6 +129,10 @@ class OverlapAdd(_Sliding):
             if all(rest == 0 and 0 <= p < n for (p, rest), n in zip(places, shape[-rank:], strict=True)):
                 found.append((0, (*at[:-rank], *cell, *(p for p, _ in places))))
         return found
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        (x, *_), rank = node.inputs, self.rank
+        return known.summed(known.of(x), known.count(x, range(x.ndim - 2 * rank, x.ndim - rank)))
 
     def __str__(self) -> str:
         return "overlap_add"

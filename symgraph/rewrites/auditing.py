@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from symgraph.analysis.audit import Finding, audit_graph
-from symgraph.analysis.interval import limits
 from symgraph.analysis.ranges import Ranges
 from symgraph.gradient import clone
 from symgraph.graph import Constant, Graph, SharedVariable, Variable, inheriting, leaves, toposort
+from symgraph.graph.interval import limits
 from symgraph.ops.constants import as_variable
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import clip

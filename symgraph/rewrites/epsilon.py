@@ -11,15 +11,12 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
 from symgraph.analysis.audit import Remark
-from symgraph.analysis.interval import Interval, Numbers
 from symgraph.analysis.ranges import Ranges
 from symgraph.analysis.risks import Risk, WrittenRisks, find_risks
 from symgraph.graph import Apply, Assume, Graph, Nested, Variable, assuming, inheriting, is_float
+from symgraph.graph.interval import Interval, Numbers
 from symgraph.ops.constants import like
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.arithmetic import abs_, floor, mul, pow_
 from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import neq, switch
@@ -45,10 +42,10 @@ class _Sizes(NamedTuple):
 def insert_epsilons(graph: Graph, epsilon: str | float, written: Callable[[], Graph]) -> tuple[Graph, list[Insertion]]:
     """`epsilon` is "auto" or a number. Gradients must have been expanded. `written` gives the graph before any rewrite,
     which only tells which lines the insertions name."""
-    risks: dict[Apply, Risk] = {}
+    risks: dict[Apply, dict[int, Risk]] = {}  # by the position of the operand
     for risk in find_risks(graph, Ranges(numbers=Numbers.ORDINARY)):
-        if isinstance(risk.node.op, Elemwise) and risk.hazard.kind in ("pole", "domain"):
-            risks.setdefault(risk.node, risk)
+        if risk.node.primitive.scalar and risk.hazard.kind in ("pole", "domain"):
+            risks.setdefault(risk.node, {}).setdefault(risk.hazard.operand, risk)
     log: list[tuple[Risk, str]] = []
     protected = _protected(graph, risks, epsilon, log)
     written_risks = cache(lambda: WrittenRisks(written(), Ranges(numbers=Numbers.ORDINARY)))
@@ -60,17 +57,19 @@ def insert_epsilons(graph: Graph, epsilon: str | float, written: Callable[[], Gr
     return protected, [replace(note, scopes=tuple(scopes)) for note, scopes in notes.items()]
 
 
-def _protected(graph: Graph, risks: Mapping[Apply, Risk], epsilon: str | float, log: list[tuple[Risk, str]]) -> Graph:
+def _protected(
+    graph: Graph, risks: Mapping[Apply, Mapping[int, Risk]], epsilon: str | float, log: list[tuple[Risk, str]]
+) -> Graph:
     new: dict[Variable, Variable] = {}
     for node in graph.nodes:
         op, inputs = node.op, [new.get(variable, variable) for variable in node.inputs]
         if isinstance(op, Nested):
             op = op.with_graphs([_protected(inner, risks, epsilon, log) for inner in op.graphs])
-        elif node in risks:
+        for position, risk in risks.get(node, {}).items():
             with inheriting(node.origin.rewritten("epsilon")), assuming(node.assumed):
-                inputs[risks[node].hazard.operand], changes = _guarded(risks[node], inputs, epsilon)
-            role = "divisor" if risks[node].hazard.operand or str(op) == "inv" else f"argument of {op}"
-            log.append((risks[node], f"{role} {' and '.join(changes)}"))
+                inputs[position], changes = _guarded(risk, inputs, epsilon)
+            role = risk.argument.name or f"argument of {op}"
+            log.append((risk, f"{role} {' and '.join(changes)}"))
         if op is not node.op or inputs != node.inputs:
             new.update(zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True))
     return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs])
@@ -79,26 +78,25 @@ def _protected(graph: Graph, risks: Mapping[Apply, Risk], epsilon: str | float, 
 def _guarded(risk: Risk, inputs: list[Variable], epsilon: str | float) -> tuple[Variable, list[str]]:
     """The operand at risk with its guards, and words for each."""
     node, position, ranges = risk.node, risk.hazard.operand, risk.ranges
-    assert isinstance(node.op, Elemwise)
-    kinds = {hazard.kind for hazard in ranges.hazards(node)}
-    scalar, bounds = node.op.scalar, ranges.of(node.inputs[position])
+    kinds = {hazard.kind for hazard in ranges.hazards(node) if hazard.operand == position}
+    argument, bounds = risk.argument, ranges.of(node.inputs[position])
     x = cast(inputs[position], node.out.dtype)
     sizes = _sizes(risk, epsilon)
     if node.op == pow_:
         return _guarded_base(x, inputs[1], kinds, ranges.of(node.inputs[1]), sizes)
 
     changes = []
-    poles = scalar.poles or ((0.0,) if position else ())
-    for edge, inward in zip(scalar.domain, (1, -1), strict=True):
+    poles = argument.poles
+    for edge, inward in zip(argument.domain, (1, -1), strict=True):
         if math.isfinite(edge) and edge not in poles and (bounds.lo < edge if inward > 0 else bounds.hi > edge):
             x = switch(_between(x, edge - inward * sizes.slack, edge), like(edge, x), x)
             changes.append(f"is set to {edge:g} when it is up to {sizes.slack:.3g} beyond")
     for pole in poles:
         # A distance is at least the spacing of floats at the pole, so it cannot round away.
-        spacing = float(np.finfo(x.dtype).eps) * abs(pole)
+        spacing = x.dtype.eps * abs(pole)
         distance, reach = max(sizes.distance, spacing), sizes.reach if pole == 0 or sizes.reach > spacing else 0.0
-        if pole in scalar.domain:
-            inward = 1 if pole == scalar.domain[0] else -1
+        if pole in argument.domain:
+            inward = 1 if pole == argument.domain[0] else -1
             is_near = _between(x, pole - inward * sizes.slack, pole + inward * reach)
             x = switch(is_near, like(pole + inward * distance, x), x)
         else:
@@ -119,7 +117,7 @@ def _guarded_base(
     if powers.lo < 0:
         # Far enough from 0 that the steepest power still fits.
         steepest = max(-powers.lo, 1.0) if math.isfinite(powers.lo) else 1.0
-        reach = max(sizes.reach, float(np.finfo(x.dtype).tiny) ** (1 / steepest))
+        reach = max(sizes.reach, x.dtype.tiny ** (1 / steepest))
         distance = like(max(sizes.distance, reach), x)
         x = switch((abs_(x) <= like(reach, x)) & (power < 0), switch(x < 0, -distance, distance), x)
         changes.append(f"is moved {distance.data:.3g} away from 0 when it gets there")
@@ -132,14 +130,14 @@ def _between(x: Variable, one_end: float, other_end: float) -> Variable:
 
 def _sizes(risk: Risk, epsilon: str | float) -> _Sizes:
     node = risk.node
-    info = np.finfo(node.out.dtype)
+    dtype = node.out.dtype
     # A derivative may multiply the excess, as that of arccos does in (1 - x) * (1 + x).
     slack = SLACK[node.out.dtype] * (4 if Assume.DERIVATIVE in node.assumed else 1)
-    if isinstance(epsilon, str) or epsilon < float(info.tiny):
+    if isinstance(epsilon, str) or epsilon < dtype.tiny:
         # Only zeros and subnormals are moved, so a small operand with a finite result keeps it.
-        distance = float(info.eps)
+        distance = dtype.eps
         is_root = _is_root(node.inputs[risk.hazard.operand])
-        return _Sizes(float(info.tiny), math.sqrt(distance) if is_root else distance, slack)
+        return _Sizes(dtype.tiny, math.sqrt(distance) if is_root else distance, slack)
     return _Sizes(epsilon, epsilon, max(slack, epsilon))
 
 
@@ -153,7 +151,7 @@ def _is_root(x: Variable) -> bool:
             return True
         if node.op == mul:
             x = max(node.inputs, key=lambda factor: (factor.ndim, factor.owner is not None))
-        elif node.op in CASTS.values() or getattr(node.op, "moves_data", False):
+        elif node.op in CASTS.values() or node.primitive.moves_data:
             x = node.inputs[0]
         else:
             return False

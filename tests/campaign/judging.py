@@ -16,7 +16,6 @@ from symgraph.ops.windows import OverlapAdd
 
 ULPS = 8
 REPLAYS = 40
-CHEAPEST_LIBRARY_FUNCTION = 7  # in Scalar.cost
 ACCUMULATING = (Reduce, MatMul, Cumulative, Recurrence, OverlapAdd, Put)
 
 
@@ -40,7 +39,7 @@ class Jitter(Arithmetic):
         if not is_float(node.outputs[0].dtype) or getattr(op, "moves_data", False) and not isinstance(op, ACCUMULATING):
             return results
         if isinstance(op, Elemwise):
-            is_rounded = op.scalar.cost >= CHEAPEST_LIBRARY_FUNCTION
+            is_rounded = op.scalar.is_library
             return [self.moved(results[0], np.abs(results[0]), values)] if is_rounded else results
         if isinstance(op, ACCUMULATING) and getattr(op, "kind", "sum") == "sum":
             sizes = evaluate_node(node, [np.abs(value) if value.dtype.kind == "f" else value for value in values])

@@ -26,7 +26,8 @@ def test_scalar_function(name):
         first = np.array([1, 0, 1] if name == "switch" else [2, 1, 3])
         check_derivatives(lambda *others: op(first, *others) / 100, *operands[1:])
     else:
-        check_derivatives(op, *(x + max(SCALARS[name].domain[0], 0) for x in operands))
+        lowest = op.scalar.arguments[0].domain[0] if op.scalar.arguments else 0
+        check_derivatives(op, *(x + max(lowest, 0) for x in operands))
 
 
 M, V = normal(3, 4), normal(4)

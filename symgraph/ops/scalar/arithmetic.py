@@ -10,8 +10,9 @@ import numpy as np
 
 from symgraph.flags import config
 from symgraph.graph import Constant, Variable, is_float, upcast
+from symgraph.graph.interval import EXACT_INTEGERS, Interval, point
 from symgraph.ops.constants import constant, like
-from symgraph.ops.elemwise import Elemwise, define, to_float
+from symgraph.ops.elemwise import EXACT, INCREASING, IRREGULAR, PIECEWISE, ROUNDED, Argument, Elemwise, define, to_float
 from symgraph.ops.scalar.logic import eq, switch
 
 NON_NEGATIVE = (0.0, math.inf)
@@ -32,7 +33,15 @@ def _quotient_dtype(*dtypes: str) -> str:
 
 
 identity = define(
-    "identity", 1, lambda x: x, "$0", derivative=lambda g, z, x: [g], monotone="increasing", sympy=lambda sp, x: x
+    "identity",
+    1,
+    lambda x: x,
+    "$0",
+    derivative=lambda g, z, x: [g],
+    monotone="increasing",
+    sympy=lambda sp, x: x,
+    ulps=EXACT,
+    keeps_nonzero=True,
 )
 add = define(
     "add",
@@ -43,6 +52,8 @@ add = define(
     symbol="+",
     associative=True,
     sympy=lambda sp, x, y: x + y,
+    ulps=ROUNDED,
+    arguments=(INCREASING, INCREASING),
 )
 sub = define(
     "sub",
@@ -53,6 +64,8 @@ sub = define(
     result=_not_bool,
     symbol="-",
     sympy=lambda sp, x, y: x - y,
+    ulps=ROUNDED,
+    arguments=(INCREASING, Argument("decreasing")),
 )
 mul = define(
     "mul",
@@ -63,7 +76,11 @@ mul = define(
     symbol="*",
     associative=True,
     sympy=lambda sp, x, y: x * y,
+    ulps=ROUNDED,
+    arguments=(PIECEWISE, PIECEWISE),
+    keeps_nonzero=True,
 )
+_DIVISOR = Argument("piecewise", poles=(0.0,), name="divisor")
 true_div = define(
     "true_div",
     2,
@@ -76,6 +93,10 @@ true_div = define(
     cost=6,
     absorbs=(1,),
     sympy=lambda sp, x, y: x / y,
+    ulps=ROUNDED,
+    noun="division",
+    arguments=(PIECEWISE, _DIVISOR),
+    keeps_nonzero=True,
 )
 neg = define(
     "neg",
@@ -87,6 +108,8 @@ neg = define(
     symbol="-",
     monotone="decreasing",
     sympy=lambda sp, x: -x,
+    ulps=EXACT,
+    keeps_nonzero=True,
 )
 inv = define(
     "inv",
@@ -97,8 +120,11 @@ inv = define(
     result=to_float,
     cost=6,
     absorbs=(0,),
-    poles=(0.0,),
     sympy=lambda sp, x: 1 / x,
+    ulps=ROUNDED,
+    noun="division",
+    arguments=(_DIVISOR,),
+    keeps_nonzero=True,
 )
 sqr = define(
     "sqr",
@@ -109,6 +135,8 @@ sqr = define(
     monotone="even",
     image=NON_NEGATIVE,
     sympy=lambda sp, x: x**2,
+    ulps=ROUNDED,
+    keeps_nonzero=True,
 )
 sqrt = define(
     "sqrt",
@@ -123,6 +151,7 @@ sqrt = define(
     image=NON_NEGATIVE,
     steep=(0.0,),
     sympy=lambda sp, x: sp.sqrt(x),
+    ulps=ROUNDED,
 )
 sgn = define(
     "sgn",
@@ -133,6 +162,8 @@ sgn = define(
     monotone="increasing",
     image=(-1.0, 1.0),
     sympy=lambda sp, x: sp.sign(x),
+    ulps=EXACT,
+    keeps_nonzero=True,
 )
 abs_ = define(
     "abs",
@@ -143,6 +174,7 @@ abs_ = define(
     monotone="even",
     image=NON_NEGATIVE,
     sympy=lambda sp, x: sp.Abs(x),
+    ulps=EXACT,
 )
 
 
@@ -167,6 +199,8 @@ def _power_derivative(g: Variable, z: Variable, x: Variable, y: Variable) -> Seq
     return [g * y * pow_(x, lowered), g * z * log(switch(eq(x, 0), like(1, x), x))]
 
 
+# An ordinary base is small, so that the audit does not report every polynomial.
+_BASE = Argument("piecewise", NON_NEGATIVE, poles=(0.0,), unless_whole=1, ordinary=1e3)
 pow_: Elemwise = define(
     "pow",
     2,
@@ -189,6 +223,9 @@ SG_INLINE $t sg_power_$t($t x, $t y) {
     decides=(1,),
     absorbs=(0,),
     sympy=lambda sp, x, y: x**y,
+    noun="power",
+    arguments=(_BASE, PIECEWISE),
+    keeps_nonzero=True,
 )
 
 # Python's signs. The divisors 0 and -1 are kept from the processor, which would trap.
@@ -221,6 +258,18 @@ SG_INLINE $t sg_floor_div_$t($t x, $t y) {
     return below + (whole - below > 0.5f);
 }""",
 }
+_DIVISION = (IRREGULAR, _DIVISOR._replace(monotone=None))
+
+
+def _quotient_bounds(x: Interval, y: Interval) -> Interval | None:
+    if y.lo <= 0:
+        return None
+    corners = [a if math.isinf(a) else a // b for a in x[:2] for b in y[:2]]
+    lo, hi = min(corners), max(corners)
+    is_rounded = EXACT_INTEGERS < max(x.magnitude, y.magnitude) < math.inf
+    return Interval(lo - (lo != 0), hi + 1) if is_rounded else Interval(lo, hi)
+
+
 int_div = define(
     "int_div",
     2,
@@ -233,6 +282,9 @@ int_div = define(
     absorbs=(1,),
     integer_divisor=1,
     sympy=lambda sp, x, y: sp.floor(x / y),
+    ulps=EXACT,
+    arguments=_DIVISION,
+    integer_bounds=_quotient_bounds,
 )
 mod = define(
     "mod",
@@ -247,6 +299,10 @@ mod = define(
     absorbs=(1,),
     integer_divisor=1,
     sympy=lambda sp, x, y: sp.Mod(x, y),
+    ulps=EXACT,
+    arguments=_DIVISION,
+    bounds=lambda numbers, x, y: y.join(point(0))._replace(skips_zero=False),
+    integer_bounds=lambda x, y: y.positions() if y.lo >= 0 else None,
 )
 
 
@@ -257,6 +313,7 @@ def _rounding(name: str, numpy: Callable[..., Any], libm: str, sympy: Callable[.
         lambda x: numpy(x) if x.dtype.kind == "f" else x,
         {"f": f"${{m}}{libm}$f($0)", "i": "$0"},
         monotone="increasing",
+        ulps=EXACT,
         sympy=sympy,
     )
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, as_dtype, is_float, reads, upcast
 from symgraph.graph.dtypes import DTYPES, FLOAT16
+from symgraph.graph.interval import Interval, truth_values
 from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable
-from symgraph.ops.elemwise import Elemwise, define
+from symgraph.ops.elemwise import EXACT, ROUNDED, Elemwise, define
 
 # C leaves a float outside the integer's range undefined. Every back end gives what x86 gives: the minimum of int32
 # or int64, which then wraps to the dtype.
@@ -32,11 +33,19 @@ def _convert(x: np.ndarray, dtype: str) -> np.ndarray:
     return np.where(np.abs(x) < limit, x, -limit).astype(through).astype(dtype)
 
 
+def _nonzero_bounds(numbers: Any, x: Interval) -> Interval:
+    return truth_values(not x.lo == x.hi == 0 or x.may_be_nan, x.holds(0))
+
+
+def _truncated_bounds(x: Interval) -> Interval | None:
+    return Interval(float(np.trunc(x.lo)), float(np.trunc(x.hi))) if x.is_finite else None
+
+
 def _define_cast(dtype: str) -> Elemwise:
     code: Any = "$0"
     facts: dict[str, Any] = {}
     if dtype == "bool":
-        code, facts = "$0 != 0", {"decides": (0,)}
+        code, facts = "$0 != 0", {"decides": (0,), "bounds": _nonzero_bounds}
     elif is_float(dtype):
         code = {
             "f": "$0",
@@ -44,9 +53,10 @@ def _define_cast(dtype: str) -> Elemwise:
             "b": "$0 ? 1.0f : 0.0f",
         }  # gcc vectorises a selection, but not a bool's conversion
         facts = {"derivative": lambda g, z, x: [cast(g, x.dtype)], "monotone": "increasing", "sympy": lambda sp, x: x}
+        facts["keeps_nonzero"] = True
     else:
         code = {"f": f"sg_truncate{64 if dtype in _WIDE else 32}_$t($0)", "i": "$0"}
-        facts = {"support": {"f": _TRUNCATE}, "absorbs": (0,)}
+        facts = {"support": {"f": _TRUNCATE}, "absorbs": (0,), "integer_bounds": _truncated_bounds}
     return define(
         f"cast_{dtype}",
         1,
@@ -54,6 +64,8 @@ def _define_cast(dtype: str) -> Elemwise:
         code,
         result=lambda given: dtype,
         operands=lambda given, result: given,
+        noun="cast",
+        ulps=ROUNDED if is_float(dtype) else EXACT,
         **facts,
     )
 

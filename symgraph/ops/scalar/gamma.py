@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Variable
-from symgraph.ops.elemwise import Elemwise, define, to_float
+from symgraph.ops.elemwise import IRREGULAR, Argument, Elemwise, define, to_float
 from symgraph.ops.scalar import bessel_values, gamma_values
 from symgraph.ops.scalar.arithmetic import NON_NEGATIVE
 from symgraph.ops.scalar.logic import eq, switch
@@ -56,9 +56,16 @@ SG_INLINE $t sg_trigamma_$t(f64 x) {
     return ($t)(mirror * mirror + sign * (sum + 0.5 * w + (1 + w * series) / x));
 }"""
 _SLOW: dict[str, Any] = {"monotone": None, "cost": 150}
+_POLES: dict[str, Any] = {"poles": (0.0,), "negative_poles": True}
+_BOTH_NON_NEGATIVE = (Argument(None, NON_NEGATIVE),) * 2
+_BESSEL = (IRREGULAR, Argument(None, NON_NEGATIVE, poles=(0.0,), unless_whole=0))  # a pole for negative orders
 
 polygamma: Elemwise = _family(
-    "polygamma", gamma_values.polygamma, lambda n, x: polygamma(n + 1, x), lambda sp, n, x: sp.polygamma(n, x)
+    "polygamma",
+    gamma_values.polygamma,
+    lambda n, x: polygamma(n + 1, x),
+    lambda sp, n, x: sp.polygamma(n, x),
+    arguments=(Argument(None, NON_NEGATIVE), Argument(None, **_POLES)),
 )
 tri_gamma = real_function(
     "tri_gamma",
@@ -67,7 +74,7 @@ tri_gamma = real_function(
     lambda g, z, x: g * polygamma(2, x),
     lambda sp, x: sp.polygamma(1, x),
     support=_TRIGAMMA,
-    poles=(0.0,),
+    **_POLES,
     image=NON_NEGATIVE,
     **_SLOW,
 )
@@ -78,11 +85,11 @@ psi = real_function(
     lambda g, z, x: g * tri_gamma(x),
     lambda sp, x: sp.polygamma(0, x),
     support=gamma_values.PSI_CODE,
-    poles=(0.0,),
+    **_POLES,
     **_SLOW,
 )
 gamma = real_function(
-    "gamma", from_scipy("gamma"), "${m}tgamma$f($0)", lambda g, z, x: g * z * psi(x), "gamma", poles=(0.0,), **_SLOW
+    "gamma", from_scipy("gamma"), "${m}tgamma$f($0)", lambda g, z, x: g * z * psi(x), "gamma", **_POLES, **_SLOW
 )
 gammaln = real_function(
     "gammaln",
@@ -91,7 +98,7 @@ gammaln = real_function(
     lambda g, z, x: g * psi(x),
     "loggamma",
     support=gamma_values.GAMMALN_CODE,
-    poles=(0.0,),
+    **_POLES,
     **_SLOW,
 )
 
@@ -106,6 +113,7 @@ gammainc = _family(
     _gamma_density,
     lambda sp, k, x: sp.lowergamma(k, x) / sp.gamma(k),
     image=(0.0, 1.0),
+    arguments=_BOTH_NON_NEGATIVE,
 )
 gammaincc = _family(
     "gammaincc",
@@ -113,13 +121,22 @@ gammaincc = _family(
     lambda k, x: -_gamma_density(k, x),
     lambda sp, k, x: sp.uppergamma(k, x) / sp.gamma(k),
     image=(0.0, 1.0),
+    arguments=_BOTH_NON_NEGATIVE,
 )
 
 jv: Elemwise = _family(
-    "jv", bessel_values.jv, lambda v, x: (jv(v - 1, x) - jv(v + 1, x)) / 2, lambda sp, v, x: sp.besselj(v, x)
+    "jv",
+    bessel_values.jv,
+    lambda v, x: (jv(v - 1, x) - jv(v + 1, x)) / 2,
+    lambda sp, v, x: sp.besselj(v, x),
+    arguments=_BESSEL,
 )
 iv: Elemwise = _family(
-    "iv", bessel_values.iv, lambda v, x: (iv(v - 1, x) + iv(v + 1, x)) / 2, lambda sp, v, x: sp.besseli(v, x)
+    "iv",
+    bessel_values.iv,
+    lambda v, x: (iv(v - 1, x) + iv(v + 1, x)) / 2,
+    lambda sp, v, x: sp.besseli(v, x),
+    arguments=_BESSEL,
 )
 j0: Elemwise = real_function(
     "j0", bessel_values.j0, "", lambda g, z, x: -(g * j1(x)), lambda sp, x: sp.besselj(0, x), image=UNIT, **_SLOW
@@ -143,5 +160,10 @@ i0: Elemwise = real_function(
     image=(1.0, np.inf),
 )
 i1: Elemwise = real_function(
-    "i1", bessel_values.i1, "", lambda g, z, x: g * (i0(x) + iv(2, x)) / 2, lambda sp, x: sp.besseli(1, x)
+    "i1",
+    bessel_values.i1,
+    "",
+    lambda g, z, x: g * (i0(x) + iv(2, x)) / 2,
+    lambda sp, x: sp.besseli(1, x),
+    monotone="increasing",
 )

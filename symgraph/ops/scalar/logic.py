@@ -9,11 +9,25 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Variable, is_float, upcast
+from symgraph.graph.interval import EXACT_INTEGERS, INF, Interval, Numbers, join_all, point, truth_values
 from symgraph.ops.constants import like
-from symgraph.ops.elemwise import Elemwise, as_common, define, to_bool
+from symgraph.ops.elemwise import EXACT, Elemwise, as_common, define, to_bool
 
 
-def _comparison(name: str, symbol: str, numpy: Callable[..., Any], relation: str) -> Elemwise:
+def _less(x: Interval, y: Interval, or_equal: bool) -> tuple[bool, bool]:
+    """Whether the comparison may be true, and whether it may be false."""
+    is_rounded = EXACT_INTEGERS < x.magnitude < INF or EXACT_INTEGERS < y.magnitude < INF
+    may_be_true = x.lo <= y.hi if or_equal or is_rounded else x.lo < y.hi
+    may_be_false = x.hi > y.lo if or_equal and not is_rounded else x.hi >= y.lo
+    return may_be_true, may_be_false or x.may_be_nan or y.may_be_nan
+
+
+def _equal(x: Interval, y: Interval) -> tuple[bool, bool]:
+    is_same_number = x.lo == x.hi == y.lo == y.hi and abs(x.lo) < EXACT_INTEGERS
+    return not x.meet(y).is_empty, not is_same_number or x.may_be_nan or y.may_be_nan
+
+
+def _comparison(name: str, symbol: str, numpy: Any, relation: str, outcomes: Callable[..., Any]) -> Elemwise:
     return define(
         name,
         2,
@@ -23,20 +37,28 @@ def _comparison(name: str, symbol: str, numpy: Callable[..., Any], relation: str
         operands=as_common,
         symbol=symbol,
         decides=(0, 1),
+        ulps=EXACT,
+        bounds=lambda numbers, x, y: truth_values(*outcomes(x, y)),
         sympy=lambda sp, x, y: getattr(sp, relation)(x, y),
     )
 
 
-lt = _comparison("lt", "<", np.less, "Lt")
-le = _comparison("le", "<=", np.less_equal, "Le")
-gt = _comparison("gt", ">", np.greater, "Gt")
-ge = _comparison("ge", ">=", np.greater_equal, "Ge")
-eq = _comparison("eq", "==", np.equal, "Eq")
-neq = _comparison("neq", "!=", np.not_equal, "Ne")
+lt = _comparison("lt", "<", np.less, "Lt", lambda x, y: _less(x, y, False))
+le = _comparison("le", "<=", np.less_equal, "Le", lambda x, y: _less(x, y, True))
+gt = _comparison("gt", ">", np.greater, "Gt", lambda x, y: _less(y, x, False))
+ge = _comparison("ge", ">=", np.greater_equal, "Ge", lambda x, y: _less(y, x, True))
+eq = _comparison("eq", "==", np.equal, "Eq", _equal)
+neq = _comparison("neq", "!=", np.not_equal, "Ne", lambda x, y: _equal(x, y)[::-1])
 
-isnan = define("isnan", 1, np.isnan, {"f": "$0 != $0", "i": "0"}, result=to_bool, operands=as_common)
+isnan = define("isnan", 1, np.isnan, {"f": "$0 != $0", "i": "0"}, result=to_bool, operands=as_common, ulps=EXACT)
 isinf = define(
-    "isinf", 1, np.isinf, {"f": "${m}fabs$f($0) == SG_INFINITY", "i": "0"}, result=to_bool, operands=as_common
+    "isinf",
+    1,
+    np.isinf,
+    {"f": "${m}fabs$f($0) == SG_INFINITY", "i": "0"},
+    result=to_bool,
+    operands=as_common,
+    ulps=EXACT,
 )
 
 
@@ -46,7 +68,7 @@ def _integers_only(*dtypes: str) -> str:
     return upcast(*dtypes)
 
 
-def _bitwise(name: str, symbol: str, function: Callable[..., Any]) -> Elemwise:
+def _bitwise(name: str, symbol: str, function: Callable[..., Any], **facts: Any) -> Elemwise:
     return define(
         name,
         2,
@@ -55,15 +77,29 @@ def _bitwise(name: str, symbol: str, function: Callable[..., Any]) -> Elemwise:
         result=_integers_only,
         symbol=symbol,
         associative=True,
+        ulps=EXACT,
         sympy=lambda sp, x, y: function(x, y),
+        **facts,
     )
 
 
-and_ = _bitwise("and", "&", operator.and_)
+def _and_bounds(*operands: Interval) -> Interval | None:
+    limits = [x.hi for x in operands if x.lo >= 0]
+    return Interval(0.0, min(limits)) if limits else None
+
+
+and_ = _bitwise("and", "&", operator.and_, integer_bounds=_and_bounds)
 or_ = _bitwise("or", "|", operator.or_)
 xor = _bitwise("xor", "^", operator.xor)
 invert = define(
-    "invert", 1, np.invert, {"b": "!$0", "i": "~$0"}, result=_integers_only, symbol="~", sympy=lambda sp, x: ~x
+    "invert",
+    1,
+    np.invert,
+    {"b": "!$0", "i": "~$0"},
+    result=_integers_only,
+    symbol="~",
+    ulps=EXACT,
+    sympy=lambda sp, x: ~x,
 )
 
 
@@ -77,7 +113,7 @@ def _selection(name: str, arity: int, numpy: Any, code: Any, selects: Callable[.
     def derivative(g: Variable, z: Variable, *operands: Variable) -> Sequence[Variable | None]:
         return [None if chosen is None else only_where(chosen, g) for chosen in selects(*operands)]
 
-    return define(name, arity, numpy, code, selects=selects, derivative=derivative, **facts)
+    return define(name, arity, numpy, code, selects=selects, derivative=derivative, ulps=EXACT, **facts)
 
 
 def _switch_selects(condition: Variable, x: Variable, y: Variable) -> Sequence[Variable | None]:
@@ -95,6 +131,12 @@ def _clip_selects(x: Variable, low: Variable, high: Variable) -> Sequence[Variab
     return [invert(or_(below, above)), below, above]
 
 
+def _clip_bounds(numbers: Numbers, x: Interval, low: Interval, high: Interval) -> Interval:
+    inside = x.maximum(low).minimum(high)
+    # Where the bounds cross, either may win.
+    return inside if low.hi <= high.lo else join_all([inside, low, high])
+
+
 switch: Elemwise = _selection(
     "switch",
     3,
@@ -105,6 +147,7 @@ switch: Elemwise = _selection(
     operands=lambda given, result: ["bool", result, result],
     decides=(0,),
     sympy=lambda sp, c, x, y: sp.Piecewise((x, c if c.is_Boolean or c.is_Relational else sp.Ne(c, 0)), (y, True)),
+    bounds=lambda numbers, condition, x, y: y if condition.hi == 0 else x if condition.lo == 1 else x.join(y),
 )
 # These are spelled with `where`, so that every back end agrees on the sign of a zero. A tie goes to the first.
 maximum = _selection(
@@ -115,6 +158,7 @@ maximum = _selection(
     lambda x, y: _first_or_second(ge(x, y)),
     associative=True,
     sympy=lambda sp, x, y: sp.Max(x, y),
+    bounds=lambda numbers, x, y: x.maximum(y),
 )
 minimum = _selection(
     "minimum",
@@ -124,6 +168,7 @@ minimum = _selection(
     lambda x, y: _first_or_second(le(x, y)),
     associative=True,
     sympy=lambda sp, x, y: sp.Min(x, y),
+    bounds=lambda numbers, x, y: x.minimum(y),
 )
 clip = _selection(
     "clip",
@@ -136,6 +181,7 @@ clip = _selection(
     _clip_selects,
     cost=2,
     sympy=lambda sp, x, low, high: sp.Piecewise((low, x < low), (high, x > high), (x, True)),
+    bounds=_clip_bounds,
 )
 relu = define(
     "relu",
@@ -147,4 +193,6 @@ relu = define(
     monotone="increasing",
     image=(0, np.inf),
     sympy=lambda sp, x: sp.Max(x, 0),
+    ulps=EXACT,
+    bounds=lambda numbers, x: x.maximum(point(0)),
 )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.ops.elemwise import Elemwise, define
+from symgraph.ops.elemwise import EXACT, Elemwise, define
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
@@ -78,6 +78,7 @@ def _uniform(bits: int, numpy: Callable[..., Any], value: str, margin: float) ->
         result=lambda key, counter: f"float{bits}",
         operands=lambda given, result: ["uint64", "uint64"],
         cost=90,
+        ulps=EXACT,
         image=(margin, 1 - margin),
     )
 

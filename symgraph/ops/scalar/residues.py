@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.ops.elemwise import Elemwise, define, to_float
+from symgraph.graph.interval import Interval, Numbers, padded
+from symgraph.ops.elemwise import EXACT, IRREGULAR, LIBRARY, ROUNDED, Elemwise, define, to_float
 
 # A larger residue belongs to an exponent so large that nothing as written was in range.
 LARGEST_RESIDUE = 2.0**-10
@@ -24,6 +25,11 @@ def _kept(residue: np.ndarray) -> Any:
     return np.where(np.abs(residue) < LARGEST_RESIDUE, residue, residue.dtype.type(0))
 
 
+def _corrected_bounds(numbers: Numbers, value: Interval, residue: Interval) -> Interval:
+    """The correction only makes up for rounding, so it does nothing to the true value."""
+    return padded(value, LARGEST_RESIDUE) if numbers is Numbers.FLOATS else value
+
+
 # value * (1 + residue), which is value * exp(residue) to within rounding. The rules look through it.
 corrected: Elemwise = define(
     "corrected",
@@ -35,6 +41,8 @@ corrected: Elemwise = define(
     support=_SUPPORT,
     cost=4,
     sympy=lambda sp, value, residue: value,
+    ulps=ROUNDED,
+    bounds=_corrected_bounds,
 )
 # The value as it is, with the gradient corrected.
 corrected_slope = define(
@@ -45,10 +53,12 @@ corrected_slope = define(
     derivative=lambda g, z, value, residue: [corrected(g, residue), None],
     result=to_float,
     sympy=lambda sp, value, residue: value,
+    ulps=EXACT,
+    bounds=lambda numbers, value, residue: value,
 )
 
 
-def _define_residue(name: str, numpy: Any, body: str, cost: int) -> Elemwise:
+def _define_residue(name: str, numpy: Any, body: str, cost: int, ulps: float = EXACT) -> Elemwise:
     return define(
         name,
         2,
@@ -58,6 +68,8 @@ def _define_residue(name: str, numpy: Any, body: str, cost: int) -> Elemwise:
         support=f"SG_INLINE $t sg_{name}_$t($t x, $t y) {{\n    {body}\n}}",
         needs=(corrected,),
         cost=cost,
+        ulps=ulps,
+        arguments=(IRREGULAR, IRREGULAR),
         image=(-LARGEST_RESIDUE, LARGEST_RESIDUE),
         sympy=lambda sp, x, y: sp.Integer(0),
     )
@@ -106,4 +118,5 @@ log_residue = _define_residue(
     $t residue = size * sg_exp$f(-y) - 1;
     return ((size >= tiny) & (${{m}}fabs$f(y) > {_SMALL_EXPONENT})) ? residue : 0;""",
     26,
+    LIBRARY,
 )

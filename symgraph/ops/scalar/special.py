@@ -62,7 +62,13 @@ def _erfcinv(x: np.ndarray) -> Any:
 
 
 erf = real_function(
-    "erf", from_scipy("erf"), "sg_erf$f($0)", lambda g, z, x: g * like(_ERF_SLOPE, z) * exp(-sqr(x)), "erf", image=UNIT
+    "erf",
+    from_scipy("erf"),
+    "sg_erf$f($0)",
+    lambda g, z, x: g * like(_ERF_SLOPE, z) * exp(-sqr(x)),
+    "erf",
+    image=UNIT,
+    monotone="increasing",
 )
 erfc = real_function(
     "erfc",
@@ -72,6 +78,7 @@ erfc = real_function(
     "erfc",
     monotone="decreasing",
     image=(0.0, 2.0),
+    keeps_nonzero=True,
 )
 erfcx = real_function(
     "erfcx",
@@ -92,6 +99,7 @@ SG_INLINE $t sg_scaled_erfc_$t(f64 x) {
     cost=100,
     monotone="decreasing",
     image=NON_NEGATIVE,
+    keeps_nonzero=True,
 )
 
 # Numerators and denominators, highest power first, from Wichura's algorithm AS 241 (Applied Statistics 37, 1988).
@@ -158,6 +166,7 @@ normal_quantile = real_function(
     cost=80,
     domain=(0.0, 1.0),
     poles=(0.0, 1.0),
+    monotone="increasing",
 )
 erfinv = real_function(
     "erfinv",
@@ -169,6 +178,7 @@ erfinv = real_function(
     cost=80,
     domain=UNIT,
     poles=UNIT,
+    monotone="increasing",
 )
 erfcinv = real_function(
     "erfcinv",

@@ -11,7 +11,7 @@ import numpy as np
 
 from symgraph.graph import Variable
 from symgraph.ops.constants import like
-from symgraph.ops.elemwise import SCALARS, Elemwise, define, to_float
+from symgraph.ops.elemwise import EXACT, INCREASING, PIECEWISE, ROUNDED, SCALARS, Argument, Elemwise, define, to_float
 from symgraph.ops.scalar.arithmetic import NON_NEGATIVE, inv, sqr
 from symgraph.ops.scalar.logic import clip, eq, invert, isinf, maximum, only_where, switch
 from symgraph.ops.scalar.special import erfcx, from_scipy
@@ -22,7 +22,7 @@ _NON_POSITIVE = (-math.inf, 0.0)
 
 
 def _marker(name: str, **facts: Any) -> Elemwise:
-    return define(name, 1, lambda x: x, "$0", monotone="increasing", sympy=lambda sp, x: x, **facts)
+    return define(name, 1, lambda x: x, "$0", monotone="increasing", ulps=EXACT, sympy=lambda sp, x: x, **facts)
 
 
 # A value that is already in its stable form. The rules do not look behind it.
@@ -60,6 +60,8 @@ non_negative = real_function(
     cost=1,
     domain=NON_NEGATIVE,
     image=NON_NEGATIVE,
+    monotone="increasing",
+    ulps=EXACT,
 )
 
 log1mexp = real_function(
@@ -103,6 +105,7 @@ SG_INLINE $t sg_log_cosh_$t($t x) {
     cost=50,
     monotone="even",
     image=NON_NEGATIVE,
+    keeps_nonzero=True,
 )
 
 
@@ -126,6 +129,7 @@ SG_INLINE $t sg_sech_squared_$t($t x) {
     cost=28,
     monotone=None,
     image=(0.0, 1.0),
+    keeps_nonzero=True,
 )
 # The same for tanh as `logistic` is for the sigmoid.
 SCALARS["sloped_tanh"] = replace(tanh.scalar, name="sloped_tanh", derivative=lambda g, z, x: [g * sech_squared(x)])
@@ -150,6 +154,8 @@ erfc_hazard = real_function(
     needs=(erfcx,),
     cost=100,
     image=NON_NEGATIVE,
+    monotone="increasing",
+    keeps_nonzero=True,
 )
 log_erfc = real_function(
     "log_erfc",
@@ -192,6 +198,7 @@ SG_INLINE $t sg_log_add_exp_$t($t x, $t y) {
 }""",
     cost=48,
     sympy=lambda sp, x, y: sp.log(sp.exp(x) + sp.exp(y)),
+    arguments=(INCREASING, INCREASING),
 )
 
 
@@ -217,6 +224,8 @@ SG_INLINE $t sg_times_exp_$t($t factor, $t x) {
 }""",
     cost=26,
     sympy=lambda sp, factor, x: factor * sp.exp(x),
+    arguments=(Argument("increasing", ordinary=1.0), PIECEWISE),
+    keeps_nonzero=True,
 )
 
 
@@ -226,7 +235,17 @@ def _weighted_derivative(g: Variable, z: Variable, weight: Variable, x: Variable
 
 # weight * x. The gradient for a weight of 0 can overflow, as it does where a large exponential is masked, but x has
 # no part in the result there and gets 0.
-weighted = define("weighted", 2, np.multiply, "$0 * $1", derivative=_weighted_derivative, sympy=lambda sp, w, x: w * x)
+weighted = define(
+    "weighted",
+    2,
+    np.multiply,
+    "$0 * $1",
+    derivative=_weighted_derivative,
+    sympy=lambda sp, w, x: w * x,
+    ulps=ROUNDED,
+    arguments=(PIECEWISE, PIECEWISE),
+    keeps_nonzero=True,
+)
 
 # A power of two to divide by before squaring, given the float64 sum of squares without it. It is 1 unless that sum has
 # overflowed or lost digits to underflow.
@@ -239,4 +258,5 @@ root_scale = define(
     cost=4,
     monotone="increasing",
     image=(2.0**-600, 2.0**600),
+    ulps=EXACT,
 )

@@ -10,18 +10,24 @@ import numpy as np
 
 from symgraph.graph import Variable
 from symgraph.ops.constants import like
-from symgraph.ops.elemwise import Elemwise, define, to_float
+from symgraph.ops.elemwise import IRREGULAR, Argument, Elemwise, Monotony, define, to_float
 from symgraph.ops.scalar.arithmetic import NON_NEGATIVE, sqr, sqrt
 
 UNIT = (-1.0, 1.0)
 
 
 def real_function(
-    name: str, numpy: Callable[..., Any], code: str, derivative: Callable[..., Variable], sympy: Any, **facts: Any
+    name: str,
+    numpy: Callable[..., Any],
+    code: str,
+    derivative: Callable[..., Variable],
+    sympy: Any,
+    *,
+    monotone: Monotony | None,
+    **facts: Any,
 ) -> Elemwise:
     """A float function of one argument. `derivative` takes (g, z, x); `sympy` may be the name of SymPy's function."""
     facts.setdefault("cost", 20)
-    facts.setdefault("monotone", "increasing")
     return define(
         name,
         1,
@@ -30,13 +36,23 @@ def real_function(
         result=to_float,
         derivative=lambda g, z, x: [derivative(g, z, x)],
         sympy=(lambda sp, x: getattr(sp, sympy)(x)) if isinstance(sympy, str) else sympy,
+        monotone=monotone,
         **facts,
     )
 
 
-_LOGARITHM: dict[str, Any] = {"domain": NON_NEGATIVE, "poles": (0.0,)}
+_LOGARITHM: dict[str, Any] = {"monotone": "increasing", "domain": NON_NEGATIVE, "poles": (0.0,)}
 
-exp = real_function("exp", np.exp, "sg_exp$f($0)", lambda g, z, x: g * z, "exp", image=NON_NEGATIVE)
+exp = real_function(
+    "exp",
+    np.exp,
+    "sg_exp$f($0)",
+    lambda g, z, x: g * z,
+    "exp",
+    image=NON_NEGATIVE,
+    monotone="increasing",
+    keeps_nonzero=True,
+)
 exp2 = real_function(
     "exp2",
     np.exp2,
@@ -44,9 +60,17 @@ exp2 = real_function(
     lambda g, z, x: g * z * like(math.log(2), z),
     lambda sp, x: 2**x,
     image=NON_NEGATIVE,
+    monotone="increasing",
+    keeps_nonzero=True,
 )
 expm1 = real_function(
-    "expm1", np.expm1, "sg_expm1$f($0)", lambda g, z, x: g * exp(x), lambda sp, x: sp.exp(x) - 1, image=(-1.0, math.inf)
+    "expm1",
+    np.expm1,
+    "sg_expm1$f($0)",
+    lambda g, z, x: g * exp(x),
+    lambda sp, x: sp.exp(x) - 1,
+    image=(-1.0, math.inf),
+    monotone="increasing",
 )
 log = real_function("log", np.log, "sg_log$f($0)", lambda g, z, x: g / x, "log", **_LOGARITHM)
 log2 = real_function(
@@ -73,6 +97,7 @@ log1p = real_function(
     lambda sp, x: sp.log(1 + x),
     domain=(-1.0, math.inf),
     poles=(-1.0,),
+    monotone="increasing",
 )
 
 
@@ -89,6 +114,8 @@ sigmoid = real_function(
     lambda sp, x: 1 / (1 + sp.exp(-x)),
     cost=26,
     image=(0.0, 1.0),
+    monotone="increasing",
+    keeps_nonzero=True,
 )
 softplus = real_function(
     "softplus",
@@ -98,6 +125,8 @@ softplus = real_function(
     lambda sp, x: sp.log(1 + sp.exp(x)),
     cost=45,
     image=NON_NEGATIVE,
+    monotone="increasing",
+    keeps_nonzero=True,
 )
 
 sin: Elemwise = real_function(
@@ -115,6 +144,7 @@ arcsin = real_function(
     "asin",
     domain=UNIT,
     steep=UNIT,
+    monotone="increasing",
 )
 arccos = real_function(
     "arccos",
@@ -126,7 +156,9 @@ arccos = real_function(
     domain=UNIT,
     steep=UNIT,
 )
-arctan = real_function("arctan", np.arctan, "${m}atan$f($0)", lambda g, z, x: g / (1 + sqr(x)), "atan")
+arctan = real_function(
+    "arctan", np.arctan, "${m}atan$f($0)", lambda g, z, x: g / (1 + sqr(x)), "atan", monotone="increasing"
+)
 
 
 def _arctan2_derivative(g: Variable, z: Variable, y: Variable, x: Variable) -> Sequence[Variable]:
@@ -145,6 +177,8 @@ hypot = define(
     decides=(0, 1),
     image=NON_NEGATIVE,
     sympy=lambda sp, x, y: sp.sqrt(x**2 + y**2),
+    arguments=(Argument("even"), Argument("even")),
+    keeps_nonzero=True,
 )
 arctan2 = define(
     "arctan2",
@@ -157,14 +191,28 @@ arctan2 = define(
     absorbs=(0, 1),
     image=(-math.pi, math.pi),
     sympy=lambda sp, y, x: sp.atan2(y, x),
+    arguments=(IRREGULAR, IRREGULAR),
 )
 
-sinh: Elemwise = real_function("sinh", np.sinh, "${m}sinh$f($0)", lambda g, z, x: g * cosh(x), "sinh")
+sinh: Elemwise = real_function(
+    "sinh", np.sinh, "${m}sinh$f($0)", lambda g, z, x: g * cosh(x), "sinh", monotone="increasing"
+)
 cosh: Elemwise = real_function(
     "cosh", np.cosh, "${m}cosh$f($0)", lambda g, z, x: g * sinh(x), "cosh", monotone="even", image=(1.0, math.inf)
 )
-tanh = real_function("tanh", np.tanh, "sg_tanh$f($0)", lambda g, z, x: g * (1 - sqr(z)), "tanh", image=UNIT, cost=26)
-arcsinh = real_function("arcsinh", np.arcsinh, "${m}asinh$f($0)", lambda g, z, x: g / hypot(x, 1), "asinh")
+tanh = real_function(
+    "tanh",
+    np.tanh,
+    "sg_tanh$f($0)",
+    lambda g, z, x: g * (1 - sqr(z)),
+    "tanh",
+    image=UNIT,
+    cost=26,
+    monotone="increasing",
+)
+arcsinh = real_function(
+    "arcsinh", np.arcsinh, "${m}asinh$f($0)", lambda g, z, x: g / hypot(x, 1), "asinh", monotone="increasing"
+)
 arccosh = real_function(
     "arccosh",
     np.arccosh,
@@ -173,7 +221,15 @@ arccosh = real_function(
     "acosh",
     domain=(1.0, math.inf),
     steep=(1.0,),
+    monotone="increasing",
 )
 arctanh = real_function(
-    "arctanh", np.arctanh, "${m}atanh$f($0)", lambda g, z, x: g / ((1 - x) * (1 + x)), "atanh", domain=UNIT, poles=UNIT
+    "arctanh",
+    np.arctanh,
+    "${m}atanh$f($0)",
+    lambda g, z, x: g / ((1 - x) * (1 + x)),
+    "atanh",
+    domain=UNIT,
+    poles=UNIT,
+    monotone="increasing",
 )

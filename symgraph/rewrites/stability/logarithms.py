@@ -167,5 +167,5 @@ def inverse_functions(node: Apply, inquiry: Inquiry) -> Variable | None:
         return None
     x = cast(inner.inputs[0], inner.out.dtype)
     with inheriting(inner.origin):
-        checked = _above(x, inner.op.scalar.domain[0])
+        checked = _above(x, inner.op.scalar.arguments[0].domain[0])
     return _COMPOSITIONS[node.op, inner.op](checked)

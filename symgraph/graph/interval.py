@@ -6,13 +6,17 @@ import enum
 import functools
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from symgraph.graph import is_float
+from symgraph.graph.dtypes import as_dtype, is_float
+from symgraph.graph.reads import Axis
+from symgraph.graph.variable import Variable
 
 INF = math.inf
+# Beyond this, a float cannot hold every integer, so the bounds of an integer are themselves rounded.
+EXACT_INTEGERS = 2.0**53
 
 
 class Interval(NamedTuple):
@@ -85,6 +89,19 @@ class Interval(NamedTuple):
         both = Interval(lo, hi, self.may_be_nan and other.may_be_nan, open_lo, not closed_hi)
         return both.without(0) if self.skips_zero or other.skips_zero else both
 
+    def maximum(self, other: Interval) -> Interval:
+        """The larger of an element of each."""
+        lo, open_lo = max((self.lo, self.open_lo), (other.lo, other.open_lo))
+        either = self.join(other)
+        return either._replace(lo=lo, open_lo=open_lo, skips_zero=either.skips_zero and lo < 0)
+
+    def minimum(self, other: Interval) -> Interval:
+        return self.negated().maximum(other.negated()).negated()
+
+    def positions(self) -> Interval:
+        """The indices along an axis whose length is in this interval."""
+        return Interval(0.0, max(self.hi - 1, 0.0), open_hi=self.hi == INF)
+
     def without(self, value: float) -> Interval:
         """This interval less one value, as far as that can be said."""
         return self._replace(
@@ -106,14 +123,27 @@ def point(value: float) -> Interval:
     return Interval(float(value), float(value))
 
 
+def truth_values(may_be_true: bool, may_be_false: bool) -> Interval:
+    return Interval(float(may_be_true and not may_be_false), float(may_be_true))
+
+
 def join_all(intervals: Iterable[Interval]) -> Interval:
     return functools.reduce(Interval.join, intervals)
 
 
 class Hazard(NamedTuple):
-    """A way in which a node can make a NaN or an infinity that its inputs did not hold."""
+    """A way in which a node can make a NaN or an infinity that its inputs did not hold, and the operand at fault."""
 
-    kind: Literal["domain", "pole", "overflow", "indeterminate", "masked"]
+    kind: Literal[
+        "domain",  # it is outside the domain that its `Argument` declares
+        "pole",  # it is at one of that `Argument`'s poles
+        "overflow",  # the true result is finite, but too large for the dtype
+        "indeterminate",  # a form such as inf - inf, 0 * inf or 0 / 0
+        "masked",  # a whole row is -inf, so it has no shares
+        "singular",  # the matrix has no inverse
+        "indefinite",  # the matrix is not positive definite
+        "undefined",  # any other reason, which the op's `undefined_when` puts into words
+    ]
     operand: int = 0
 
     @property
@@ -121,13 +151,13 @@ class Hazard(NamedTuple):
         return self.kind not in ("pole", "overflow")
 
 
+Outcome = tuple[Interval, tuple[Hazard, ...]]
+
+
 @functools.cache
 def limits(dtype: str) -> Interval:
     """The finite values of a dtype."""
-    if dtype == "bool":
-        return Interval(0.0, 1.0)
-    info = np.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
-    return Interval(float(info.min), float(info.max))
+    return Interval(float(as_dtype(dtype).min), float(as_dtype(dtype).max))
 
 
 class Numbers(enum.Enum):
@@ -142,9 +172,9 @@ class Numbers(enum.Enum):
     ORDINARY = enum.auto()
 
     def unknown(self, dtype: str) -> Interval:
-        if self is Numbers.FLOATS or np.dtype(dtype).itemsize < 4:
+        if self is Numbers.FLOATS or as_dtype(dtype).itemsize < 4:
             return limits(dtype)
-        return Interval(0.0, INF, open_hi=True) if dtype.startswith("u") else FINITE
+        return Interval(0.0, INF, open_hi=True) if as_dtype(dtype).kind == "u" else FINITE
 
     def stored(self, interval: Interval, dtype: str) -> Interval:
         """What the numbers in `interval` become when they are rounded or wrapped to `dtype`."""
@@ -153,9 +183,9 @@ class Numbers(enum.Enum):
             return self._wrapped(interval, dtype)
         if self is Numbers.REALS:
             return interval
-        if dtype == "float32":
+        if as_dtype(dtype).wider:
             with np.errstate(over="ignore"):
-                lo, hi = float(np.float32(lo)), float(np.float32(hi))
+                lo, hi = map(float, np.array([lo, hi]).astype(as_dtype(dtype).storage))
         if self is Numbers.FLOATS:
             return Interval(lo, hi, may_be_nan, skips_zero=skips_zero and lo < 0 < hi)
         # Rounding can reach any end but 0 and infinity, which only numbers of extreme size reach.
@@ -187,6 +217,24 @@ class Numbers(enum.Enum):
             ends.append((end, is_open))
         (lo, open_lo), (hi, open_hi) = ends
         return Interval(lo, hi, interval.may_be_nan, open_lo, open_hi, interval.skips_zero)
+
+
+class Intervals(Protocol):
+    """What range analysis offers to an op's `bounds`."""
+
+    numbers: Numbers
+
+    def of(self, key: Variable | Axis) -> Interval:
+        """The range of an input's elements, or of the length of one of its axes."""
+
+    def count(self, x: Variable, axes: Iterable[int]) -> Interval:
+        """How many elements lie along these axes."""
+
+    def apply(self, op: Any, *operands: Interval) -> Outcome:
+        """The range of a scalar function in the dtype of the node's result."""
+
+    def summed(self, terms: Interval, n: Interval, start: Interval | None = None) -> Outcome:
+        """The range of a sum of up to `n` terms, which are added one by one to `start`, or to 0."""
 
 
 def padded(interval: Interval, relative: float) -> Interval:
