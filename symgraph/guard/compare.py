@@ -39,12 +39,11 @@ class Comparer:
         host_results: Sequence[tuple[Apply, Sequence[np.ndarray]]] = (),
     ) -> None:
         """Raise CompareError if a kernel or a rule took a result further from the truth than rounding can."""
-        call = _Call(self.subject, [np.asarray(argument) for argument in arguments], HostLog(host_results))
-        reference = call.check_kernels([np.asarray(output) for output in outputs])
-        call.check_rules(reference)
+        call = _ComparedCall(self.subject, [np.asarray(argument) for argument in arguments], HostLog(host_results))
+        call.check_rules(call.check_kernels([np.asarray(output) for output in outputs]))
 
 
-class _Call:
+class _ComparedCall:
     def __init__(self, subject: GuardedFunction, arguments: Sequence[np.ndarray], hosts: HostLog) -> None:
         self.subject, self.arguments, self.hosts = subject, arguments, hosts
         self.final = hosts.stand_in(subject.prepared.final)
@@ -59,7 +58,7 @@ class _Call:
         return Truth(graph, self.arguments, self.subject.updates, self._run, baseline)
 
     def check_kernels(self, outputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        """Hold the back end to NumPy on the rewritten graph, and return NumPy's results."""
+        """Check the back end against NumPy on the rewritten graph, and return NumPy's results."""
         subject, truth = self.subject, self._truth(self.final)
         if (departure := truth.judge(outputs)) is None:
             return truth.written
@@ -72,7 +71,7 @@ class _Call:
         raise self._error(f"departs from NumPy: {self._symptom(departure)}", culprit or bisection.unreproduced(subject))
 
     def check_rules(self, results: Sequence[np.ndarray]) -> None:
-        """Hold the rewritten graph, whose `results` these are, to the one as written."""
+        """Check the rewritten graph, which gave `results`, against the graph as written."""
         prepared = self.subject.prepared
         if not prepared.firings or prepared.insertions:  # epsilons change the formula on purpose
             return

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from symgraph.backends.interface import Array, Watched
-from symgraph.graph import SharedVariable, current_origin, is_float
+from symgraph.graph import SharedVariable, current_origin
 from symgraph.graph.origin import user_stacklevel
 from symgraph.guard.growth import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
 from symgraph.guard.naming import assigned_name, shorten
@@ -48,7 +48,7 @@ class Guard:
         self._updated = {
             output: variable
             for output, position in subject.updates.items()
-            if isinstance(variable := subject.graph.inputs[position], SharedVariable) and is_float(variable.dtype)
+            if isinstance(variable := subject.graph.inputs[position], SharedVariable) and variable.dtype.is_float
         }
         for output, variable in self._updated.items():
             record_of(variable).attach(self, self._journal, output)
@@ -65,7 +65,7 @@ class Guard:
 
     def history(self) -> dict[SharedVariable, list[Reading]]:
         """For each float shared variable that the function reads, what guarded functions have lately written to it."""
-        shared = [v for v in self.subject.graph.inputs if isinstance(v, SharedVariable) and is_float(v.dtype)]
+        shared = [v for v in self.subject.graph.inputs if isinstance(v, SharedVariable) and v.dtype.is_float]
         return {variable: record_of(variable).readings() for variable in shared}
 
     def passes(self, magnitudes: Sequence[float], largest_intermediate: float, call_number: int) -> bool:
@@ -86,7 +86,7 @@ class Guard:
     ) -> Report | None:
         """The report on a call, or None if nothing bad mattered. `subject` is the variant of the function that ran.
 
-        To replay, it takes back the updates that were made in place, and puts copies of their results in `outputs`.
+        To replay, it undoes the updates that were made in place, and puts copies of their results in `outputs`.
         """
         magnitudes = watched.magnitudes.tolist()
         if not watched.suspicious and self.passes(magnitudes, watched.largest_intermediate, call_number):
@@ -94,7 +94,7 @@ class Guard:
         self._call, self.report = call_number, None
         entry = (perf_counter_ns(), call_number, magnitudes)
         if watched.suspicious or not all(size < self.limit for size in (*magnitudes, watched.largest_intermediate)):
-            self._take_back(arguments, outputs, watched)
+            self._undo_updates(arguments, outputs, watched)
             self.report = self._diagnoser(subject).diagnose(arguments, outputs, watched, call_number)
             if self.report is not None:
                 self._pending = entry
@@ -110,7 +110,7 @@ class Guard:
             self._diagnosers[subject.prepared] = Diagnoser(subject, self.options, self._function, self._compiled)
         return self._diagnosers[subject.prepared]
 
-    def _take_back(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched) -> None:
+    def _undo_updates(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched) -> None:
         if watched.undo is not None:
             for output, position in self.subject.updates.items():
                 if outputs[output] is arguments[position]:
@@ -139,7 +139,7 @@ class Guard:
         """Raise, warn, skip or open the debugger. Returns whether the call's updates are to be committed."""
         action, pending, self._pending = self.options.action, self._pending, None
         if action == "warn":
-            self._tell(report.with_outcome("The updates were applied all the same (action=warn)."), "let through")
+            self._warn_of(report.with_outcome("The updates were applied all the same (action=warn)."), "let through")
             if pending is not None:
                 self._remember(pending)
             return True
@@ -147,7 +147,7 @@ class Guard:
             self._skips_in_a_row = self._skips_in_a_row + 1 if self._last_skipped == self._call - 1 else 1
             if self._skips_in_a_row <= self.options.max_skips:
                 self._last_skipped, self.skips = self._call, self.skips + 1
-                self._tell(report.with_outcome("Its updates were skipped."), "skipped")
+                self._warn_of(report.with_outcome("Its updates were skipped."), "skipped")
                 return False
             run = f"The {self.options.max_skips} calls before it were skipped, the most that nanguard.max_skips allows."
             report = report.with_outcome(f"{report.outcome} {run}" if self.options.max_skips else report.outcome)
@@ -156,7 +156,7 @@ class Guard:
             _debug(report)
         raise NanGuardError(report)
 
-    def _tell(self, report: Report, fate: str) -> None:
+    def _warn_of(self, report: Report, outcome: str) -> None:
         """The whole report once for each place of birth, then one line at the 2nd, 10th, 100th... time."""
         place = (report.kind, report.phase, report.variable, report.filename, report.lineno)
         count = self._repeats[place] = self._repeats.get(place, 0) + 1
@@ -166,7 +166,7 @@ class Guard:
         elif count == 2 or re.fullmatch("10+", str(count)):
             source = f" at {report.stack[0]}" if report.stack and report.variable is None else ""
             again = f"{report.headline}{source} again in {self._function}, call {report.call_number}"
-            _warn(f"{again}: {count} calls {fate} for it so far.")
+            _warn(f"{again}: {count} calls {outcome} for it so far.")
 
     def _dumped(self, report: Report) -> Report:
         folder = self.options.dump
@@ -201,4 +201,4 @@ def _debug(report: Report) -> None:
     print(report.render(colour=wants_colour(sys.stderr)), file=sys.stderr)
     print(f"\n`report` is this report, and `values` holds the {len(values)} inputs by name.", file=sys.stderr)
     pdb.set_trace()
-    return
+    return  # the debugger stops at the next line, which must be in this frame
