@@ -9,8 +9,9 @@ trace/      decides whether the bad value matters, and follows it back to its bi
 explain/    finds the causes, tries remedies, and fills in the `report`
 bundle/     saves a call, so that `command` can explain it on another machine
 
-`growth` records the sizes of shared variables over time. `bisection` finds a faulty rule or kernel of symgraph's own,
-for `diagnosis` and for `compare`. `naming` finds the user's words for a variable.
+`growth` records the sizes of results and shared variables over time, and `dropped` notices a program that throws away
+every step. `bisection` finds a faulty rule or kernel of symgraph's own, for `diagnosis` and for `compare`. `naming`
+finds the user's words for a variable.
 """
 
 from symgraph.guard.bundle.archive import BundleError

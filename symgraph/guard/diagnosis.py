@@ -18,7 +18,7 @@ from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.explain.advice import LARGEST_FOR_TRIALS
 from symgraph.guard.explain.causes import KINDS
 from symgraph.guard.explain.reporting import describe_failure, explain
-from symgraph.guard.growth import history
+from symgraph.guard.growth import Journal, long_history
 from symgraph.guard.naming import Names, assigned_name, input_name, listing
 from symgraph.guard.options import GuardedFunction, GuardOptions
 from symgraph.guard.replay import blocks
@@ -43,8 +43,8 @@ Place = tuple[object, bool, blocks.Index]
 
 
 class Diagnoser:
-    def __init__(self, subject: GuardedFunction, options: GuardOptions, function: str, compiled: Origin) -> None:
-        self.subject, self.options, self.function = subject, options, function
+    def __init__(self, subject: GuardedFunction, options: GuardOptions, journal: Journal, compiled: Origin) -> None:
+        self.subject, self.options, self.function, self._journal = subject, options, journal.function, journal
         self._context = [(place.filename, place.lineno) for place in compiled.stack[1:]]
         self._harmless_trips = 0
         self._harmless_sites: set[Apply] = set()
@@ -110,6 +110,12 @@ class Diagnoser:
                 report = self._blaming(report, "The formula as you wrote it is finite on this call.", culprit)
             del fault
         return None if report is None else replace(report, evidence=_own_copy(snapshot))
+
+    def report_on(self, fault: Fault, arguments: Sequence[np.ndarray], call: int) -> Report:
+        """The report on a fault that another check has found, in a replay of the stabilised graph."""
+        snapshot = self._snapshot(fault.replay.graph, arguments, fault.replay.hosts, call)
+        snapshot = replace(snapshot, deadline=time.perf_counter() + _PATIENCE)
+        return replace(self._explained(fault, snapshot, {}), evidence=_own_copy(snapshot))
 
     def _replay(self, graph: Graph, snapshot: Snapshot, arithmetic: Arithmetic | None = None) -> CheckedReplay:
         return CheckedReplay(
@@ -271,8 +277,13 @@ class Diagnoser:
             names=self.names,
             output_labels=self._output_labels,
             updates=self.subject.updates,
-            histories={position: history(v) for position, v in floats if isinstance(v, SharedVariable)},
+            histories={position: long_history(v) for position, v in floats if isinstance(v, SharedVariable)},
             source=self.subject.graph,
+            result_histories={
+                position: self._journal.readings(position)
+                for position, result in enumerate(self.subject.graph.outputs)
+                if result.ndim == 0 and result.dtype.is_float and position not in self.subject.updates
+            },
         )
 
     def _bare_report(self, bad: dict[int, str], call: int) -> Report:

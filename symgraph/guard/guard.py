@@ -17,17 +17,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from symgraph.backends.interface import Array, Watched
-from symgraph.graph import SharedVariable, current_origin
+from symgraph.graph import SharedVariable, current_origin, toposort
 from symgraph.graph.origin import user_stacklevel
-from symgraph.guard.growth import RUNAWAY_SIZE, Journal, Reading, growth, is_runaway, record_of
+from symgraph.guard.growth import RUNAWAY_SIZE, Growth, Journal, Reading, find_growth, growth_text, writers_of
 from symgraph.guard.naming import assigned_name, shorten
 from symgraph.guard.options import BIG, GuardedFunction, GuardOptions
 from symgraph.guard.report import NanGuardError, NanGuardWarning, Report, wants_colour
 
 if TYPE_CHECKING:
     from symgraph.guard.diagnosis import Diagnoser
+    from symgraph.guard.dropped import DroppedSteps
 
 _MOST_DUMPS = 10
+# The journal is reviewed after this many calls at first, and ever less often as the run goes on.
+_SHORTEST_REVIEW_GAP, _LONGEST_REVIEW_GAP = 32, 256
 
 
 class Guard:
@@ -51,9 +54,11 @@ class Guard:
             if isinstance(variable := subject.graph.inputs[position], SharedVariable) and variable.dtype.is_float
         }
         for output, variable in self._updated.items():
-            record_of(variable).attach(self, self._journal, output)
+            writers_of(variable).attach(self, self._journal, output)
         self.limit = BIG if options.big_is_error else math.inf
-        self._next_review = dict.fromkeys(self._updated, RUNAWAY_SIZE)
+        self._growth_thresholds = dict.fromkeys(self._updated, RUNAWAY_SIZE)
+        self._next_review = 1
+        self._dropped_steps: DroppedSteps | None = None
         self._pending: tuple[int, int, Sequence[float]] | None = None
         self._call = self._last_skipped = self._skips_in_a_row = self._dumps = 0
         self._repeats: dict[object, int] = {}
@@ -66,11 +71,12 @@ class Guard:
     def history(self) -> dict[SharedVariable, list[Reading]]:
         """For each float shared variable that the function reads, what guarded functions have lately written to it."""
         shared = [v for v in self.subject.graph.inputs if isinstance(v, SharedVariable) and v.dtype.is_float]
-        return {variable: record_of(variable).readings() for variable in shared}
+        return {variable: writers_of(variable).readings() for variable in shared}
 
     def passes(self, magnitudes: Sequence[float], largest_intermediate: float, call_number: int) -> bool:
         """Whether a call that is not suspicious needs no closer look. It is then remembered."""
-        if sum(magnitudes, largest_intermediate) < RUNAWAY_SIZE:  # a NaN makes the comparison false
+        # A NaN makes the first comparison false.
+        if sum(magnitudes, largest_intermediate) < RUNAWAY_SIZE and call_number < self._next_review:
             self._call, self.report = call_number, None
             self._remember((perf_counter_ns(), call_number, magnitudes))
             return True
@@ -101,13 +107,17 @@ class Guard:
                 return self.report
         self._remember(entry)
         self._review_growth(magnitudes)
+        if call_number >= self._next_review:
+            self._journal.keep_latest()
+            self._next_review = call_number + min(max(call_number // 8, _SHORTEST_REVIEW_GAP), _LONGEST_REVIEW_GAP)
+            self._review_dropped_steps(subject, arguments, outputs, watched, magnitudes)
         return None
 
     def _diagnoser(self, subject: GuardedFunction) -> Diagnoser:
         from symgraph.guard.diagnosis import Diagnoser  # most programs never need it
 
         if subject.prepared not in self._diagnosers:
-            self._diagnosers[subject.prepared] = Diagnoser(subject, self.options, self._function, self._compiled)
+            self._diagnosers[subject.prepared] = Diagnoser(subject, self.options, self._journal, self._compiled)
         return self._diagnosers[subject.prepared]
 
     def _undo_updates(self, arguments: Sequence[Array], outputs: list[Array], watched: Watched) -> None:
@@ -118,22 +128,49 @@ class Guard:
             watched.undo()
 
     def _review_growth(self, magnitudes: list[float]) -> None:
-        for output, threshold in self._next_review.items():
+        for output, threshold in self._growth_thresholds.items():
             if threshold <= magnitudes[output] < math.inf:
-                self._next_review[output] = 1.5 * magnitudes[output]
-                variable = self._updated[output]
-                record = record_of(variable)
-                if not record.has_warned and is_runaway(readings := record.readings()):
-                    self._warn_of_growth(self.subject.updates[output], readings)
+                self._growth_thresholds[output] = 1.5 * magnitudes[output]
+                writers = writers_of(self._updated[output])
+                growth = None if writers.has_warned else find_growth(writers.readings(with_milestones=True))
+                if growth is not None and growth.is_runaway:
+                    self._warn_of_growth(output, growth)
                     return
 
-    def _warn_of_growth(self, position: int, readings: list[Reading]) -> None:
-        found = growth(self._diagnoser(self.subject).names.inputs[position], readings, self._function)
-        if found is not None:
-            # When one variable runs away the others follow, and one warning says it all.
-            for variable in self.history():
-                record_of(variable).has_warned = True
-            _warn(f"In {self._function}, {found[1]} It is heading for an overflow. Is the learning rate too high?")
+    def _warn_of_growth(self, output: int, growth: Growth) -> None:
+        # When one variable runs away the others follow, and one warning says it all.
+        for variable in self.history():
+            writers_of(variable).has_warned = True
+        subject = self.subject
+        name = self._diagnoser(subject).names.inputs[subject.updates[output]]
+        text = f"In {self._function}, {growth_text(name, growth, self._function)} It is heading for an overflow."
+        if place := subject.graph.outputs[output].owner and subject.graph.outputs[output].owner.origin.location:
+            text += f" Its update is at {place}."
+        if any(node.origin.gradient for node in toposort([subject.prepared.stabilized.outputs[output]])):
+            text += " Is the learning rate too high?"
+        _warn(text)
+
+    def _review_dropped_steps(
+        self,
+        subject: GuardedFunction,
+        arguments: Sequence[Array],
+        outputs: list[Array],
+        watched: Watched,
+        magnitudes: Sequence[float],
+    ) -> None:
+        if not self._updated:
+            return
+        if self._dropped_steps is None:
+            from symgraph.guard.dropped import DroppedSteps
+
+            self._dropped_steps = DroppedSteps(subject, self._journal, list(self._updated))
+        if still := self._dropped_steps.suspects(magnitudes, self._call):
+            self._undo_updates(arguments, outputs, watched)
+            report = self._dropped_steps.confirm(self._diagnoser(subject), still, arguments, outputs, watched)
+            if report is not None:
+                _warn(str(self._dumped(report)))
+            elif self._dropped_steps.is_confirming:
+                self._next_review = self._call + 1
 
     def act(self, report: Report) -> bool:
         """Raise, warn, skip or open the debugger. Returns whether the call's updates are to be committed."""

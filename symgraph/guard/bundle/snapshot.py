@@ -9,7 +9,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Snapshot:
     # By when, on the performance counter, the user should have the report. Replays that it can do without must fit.
     deadline: float = math.inf
     source: Graph | None = None  # as the user built it; a bundle holds only what the report said of it
+    result_histories: Mapping[int, Sequence[Reading]] = field(default_factory=dict)  # by a scalar output's position
 
     def has_time(self, seconds: float) -> bool:
         return seconds < _NO_TIME or time.perf_counter() + seconds < self.deadline
@@ -77,6 +78,7 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, report: Mapping[str, 
         "output_labels": list(snapshot.output_labels),
         "updates": list(snapshot.updates.items()),
         "histories": list(snapshot.histories.items()),
+        "result_histories": list(snapshot.result_histories.items()),
         "report": report,
     }
     write_archive(path, manifest, arrays)
@@ -121,6 +123,9 @@ def _read(bundle: Archive) -> tuple[Snapshot, dict[str, Any]]:
     def graph(entry: Mapping[str, Any]) -> Graph:
         return from_data(entry["data"], lambda position: bundle.array(entry["arrays"][position]))
 
+    def histories(entries: Any) -> dict[int, Sequence[Reading]]:
+        return {int(p): [Reading(str(f), int(c), float(m)) for f, c, m in rows] for p, rows in entries}
+
     main, hosts = graph(manifest["graph"]), HostLog()
     hosts.runs = [
         [[bundle.array(number) for number in results] for results in runs] for runs in manifest["host_results"]
@@ -138,9 +143,8 @@ def _read(bundle: Archive) -> tuple[Snapshot, dict[str, Any]]:
         names=Names(manifest["input_names"], int(manifest["first_shared"])),
         output_labels=[str(text) for text, _ in zip(manifest["output_labels"], main.outputs, strict=True)],
         updates={int(output): int(position) for output, position in manifest["updates"]},
-        histories={
-            int(p): [Reading(str(f), int(c), float(m)) for f, c, m in rows] for p, rows in manifest["histories"]
-        },
+        histories=histories(manifest["histories"]),
+        result_histories=histories(manifest.get("result_histories", ())),
     )
     if not all(0 <= o < len(main.outputs) and 0 <= i < len(main.inputs) for o, i in snapshot.updates.items()):
         raise IndexError("an update names no output or no input")

@@ -16,7 +16,7 @@ from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.explain.advice import Trials, advise, updated_source
 from symgraph.guard.explain.causes import KINDS, Explanation, blamed
 from symgraph.guard.explain.upstream import Step, is_hidden
-from symgraph.guard.growth import summarize
+from symgraph.guard.growth import find_jump, summarize
 from symgraph.guard.naming import Names, is_plumbing, listing, number, shorten
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.interpreter import Element, Frame
@@ -131,10 +131,12 @@ def _history(snapshot: Snapshot, bad_input: int | None) -> tuple[list[str], bool
         ], False
     if bad_input is not None and bad_input >= names.first_shared:
         return [f"No guarded function has updated '{names.inputs[bad_input]}'."], False
-    if not any(snapshot.histories.values()):
+    results = [(snapshot.output_labels[p], readings) for p, readings in snapshot.result_histories.items()]
+    if not any(snapshot.histories.values()) and not any(find_jump(readings) for _, readings in results):
         is_training = not snapshot.histories.keys().isdisjoint(snapshot.updates.values())
         return ["No earlier guarded update has been seen, so there is no trend to show."] * is_training, False
-    return summarize([(names.inputs[p], readings) for p, readings in snapshot.histories.items()], snapshot.function)
+    variables = [(names.inputs[p], readings) for p, readings in snapshot.histories.items()]
+    return summarize(variables, results, snapshot.function)
 
 
 def _telling_operands(element: Element) -> list[Element | None]:

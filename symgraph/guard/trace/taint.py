@@ -38,7 +38,7 @@ _ESTIMATE_DEPTH = 8
 def losable_inputs(node: Apply, options: GuardOptions) -> tuple[list[int], list[int]]:
     """The positions of the inputs whose NaN, and of those whose infinity, the node can lose."""
     op = node.op
-    if _tests_finiteness(node) or (isinstance(op, StandIn) and any(is_float(v.dtype) for v in node.outputs)):
+    if tests_finiteness(node) or (isinstance(op, StandIn) and any(is_float(v.dtype) for v in node.outputs)):
         return [], []  # a host step that returns floats and no NaN has dealt with it
     absorbing = [i for i in (op.scalar.absorbs if isinstance(op, Elemwise) else ()) if is_float(node.inputs[i].dtype)]
     deciding = range(len(node.inputs)) if isinstance(op, StandIn) else node.primitive.deciding_inputs(node)
@@ -46,7 +46,7 @@ def losable_inputs(node: Apply, options: GuardOptions) -> tuple[list[int], list[
     return nans if options.nan_is_error else [], absorbing if options.inf_is_error else []
 
 
-def _tests_finiteness(node: Apply) -> bool:
+def tests_finiteness(node: Apply) -> bool:
     """`x != x` and `abs(x) < inf` are ways to write isnan and isfinite."""
     if not isinstance(node.op, Elemwise) or node.op.scalar.name not in _COMPARISONS:
         return False
