@@ -79,7 +79,7 @@ def reduction_cost(comm, nbytes, count, rounds):
 
     calls = [
         lambda: comm.Allreduce(flat, received),
-        lambda: node.op.run_directly(node, parts),
+        lambda: node.op.evaluate(node, *parts),
         update(all_reduce),
         update(list),
     ]

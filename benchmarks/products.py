@@ -15,7 +15,8 @@ import time
 import numpy as np
 
 from symgraph.backends.c import native
-from symgraph.backends.c.runtime import load_runtime, thread_count
+from symgraph.backends.c.machine import thread_count
+from symgraph.backends.c.runtime import load_runtime
 from symgraph.backends.c.toolchain import compile_library
 
 # c[m, n] = a[m, k] b[k, n]. In a layout, N is row-major and T is transposed: first a, then b.

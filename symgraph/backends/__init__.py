@@ -1,4 +1,9 @@
-"""The back ends, and the choice between them."""
+"""The back ends, and the choice between them.
+
+`interface` says what a back end provides. `reference` interprets a graph on NumPy, with `watching` for the guard.
+Compiled code goes through `plan` (segments and their versions) and `loops` (the loop IR), and then `c` or `cuda`,
+which share the disk `cache`. `notices` warns of slower paths.
+"""
 
 from __future__ import annotations
 

@@ -60,13 +60,13 @@ def cached_file(key_text: str, suffix: str, build: Callable[[Path], None]) -> Pa
 
     # Built elsewhere, so that a full cache is not taken for a failing compiler.
     # Not a TemporaryDirectory, which a forked child would delete as it exits.
-    workshop = tempfile.mkdtemp(prefix="symgraph-build-")
+    temporary = tempfile.mkdtemp(prefix="symgraph-build-")
     try:
-        built = Path(workshop, "built" + suffix)
+        built = Path(temporary, "built" + suffix)
         build(built)
         content = built.read_bytes()
     finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
     try:
         return _store(folder / name, content)
     except OSError as error:
@@ -114,7 +114,7 @@ def _require_private(folder: Path) -> None:
     if status.st_uid != os.geteuid():
         raise PermissionError("it belongs to another user")
     if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError("other users can write to it; `chmod 700` mends that")
+        raise PermissionError("other users can write to it; `chmod 700` fixes that")
 
 
 def _checksum(content: bytes) -> bytes:
@@ -141,7 +141,7 @@ def _store(path: Path, content: bytes) -> Path:
     (folder / _INCOMING).mkdir(mode=0o700, exist_ok=True)
     _remove_stale_temporaries(folder)
     # Listing a big cache costs more than a compile, so it is done about once per 64th of the limit written.
-    # The hash in the name serves as the dice.
+    # The entry's hash stands in for a random number, so processes need no shared counter.
     if int(path.name[3:11], 16) / 16**8 * _limit_bytes() <= len(content) * _TRIMS_PER_LIMIT:
         _trim(folder, _limit_bytes() - len(content))
     _write_atomically(_checksum_path(path), _checksum(content))
@@ -167,7 +167,7 @@ def _stand_in(folder: Path, error: OSError) -> Path:
         atexit.register(_remove_stand_in, _stand_ins[folder], os.getpid())
         warnings.warn(
             f"symgraph cannot use the cache folder {str(folder)!r} ({error.strerror or error}), so compiled code "
-            "is kept only until this process ends. Mend the folder, or set the flag base_compiledir to another.",
+            "is kept only until this process ends. Fix the folder, or set the flag base_compiledir to another.",
             RuntimeWarning,
             stacklevel=user_stacklevel(),
         )

@@ -11,6 +11,7 @@ import numpy as np
 from symgraph.backends.interface import Array
 from symgraph.compile.io import In
 from symgraph.graph import describe, locate
+from symgraph.graph.dtypes import FLOAT64
 
 # Takes a function's arguments, and gives its outputs, or None if it cannot take these.
 Shortcut = Callable[..., list[Array] | None]
@@ -29,7 +30,7 @@ class Binder:
         self._ranges = [_safe_ranges(entry, float_x) for entry in inputs]
         # What needs no closer look. No array has the rank -1, so one with broadcastable axes always gets that look.
         self._expected = [
-            (position, np.dtype(kind.dtype), -1 if any(kind.broadcastable) else kind.ndim)
+            (position, kind.dtype.storage, -1 if any(kind.broadcastable) else kind.ndim)
             for position, kind in enumerate(entry.variable.type for entry in inputs)
         ]
         self._positions: dict[Any, list[int]] = {}
@@ -123,11 +124,11 @@ def _safe_ranges(entry: In, float_x: str) -> dict[type, tuple[Any, Any]]:
     if entry.variable.ndim or entry.strict:
         return {}
     dtype = entry.variable.dtype
-    ranges: dict[type, tuple[Any, Any]] = {np.dtype(dtype).type: (-math.inf, math.inf)}
+    ranges: dict[type, tuple[Any, Any]] = {dtype.storage.type: (-math.inf, math.inf)}
     if dtype.is_float:
         ranges[int] = (-round(1 / dtype.eps), round(1 / dtype.eps))
-        if dtype == "float64" or entry.allow_downcast or (entry.allow_downcast is None and dtype == float_x):
+        if dtype == FLOAT64 or entry.allow_downcast or (entry.allow_downcast is None and dtype == float_x):
             ranges[float] = (-dtype.max, dtype.max)
-    elif dtype != "bool":
-        ranges[int] = (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    elif dtype.is_integer:
+        ranges[int] = (dtype.min, dtype.max)
     return ranges

@@ -22,6 +22,7 @@ from symgraph.graph import (
     locate,
     toposort,
 )
+from symgraph.graph.dtypes import FLOAT32, FLOAT64
 from symgraph.graph.forking import cached_property
 from symgraph.graph.origin import user_stacklevel
 from symgraph.graph.precision import explain_float64
@@ -224,10 +225,8 @@ def _as_update(target: SharedVariable, value: Any) -> Variable:
         f"An update must have the same type as its shared variable, but {describe(target)} is a {target.type} "
         f"and its update is a {value.type}."
     )
-    if value.dtype == "float64" and target.dtype == "float32":
-        raise TypeError(message + explain_float64(value))
-    if target.dtype == "float64" and value.dtype == "float32":
-        raise TypeError(message + explain_float64(target))
+    if {value.dtype, target.dtype} == {FLOAT32, FLOAT64}:
+        raise TypeError(message + explain_float64(value if value.dtype == FLOAT64 else target))
     if value.dtype != target.dtype:
         message += f" Convert it with .astype('{target.dtype}')."
     elif value.ndim == target.ndim:

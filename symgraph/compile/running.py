@@ -13,7 +13,7 @@ import numpy as np
 
 from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.compile.arguments import Shortcut
-from symgraph.graph import Graph, Primitive, SharedVariable, all_nodes
+from symgraph.graph import Graph, SharedVariable, all_nodes
 from symgraph.graph.state import Write, state_lock, state_token, write_at_once
 from symgraph.guard import Comparer, Guard, GuardedFunction, Report
 from symgraph.mpi.verdicts import act_without_collective
@@ -46,7 +46,7 @@ class Runner:
         self.containers = {i: v.container for i, v in enumerate(graph.inputs) if isinstance(v, SharedVariable)}
         self.storages = [container.storage for container in self.containers.values()]
         self.result_count = len(graph.outputs) - len(updates)
-        ops = [node.op for node in all_nodes(graph) if not isinstance(node.op, Primitive) or node.op.has_effects]
+        ops = [node.op for node in all_nodes(graph) if node.primitive.is_foreign or node.primitive.has_effects]
         self.participant = next((op for op in ops if isinstance(op, Participant)), None)
         self.repeatable = not ops
         self._updated = [(output, position, self.containers[position]) for output, position in updates.items()]

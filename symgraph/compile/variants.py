@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.backends.interface import Array
 from symgraph.compile.running import Runner
-from symgraph.graph import SharedVariable, Variable, is_float
+from symgraph.graph import SharedVariable, Variable
 from symgraph.rewrites.pipeline import Prepared, prepare
 from symgraph.rewrites.selection import CallSizes
 from symgraph.rewrites.sizing import Decisions
@@ -53,7 +53,7 @@ class Variants:
 
     def _decide(self, inputs: Sequence[Array]) -> Variant:
         def scalar(variable: Variable) -> np.ndarray | None:
-            if is_float(variable.dtype):
+            if variable.dtype.is_float:
                 return None
             self._sizing = tuple(sorted({*self._sizing, self._positions[variable]}))
             return np.asarray(inputs[self._positions[variable]])

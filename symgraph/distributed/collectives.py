@@ -12,7 +12,8 @@ import numpy as np
 
 from symgraph.backends.interface import Array
 from symgraph.distributed.packing import messages_for
-from symgraph.graph import Apply, Graph, Length, Primitive, Shape, SharedVariable, Variable, blame, describe, is_float
+from symgraph.graph import Apply, Graph, Length, Primitive, Shape, SharedVariable, Variable, blame, describe
+from symgraph.graph.dtypes import FLOAT64
 from symgraph.guard import Report
 from symgraph.mpi import verdicts
 from symgraph.mpi.job import DistributedError, current_job
@@ -50,9 +51,9 @@ def all_reduce(x: Any, op: str = "sum") -> Any:
 
 def _widened(variable: Variable, op: str) -> Variable:
     """In the dtype that NumPy gives the same reduction."""
-    if op == "max" or is_float(variable.dtype):
+    if op == "max" or variable.dtype.is_float:
         return variable
-    return cast(variable, "float64" if op == "mean" else "uint64" if variable.dtype.startswith("u") else "int64")
+    return cast(variable, FLOAT64 if op == "mean" else variable.dtype.accumulator)
 
 
 @dataclass(frozen=True)
@@ -81,16 +82,13 @@ class AllReduce(Primitive):
         triples = zip(inputs, outputs, totals, strict=True)
         return [switch(eq(own, largest), total, like(0, total)) for own, largest, total in triples]
 
-    def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
-        return self.run_directly(node, values)
-
-    def run_directly(self, node: Apply, values: Sequence[Array]) -> list[Array]:
-        """`evaluate`, for arrays on the host or on a GPU."""
+    def evaluate(self, node: Apply, *values: Array) -> list[Array]:
+        """The arrays may be on the host or on a GPU."""
         job, shapes = current_job(), tuple([value.shape for value in values])
         try:
             exchange = _latest_exchange.get(node)
             if exchange is None or exchange.shapes != shapes or exchange.graph != job.graph_signature:
-                exchange = _latest_exchange[node] = _Exchange(node, shapes, job.graph_signature)
+                exchange = _latest_exchange[node] = _Exchange(self, node, shapes, job.graph_signature)
             job.meet(exchange.signature, exchange)
         except DistributedError as error:
             blame(error, node, shapes)
@@ -116,9 +114,8 @@ class AllReduce(Primitive):
 class _Exchange:
     """What one node does with arrays of given shapes, in the function whose signature is `graph`."""
 
-    def __init__(self, node: Apply, shapes: tuple[tuple[int, ...], ...], graph: int) -> None:
-        op, dtypes = node.op, [variable.dtype for variable in node.inputs]
-        assert isinstance(op, AllReduce)
+    def __init__(self, op: AllReduce, node: Apply, shapes: tuple[tuple[int, ...], ...], graph: int) -> None:
+        dtypes = [variable.dtype for variable in node.inputs]
         if op.ranks != current_job().size:
             raise DistributedError(
                 f"This graph was built for {op.ranks} ranks, and the job has {current_job().size}. Build it again."

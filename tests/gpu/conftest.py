@@ -38,7 +38,7 @@ def spied_log(device, monkeypatch):
     """Like `sim_log`, but noted in Python as the calls are made. A launch's line has only a name."""
     from symgraph.backends.cuda.cublas import Cublas
     from symgraph.backends.cuda.device import Device
-    from symgraph.backends.cuda.module import Kernel
+    from symgraph.backends.cuda.module import LoadedKernel
 
     launches, transfers = [], []
 
@@ -51,7 +51,7 @@ def spied_log(device, monkeypatch):
         return noted
 
     for lines, owner, name, describe in [
-        (launches, Kernel, "__call__", lambda kernel, grid, *_: all(grid) and kernel.signature.name),
+        (launches, LoadedKernel, "__call__", lambda kernel, grid, *_: all(grid) and kernel.signature.name),
         (transfers, device.driver, "memcpy_htod", lambda _, host: f"to_device {host.nbytes}"),
         (transfers, device.driver, "memcpy_dtoh", lambda host, _: f"to_host {host.nbytes}"),
         (transfers, Device, "synchronize", lambda _: "synchronize"),

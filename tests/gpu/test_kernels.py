@@ -8,7 +8,7 @@ import symgraph
 import symgraph.tensor as T
 from symgraph import config
 from symgraph.backends import make_executable
-from symgraph.backends.cuda import kernels, parts
+from symgraph.backends.cuda import grids, kernels
 from symgraph.backends.interface import Options
 from symgraph.graph import TensorType
 from symgraph.ops.constants import constant
@@ -115,7 +115,7 @@ def test_rows_that_are_passed_over_several_times(monkeypatch):
 
 
 def test_a_block_takes_several_turns_when_there_are_too_many(monkeypatch):
-    monkeypatch.setattr(parts, "_MOST_BLOCKS", 2)
+    monkeypatch.setattr(grids, "_MOST_BLOCKS", 2)
     cases = [(softmax, whole(70, 33)), (lambda xp, x: -x, whole(5003))]
     cases += [(reduction("sum", axis), whole(100, 100)) for axis in (0, 1, None)]
     assert_like_numpy(cases, monkeypatch, tolerance=1e-6)

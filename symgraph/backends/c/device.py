@@ -14,7 +14,7 @@ from symgraph.backends.c.toolchain import ToolchainError, find_compiler
 from symgraph.backends.interface import Array, Options
 from symgraph.backends.loops.ir import Program, Target
 from symgraph.backends.loops.sizes import Binding
-from symgraph.backends.plan.device import CannotCompile, Launch
+from symgraph.backends.plan.device import BoundProgram, CannotCompile
 from symgraph.graph.origin import user_stacklevel
 
 
@@ -25,7 +25,7 @@ def warn_of_fallback(reason: str) -> None:
 
 
 class _FallibleModule(CModule):
-    def bind(self, sizes: Binding) -> Launch:
+    def bind(self, sizes: Binding) -> BoundProgram:
         try:
             return super().bind(sizes)
         except ToolchainError as error:

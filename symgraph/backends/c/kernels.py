@@ -14,25 +14,24 @@ from symgraph.backends.c.interrupts import (
     work_per_position,
     work_per_tile,
 )
-from symgraph.backends.c.nests import Run
 from symgraph.backends.c.tiling import TASK, Accumulation, TiledKernel
-from symgraph.backends.loops.ir import Loop, Member, Product, Reduction, Store, Watch
+from symgraph.backends.loops.ir import LoopNest, Member, Product, Reduction, Store, Watch
 from symgraph.backends.loops.memory import pack, spans_of
 from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, product, substitute
+from symgraph.backends.loops.runs import Run
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.text import (
+    C_TYPES,
     Body,
     Dialect,
     block,
     indented,
     literal,
     polynomial_text,
-    register_type,
-    storage_type,
 )
-from symgraph.backends.loops.values import Buffer, Load, Step, neutral
-from symgraph.graph import is_float
-from symgraph.ops.reduction import COMBINERS, accumulator_dtype
+from symgraph.backends.loops.values import Buffer, Load, ScanIndex, neutral
+from symgraph.graph.dtypes import DType
+from symgraph.ops.reduction import COMBINERS
 
 _FIRST, _ROWS = Atom(), Atom()  # the tile's first row, and how many it has
 
@@ -76,10 +75,12 @@ class KernelPrinter:
         self.pointers: dict[Buffer, str] = {}
         self.names: dict[Atom, str] = {TASK: "task", _FIRST: "first", _ROWS: "rows"}
         self.declarations: list[str] = []
-        self.scratch = {buffer: kernel.tile * length * buffer.item_bytes for buffer, length in kernel.row_local.items()}
+        self.scratch = {
+            buffer: kernel.tile * length * buffer.dtype.itemsize for buffer, length in kernel.row_local.items()
+        }
         self.by_columns = _kept_by_columns(kernel)
         self.used: list[list[Buffer]] = []  # by each member
-        self.watches: dict[tuple[int, str], str] = {}
+        self.watches: dict[tuple[int, DType], str] = {}
         self.has_long_tiles = has_long_tiles(sizes, kernel)
         self.has_budget = False
 
@@ -94,11 +95,11 @@ class KernelPrinter:
         places = {buffer: f"call->arrays[{position}]" for position, buffer in enumerate(operands)}
         places |= {buffer: f"(scratch + {self.table.text(offset)})" for buffer, offset in offsets.items()}
         for buffer, name in self.pointers.items():
-            kind = storage_type(buffer.dtype)
+            kind = C_TYPES[buffer.dtype].storage
             self.declarations.append(f"{kind} *const {name} = ({kind} *){places[buffer]};")
         for (slot, dtype), name in self.watches.items():
-            self.declarations.append(f"{'i32' if dtype == 'float32' else 'i64'} {name} = 0;")
-            lines.append(f"sg_record_{storage_type(dtype)}(call->status + {slot}, {name});")
+            self.declarations.append(f"i{8 * dtype.compute.itemsize} {name} = 0;")
+            lines.append(f"sg_record_{C_TYPES[dtype].storage}(call->status + {slot}, {name});")
         if self.has_budget:
             self.declarations.append("i64 budget = SG_WORK_PER_POLL;")
         if kernel.can_fail:
@@ -124,8 +125,8 @@ class KernelPrinter:
 
     def _name(self, atom: Atom) -> str:
         if atom not in self.names:
-            self.names[atom] = f"{'step' if isinstance(atom, Step) else 'n'}{len(self.declarations)}"
-            source = f"call->steps[{atom.depth}]" if isinstance(atom, Step) else self.table.text(atom.expr)
+            self.names[atom] = f"{'step' if isinstance(atom, ScanIndex) else 'n'}{len(self.declarations)}"
+            source = f"call->steps[{atom.depth}]" if isinstance(atom, ScanIndex) else self.table.text(atom.expr)
             self.declarations.append(f"const i64 {self.names[atom]} = {source};")
         return self.names[atom]
 
@@ -138,7 +139,7 @@ class KernelPrinter:
 
     def _member(self, member: Member) -> list[str]:
         self.used.append([])
-        return self._loop(member) if isinstance(member, Loop) else self._product(member)
+        return self._loop(member) if isinstance(member, LoopNest) else self._product(member)
 
     def _body(self, member: Member, runs: Sequence[Run], at_zero: Sequence[Atom] = ()) -> Body:
         """Axes count from the tile's first row. Those that a run's last axis stands for are zero."""
@@ -170,19 +171,19 @@ class KernelPrinter:
         work = work_per_position(member)  # of one pass of the loop at `level`
         if isinstance(member, Product):
             work = work * product(
-                Run((a,)).extent(member.row, self.kernel.tile) for a in (member.i, member.j, member.k)
+                Run((a,)).extent_in_tile(member.row, self.kernel.tile) for a in (member.i, member.j, member.k)
             )
         for level in reversed(range(len(runs))):
             run, counter = runs[level], f"i{level}"
-            extent = self._integer(run.extent(member.row, self.rows))
-            whole = work * run.extent(member.row, self.kernel.tile)
+            extent = self._integer(run.extent_in_tile(member.row, self.rows))
+            whole = work * run.extent_in_tile(member.row, self.kernel.tile)
             if extent == "1":
                 lines = block("", [f"const i64 {counter} = 0;", *lines])
             elif lines:
                 in_strips = counts and not is_negligible(whole)
                 start, end = ("strip", "strip_end") if in_strips else ("0", extent)
                 lines = block(f"for (i64 {counter} = {start}; {counter} < {end}; {counter}++)", lines)
-                if isinstance(member, Loop) and run is runs[-1] and run.axis not in member.ordered:
+                if isinstance(member, LoopNest) and run is runs[-1] and run.axis not in member.ordered:
                     lines.insert(0, "SG_INDEPENDENT")
                 if in_strips:
                     lines, counts = self._over_strips(lines, extent, work), False
@@ -199,7 +200,7 @@ class KernelPrinter:
         ]
         return block(f"for (i64 strip = 0; strip < {extent}; strip += {length})", [*lines, *loop])
 
-    def _loop(self, loop: Loop) -> list[str]:
+    def _loop(self, loop: LoopNest) -> list[str]:
         runs = self.kernel.orders[loop]
         body = self._body(loop, runs)
         endings: list[list[str]] = [[] for _ in body.lines]
@@ -209,32 +210,34 @@ class KernelPrinter:
             elif isinstance(statement, Watch):
                 key = statement.slot, statement.value.dtype
                 largest = self.watches.setdefault(key, f"largest{len(self.watches)}")
-                update = f"sg_larger_{storage_type(statement.value.dtype)}({largest}, {body.name(statement.value)})"
+                update = f"sg_larger_{C_TYPES[statement.value.dtype].storage}({largest}, {body.name(statement.value)})"
                 body.lines[body.level(statement.value)].append(f"{largest} = {update};")
             else:
                 self._reduction(loop, statement, f"total{number}", body, endings)
         return self._nest(loop, runs, body, endings)
 
-    def _reduction(self, loop: Loop, reduction: Reduction, total: str, body: Body, endings: list[list[str]]) -> None:
+    def _reduction(
+        self, loop: LoopNest, reduction: Reduction, total: str, body: Body, endings: list[list[str]]
+    ) -> None:
         runs, kind, value = self.kernel.orders[loop], reduction.kind, reduction.value
-        dtype = accumulator_dtype(kind, value.dtype)
+        dtype = reduction.accumulator
         level = max((k + 1 for k, run in enumerate(runs) if run.axis not in reduction.axes), default=0)
         place = body.element(reduction.place)
         start = place if isinstance(reduction, Accumulation) else literal(dtype, neutral(kind, dtype).number)
-        body.lines[level].append(f"{register_type(dtype)} {total} = {start};")
-        if level < len(runs) and is_float(dtype) and kind != "prod":
+        body.lines[level].append(f"{C_TYPES[dtype].register} {total} = {start};")
+        if level < len(runs) and dtype.is_float and kind != "prod":
             # A compiler may not reorder a float reduction, so the runtime does the innermost loop's.
-            length = runs[-1].extent(loop.row, self.rows)
+            length = runs[-1].extent_in_tile(loop.row, self.rows)
             terms = self._terms(loop, reduction, body, endings[-1])
-            call = f"call->runtime->{kind}_{storage_type(value.dtype)}({terms}, {self._integer(length)})"
+            call = f"call->runtime->{kind}_{C_TYPES[value.dtype].storage}({terms}, {self._integer(length)})"
             term, term_level = f"{total}_part", len(runs) - 1
-            endings[term_level].append(f"const {register_type(dtype)} {term} = {call};")
+            endings[term_level].append(f"const {C_TYPES[dtype].register} {term} = {call};")
         else:
             term, term_level = body.name(value), len(runs)
         endings[term_level].append(f"{total} = {self.dialect.apply(COMBINERS[kind].scalar, dtype, [total, term])};")
         endings[level].append(f"{place} = {total};")
 
-    def _terms(self, loop: Loop, reduction: Reduction, body: Body, ending: list[str]) -> str:
+    def _terms(self, loop: LoopNest, reduction: Reduction, body: Body, ending: list[str]) -> str:
         """A pointer to the values of the innermost loop, adjacent in memory."""
         run, value = self.kernel.orders[loop][-1], reduction.value
         stores = [s.place for s in loop.writes if isinstance(s, Store)]
@@ -245,21 +248,21 @@ class KernelPrinter:
         for place in places:
             if not place.operands and coefficient(place.offset, run.axis) == 1:
                 return "&" + body.element(Load(place.buffer, place.offset - run.axis.expr + self._run_start(loop, run)))
-        staged = Buffer(value.dtype, run.extent(loop.row, self.kernel.tile))
+        staged = Buffer(value.dtype, run.extent_in_tile(loop.row, self.kernel.tile))
         self.scratch[staged] = staged.bytes
         ending.append(f"{self._pointer(staged)}[i{body.innermost - 1}] = {body.name(value)};")
         return self._pointer(staged)
 
-    def _run_start(self, loop: Loop, run: Run) -> Expr:
+    def _run_start(self, loop: LoopNest, run: Run) -> Expr:
         return self.first if run.axis is loop.row else 0
 
     def _product(self, product: Product) -> list[str]:
         i, j, k = product.i, product.j, product.k
         runs = [Run((axis,)) for axis in product.batch]
         body = self._body(product, runs, at_zero=(i, j, k))
-        fields = [self._integer(Run((axis,)).extent(product.row, self.rows)) for axis in (i, j, k)]
+        fields = [self._integer(Run((axis,)).extent_in_tile(product.row, self.rows)) for axis in (i, j, k)]
         for place, axes in ((product.a, (i, k)), (product.b, (k, j)), (product.c, (i,))):
             fields += [f"&{body.element(place)}", *(self._integer(coefficient(place.offset, axis)) for axis in axes)]
-        function = f"call->runtime->product_{storage_type(product.c.dtype)}"
+        function = f"call->runtime->product_{C_TYPES[product.c.dtype].storage}"
         call = f"if ({function}(call, &(sg_product){{{', '.join(fields)}}}, 1)) return;"
         return self._nest(product, runs, body, [*([] for _ in runs), [call]])

@@ -23,7 +23,7 @@ from symgraph.backends.loops.schedule import find_row_locals
 from symgraph.backends.loops.sizes import Binding, value_of
 from symgraph.backends.loops.text import Dialect, block
 from symgraph.backends.loops.values import Buffer, cost_of
-from symgraph.backends.plan.device import Launch
+from symgraph.backends.plan.device import BoundProgram
 
 _SIGNATURE = "(const sg_call *call, i64 task, char *scratch)"
 _DRIVER_SIGNATURE = "(sg_call *call, char *const *arrays)"
@@ -197,7 +197,7 @@ class CModule:
             for source in sources
         ]
 
-    def bind(self, sizes: Binding) -> Launch:
+    def bind(self, sizes: Binding) -> BoundProgram:
         runtime, program = load_runtime(), self.program
         if self._library is None:
             units = self._units()
@@ -209,7 +209,7 @@ class CModule:
 
         written = set(program.outputs)
         revocable = self._commits.revocable(sizes, min(self.threads, available_cpus()))
-        entry: Launch = runtime.Entry(
+        entry: BoundProgram = runtime.Entry(
             self._library.address("sg_program"),
             (self._library, program.constants),
             [(b.dtype, lengths(shape), b in written, b in revocable.copied) for b, shape in program.inputs],

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from symgraph.backends.loops.ir import Loop, Reduction
-from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product
+from symgraph.backends.loops.ir import LoopNest, Reduction
+from symgraph.backends.loops.polynomial import atoms_of, coefficient
+from symgraph.backends.loops.runs import Run, coalesce
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Axis, Compute, Integer, Load, Value, are_adjacent, lookups_in, positions_in
-from symgraph.graph import is_float
+from symgraph.backends.loops.values import Axis, Compute, Integer, Load, Value, lookups_in
 
 # The model's unit is one instruction. It assumes 64-byte vectors on every machine: its choices fix the order of sums.
 _VECTOR_BYTES = 64
@@ -17,50 +15,27 @@ _ROW_REDUCTION_OVERHEAD = 40
 LONGEST_SHUFFLED_STRIDE = 4
 
 
-class Run(NamedTuple):
-    """Axes that everything in the loop sees as one. The last of them stands for all."""
-
-    axes: tuple[Axis, ...]
-
-    @property
-    def axis(self) -> Axis:
-        return self.axes[-1]
-
-    def extent(self, row: Axis | None, rows: Expr) -> Expr:
-        """Its length in a tile of `rows` rows."""
-        return product(rows if axis is row else axis.extent for axis in self.axes)
-
-
-def _runs(loop: Loop) -> list[Run]:
-    positions = positions_in([*loop.values, *(statement.place for statement in loop.writes)])
+def _runs(loop: LoopNest) -> list[Run]:
     groups = [loop.ordered, *(s.axes for s in loop.writes if isinstance(s, Reduction))]
-    runs: list[Run] = []
-    for axis in loop.axes:
-        outer = runs[-1].axis if runs else None
-        if (
-            outer is not None
-            and axis is not loop.row
-            and all((outer in group) == (axis in group) for group in groups)
-            and are_adjacent(outer, axis, axis.extent, positions)
-        ):
-            runs[-1] = Run((*runs[-1].axes, axis))
-        else:
-            runs.append(Run((axis,)))
-    return runs
+
+    def may_join(outer: Axis, inner: Axis) -> bool:
+        return inner is not loop.row and all((outer in group) == (inner in group) for group in groups)
+
+    return coalesce(loop, loop.axes, may_join)
 
 
-def arrange(sizes: Sizes, loop: Loop, rows: int) -> list[Run]:
+def arrange(sizes: Sizes, loop: LoopNest, rows: int) -> list[Run]:
     """The loop's runs from outermost to innermost, for tiles of about `rows` rows."""
     runs = _runs(loop)
     if len(runs) < 2:
         return runs
     ordered = [run for run in runs if run.axis in loop.ordered]
     choices = [run for run in reversed(runs) if run not in ordered[:-1]]
-    inner = min(choices, key=lambda run: _cost(sizes, loop, run.axis, sizes.hint(run.extent(loop.row, rows))))
+    inner = min(choices, key=lambda run: _cost(sizes, loop, run.axis, sizes.hint(run.extent_in_tile(loop.row, rows))))
     return [*(run for run in runs if run is not inner), inner]
 
 
-def varying_along(loop: Loop, axis: Axis) -> set[Value]:
+def varying_along(loop: LoopNest, axis: Axis) -> set[Value]:
     varying: set[Value] = set()
     for value in loop.values:
         position = value.offset if isinstance(value, Load) else value.expr if isinstance(value, Integer) else 0
@@ -69,19 +44,17 @@ def varying_along(loop: Loop, axis: Axis) -> set[Value]:
     return varying
 
 
-def _cost(sizes: Sizes, loop: Loop, axis: Axis, length: int) -> float:
+def _cost(sizes: Sizes, loop: LoopNest, axis: Axis, length: int) -> float:
     """Instructions per element, with `axis` innermost."""
     varying = varying_along(loop, axis)
-    widths = [4 if value.dtype == "float32" else 8 for value in varying if is_float(value.dtype)]
+    widths = [value.dtype.compute.itemsize for value in varying if value.dtype.is_float]
     lanes = _VECTOR_BYTES // max(widths, default=8)
     reductions = [s for s in loop.writes if isinstance(s, Reduction)]
     places = [value for value in varying if isinstance(value, Load)]
     places += [s.place for s in loop.writes if not (isinstance(s, Reduction) and axis in s.axes)]
 
     arithmetic = sum(value.scalar.cost for value in varying if isinstance(value, Compute)) + 2 * len(reductions)
-    misses = sum(
-        stride_along(sizes, place, axis, varying) * place.buffer.item_bytes >= _VECTOR_BYTES for place in places
-    )
+    misses = sum(stride_along(sizes, place, axis, varying) * place.dtype.itemsize >= _VECTOR_BYTES for place in places)
     scalar = arithmetic + len(places) + misses
     vector = (
         arithmetic + sum(_vector_access(stride_along(sizes, p, axis, varying), lanes) for p in places) + misses * lanes

@@ -14,10 +14,7 @@ from types import ModuleType
 import numpy as np
 
 from symgraph.backends.c import native
-from symgraph.backends.c.machine import thread_count
 from symgraph.backends.c.toolchain import ToolchainError, find_compiler, load_built
-
-__all__ = ["build_runtime", "load_runtime", "thread_count"]
 
 _NAME = "symgraph.backends.c._runtime"
 

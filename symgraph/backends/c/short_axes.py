@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from symgraph.backends.c.nests import LONGEST_SHUFFLED_STRIDE, Run
-from symgraph.backends.loops.ir import Loop, Reduction, Statement, Store
-from symgraph.backends.loops.polynomial import coefficient, product
+from symgraph.backends.c.nests import LONGEST_SHUFFLED_STRIDE
+from symgraph.backends.loops.ir import LoopNest, Reduction, Statement, Store
+from symgraph.backends.loops.polynomial import coefficient
+from symgraph.backends.loops.runs import Run
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.tensors import flat_offset
 from symgraph.backends.loops.values import Buffer, Load
-from symgraph.graph import is_float
 
 _LONGEST_SHORT_ROW = 100
 _LARGEST_UNROLLED = 160  # values
 
 
-def unrolled(loop: Loop, order: Sequence[Run]) -> Loop | None:
+def unrolled(loop: LoopNest, order: Sequence[Run]) -> LoopNest | None:
     """The loop with a tiny axis written out, if that turns strided stores into adjacent ones."""
     if len(order) < 2 or order[-1].axis in loop.ordered or any(isinstance(s, Reduction) for s in loop.writes):
         return None
@@ -35,14 +35,14 @@ def unrolled(loop: Loop, order: Sequence[Run]) -> Loop | None:
     return None
 
 
-def with_reductions_apart(sizes: Sizes, loop: Loop, order: Sequence[Run]) -> list[Loop] | None:
+def with_reductions_apart(sizes: Sizes, loop: LoopNest, order: Sequence[Run]) -> list[LoopNest] | None:
     """A loop that stores the terms of a whole tile, and loops that reduce them.
 
     Reducing a short row straight after storing it would wait for the stores, which costs more than the arithmetic.
     """
     if len(order) < 2 or loop.row is not loop.axes[0] or loop.row in order[-1].axes or loop.ordered:
         return None
-    if sizes.hint(product(axis.extent for axis in order[-1].axes)) > _LONGEST_SHORT_ROW:
+    if sizes.hint(order[-1].extent) > _LONGEST_SHORT_ROW:
         return None
     places = {s.place.buffer: s for s in loop.writes if isinstance(s, Store)}.values()
     stored = {store.value: store.place for store in places if not store.place.operands}
@@ -50,7 +50,7 @@ def with_reductions_apart(sizes: Sizes, loop: Loop, order: Sequence[Run]) -> lis
     reductions = []
     for statement in loop.statements:
         value = statement.value
-        is_short = isinstance(statement, Reduction) and order[-1].axis in statement.axes and is_float(value.dtype)
+        is_short = isinstance(statement, Reduction) and order[-1].axis in statement.axes and value.dtype.is_float
         if not is_short or isinstance(value, Load):
             statements.append(statement)
             continue
@@ -58,5 +58,5 @@ def with_reductions_apart(sizes: Sizes, loop: Loop, order: Sequence[Run]) -> lis
             offset = flat_offset([axis.expr for axis in loop.axes], [axis.extent for axis in loop.axes])
             stored[value] = Load(Buffer(value.dtype, loop.positions), offset)
             statements.append(Store(stored[value], value))
-        reductions.append(Loop(loop.axes, (replace(statement, value=stored[value]),), loop.row))
+        reductions.append(LoopNest(loop.axes, (replace(statement, value=stored[value]),), loop.row))
     return [replace(loop, statements=tuple(statements)), *reductions] if reductions else None

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from symgraph.backends.c.nests import LONGEST_SHUFFLED_STRIDE, Run, stride_along, varying_along
-from symgraph.backends.loops.ir import Loop, Store
+from symgraph.backends.c.nests import LONGEST_SHUFFLED_STRIDE, stride_along, varying_along
+from symgraph.backends.loops.ir import LoopNest, Store
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product
+from symgraph.backends.loops.runs import Run
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.tensors import flat_offset
 from symgraph.backends.loops.values import Axis, Buffer, Compute, Load, Value
@@ -21,29 +22,26 @@ _COST_WORTH_VECTORS = 18
 class Staging:
     """`written` holds the buffers that the loop's kernel writes."""
 
-    def __init__(self, sizes: Sizes, loop: Loop, order: Sequence[Run], written: Container[Buffer]) -> None:
+    def __init__(self, sizes: Sizes, loop: LoopNest, order: Sequence[Run], written: Container[Buffer]) -> None:
         self.sizes, self.loop, self.order = sizes, loop, order
         self._copies: dict[Value, Value] = {}
         self._shared: dict[tuple[Axis, ...], list[Store]] = {}
         self._gathered: list[Store] = []
         # Loops that copy one tile, each with its order. They run just before the loop.
-        self.per_tile: list[tuple[Loop, list[Run]]] = []
+        self.per_tile: list[tuple[LoopNest, list[Run]]] = []
         if order and loop.row is not None and order[-1].axis not in loop.ordered:
-            if self._length(order[-1]) >= _SHORTEST_RUN:
+            if sizes.hint(order[-1].extent) >= _SHORTEST_RUN:
                 self._choose(written)
         if self._gathered:
-            self.per_tile.append((Loop(loop.axes, tuple(self._gathered), loop.row), list(order)))
+            self.per_tile.append((LoopNest(loop.axes, tuple(self._gathered), loop.row), list(order)))
         # Loops that copy what every row reads. They run once, before the kernel.
-        self.shared = [Loop(axes, tuple(stores), axes[0]) for axes, stores in self._shared.items()]
+        self.shared = [LoopNest(axes, tuple(stores), axes[0]) for axes, stores in self._shared.items()]
         self.staged_loop = loop.with_values(self._copies) if self._copies else loop
-
-    def _length(self, run: Run) -> int:
-        return self.sizes.hint(product(axis.extent for axis in run.axes))
 
     def _choose(self, written: Container[Buffer]) -> None:
         inner = self.order[-1].axis
         varying = varying_along(self.loop, inner)
-        is_dear = sum(value.scalar.cost for value in varying if isinstance(value, Compute)) >= _COST_WORTH_VECTORS
+        is_expensive = sum(value.scalar.cost for value in varying if isinstance(value, Compute)) >= _COST_WORTH_VECTORS
         own = {access.buffer for access in self.loop.accesses if access.writes}
         for load in self.loop.values:
             if not isinstance(load, Load) or load not in varying or load.buffer in own:
@@ -52,7 +50,7 @@ class Staging:
             if stride < 2 or (not load.operands and load.buffer not in written and self._stage_strided(load, stride)):
                 continue
             # One such load would keep the whole loop from being vectorised.
-            if is_dear and stride > LONGEST_SHUFFLED_STRIDE and load.buffer not in self._temporaries(written):
+            if is_expensive and stride > LONGEST_SHUFFLED_STRIDE and load.buffer not in self._temporaries(written):
                 rows_first = sorted(self.order, key=lambda run: self.loop.row not in run.axes)
                 self._gathered.append(self._copy(load, rows_first, 0))
 
@@ -69,18 +67,18 @@ class Staging:
             self._shared.setdefault(axes, []).append(self._copy(load, runs, 0))
             return True
         adjacent = next((run for run in runs if coefficient(load.offset, run.axis) in (1, -1)), None)
-        if adjacent is None or row not in runs[0].axes or stride * load.buffer.item_bytes < _FAR_STRIDE_BYTES:
+        if adjacent is None or row not in runs[0].axes or stride * load.dtype.itemsize < _FAR_STRIDE_BYTES:
             return False
-        if self._length(adjacent) < _SHORTEST_RUN:
+        if self.sizes.hint(adjacent.extent) < _SHORTEST_RUN:
             return False
-        transposing = Loop(axes, (self._copy(load, runs, _PADDING),), row)
+        transposing = LoopNest(axes, (self._copy(load, runs, _PADDING),), row)
         self.per_tile.append((transposing, [*(run for run in runs if run is not adjacent), adjacent]))
         return True
 
     def _copy(self, load: Load, runs: Sequence[Run], padding: int) -> Store:
         """The statement that copies `load` to a new buffer, which is laid out in the order of `runs`."""
         index = [flat_offset([a.expr for a in run.axes], [a.extent for a in run.axes]) for run in runs]
-        shape: list[Expr] = [product(axis.extent for axis in run.axes) for run in runs]
+        shape: list[Expr] = [run.extent for run in runs]
         shape[-1] = shape[-1] + padding
         self._copies[load] = place = Load(Buffer(load.dtype, product(shape)), flat_offset(index, shape))
         return Store(place, load)

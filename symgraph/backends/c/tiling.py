@@ -8,14 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from symgraph.backends.c.nests import Run, arrange
+from symgraph.backends.c.nests import arrange
 from symgraph.backends.c.short_axes import unrolled, with_reductions_apart
 from symgraph.backends.c.staging import Staging
-from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Reduction, Repeat, Statement, Store
-from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product
+from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Product, Reduction, Repeat, Statement, Store
+from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, ceiling, coefficient, product
+from symgraph.backends.loops.runs import Run
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Axis, Buffer, Load, Lookup, convert, neutral
-from symgraph.ops.reduction import accumulator_dtype
 
 TASK = Atom()
 
@@ -39,7 +39,7 @@ class TiledKernel(Kernel):
     tile: Expr = 1
     tasks: Expr = 1
     # Loops that each task runs before its first tile. They are also among the members.
-    per_task: list[Loop] = field(default_factory=list)
+    per_task: list[LoopNest] = field(default_factory=list)
     orders: dict[Member, list[Run]] = field(default_factory=dict)
 
     @property
@@ -57,10 +57,6 @@ def tile_block(sizes: Sizes, block: Sequence[Kernel | Repeat]) -> list[Kernel | 
     return steps
 
 
-def _divide_up(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
 def _rows_per_tile(rows: int, row_bytes: int, operand_bytes: int, tasks: int, granule: int) -> int:
     """As many rows as fit the cache, but enough tiles for the tasks, and a divisor of `rows` if one is near.
 
@@ -71,7 +67,7 @@ def _rows_per_tile(rows: int, row_bytes: int, operand_bytes: int, tasks: int, gr
         _TILE_BYTES // row_bytes, min(_OPERAND_READS_PER_TILE * operand_bytes // row_bytes, _TALLEST_PRODUCT_TILE)
     )
     if tasks > 1:
-        tile = min(tile, _divide_up(rows, max(2, tasks // _TASKS_PER_PRODUCT_TILE) if operand_bytes else tasks))
+        tile = min(tile, ceiling(rows, max(2, tasks // _TASKS_PER_PRODUCT_TILE) if operand_bytes else tasks))
     tile = max(tile, granule)
     if tile >= rows:
         return rows
@@ -87,7 +83,7 @@ def _useful_tasks(work: int, partial_elements: int) -> int:
 
 def _task_count(rows: int, tile: int, useful: int) -> int:
     """A power of two, since such a number of cores is common, unless each tile is a task."""
-    tiles = max(1, _divide_up(rows, tile))
+    tiles = max(1, ceiling(rows, tile))
     return tiles if tiles <= useful else 1 << (useful.bit_length() - 1)
 
 
@@ -96,8 +92,8 @@ class _Tiler:
         self.sizes, self.kernel = sizes, kernel
         self.tiled = TiledKernel([])
         self.written = {access.buffer for access in kernel.accesses if access.writes}
-        self.before: list[Loop] = []
-        self.combiners: list[Loop] = []
+        self.before: list[LoopNest] = []
+        self.combiners: list[LoopNest] = []
         if kernel.members[0].row is not None:
             self._choose_tile()
 
@@ -106,12 +102,12 @@ class _Tiler:
         if len(members) == 1 and isinstance(members[0], Product) and not members[0].batch:
             self.tiled.tile = rows  # the runtime shares it out better
             return
-        reductions = [s for m in members if isinstance(m, Loop) for s in m.writes if _crosses_rows(m, s)]
+        reductions = [s for m in members if isinstance(m, LoopNest) for s in m.writes if _crosses_rows(m, s)]
         work = sum(member.work for member in members)
         useful = sizes.derived(_useful_tasks, work, sum(s.place.buffer.size for s in reductions))
         granule = max(self._granule(member) for member in members)
         products = [member for member in members if isinstance(member, Product) and not member.batch]
-        operand_bytes = sum(member.k.extent * member.j.extent * member.b.buffer.item_bytes for member in products)
+        operand_bytes = sum(member.k.extent * member.j.extent * member.b.dtype.itemsize for member in products)
         self.tiled.tile = sizes.derived(_rows_per_tile, rows, self._row_bytes(), operand_bytes, useful, granule)
         self.tiled.tasks = sizes.derived(_task_count, rows, self.tiled.tile, useful)
 
@@ -125,10 +121,12 @@ class _Tiler:
                     elements = product(axis.extent for axis in member.axes if axis in atoms and axis is not member.row)
                     # State counts once as read and once as written, as it does under the guard.
                     key = access.buffer, access.writes and access.buffer.role == "input"
-                    touched.setdefault(key, elements * access.buffer.item_bytes)
+                    touched.setdefault(key, elements * access.buffer.dtype.itemsize)
         # A reduction stages its terms in memory.
         loops = [
-            m for m in self.kernel.members if isinstance(m, Loop) and any(isinstance(s, Reduction) for s in m.writes)
+            m
+            for m in self.kernel.members
+            if isinstance(m, LoopNest) and any(isinstance(s, Reduction) for s in m.writes)
         ]
         lengths = [product(axis.extent for axis in loop.axes if axis is not loop.row) for loop in loops]
         return sum(touched.values()) + 4 * max(lengths, key=self.sizes.hint, default=1)
@@ -141,7 +139,7 @@ class _Tiler:
         for access in member.accesses:
             is_wide = any(isinstance(a, Axis | Lookup) and a is not member.row for a in atoms_of(access.offset))
             if is_wide and coefficient(access.offset, member.row) in (1, -1):
-                return (4 if member.row is not member.axes[0] else 1) * _CACHE_LINE // access.buffer.item_bytes
+                return (4 if member.row is not member.axes[0] else 1) * _CACHE_LINE // access.buffer.dtype.itemsize
         return 1
 
     def kernels(self) -> list[TiledKernel]:
@@ -152,14 +150,14 @@ class _Tiler:
                 self._add_loop(member)
         return [*self._alone(self.before), self.tiled, *self._alone(self.combiners)]
 
-    def _alone(self, loops: Sequence[Loop]) -> list[TiledKernel]:
+    def _alone(self, loops: Sequence[LoopNest]) -> list[TiledKernel]:
         return [kernel for loop in loops for kernel in _Tiler(self.sizes, Kernel([loop])).kernels()]
 
-    def _append(self, loop: Loop, order: list[Run] | None = None) -> None:
+    def _append(self, loop: LoopNest, order: list[Run] | None = None) -> None:
         self.tiled.members.append(loop)
         self.tiled.orders[loop] = order or arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
 
-    def _add_loop(self, loop: Loop) -> None:
+    def _add_loop(self, loop: LoopNest) -> None:
         order = arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
         if (written_out := unrolled(loop, order)) is not None:
             self._add_loop(written_out)
@@ -170,7 +168,7 @@ class _Tiler:
         else:
             self._add_in_order(loop, order)
 
-    def _add_in_order(self, loop: Loop, order: list[Run]) -> None:
+    def _add_in_order(self, loop: LoopNest, order: list[Run]) -> None:
         """A reduction over the innermost runs needs only a register. Any other accumulates in memory."""
         staging = Staging(self.sizes, loop, order, self.written)
         loop = staging.staged_loop
@@ -178,7 +176,7 @@ class _Tiler:
         for copy, copy_order in staging.per_tile:
             self._append(copy, copy_order)
         statements: list[Statement] = []
-        afterwards: list[Loop] = []
+        afterwards: list[LoopNest] = []
         for statement in loop.statements:
             if isinstance(statement, Reduction):
                 reduced = [run.axis in statement.axes for run in order]
@@ -191,33 +189,33 @@ class _Tiler:
         for later in afterwards:
             self._append(later)
 
-    def _in_memory(self, loop: Loop, reduction: Reduction, afterwards: list[Loop]) -> Accumulation:
-        place, dtype = reduction.place, accumulator_dtype(reduction.kind, reduction.place.dtype)
+    def _in_memory(self, loop: LoopNest, reduction: Reduction, afterwards: list[LoopNest]) -> Accumulation:
+        place, dtype = reduction.place, reduction.accumulator
         kept = tuple(axis for axis in loop.axes if axis not in reduction.axes)
         row = loop.row if loop.row in kept else None
         total = place if dtype == place.dtype else Load(Buffer(dtype, place.buffer.size), place.offset)
-        self._append(Loop(kept, (Store(total, neutral(reduction.kind, dtype)),), row))
+        self._append(LoopNest(kept, (Store(total, neutral(reduction.kind, dtype)),), row))
         if total is not place:
-            afterwards.append(Loop(kept, (Store(place, convert(total, place.dtype)),), row))
+            afterwards.append(LoopNest(kept, (Store(place, convert(total, place.dtype)),), row))
         return Accumulation(total, reduction.value, reduction.kind, reduction.axes, reduction.node)
 
-    def _by_task(self, loop: Loop, reduction: Reduction) -> Accumulation:
+    def _by_task(self, loop: LoopNest, reduction: Reduction) -> Accumulation:
         """Each task has a partial result, and a later kernel combines those in order."""
         place, kind = reduction.place, reduction.kind
-        size, dtype = place.buffer.size, accumulator_dtype(kind, place.dtype)
+        size, dtype = place.buffer.size, reduction.accumulator
         stride = size + _CACHE_LINE // 4  # so that no two threads write to one cache line
         partials = Buffer(dtype, stride * self.tiled.tasks)
         task, element = Axis(self.tiled.tasks), Axis(size)
         axes, position = ((), 0) if size == 1 else ((element,), element.expr)
-        clear = Loop(axes, (Store(Load(partials, TASK.expr * stride + position), neutral(kind, dtype)),), None)
+        clear = LoopNest(axes, (Store(Load(partials, TASK.expr * stride + position), neutral(kind, dtype)),), None)
         self._append(clear)
         self.tiled.per_task.append(clear)
         partial = Load(partials, task.expr * stride + position)
         combined = Reduction(Load(place.buffer, position), partial, kind, frozenset([task]), reduction.node)
-        self.combiners.append(Loop((task, *axes), (combined,), element if axes else None))
+        self.combiners.append(LoopNest((task, *axes), (combined,), element if axes else None))
         ours = Load(partials, TASK.expr * stride + place.offset)
         return Accumulation(ours, reduction.value, kind, reduction.axes, reduction.node)
 
 
-def _crosses_rows(loop: Loop, statement: Statement) -> bool:
+def _crosses_rows(loop: LoopNest, statement: Statement) -> bool:
     return isinstance(statement, Reduction) and loop.row in statement.axes

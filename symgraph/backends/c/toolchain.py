@@ -22,8 +22,6 @@ from symgraph.flags import config
 from symgraph.graph.forking import spawn_lock
 from symgraph.graph.progress import report_stage
 
-__all__ = ["Compiler", "Library", "ToolchainError", "compile_library", "describe", "find_compiler", "load_built"]
-
 Loaded = TypeVar("Loaded")
 
 # Never -ffast-math: it hides NaN, and loading such a library flushes subnormals in the whole thread.

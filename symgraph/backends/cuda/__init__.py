@@ -1,5 +1,6 @@
 """The GPU back end. Nothing here loads PyCUDA until a device is opened.
 
-A program's kernels are cut into `parts`, whose loops each get a `layout`; `packing` joins parts into launches;
-`kernels`, `nests` and `dialect` print them; `program` compiles them and binds them to sizes; `call` launches them.
+`executable` is the entry point. `grids` splits kernels and gives each loop a thread `layout`, and `launches` groups
+them. `kernels`, `nests` and `dialect` print them, `program` binds them to sizes, and `call` launches them. Products go
+to `cublas` or `products`. Beneath are `toolkit` (nvcc), `device`, `module`, `memory`, `array` and `exchange`.
 """

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symgraph.backends.cuda.array import DeviceArray
-from symgraph.backends.cuda.cublas import Product
 from symgraph.backends.cuda.device import Device
 from symgraph.backends.cuda.exchange import put, to_device
 from symgraph.backends.cuda.layout import VECTOR_BYTES
-from symgraph.backends.cuda.module import Kernel
 from symgraph.backends.interface import Array, Options
 from symgraph.backends.loops.ir import ERROR_SLOT, UndoLog
 
@@ -42,33 +40,19 @@ class Linear(NamedTuple):
         return value
 
 
-class Start(NamedTuple):
-    """Starts the kernel with this number."""
+class BoundLaunch(NamedTuple):
+    """One launch with its sizes filled in. `number` is its position among the program's kernels."""
 
     number: int
     action: Action
 
 
-class Turns(NamedTuple):
+class LaunchLoop(NamedTuple):
+    """A scan, which the host drives by repeating its launches."""
+
     depth: int
     steps: range
-    body: Sequence[Start | Turns]
-
-
-def launch_of(kernel: Kernel, blocks: int, addresses: Sequence[tuple[int, int]], integers: Sequence[Linear]) -> Action:
-    """`addresses` are byte offsets from bases."""
-    grid = (blocks,)
-    fixed = None if any(integer.rates for integer in integers) else [integer.start for integer in integers]
-
-    def launch(bases: Sequence[int], steps: Mapping[int, int]) -> None:
-        numbers = [integer.at(steps) for integer in integers] if fixed is None else fixed
-        kernel(grid, *[bases[base] + offset for base, offset in addresses], *numbers)
-
-    return launch
-
-
-def product_of(product: Product, operands: Sequence[tuple[int, Linear]]) -> Action:
-    return lambda bases, steps: product(*[bases[base] + offset.at(steps) for base, offset in operands])
+    body: Sequence[BoundLaunch | LaunchLoop]
 
 
 class Input(NamedTuple):
@@ -77,7 +61,7 @@ class Input(NamedTuple):
     is_vectorised: bool
 
 
-class Blank(NamedTuple):
+class BufferSpec(NamedTuple):
     """An array that each call allocates."""
 
     purpose: str
@@ -86,21 +70,21 @@ class Blank(NamedTuple):
     size: int  # in bytes
 
     @classmethod
-    def of(cls, purpose: str, shape: Sequence[int], dtype: str) -> Blank:
+    def of(cls, purpose: str, shape: Sequence[int], dtype: str) -> BufferSpec:
         return cls(purpose, tuple(shape), np.dtype(dtype), math.prod(shape) * np.dtype(dtype).itemsize)
 
     def __str__(self) -> str:
         return self.purpose.format(dtype=self.dtype, shape=self.shape)
 
 
-class Frame(NamedTuple):
+class CallMemory(NamedTuple):
     """The memory of a call. Its bases are in this order: inputs, results, status, constants, arena."""
 
     inputs: Sequence[Input]
-    results: Sequence[Blank]
-    status: Blank  # empty if no kernel has anything to say
+    results: Sequence[BufferSpec]
+    status: BufferSpec  # empty if no kernel reports anything
     constants: Sequence[DeviceArray]
-    arena: Blank
+    arena: BufferSpec
     undo_logs: Mapping[UndoLog, int]  # with the number of the kernel that fills each
     launches: int
 
@@ -113,10 +97,10 @@ class _Stopwatch:
         self._pending: list[tuple[int, Any, Any]] = []
         self.nanoseconds = np.zeros(launches, "uint64")
 
-    def time(self, start: Start, bases: Sequence[int], steps: Mapping[int, int]) -> None:
+    def time(self, launch: BoundLaunch, bases: Sequence[int], steps: Mapping[int, int]) -> None:
         before = self._driver.Event().record()
-        start.action(bases, steps)
-        self._pending.append((start.number, before, self._driver.Event().record()))
+        launch.action(bases, steps)
+        self._pending.append((launch.number, before, self._driver.Event().record()))
         if len(self._pending) >= _MOST_PENDING_EVENTS:
             self.collect()
 
@@ -133,11 +117,11 @@ class _Progress:
     steps: dict[int, int] = field(default_factory=dict)
     latest: int = -1  # the number of the last kernel that was started
 
-    def run(self, block: Sequence[Start | Turns]) -> None:
+    def run(self, block: Sequence[BoundLaunch | LaunchLoop]) -> None:
         for step in block:
-            if isinstance(step, Turns):
-                for turn in step.steps:
-                    self.steps[step.depth] = turn
+            if isinstance(step, LaunchLoop):
+                for index in step.steps:
+                    self.steps[step.depth] = index
                     self.run(step.body)
                 continue
             if self.stopwatch is None:
@@ -149,28 +133,28 @@ class _Progress:
 
 @dataclass(frozen=True)
 class Call:
-    """The `Launch` of a GPU. `commits` write the caller's state, and start only once `body` has succeeded."""
+    """The `BoundProgram` of a GPU. `commits` write the caller's state, and start only once `body` has succeeded."""
 
     device: Device
     options: Options
-    frame: Frame
-    body: Sequence[Start | Turns]
-    commits: Sequence[Start | Turns]
+    memory: CallMemory
+    body: Sequence[BoundLaunch | LaunchLoop]
+    commits: Sequence[BoundLaunch | LaunchLoop]
 
     def __call__(self, *arguments: Array) -> list[Array] | None:
-        device, frame = self.device, self.frame
+        device, memory = self.device, self.memory
         with device:
-            inputs = [self._input(array, use) for array, use in zip(arguments, frame.inputs, strict=True)]
+            inputs = [self._input(array, use) for array, use in zip(arguments, memory.inputs, strict=True)]
             if not self._can_write(arguments, inputs):
                 return None
-            results = [self._new(blank) for blank in frame.results]
-            status, arena = self._new(frame.status), self._new(frame.arena)
+            results = [self._new(spec) for spec in memory.results]
+            status, arena = self._new(memory.status), self._new(memory.arena)
             if status.address:
-                device.driver.memset_d8(status.address, 0, frame.status.size)
+                device.driver.memset_d8(status.address, 0, memory.status.size)
             for array in (*results, arena) if self.options.poison else ():
                 array.fill_bytes(_POISON)
-            bases = [0 if a is None else a.address for a in (*inputs, *results, status, *frame.constants, arena)]
-            progress = _Progress(bases, _Stopwatch(device, frame.launches) if self.options.profile else None)
+            bases = [0 if a is None else a.address for a in (*inputs, *results, status, *memory.constants, arena)]
+            progress = _Progress(bases, _Stopwatch(device, memory.launches) if self.options.profile else None)
             try:
                 progress.run(self.body)
                 slots = status.get()
@@ -185,9 +169,9 @@ class Call:
                 slots = np.concatenate([slots, progress.stopwatch.nanoseconds])
         return [*results, slots] if len(slots) > 1 or self.options.profile else [*results]
 
-    def _new(self, blank: Blank) -> DeviceArray:
-        block = self.device.pool.allocate(blank.size, blank) if blank.size else None
-        return DeviceArray(self.device, blank.shape, blank.dtype, block.address if block else 0, block)
+    def _new(self, spec: BufferSpec) -> DeviceArray:
+        block = self.device.pool.allocate(spec.size, spec) if spec.size else None
+        return DeviceArray(self.device, spec.shape, spec.dtype, block.address if block else 0, block)
 
     def _input(self, array: Array, use: Input) -> DeviceArray | None:
         if not (use.is_read or use.is_written):
@@ -197,7 +181,7 @@ class Call:
         return placed.copy() if use.is_vectorised and placed.address % VECTOR_BYTES else placed
 
     def _can_write(self, arguments: Sequence[Array], inputs: Sequence[DeviceArray | None]) -> bool:
-        for position, (array, use) in enumerate(zip(inputs, self.frame.inputs, strict=True)):
+        for position, (array, use) in enumerate(zip(inputs, self.memory.inputs, strict=True)):
             if use.is_written:
                 assert array is not None
                 others = (other for k, other in enumerate(inputs) if k != position and other is not None)
@@ -206,7 +190,7 @@ class Call:
         return True
 
     def _undo(self, arguments: Sequence[Array], results: Sequence[DeviceArray], latest: int) -> None:
-        """Takes back the patches of a call that was interrupted."""
-        for log, number in reversed(list(self.frame.undo_logs.items())):
+        """Takes back the scatters of a call that was interrupted."""
+        for log, number in reversed(list(self.memory.undo_logs.items())):
             if number <= latest:
                 put(arguments[log.input], results[log.offsets], results[log.values])

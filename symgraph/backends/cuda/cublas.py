@@ -13,18 +13,17 @@ from typing import Any, NamedTuple
 from symgraph.backends.cuda.device import Device
 from symgraph.backends.cuda.toolkit import CudaError
 from symgraph.flags import config
+from symgraph.graph.dtypes import FLOAT32, FLOAT64
 from symgraph.graph.forking import RenewedLock
-
-__all__ = ["Cublas", "Product", "Strides", "find_cublas"]
 
 _DEFAULT_MATH = 0  # full precision: TF32 is another mode
 _ALLOCATION_FAILED = 3
 _STATUS_NAMES = {1: "NOT_INITIALIZED", 7: "INVALID_VALUE", 8: "ARCH_MISMATCH", 13: "EXECUTION_FAILED"}
 _LARGEST_INT = 2**31 - 1
-_PRECISIONS = {"float32": ("S", ctypes.c_float), "float64": ("D", ctypes.c_double)}
+_PRECISIONS: dict[str, tuple[str, Any]] = {FLOAT32: ("S", ctypes.c_float), FLOAT64: ("D", ctypes.c_double)}
 
 # Takes the addresses of a, b and c. Call it inside `with device:`; it does not wait.
-Product = Callable[[int, int, int], None]
+ProductCall = Callable[[int, int, int], None]
 
 
 class Strides(NamedTuple):
@@ -39,21 +38,21 @@ class Strides(NamedTuple):
         return Strides(self.column, self.row, self.batch)
 
 
-class _Layout(NamedTuple):
+class _ColumnMajor(NamedTuple):
     """A matrix as cuBLAS takes it: in column-major order, perhaps transposed."""
 
     is_transposed: bool
     leading: int
 
 
-def _layout(rows: int, columns: int, strides: Strides) -> _Layout | None:
+def _layout(rows: int, columns: int, strides: Strides) -> _ColumnMajor | None:
     for is_transposed, (inner, outer), (step, jump, _) in (
         (False, (rows, columns), strides),
         (True, (columns, rows), strides.transposed),
     ):
         leading = inner if outer == 1 else jump  # the stride of an axis of length 1 means nothing
         if (inner == 1 or step == 1) and inner <= leading <= _LARGEST_INT:
-            return _Layout(is_transposed, leading)
+            return _ColumnMajor(is_transposed, leading)
     return None
 
 
@@ -76,7 +75,7 @@ class Cublas:
 
     def prepare(
         self, dtype: str, batches: int, m: int, n: int, k: int, a: Strides, b: Strides, c: Strides
-    ) -> Product | None:
+    ) -> ProductCall | None:
         """c[m, n] = a[m, k] b[k, n] for each batch, or None if cuBLAS cannot do it. c need not be initialised.
 
         It takes floats, no length of 0, and matrices with adjacent elements along one axis and no overlap.
@@ -93,7 +92,7 @@ class Cublas:
 
     def _prepare_column_major(
         self, dtype: str, batches: int, m: int, n: int, k: int, a: Strides, b: Strides, c: Strides
-    ) -> Product | None:
+    ) -> ProductCall | None:
         left, right, result = _layout(m, k, a), _layout(k, n, b), _layout(m, n, c)
         if left is None or right is None or result is None or result.is_transposed:
             return None

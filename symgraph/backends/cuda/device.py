@@ -13,8 +13,6 @@ from symgraph.backends.cuda.memory import Pool
 from symgraph.backends.cuda.toolkit import CudaError, CudaUnavailableError, device_hint, find_nvcc, load_driver
 from symgraph.graph.forking import RenewedLock
 
-__all__ = ["Device", "get_device", "open_device", "ordinal_of"]
-
 _opening = RenewedLock()
 
 
@@ -33,7 +31,6 @@ class Device:
         self.architecture = "sm_{}{}".format(*handle.compute_capability())
         self.total_bytes: int = handle.total_memory()
         self.multiprocessors: int = handle.get_attribute(attribute.MULTIPROCESSOR_COUNT)
-        self.shared_bytes_per_block: int = handle.get_attribute(attribute.MAX_SHARED_MEMORY_PER_BLOCK)
         self.pool = Pool(self)
         # PyCUDA objects that a finaliser gave up. They may be destroyed only while the device is current.
         self.retired: list[Any] = []

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-
 from symgraph.backends.cuda.layout import is_multiple
 from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, substitute
-from symgraph.backends.loops.text import Body, Dialect, polynomial_text, storage_type
+from symgraph.backends.loops.text import C_TYPES, Body, Dialect, polynomial_text
 from symgraph.backends.loops.values import Axis, Buffer, Integer, Load, Value
+from symgraph.graph.dtypes import as_dtype
 from symgraph.ops.elemwise import Scalar
 
 _OVERFLOWING = frozenset(["add", "sub", "mul", "neg", "sqr", "abs"])
@@ -23,8 +22,8 @@ class CudaDialect(Dialect):
         super().__init__("")
 
     def apply(self, scalar: Scalar, last_operand: str, operands: list[str]) -> str:
-        dtype = np.dtype(last_operand)
-        if scalar.name not in _OVERFLOWING or dtype.kind not in "iu":
+        dtype = as_dtype(last_operand)
+        if scalar.name not in _OVERFLOWING or not dtype.is_integer:
             return super().apply(scalar, last_operand, operands)
         unsigned = [f"({'u64' if dtype.itemsize == 8 else 'u32'}){operand}" for operand in operands]
         if scalar.name == "abs":
@@ -91,7 +90,7 @@ class CudaBody(Body):
         if key not in self._vectors:
             name = self._vectors[key] = f"w{len(self._vectors)}"
             arguments = f"{name}, {pointer} + ({self.integer(start)}), {self._items}"
-            declaration = f"sg_vector<{storage_type(place.dtype)}, {self._width}> {name};"
+            declaration = f"sg_vector<{C_TYPES[place.dtype].storage}, {self._width}> {name};"
             self.lines[-2].append(declaration if is_store else f"{declaration} sg_load({arguments});")
             if is_store:
                 self.vector_stores.append(f"sg_store({arguments});")

@@ -10,8 +10,6 @@ from symgraph.backends.cuda.memory import format_bytes
 from symgraph.backends.cuda.toolkit import CudaError, find_nvcc, load_driver
 from symgraph.flags import config
 
-__all__ = ["describe"]
-
 
 def describe(target: str = "cuda") -> tuple[dict[str, str], list[str]]:
     """What was found, and the problems that stop `target` from working, each with its remedy."""

@@ -12,26 +12,18 @@ import numpy as np
 
 from symgraph.backends.cuda.array import DEFAULT_STREAM, DeviceArray, check_dtype
 from symgraph.backends.cuda.device import Device, open_device
-from symgraph.backends.cuda.module import Kernel, Module, Parameter, Signature
+from symgraph.backends.cuda.module import LoadedKernel, Module, Parameter, Signature
 from symgraph.backends.cuda.toolkit import load_driver
-
-__all__ = ["put", "to_device", "wrap"]
 
 _PER_THREAD_STREAM = 2  # the default stream waits for this one by itself
 _POINTER_DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _BLOCKS_PER_MULTIPROCESSOR = 8
 
-_COMPACT = Signature(
-    "sg_compact",
-    (
-        Parameter("char *", "to"),
-        Parameter("const char *", "from"),
-        Parameter("const i64 *", "axes"),  # a length and a stride in bytes for each, the last axis first
-        Parameter("i64", "count"),
-        Parameter("i32", "ndim"),
-        Parameter("i32", "item_size"),
-    ),
-)
+_TO, _FROM = Parameter("char *", "to"), Parameter("const char *", "from")
+_COUNT, _ITEM_SIZE = Parameter("i64", "count"), Parameter("i32", "item_size")
+_AXES = Parameter("const i64 *", "axes")  # a length and a stride in bytes for each, the last axis first
+
+_COMPACT = Signature("sg_compact", (_TO, _FROM, _AXES, _COUNT, Parameter("i32", "ndim"), _ITEM_SIZE))
 _COMPACT_BODY = """{
     for (i64 i = blockIdx.x * (i64)blockDim.x + threadIdx.x; i < count; i += gridDim.x * (i64)blockDim.x) {
         const char *item = from;
@@ -47,16 +39,7 @@ _COMPACT_BODY = """{
     }
 }"""
 
-_PUT = Signature(
-    "sg_put",
-    (
-        Parameter("char *", "to"),
-        Parameter("const char *", "from"),
-        Parameter("const i64 *", "offsets"),
-        Parameter("i64", "count"),
-        Parameter("i32", "item_size"),
-    ),
-)
+_PUT = Signature("sg_put", (_TO, _FROM, Parameter("const i64 *", "offsets"), _COUNT, _ITEM_SIZE))
 _PUT_BODY = """{
     for (i64 i = blockIdx.x * (i64)blockDim.x + threadIdx.x; i < count; i += gridDim.x * (i64)blockDim.x)
         for (i32 byte = 0; byte < item_size; byte++) to[offsets[i] * item_size + byte] = from[i * item_size + byte];
@@ -125,7 +108,7 @@ def _compacted(
 
 
 @functools.cache
-def _utilities(device: Device) -> dict[Signature, Kernel]:
+def _utilities(device: Device) -> dict[Signature, LoadedKernel]:
     module = Module(device, f"{_COMPACT.declaration} {_COMPACT_BODY}\n{_PUT.declaration} {_PUT_BODY}")
     return {signature: module.kernel(signature) for signature in (_COMPACT, _PUT)}
 

@@ -1,15 +1,15 @@
-"""How the positions of one loop are dealt out to threads. It follows from shapes alone, so sums repeat bit for bit."""
+"""How the positions of one loop are mapped to threads. It follows from shapes alone, so sums repeat bit for bit."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from symgraph.backends.loops.ir import Loop, Reduction
-from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product, substitute, terms_of
+from symgraph.backends.loops.ir import LoopNest, Reduction
+from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, ceiling, coefficient, product, substitute, terms_of
+from symgraph.backends.loops.runs import Run, coalesce
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Axis, Load, are_adjacent, lookups_in, positions_in, walk
+from symgraph.backends.loops.values import Axis, Load, lookups_in, positions_in, walk
 
 THREADS = 256  # in every block, so that any two kernels can share a launch
 WARP = 32
@@ -18,28 +18,14 @@ LONE_BLOCK_TERMS = 8192  # a reduction of no more is quicker in one block than i
 
 _WIDEST_VECTOR = 4
 _FEWEST_VECTORISED = 4096  # less is bound by latency, and better spread over more threads
-_TURNS_PER_LANE = 4
+_ITERATIONS_PER_LANE = 4
 _ENOUGH_BLOCKS = 1024
 _ENOUGH_COLUMNS = 65536
-_TURNS_PER_SPLIT = 16
+_ITERATIONS_PER_SPLIT = 16
 _FEWEST_SHARED_OUT = 64
 _POSITIONS_PER_OWNER = 8
 _ENOUGH_WARPS = 4096
 _TOLERATED_GROWTH = 16
-
-
-class Run(NamedTuple):
-    """Axes that everything in the loop sees as one. The last of them stands for all."""
-
-    axes: tuple[Axis, ...]
-
-    @property
-    def axis(self) -> Axis:
-        return self.axes[-1]
-
-    @property
-    def extent(self) -> Expr:
-        return product(axis.extent for axis in self.axes)
 
 
 def count(runs: Sequence[Run]) -> Expr:
@@ -47,7 +33,7 @@ def count(runs: Sequence[Run]) -> Expr:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ThreadLayout:
     """A loop as two nested ones: over the `kept` runs, and within that over those that are reduced or ordered."""
 
     kept: Sequence[Run]
@@ -68,10 +54,6 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
-def ceiling(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
 def is_multiple(expr: Expr, divisor: int) -> bool:
     return all(factor % divisor == 0 for factor in terms_of(expr).values())
 
@@ -85,27 +67,27 @@ def typical(sizes: Sizes, length: Expr) -> int:
 
 def lanes_for(positions: int) -> int:
     """How many threads should share that many adjacent positions."""
-    return min(power_of_two(positions), max(WARP, power_of_two(positions // _TURNS_PER_LANE)), THREADS)
+    return min(power_of_two(positions), max(WARP, power_of_two(positions // _ITERATIONS_PER_LANE)), THREADS)
 
 
-def is_total(loop: Loop, reduction: Reduction) -> bool:
+def is_total(loop: LoopNest, reduction: Reduction) -> bool:
     """Whether it gives one number. Each thread then sums whatever positions it gets, so it suits any layout."""
     return len(reduction.axes) == len(loop.axes)
 
 
-def reduced_axes(loop: Loop) -> list[frozenset[Axis]]:
+def reduced_axes(loop: LoopNest) -> list[frozenset[Axis]]:
     """The different sets of axes that the loop reduces over, totals aside."""
     return list(dict.fromkeys(s.axes for s in loop.writes if isinstance(s, Reduction) and not is_total(loop, s)))
 
 
-def _places(loop: Loop) -> list[Load]:
+def _places(loop: LoopNest) -> list[Load]:
     """Found from the writes alone, so that the guard's watches change no layout."""
     places = [statement.place for statement in loop.writes]
     roots = [statement.value for statement in loop.writes] or [statement.value for statement in loop.statements]
     return [value for value in walk([*roots, *places]) if isinstance(value, Load)]
 
 
-def adjacent_axis(loop: Loop) -> Axis | None:
+def adjacent_axis(loop: LoopNest) -> Axis | None:
     """The axis along which the most data is adjacent in memory. Neighbouring threads should follow it."""
     places = _places(loop)
     reduced = {statement.place for statement in loop.writes if isinstance(statement, Reduction)}
@@ -118,18 +100,12 @@ def adjacent_axis(loop: Loop) -> Axis | None:
     return max(reversed(loop.axes), key=merit, default=None)
 
 
-def _runs(loop: Loop, axes: Collection[Axis], last: Axis | None) -> list[Run]:
-    positions = positions_in([*loop.values, *(statement.place for statement in loop.writes)])
-    runs: list[Run] = []
-    for axis in (axis for axis in loop.axes if axis in axes):
-        if runs and are_adjacent(runs[-1].axis, axis, axis.extent, positions):
-            runs[-1] = Run((*runs[-1].axes, axis))
-        else:
-            runs.append(Run((axis,)))
+def _runs(loop: LoopNest, axes: Collection[Axis], last: Axis | None) -> list[Run]:
+    runs = coalesce(loop, [axis for axis in loop.axes if axis in axes])
     return sorted(runs, key=lambda run: run.axis is last)
 
 
-def _width(sizes: Sizes, loop: Loop, runs: Sequence[Run]) -> int:
+def _width(sizes: Sizes, loop: LoopNest, runs: Sequence[Run]) -> int:
     if not runs:
         return 1
     if sizes.hint(loop.positions) < _FEWEST_VECTORISED:
@@ -138,23 +114,23 @@ def _width(sizes: Sizes, loop: Loop, runs: Sequence[Run]) -> int:
     axis = runs[-1].axis
     at_start: dict[Atom, Expr] = dict.fromkeys(runs[-1].axes, 0)
     streams = [place for place in _places(loop) if coefficient(place.offset, axis) == 1]
-    width = min(_WIDEST_VECTOR, VECTOR_BYTES // max((place.buffer.item_bytes for place in streams), default=1))
+    width = min(_WIDEST_VECTOR, VECTOR_BYTES // max((place.dtype.itemsize for place in streams), default=1))
     is_aligned = any(is_multiple(substitute(place.offset, at_start), width) for place in streams)
     # The last vector of a lone run may be a partial one.
     return width if is_aligned and (len(runs) == 1 or is_multiple(runs[-1].extent, width)) else 1
 
 
-def lay_out(sizes: Sizes, loop: Loop, lanes: int, row: Axis | None = None, may_split: bool = False) -> Layout:
-    """The layout of one `row` of a loop over `lanes` threads, or without a row, of all of it over any such teams."""
+def lay_out(sizes: Sizes, loop: LoopNest, lanes: int, row: Axis | None = None, may_split: bool = False) -> ThreadLayout:
+    """The layout of one `row` over `lanes` threads, or with no row, of the whole loop over groups of that size."""
     inner_axes = next(iter(reduced_axes(loop)), loop.ordered)
     adjacent = adjacent_axis(loop)
     kept = _runs(loop, [axis for axis in loop.axes if axis is not row and axis not in inner_axes], adjacent)
     inner = _runs(loop, inner_axes, None if loop.ordered else adjacent)
     if not inner:
-        return Layout(kept, inner, lanes, width=_width(sizes, loop, kept))
+        return ThreadLayout(kept, inner, lanes, width=_width(sizes, loop, kept))
     columns, length = sizes.hint(count(kept)), typical(sizes, count(inner))
     if loop.ordered:
-        return Layout(kept, inner, lanes, owners=_owners(loop, columns, length) if may_split else 1)
+        return ThreadLayout(kept, inner, lanes, owners=_owners(loop, columns, length) if may_split else 1)
 
     inner_is_adjacent = adjacent in inner_axes or not kept
     width = _width(sizes, loop, inner) if inner_is_adjacent else 1
@@ -166,13 +142,15 @@ def lay_out(sizes: Sizes, loop: Loop, lanes: int, row: Axis | None = None, may_s
     else:
         inner_lanes = min(lanes_for(ceiling(length, width)), lanes) if kept else lanes
     kept_lanes = lanes // inner_lanes
-    splits = min(_ENOUGH_BLOCKS // ceiling(columns, kept_lanes), length // (inner_lanes * width * _TURNS_PER_SPLIT))
+    splits = min(
+        _ENOUGH_BLOCKS // ceiling(columns, kept_lanes), length // (inner_lanes * width * _ITERATIONS_PER_SPLIT)
+    )
     if not may_split or columns * length <= LONE_BLOCK_TERMS:
         splits = 1
-    return Layout(kept, inner, kept_lanes, inner_lanes, inner_is_adjacent, width, max(splits, 1))
+    return ThreadLayout(kept, inner, kept_lanes, inner_lanes, inner_is_adjacent, width, max(splits, 1))
 
 
-def is_scatter(loop: Loop) -> bool:
+def is_row_scatter(loop: LoopNest) -> bool:
     """Whether it is ordered only because indices may repeat, and all its columns use the same indices."""
     if not loop.ordered or len(loop.writes) != 1:
         return False
@@ -185,7 +163,7 @@ def is_scatter(loop: Loop) -> bool:
     )
 
 
-def _owners(loop: Loop, columns: int, length: int) -> int:
-    if length < _FEWEST_SHARED_OUT or not is_scatter(loop):
+def _owners(loop: LoopNest, columns: int, length: int) -> int:
+    if length < _FEWEST_SHARED_OUT or not is_row_scatter(loop):
         return 1
     return power_of_two(min(length // _POSITIONS_PER_OWNER, _ENOUGH_WARPS // ceiling(columns, WARP)))

@@ -11,8 +11,6 @@ from symgraph.flags import config
 if TYPE_CHECKING:
     from symgraph.backends.cuda.device import Device
 
-__all__ = ["Block", "Pool", "format_bytes"]
-
 _SMALLEST_BLOCK = 512
 _SIZE_BITS = 4  # sizes keep this many leading bits, which wastes at most an eighth
 

@@ -7,25 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from symgraph.backends.cuda.device import Device
 from symgraph.backends.cuda.toolkit import CudaError, find_nvcc
-
-__all__ = ["MAX_PARAMETER_BYTES", "Kernel", "Module", "Parameter", "Signature"]
+from symgraph.backends.loops.text import C_TYPES
 
 MAX_PARAMETER_BYTES = 4096  # what every driver accepts
-_FORMATS = {
-    "bool": "?",
-    "i8": "b",
-    "i16": "h",
-    "i32": "i",
-    "i64": "q",
-    "u8": "B",
-    "u16": "H",
-    "u32": "I",
-    "u64": "Q",
-    "f32": "f",
-    "f64": "d",
-}
+_FORMATS = {c_type.register: np.dtype(dtype).char for dtype, c_type in C_TYPES.items()}  # as `struct` spells them
 
 
 class Parameter(NamedTuple):
@@ -90,17 +79,17 @@ class Module:
                     "than the toolkit, update it: `symgraph doctor` shows both versions."
                 ) from error
 
-    def kernel(self, signature: Signature) -> Kernel:
+    def kernel(self, signature: Signature) -> LoadedKernel:
         with self.device:  # the driver loads lazily, so a kernel takes its memory only now
             function = _making_room(self.device, self._loaded.get_function, signature.name)
-            return Kernel(self, signature, function.prepare([signature.format]))
+            return LoadedKernel(self, signature, function.prepare([signature.format]))
 
     def __del__(self) -> None:
         if self._loaded is not None:
             self.device.retired.append(self._loaded)
 
 
-class Kernel:
+class LoadedKernel:
     """A kernel whose launches are prepared."""
 
     def __init__(self, module: Module, signature: Signature, function: Any) -> None:
@@ -109,7 +98,7 @@ class Kernel:
         self._launch = function.prepared_call
 
     def __call__(self, grid: tuple[int, ...], *arguments: float) -> None:
-        """Launch it, inside `with device:`, without waiting. Pass Python numbers, and addresses for pointers.
+        """BoundProgram it, inside `with device:`, without waiting. Pass Python numbers, and addresses for pointers.
 
         An empty grid launches nothing.
         """

@@ -1,4 +1,4 @@
-"""Prints one loop, as its layout deals it out to threads."""
+"""Prints one loop, with its positions mapped to threads by its layout."""
 
 from __future__ import annotations
 
@@ -6,20 +6,22 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from symgraph.backends.cuda.dialect import ITEM, CudaBody
-from symgraph.backends.cuda.layout import THREADS, WARP, Layout, Run, count, is_multiple, is_total
-from symgraph.backends.cuda.parts import BLOCK, SPLIT
-from symgraph.backends.loops.ir import Loop, Reduction, Store, Watch
+from symgraph.backends.cuda.grids import BLOCK, SPLIT
+from symgraph.backends.cuda.layout import THREADS, WARP, ThreadLayout, count, is_multiple, is_total
+from symgraph.backends.loops.ir import LoopNest, Reduction, Store, Watch
 from symgraph.backends.loops.polynomial import Atom, Expr
-from symgraph.backends.loops.text import Dialect, block, literal, polynomial_text, register_type
+from symgraph.backends.loops.runs import Run
+from symgraph.backends.loops.text import C_TYPES, Dialect, block, literal, polynomial_text
 from symgraph.backends.loops.values import Buffer, Load, lookups_in, neutral
-from symgraph.ops.reduction import COMBINERS, accumulator_dtype
+from symgraph.graph.dtypes import DType
+from symgraph.ops.reduction import COMBINERS
 
-TEAM = Atom()  # which of its block's teams a thread is in
-_NAMES = {ITEM: "j", BLOCK: "block", SPLIT: "split", TEAM: "team"}
+GROUP = Atom()  # which thread group of its block a thread is in; the printed name is `team`
+_NAMES = {ITEM: "j", BLOCK: "block", SPLIT: "split", GROUP: "team"}
 _FEWEST_UNROLLED = 65536  # positions; unrolling keeps several loads in flight, but makes compiling slower
 
 
-class Frame(Protocol):
+class KernelContext(Protocol):
     """The function that a loop is printed into."""
 
     dialect: Dialect
@@ -42,37 +44,33 @@ class Accumulator(NamedTuple):
     dialect: Dialect
 
     @property
-    def dtype(self) -> str:
-        return accumulator_dtype(self.reduction.kind, self.reduction.value.dtype)
-
-    @property
     def declaration(self) -> str:
-        start = literal(self.dtype, neutral(self.reduction.kind, self.dtype).number)
-        return f"{register_type(self.dtype)} {self.name} = {start};"
+        dtype = self.reduction.accumulator
+        return f"{C_TYPES[dtype].register} {self.name} = {literal(dtype, neutral(self.reduction.kind, dtype).number)};"
 
     def _combined(self, left: str, right: str) -> str:
-        return self.dialect.apply(COMBINERS[self.reduction.kind].scalar, self.dtype, [left, right])
+        return self.dialect.apply(COMBINERS[self.reduction.kind].scalar, self.reduction.accumulator, [left, right])
 
     def include(self, term: str) -> str:
         return f"{self.name} = {self._combined(self.name, term)};"
 
     def combine_across(self, lanes: int, stride: int) -> str:
         """Leaves, in the first of `lanes` threads that are `stride` apart, the result for them all."""
-        kind = register_type(self.dtype)
+        kind = C_TYPES[self.reduction.accumulator].register
         function = f"[]({kind} a, {kind} b) -> {kind} {{ return {self._combined('a', 'b')}; }}"
         return f"{self.name} = sg_combine<{lanes}, {stride}>({self.name}, {function});"
 
 
 class Registers:
-    """What each thread gathers over a whole part, and hands in at its end: totals and watched magnitudes."""
+    """What each thread accumulates over a whole kernel, and writes at its end: totals and watched magnitudes."""
 
     def __init__(self) -> None:
         self.totals: list[tuple[Accumulator, str]] = []  # with the place of each
-        self.watches: dict[tuple[int, str], str] = {}
+        self.watches: dict[tuple[int, DType], str] = {}
 
     @property
     def opening(self) -> list[str]:
-        watches = [f"{'u32' if dtype == 'float32' else 'u64'} {name} = 0;" for (_, dtype), name in self.watches.items()]
+        watches = [f"u{8 * dtype.compute.itemsize} {name} = 0;" for (_, dtype), name in self.watches.items()]
         return [*(total.declaration for total, _ in self.totals), *watches]
 
     @property
@@ -84,16 +82,24 @@ class Registers:
 
 
 class NestPrinter:
-    """With a `team`, prints the work on the row named `row`. Without, prints the loop for all of a part's blocks."""
+    """With a `group_size`, prints the work on the row named `row`. Without, the loop for all of a kernel's blocks."""
 
-    def __init__(self, frame: Frame, registers: Registers, loop: Loop, layout: Layout, team: int | None) -> None:
-        self.frame, self.registers, self.loop, self.layout, self.team = frame, registers, loop, layout, team
-        self.row = None if team is None else loop.row
+    def __init__(
+        self, context: KernelContext, registers: Registers, loop: LoopNest, layout: ThreadLayout, group_size: int | None
+    ) -> None:
+        self.context, self.registers, self.loop, self.layout, self.group_size = (
+            context,
+            registers,
+            loop,
+            layout,
+            group_size,
+        )
+        self.row = None if group_size is None else loop.row
         self.names = {run.axis: f"i{number}" for number, run in enumerate([*layout.kept, *layout.inner])} | _NAMES
         if self.row is not None:
             self.names[self.row] = "row"
         # As an argument, the outermost length leaves the text, and so the compile cache's key, the same for others.
-        self.kept = self._integer(count(layout.kept)) if team else frame.argument(count(layout.kept))
+        self.kept = self._integer(count(layout.kept)) if group_size else context.argument(count(layout.kept))
         self.inner = self._integer(count(layout.inner))
         self.counter, self.limit = ("r", self.inner) if layout.inner else ("k", self.kept)
         self.accumulators: list[Accumulator] = []
@@ -101,7 +107,7 @@ class NestPrinter:
     def print(self) -> list[str]:
         body = self._body(self.layout.width)
         innermost = self._innermost(body)
-        self.frame.aligned |= body.aligned
+        self.context.aligned |= body.aligned
         if self.accumulators:
             return self._reducing(body, innermost)
         if self.layout.owners > 1:
@@ -110,7 +116,7 @@ class NestPrinter:
 
     def _name(self, atom: Atom, wide: bool = False) -> str:
         if atom not in self.names:
-            return self.frame.argument(atom.expr, wide)
+            return self.context.argument(atom.expr, wide)
         return f"(i64){self.names[atom]}" if wide else self.names[atom]
 
     def _integer(self, expr: Expr) -> str:
@@ -123,11 +129,11 @@ class NestPrinter:
         is_whole = vectorised is None or is_multiple(vectorised.extent, width)
         self.items = str(width) if is_whole else f"{self.limit} - {self.counter}"
         return CudaBody(
-            self.frame.dialect,
+            self.context.dialect,
             {Atom(): 1, **{run.axis: 1 for run in kept}, **{run.axis: 2 for run in inner}},
             {access.buffer for access in self.loop.accesses if access.writes},
             self._name,
-            lambda place: self.frame.address(place, self.row),
+            lambda place: self.context.address(place, self.row),
             [axis for run in (*kept, *inner) for axis in run.axes[:-1]],
             vectorised and vectorised.axis,
             width,
@@ -146,11 +152,11 @@ class NestPrinter:
                 largest = registers.watches.setdefault(key, f"largest{len(registers.watches)}")
                 body.lines[body.level(statement.value)].append(f"sg_watch({largest}, {value});")
             elif is_total(self.loop, statement):
-                total = Accumulator(statement, f"total{len(registers.totals)}", self.frame.dialect)
+                total = Accumulator(statement, f"total{len(registers.totals)}", self.context.dialect)
                 registers.totals.append((total, body.element(statement.place)))
                 ending.append(total.include(value))
             else:
-                self.accumulators.append(Accumulator(statement, f"a{len(self.accumulators)}", self.frame.dialect))
+                self.accumulators.append(Accumulator(statement, f"a{len(self.accumulators)}", self.context.dialect))
                 ending.append(self.accumulators[-1].include(value))
         if self.layout.width == 1:
             return ending
@@ -164,12 +170,12 @@ class NestPrinter:
         for number, run in enumerate(runs):
             quotient = counter if run is runs[-1] else f"{counter} / {self._integer(count(runs[number + 1 :]))}"
             position = f"{quotient} % {self._integer(run.extent)}" if number else quotient
-            lines.append(f"const {self.frame.index_type} {self.names[run.axis]} = {position};")
+            lines.append(f"const {self.context.index_type} {self.names[run.axis]} = {position};")
         return lines
 
     def _for(self, counter: str, start: str, end: str, step: str, lines: list[str], unroll: bool = False) -> list[str]:
-        opening = f"for ({self.frame.index_type} {counter} = {start}; {counter} < {end}; {counter} += {step})"
-        is_unrolled = unroll and self.frame.hint(self.loop.positions) >= _FEWEST_UNROLLED
+        opening = f"for ({self.context.index_type} {counter} = {start}; {counter} < {end}; {counter} += {step})"
+        is_unrolled = unroll and self.context.hint(self.loop.positions) >= _FEWEST_UNROLLED
         return [f"#pragma unroll {4 // min(self.layout.width, 2) if is_unrolled else 1}", *block(opening, lines)]
 
     def _inner_loop(self, start: str, step: int, body: CudaBody, innermost: list[str]) -> list[str]:
@@ -178,24 +184,26 @@ class NestPrinter:
 
     def _mapping(self, body: CudaBody, innermost: list[str]) -> list[str]:
         """A thread per kept position, which goes through any ordered ones by itself."""
-        layout, index = self.layout, self.frame.index_type
+        layout, index = self.layout, self.context.index_type
         if layout.inner:
             innermost = self._inner_loop("0", 1, body, innermost)
         lines = [*self._positions("k", layout.kept), *body.lines[1], *innermost]
         if not layout.kept:
-            return block("if (row < rows && lane == 0)" if self.team else "if (thread == 0)", [*body.lines[0], *lines])
-        if self.team:
-            start, step = "lane", str(self.team * layout.width)
+            return block(
+                "if (row < rows && lane == 0)" if self.group_size else "if (thread == 0)", [*body.lines[0], *lines]
+            )
+        if self.group_size:
+            start, step = "lane", str(self.group_size * layout.width)
         else:
             start, step = f"(({index})block * {THREADS} + thread)", f"({index})blocks * {THREADS * layout.width}"
         only_reads = not any(isinstance(statement, Store) for statement in self.loop.statements)
         is_thin = not layout.inner and (only_reads or layout.width == 1)
         loop = self._for("k", _times(start, layout.width), self.kept, step, lines, unroll=is_thin)
-        return block("if (row < rows)" if self.team else "", [*body.lines[0], *loop])
+        return block("if (row < rows)" if self.group_size else "", [*body.lines[0], *loop])
 
     def _reducing(self, body: CudaBody, innermost: list[str]) -> list[str]:
-        """Every thread of a block makes the same number of turns, since all must meet in `sg_combine`."""
-        layout, lane = self.layout, "lane" if self.team else "thread"
+        """Every thread of a block makes the same number of iterations, since all must meet in `sg_combine`."""
+        layout, lane = self.layout, "lane" if self.group_size else "thread"
         kept_lanes, inner_lanes, splits = layout.kept_lanes, layout.inner_lanes, layout.splits
         if layout.inner_is_adjacent:
             kept_lane, inner_lane, stride = f"{lane} / {inner_lanes}", f"{lane} % {inner_lanes}", 1
@@ -208,22 +216,22 @@ class NestPrinter:
         places = self._body()
         stores = [f"{places.element(each.reduction.place)} = {each.name};" for each in self.accumulators]
         lines = [
-            f"const {self.frame.index_type} k = first + {kept_lane};",
-            f"const bool active = {'row < rows && ' if self.team else ''}k < {self.kept};",
+            f"const {self.context.index_type} k = first + {kept_lane};",
+            f"const bool active = {'row < rows && ' if self.group_size else ''}k < {self.kept};",
             *self._positions("k", layout.kept),
             *(each.declaration for each in self.accumulators),
             *block("if (active)", [*body.lines[0], *body.lines[1], *terms]),
             *(each.combine_across(inner_lanes, stride) for each in self.accumulators if inner_lanes > 1),
             *block(f"if (active && {inner_lane} == 0)", stores),
         ]
-        if self.team:
+        if self.group_size:
             return self._for("first", "0", self.kept, str(kept_lanes), lines)
         start, step = f"block / {splits} * {kept_lanes}", f"blocks / {splits} * {kept_lanes}"
         return [f"const i32 split = block % {splits};", *self._for("first", start, self.kept, step, lines)]
 
     def _scattering(self, body: CudaBody, innermost: list[str]) -> list[str]:
         """A warp tests 32 indices at once, and then writes 32 columns for each index that it owns, in order."""
-        layout, index, keys = self.layout, self.frame.index_type, self._body()
+        layout, index, keys = self.layout, self.context.index_type, self._body()
         key = " + ".join(keys.name(lookup.value) for lookup in lookups_in(self.loop.writes[0].place.offset))
         test = [
             f"const {index} r = first + thread % {WARP};",

@@ -8,11 +8,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from symgraph.backends.cuda.cublas import Cublas, Product, Strides
+from symgraph.backends.cuda.cublas import Cublas, ProductCall, Strides
 from symgraph.backends.cuda.device import Device
-from symgraph.backends.cuda.layout import ceiling
-from symgraph.backends.cuda.module import Kernel, Module, Parameter, Signature
-from symgraph.backends.loops.text import storage_type
+from symgraph.backends.cuda.module import LoadedKernel, Module, Parameter, Signature
+from symgraph.backends.loops.polynomial import ceiling
+from symgraph.backends.loops.text import C_TYPES
+from symgraph.graph.dtypes import DType
 
 _TILE = 64
 _BATCH_AXES = 3  # that the kernel takes; the host loops over any others
@@ -70,10 +71,10 @@ class Batch(NamedTuple):
     c: int
 
 
-class Shape(NamedTuple):
+class ProductShape(NamedTuple):
     """c[m, n] = a[m, k] b[k, n] at every position of `batches`."""
 
-    dtype: str
+    dtype: DType
     batches: Sequence[Batch]
     m: int
     n: int
@@ -84,7 +85,7 @@ class Shape(NamedTuple):
 
 
 def tiled_source(dtype: str) -> tuple[Signature, str]:
-    kind = storage_type(dtype)
+    kind = C_TYPES[dtype].storage
     integers = ["m", "n", "k", *(f"{matrix}_{axis}" for matrix in "abc" for axis in ("row", "column"))]
     for axis in range(_BATCH_AXES):
         integers += [f"batches{axis}", *(f"{matrix}_batch{axis}" for matrix in "abc")]
@@ -94,7 +95,7 @@ def tiled_source(dtype: str) -> tuple[Signature, str]:
 
 
 @functools.cache
-def _tiled_kernel(device: Device, dtype: str) -> Kernel:
+def _tiled_kernel(device: Device, dtype: str) -> LoadedKernel:
     """One kernel takes every shape, so it is compiled once and for all."""
     signature, source = tiled_source(dtype)
     return Module(device, source).kernel(signature)
@@ -109,7 +110,7 @@ def _merged(batches: Sequence[Batch]) -> list[Batch]:
     return merged
 
 
-def prepare_product(device: Device, cublas: Cublas | None, shape: Shape) -> Product:
+def prepare_product(device: Device, cublas: Cublas | None, shape: ProductShape) -> ProductCall:
     batches = _merged(shape.batches)
     if cublas is not None and len(batches) <= 1:
         length, *steps = batches[0] if batches else Batch(1, 0, 0, 0)
@@ -120,11 +121,11 @@ def prepare_product(device: Device, cublas: Cublas | None, shape: Shape) -> Prod
     return _tiled(_tiled_kernel(device, shape.dtype), shape, batches)
 
 
-def _tiled(kernel: Callable[..., None], shape: Shape, batches: list[Batch]) -> Product:
+def _tiled(kernel: Callable[..., None], shape: ProductShape, batches: list[Batch]) -> ProductCall:
     batches = [Batch(1, 0, 0, 0)] * (_BATCH_AXES - len(batches)) + batches
     outer, inner = batches[:-_BATCH_AXES], batches[-_BATCH_AXES:]
     tiles = ceiling(shape.m, _TILE) * ceiling(shape.n, _TILE) * math.prod(batch.length for batch in inner)
-    grid, item_bytes = (min(tiles, _MOST_BLOCKS),), 4 if shape.dtype == "float32" else 8
+    grid, item_bytes = (min(tiles, _MOST_BLOCKS),), shape.dtype.itemsize
     integers = [shape.m, shape.n, shape.k, *shape.a[:2], *shape.b[:2], *shape.c[:2], *itertools.chain(*inner)]
 
     def product(a: int, b: int, c: int) -> None:

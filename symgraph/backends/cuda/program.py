@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from symgraph.backends.cuda.array import DeviceArray
-from symgraph.backends.cuda.call import Blank, Call, Frame, Input, Linear, Start, Turns, launch_of, product_of
+from symgraph.backends.cuda.call import BoundLaunch, BufferSpec, Call, CallMemory, Input, LaunchLoop, Linear
 from symgraph.backends.cuda.cublas import Cublas, Strides
 from symgraph.backends.cuda.device import Device
 from symgraph.backends.cuda.dialect import CudaDialect
-from symgraph.backends.cuda.kernels import STATUS, PackPrinter, PrintedPack
+from symgraph.backends.cuda.grids import GridKernel, split_kernels
+from symgraph.backends.cuda.kernels import STATUS, LaunchPrinter, PrintedLaunch
+from symgraph.backends.cuda.launches import STEPS_PER_LAUNCH, Launch, group_into_launches
 from symgraph.backends.cuda.layout import THREADS
-from symgraph.backends.cuda.module import Kernel as LoadedKernel
-from symgraph.backends.cuda.module import Module, Parameter, Signature
-from symgraph.backends.cuda.packing import STEPS_PER_LAUNCH, Pack, pack_parts
-from symgraph.backends.cuda.parts import Part, cut_into_parts
-from symgraph.backends.cuda.products import Batch, Shape, prepare_product
+from symgraph.backends.cuda.module import LoadedKernel, Module, Parameter, Signature
+from symgraph.backends.cuda.products import Batch, ProductShape, prepare_product
 from symgraph.backends.interface import Options
 from symgraph.backends.loops.ir import Kernel, Product, Program, Repeat, kernels_in
 from symgraph.backends.loops.memory import plan_arena
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, substitute
 from symgraph.backends.loops.sizes import Binding, value_of
-from symgraph.backends.loops.values import Axis, Buffer, Load, Step
+from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex
 
 
 class CudaModule:
@@ -30,12 +29,14 @@ class CudaModule:
     def __init__(self, program: Program, options: Options, device: Device, cublas: Cublas | None) -> None:
         self.program, self.options, self.device, self.cublas = program, options, device, cublas
         sizes = program.sizes
-        parts = cut_into_parts(sizes, program.body)
-        # Without undo logs, patches wait until the call is known to have succeeded.
-        patches = [part for part in parts if isinstance(part, Part) and part.is_patch and not program.undo_logs]
-        delayed = set(patches)
-        self._body = pack_parts(sizes, [part for part in parts if part not in delayed], options.fuse)
-        self._commits = pack_parts(sizes, patches, options.fuse)
+        steps = split_kernels(sizes, program.body)
+        # Without undo logs, scatters wait until the call is known to have succeeded.
+        scatters = [
+            step for step in steps if isinstance(step, GridKernel) and step.is_scatter and not program.undo_logs
+        ]
+        delayed = set(scatters)
+        self._body = group_into_launches(sizes, [step for step in steps if step not in delayed], options.fuse)
+        self._commits = group_into_launches(sizes, scatters, options.fuse)
         self.kernels = list(kernels_in([*self._body, *self._commits]))
         self._numbers = {kernel: number for number, kernel in enumerate(self.kernels)}
         self._offsets, self._arena_bytes = plan_arena(sizes, [*self._body, *self._commits])
@@ -44,9 +45,9 @@ class CudaModule:
 
         dialect = CudaDialect()
         self._printed = {
-            pack: PackPrinter(pack, sizes, dialect, program.can_fail and not self._commits).print()
-            for pack in self.kernels
-            if isinstance(pack, Pack)
+            launch: LaunchPrinter(launch, sizes, dialect, program.can_fail and not self._commits).print()
+            for launch in self.kernels
+            if isinstance(launch, Launch)
         }
         self._signatures: dict[tuple[tuple[Parameter, ...], str], Signature] = {}
         for kernel, printed in self._printed.items():
@@ -72,29 +73,29 @@ class CudaModule:
         logs = [program.results[log.values].buffer for log in program.undo_logs]
         writers = {a.buffer: self._numbers[k] for k in self.kernels for a in k.accesses if a.writes}
         slots = program.status_slots if program.can_fail or program.status_slots > 1 else 0
-        frame = Frame(
+        memory = CallMemory(
             inputs=[Input(b in read, b in program.outputs, b in aligned) for b, _ in program.inputs],
             results=[
-                Blank.of("a {dtype} result of shape {shape}", [value_of(n, sizes) for n in shape], buffer.dtype)
+                BufferSpec.of("a {dtype} result of shape {shape}", [value_of(n, sizes) for n in shape], buffer.dtype)
                 for buffer, shape in program.results
             ],
-            status=Blank.of("the call's status", [slots], "uint64"),
+            status=BufferSpec.of("the call's status", [slots], "uint64"),
             constants=self._constants,
-            arena=Blank.of("the space for intermediate results", [value_of(self._arena_bytes, sizes)], "uint8"),
+            arena=BufferSpec.of("the space for intermediate results", [value_of(self._arena_bytes, sizes)], "uint8"),
             undo_logs={log: writers[buffer] for log, buffer in zip(program.undo_logs, logs, strict=True)},
             launches=len(self.kernels),
         )
-        return Call(self.device, self.options, frame, self._bind(self._body, sizes), self._bind(self._commits, sizes))
+        return Call(self.device, self.options, memory, self._bind(self._body, sizes), self._bind(self._commits, sizes))
 
-    def _bind(self, block: Sequence[Kernel | Repeat], sizes: Binding) -> list[Start | Turns]:
-        steps: list[Start | Turns] = []
+    def _bind(self, block: Sequence[Kernel | Repeat], sizes: Binding) -> list[BoundLaunch | LaunchLoop]:
+        steps: list[BoundLaunch | LaunchLoop] = []
         for step in block:
             if isinstance(step, Repeat):
-                stride = STEPS_PER_LAUNCH if any(isinstance(k, Pack) and k.scan for k in step.body) else 1
-                turns = range(value_of(step.step.extent, sizes))[:: -stride if step.reverse else stride]
-                steps.append(Turns(step.step.depth, turns, self._bind(step.body, sizes)))
-            elif isinstance(step, Pack):
-                steps.append(self._bind_pack(self._numbers[step], self._printed[step], sizes))
+                stride = STEPS_PER_LAUNCH if any(isinstance(k, Launch) and k.scan for k in step.body) else 1
+                indices = range(value_of(step.step.extent, sizes))[:: -stride if step.reverse else stride]
+                steps.append(LaunchLoop(step.step.depth, indices, self._bind(step.body, sizes)))
+            elif isinstance(step, Launch):
+                steps.append(self._bind_launch(self._numbers[step], self._printed[step], sizes))
             else:
                 assert isinstance(step.members[0], Product)
                 steps.append(self._bind_product(self._numbers[step], step.members[0], sizes))
@@ -105,20 +106,27 @@ class CudaModule:
             return self._bases[buffer], 0
         return len(self._bases), value_of(self._offsets[buffer], sizes)
 
-    def _bind_pack(self, number: int, printed: PrintedPack, sizes: Binding) -> Start:
+    def _bind_launch(self, number: int, printed: PrintedLaunch, sizes: Binding) -> BoundLaunch:
         kernel = self._load()[self._signatures[printed.parameters, printed.body]]
         addresses = [self._address(buffer, sizes) for buffer in printed.buffers]
         integers = [_in_steps(integer, sizes) for integer in printed.integers]
-        return Start(number, launch_of(kernel, value_of(printed.blocks, sizes), addresses, integers))
+        grid = (value_of(printed.blocks, sizes),)
+        fixed = None if any(integer.rates for integer in integers) else [integer.start for integer in integers]
 
-    def _bind_product(self, number: int, product: Product, sizes: Binding) -> Start:
+        def launch(bases: Sequence[int], steps: Mapping[int, int]) -> None:
+            numbers = [integer.at(steps) for integer in integers] if fixed is None else fixed
+            kernel(grid, *[bases[base] + offset for base, offset in addresses], *numbers)
+
+        return BoundLaunch(number, launch)
+
+    def _bind_product(self, number: int, product: Product, sizes: Binding) -> BoundLaunch:
         i, j, k = product.i, product.j, product.k
         places = product.a, product.b, product.c
 
         def stride(place: Load, axis: Axis) -> int:
             return value_of(coefficient(place.offset, axis), sizes)
 
-        shape = Shape(
+        shape = ProductShape(
             product.c.dtype,
             [Batch(value_of(axis.extent, sizes), *(stride(p, axis) for p in places)) for axis in product.batch],
             value_of(i.extent, sizes),
@@ -132,11 +140,12 @@ class CudaModule:
         for place in places:
             base, start = self._address(place.buffer, sizes)
             first = substitute(place.offset, dict.fromkeys(product.axes, 0))
-            operands.append((base, _in_steps(start + first * place.buffer.item_bytes, sizes)))
-        return Start(number, product_of(prepare_product(self.device, self.cublas, shape), operands))
+            operands.append((base, _in_steps(start + first * place.dtype.itemsize, sizes)))
+        multiply = prepare_product(self.device, self.cublas, shape)
+        return BoundLaunch(number, lambda bases, steps: multiply(*[bases[k] + move.at(steps) for k, move in operands]))
 
 
 def _in_steps(expr: Expr, sizes: Binding) -> Linear:
-    steps = [atom for atom in atoms_of(expr) if isinstance(atom, Step)]
+    steps = [atom for atom in atoms_of(expr) if isinstance(atom, ScanIndex)]
     rates = tuple((step.depth, value_of(coefficient(expr, step), sizes)) for step in steps)
     return Linear(value_of(substitute(expr, dict.fromkeys(steps, 0)), sizes), rates)

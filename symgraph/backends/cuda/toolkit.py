@@ -15,8 +15,6 @@ from typing import Any, Literal
 from symgraph.backends.cache import cached_file
 from symgraph.flags import config
 
-__all__ = ["NVCC_FLAGS", "CudaError", "CudaUnavailableError", "Nvcc", "find_nvcc", "load_driver", "prelude"]
-
 # IEEE arithmetic, as on the CPU. `--fmad=false` also stops ptxas, which would fuse more after the PTX.
 NVCC_FLAGS = ("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "--disable-warnings")
 _USUAL_NVCC = "/usr/local/cuda/bin/nvcc"

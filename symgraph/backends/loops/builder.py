@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from symgraph.backends.loops.ir import Kernel, Loop, Member, Reduction, Repeat, Statement, Store, Target
+from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Reduction, Repeat, Statement, Store, Target
 from symgraph.backends.loops.polynomial import Expr, product
 from symgraph.backends.loops.shapes import Extents
 from symgraph.backends.loops.sizes import Sizes
@@ -51,11 +51,11 @@ class Builder:
         statement: Statement,
         ordered: Collection[Axis | None] = (),
         coupled: Collection[Axis | None] = (),
-    ) -> Loop:
+    ) -> LoopNest:
         """Positions that differ along a `coupled` axis may collide, but only at different ordered positions."""
         real = tuple(axis for axis in axes if axis is not None)
         row = self._row_axis(real, [axis for axis in real if axis not in ordered and axis not in coupled])
-        return Loop(real, (statement,), row, frozenset(axis for axis in real if axis in ordered))
+        return LoopNest(real, (statement,), row, frozenset(axis for axis in real if axis in ordered))
 
     def _row_axis(self, axes: Sequence[Axis], candidates: Sequence[Axis]) -> Axis | None:
         """The first axis, which is the one that neighbours share, unless it gives only a few long rows."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from symgraph.backends.loops.ir import Access, Member
+from symgraph.backends.loops.ir import Member, MemoryAccess
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Axis, Buffer, Lookup, bounds
@@ -13,7 +13,7 @@ from symgraph.backends.loops.values import Axis, Buffer, Lookup, bounds
 Pair = tuple[int, int]
 
 
-def relations(sizes: Sizes, steps: Sequence[Sequence[Access]]) -> tuple[list[Pair], list[Pair]]:
+def relations(sizes: Sizes, steps: Sequence[Sequence[MemoryAccess]]) -> tuple[list[Pair], list[Pair]]:
     """The pairs of steps that must stay in order, and those that share a buffer, the biggest buffers first."""
     edges: dict[Pair, None] = {}
     shared: dict[Pair, int] = {}
@@ -44,7 +44,7 @@ class Footprint(NamedTuple):
     elements: Expr  # 0 in a call where it touches nothing
 
 
-def footprint(sizes: Sizes, member: Member, access: Access) -> Footprint:
+def footprint(sizes: Sizes, member: Member, access: MemoryAccess) -> Footprint:
     assert member.row is not None
     stride = coefficient(access.offset, member.row)
     low, high = bounds(sizes, access.offset - stride * member.row.expr, (Axis, Lookup))

@@ -17,16 +17,18 @@ from symgraph.backends.loops.values import (
     Compute,
     Integer,
     Load,
-    Step,
+    ScanIndex,
     Value,
     can_fail,
     cost_of,
     walk,
 )
 from symgraph.graph import Apply
+from symgraph.graph.dtypes import DType, as_dtype
 from symgraph.graph.forking import cached_property
+from symgraph.ops.reduction import accumulator_dtype
 
-# The words through which kernels talk back. Watched slots hold the bits of the largest float64 magnitude seen.
+# The status slots, in which kernels report. A watched slot holds the largest magnitude seen, as a float64's bits.
 ERROR_SLOT, DECISION_SLOT, ABSORBED_SLOT, INTERMEDIATE_SLOT, FIRST_OUTPUT_SLOT = range(5)
 
 
@@ -68,6 +70,10 @@ class Reduction:
     axes: frozenset[Axis]
     node: Apply | None = None
 
+    @property
+    def accumulator(self) -> DType:
+        return as_dtype(accumulator_dtype(self.kind, self.value.dtype))
+
 
 @dataclass(frozen=True, eq=False)
 class Watch:
@@ -80,14 +86,14 @@ class Watch:
 Statement = Store | Reduction | Watch
 
 
-class Access(NamedTuple):
+class MemoryAccess(NamedTuple):
     buffer: Buffer
     offset: Expr
     writes: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Loop:
+class LoopNest:
     """Runs its statements at every position of `axes`. At each, loads come before stores.
 
     No extent is a plain 0, but with general sizes one may be 0 at run time. A value may still be computed ahead of the
@@ -101,8 +107,8 @@ class Loop:
     statements: tuple[Statement, ...]
     row: Axis | None
     ordered: frozenset[Axis] = frozenset()
-    # Whether it writes the caller's state: all of one variable, or a "patch" of it.
-    commits: Literal["", "whole", "patch"] = ""
+    # Whether it writes the caller's state: the "whole" of a variable, or some elements in a "scatter".
+    commits: Literal["", "whole", "scatter"] = ""
 
     @cached_property
     def writes(self) -> list[Store | Reduction]:
@@ -114,24 +120,24 @@ class Loop:
         return walk([*(statement.value for statement in self.statements), *places])
 
     @cached_property
-    def accesses(self) -> list[Access]:
-        reads = dict.fromkeys(Access(v.buffer, v.offset, False) for v in self.values if isinstance(v, Load))
-        return [*reads, *(Access(s.place.buffer, s.place.offset, True) for s in self.writes)]
+    def accesses(self) -> list[MemoryAccess]:
+        reads = dict.fromkeys(MemoryAccess(v.buffer, v.offset, False) for v in self.values if isinstance(v, Load))
+        return [*reads, *(MemoryAccess(s.place.buffer, s.place.offset, True) for s in self.writes)]
 
     @property
     def nodes(self) -> list[Apply | None]:
         return [*(v.node for v in self.values if isinstance(v, Compute | Checked)), *(s.node for s in self.writes)]
 
-    def with_values(self, replacements: Mapping[Value, Value]) -> Loop:
+    def with_values(self, replacements: Mapping[Value, Value]) -> LoopNest:
         """This loop with some of its values replaced by equal ones."""
         return self._rebuilt(replacements, {})
 
-    def at(self, axis: Axis, position: int) -> Loop:
+    def at(self, axis: Axis, position: int) -> LoopNest:
         """The part of this loop, which has no reduction, where `axis` has one position."""
         axes = tuple(other for other in self.axes if other is not axis)
         return replace(self._rebuilt({}, {axis: position}), axes=axes, ordered=self.ordered - {axis})
 
-    def _rebuilt(self, replacements: Mapping[Value, Value], fixed: Mapping[Atom, Expr]) -> Loop:
+    def _rebuilt(self, replacements: Mapping[Value, Value], fixed: Mapping[Atom, Expr]) -> LoopNest:
         new = dict(replacements)
 
         def rebuilt(value: Value) -> Any:
@@ -184,9 +190,9 @@ class Product:
         return walk([self.a, self.b])
 
     @cached_property
-    def accesses(self) -> list[Access]:
-        reads = [Access(v.buffer, v.offset, False) for v in self.values if isinstance(v, Load)]
-        return [*reads, Access(self.c.buffer, self.c.offset, True)]
+    def accesses(self) -> list[MemoryAccess]:
+        reads = [MemoryAccess(v.buffer, v.offset, False) for v in self.values if isinstance(v, Load)]
+        return [*reads, MemoryAccess(self.c.buffer, self.c.offset, True)]
 
     @property
     def nodes(self) -> list[Apply | None]:
@@ -197,7 +203,7 @@ class Product:
         return product(axis.extent for axis in self.axes)
 
 
-Member = Loop | Product
+Member = LoopNest | Product
 
 
 @dataclass(eq=False)
@@ -218,7 +224,7 @@ class Kernel:
         return 1 if row is None else row.extent
 
     @property
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[MemoryAccess]:
         return [access for member in self.members for access in member.accesses]
 
     @property
@@ -234,13 +240,13 @@ class Kernel:
 class Repeat:
     """Runs `body` once for each value of `step`, of which there may be none. Ctrl-C can stop it."""
 
-    step: Step
+    step: ScanIndex
     reverse: bool
     body: list[Kernel | Repeat]
     can_fail = True
 
     @property
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[MemoryAccess]:
         return [access for kernel in kernels_in(self.body) for access in kernel.accesses]
 
 
@@ -258,7 +264,7 @@ class Array(NamedTuple):
 
 
 class UndoLog(NamedTuple):
-    """Two results: the flat offsets in an input that a patch wrote to, and what was there before."""
+    """Two results: the flat offsets in an input that a scatter wrote to, and what was there before."""
 
     input: int
     offsets: int

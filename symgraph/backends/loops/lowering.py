@@ -10,19 +10,20 @@ from symgraph.backends.loops import arithmetic, movement, overlaps
 from symgraph.backends.loops.builder import Builder
 from symgraph.backends.loops.demand import Demands
 from symgraph.backends.loops.ir import Array, Program, Repeat, Target
-from symgraph.backends.loops.movement import Site
+from symgraph.backends.loops.movement import Site, is_scatter
 from symgraph.backends.loops.polynomial import product
 from symgraph.backends.loops.shapes import Shapes
 from symgraph.backends.loops.tensors import Tensor, flat_offset, in_buffer, new_tensor, uniform
-from symgraph.backends.loops.values import Buffer, Load, Number, Step
+from symgraph.backends.loops.values import Buffer, Load, Number, ScanIndex
 from symgraph.graph import Apply, Constant, Graph, Op, Variable
+from symgraph.graph.dtypes import DType
 from symgraph.ops.assembly import Concatenate
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put, Take
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import ArgReduce, Cumulative, Recurrence, Reduce
 from symgraph.ops.scan import Scan
-from symgraph.ops.slicing import SetSlice, Slice
+from symgraph.ops.slicing import Slice
 from symgraph.ops.views import Alloc, Dim, DimShuffle, Iota, Rebroadcast, Reshape, ShapeOf
 from symgraph.ops.windows import OverlapAdd, Windows
 
@@ -30,8 +31,8 @@ RULES: dict[type, Callable[[Site], Tensor]] = {
     Elemwise: arithmetic.lower_elemwise,
     Reduce: arithmetic.lower_reduce,
     ArgReduce: arithmetic.lower_arg_reduce,
-    Cumulative: arithmetic.lower_running,
-    Recurrence: arithmetic.lower_running,
+    Cumulative: arithmetic.lower_cumulative,
+    Recurrence: arithmetic.lower_recurrence,
     MatMul: arithmetic.lower_matmul,
     DimShuffle: movement.lower_dimshuffle,
     Rebroadcast: movement.lower_rebroadcast,
@@ -46,7 +47,6 @@ RULES: dict[type, Callable[[Site], Tensor]] = {
     Windows: movement.lower_windows,
     OverlapAdd: overlaps.lower_overlap_add,
 }
-PATCHES = (SetSlice, Put)
 
 
 def rule_for(op: Op) -> Callable[[Site], Tensor] | None:
@@ -68,7 +68,7 @@ def lower(graph: Graph, shapes: Shapes, updates: Mapping[int, int], target: Targ
         in_place = {}
     lowering = _Lowering(builder, graph, shapes, [in_buffer(*array) for array in inputs], in_place, inline)
     if not target.overwrites_state:
-        lowering.updates = {output: in_place[output] for output in lowering.patched}
+        lowering.updates = {output: in_place[output] for output in lowering.scattered}
     lowering.run()
 
     results, outputs = [], []
@@ -79,7 +79,7 @@ def lower(graph: Graph, shapes: Shapes, updates: Mapping[int, int], target: Targ
             outputs.append(_as_result(builder, lowering.tensor(variable), variable))
             results.append(Array(outputs[-1], shapes[variable]))
     lowering.commit(is_callers=True)
-    shapes.sizes.asker = None
+    shapes.sizes.current_node = None
     return Program(shapes.sizes, inputs, results, outputs, builder.constants, builder.blocks[0])
 
 
@@ -115,17 +115,20 @@ class _Lowering:
         self.made_here: set[Variable] = set()
         self.demands = Demands(graph, shapes)
         self.deferred: dict[Apply, Callable[[], None] | None] = {}
-        self.patched = [output for output in updates if self._defer_patches(output)]
+        self.scattered = [output for output in updates if self._defer_scatters(output)]
 
-    def _defer_patches(self, output: int) -> bool:
+    def _defer_scatters(self, output: int) -> bool:
         """If an update only changes parts of its input, those parts are written in place, once all else is done."""
         variable, chain = self.graph.outputs[output], []
         while variable not in self.tensors and variable.owner and self.demands.readers[variable] == 1:
-            if not isinstance(variable.owner.op, (*PATCHES, Rebroadcast)) or 0 in self.shapes[variable]:
+            if (
+                not (is_scatter(variable.owner) or isinstance(variable.owner.op, Rebroadcast))
+                or 0 in self.shapes[variable]
+            ):
                 break
             chain.append(variable.owner)
             variable = variable.owner.inputs[0]
-        if variable is not self.graph.inputs[self.updates[output]] or not any(isinstance(n.op, PATCHES) for n in chain):
+        if variable is not self.graph.inputs[self.updates[output]] or not any(map(is_scatter, chain)):
             return False
         self.deferred.update(dict.fromkeys(reversed(chain)))
         return True
@@ -133,23 +136,23 @@ class _Lowering:
     def tensor(self, variable: Variable) -> Tensor:
         if variable not in self.tensors:
             assert isinstance(variable, Constant)
-            self.tensors[variable] = self._constant(variable.data)
+            self.tensors[variable] = self._constant(variable.dtype, variable.data)
         return self.tensors[variable]
 
-    def _constant(self, data: np.ndarray) -> Tensor:
+    def _constant(self, dtype: DType, data: np.ndarray) -> Tensor:
         if data.size <= 1:
-            return uniform(Number(data.dtype.name, data.item() if data.size else 0), data.shape)
-        buffer = Buffer(data.dtype.name, data.size, "constant")
+            return uniform(Number(dtype, data.item() if data.size else 0), data.shape)
+        buffer = Buffer(dtype, data.size, "constant")
         self.builder.constants[buffer] = data
         return in_buffer(buffer, data.shape)
 
     def run(self) -> None:
         for node in self.graph.nodes:
             if self.demands.is_needed(node):
-                self.builder.sizes.asker = node
+                self.builder.sizes.current_node = node
                 read = set(self.demands.read_positions(node))
                 inputs = [self.tensor(v) if position in read else None for position, v in enumerate(node.inputs)]
-                results = self._lower(Site(self.builder, self.shapes, node, inputs))
+                results = self._lower(Site(self.builder, self.shapes, node, node.op, inputs))
                 self.tensors.update(zip(node.outputs, results, strict=True))
                 self.made_here.update(node.outputs)
 
@@ -159,30 +162,30 @@ class _Lowering:
             return [uniform(Number(output.dtype, 0), self.shapes[output]) for output in node.outputs]
         if isinstance(op, Scan):
             return self._lower_scan(site, op)
-        if isinstance(op, PATCHES):
-            return [self._lower_patch(site)]
+        if is_scatter(node):
+            return [self._lower_scatter(site)]
         rule = rule_for(op)
         assert rule is not None
         tensor = rule(site)
         tensor.shape = site.shape
         if node in self.deferred or tensor.buffer is not None:
             return [tensor]
-        if self.demands.should_store(node, tensor) or (not self.inline and not getattr(op, "moves_data", False)):
+        if self.demands.should_store(node, tensor) or (not self.inline and not node.primitive.moves_data):
             tensor = self.builder.copy(tensor, node)
         return [tensor]
 
-    def _lower_patch(self, site: Site) -> Tensor:
+    def _lower_scatter(self, site: Site) -> Tensor:
         node, base, value = site.node, site.input(0), site.input(1)
         if node in self.deferred:
             # The value may read state, which other updates are about to overwrite.
-            self.deferred[node] = movement.prepare_patch(site, base, self.builder.copy(value, node))
+            self.deferred[node] = movement.prepare_scatter(site, base, self.builder.copy(value, node))
             return base
         source = node.inputs[0]
         if self._is_only_read_back(node):
             base = new_tensor(base.dtype, base.shape)
         elif base.buffer is None or source not in self.made_here or self.demands.readers[source] > 1:
             base = self.builder.copy(base, node)
-        movement.prepare_patch(site, base, value)()
+        movement.prepare_scatter(site, base, value)()
         return base
 
     def _is_only_read_back(self, node: Apply) -> bool:
@@ -201,7 +204,7 @@ class _Lowering:
         if builder.sizes.is_empty(steps):
             return [*states, *stacks]
         builder.scan_states.update(state.buffer for state in states if state.buffer)
-        step = Step(steps, len(builder.blocks) - 1)
+        step = ScanIndex(steps, len(builder.blocks) - 1)
         builder.blocks.append([])
         builder.written.append(set())
         inputs = [*(sequence.row(step.expr) for sequence in sequences), *states, *invariants]
@@ -220,7 +223,7 @@ class _Lowering:
     def commit(self, is_callers: bool) -> None:
         """Write the updates, as if all at once. The scheduler removes the temporary copies wherever it can."""
         builder = self.builder
-        outputs = {k: self.graph.outputs[k] for k in self.updates if k not in self.patched}
+        outputs = {k: self.graph.outputs[k] for k in self.updates if k not in self.scattered}
         copies = {k: builder.copy(self.tensor(variable), variable.owner) for k, variable in outputs.items()}
         first = len(builder.blocks[-1])
         for output, copy in copies.items():
@@ -231,4 +234,4 @@ class _Lowering:
         for write in filter(None, self.deferred.values()):
             write()
         if is_callers:
-            builder.mark_as_commits(first, "patch")
+            builder.mark_as_commits(first, "scatter")

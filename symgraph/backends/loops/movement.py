@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from symgraph.backends.loops.builder import Builder
 from symgraph.backends.loops.polynomial import Expr, atoms_of, product
@@ -25,6 +26,7 @@ from symgraph.backends.loops.values import (
     walk,
 )
 from symgraph.graph import Apply
+from symgraph.graph.dtypes import INT64
 from symgraph.ops.assembly import Concatenate
 from symgraph.ops.gathering import Put, selection_shape
 from symgraph.ops.lengths import smaller
@@ -33,13 +35,17 @@ from symgraph.ops.slicing import SetSlice, Slice
 from symgraph.ops.views import Dim, DimShuffle
 from symgraph.ops.windows import OverlapAdd, Windows
 
+OpType = TypeVar("OpType", covariant=True)
 
-class Site(NamedTuple):
+
+@dataclass(frozen=True)
+class Site(Generic[OpType]):
     """One node being lowered. `inputs` has None for those that only give a size or a shape."""
 
     builder: Builder
     shapes: Shapes
     node: Apply
+    op: OpType
     inputs: Sequence[Tensor | None]
 
     @property
@@ -64,9 +70,8 @@ def stretched(site: Site, tensor: Tensor, shape: Extents) -> Tensor:
     return view
 
 
-def lower_dimshuffle(site: Site) -> Tensor:
-    op, x = site.node.op, site.input(0)
-    assert isinstance(op, DimShuffle)
+def lower_dimshuffle(site: Site[DimShuffle]) -> Tensor:
+    op, x = site.op, site.input(0)
     sources = [op.order.index(axis) if axis in op.order else None for axis in range(len(x.shape))]
     return x.view(site.shape, lambda index: [0 if source is None else index[source] for source in sources])
 
@@ -120,25 +125,23 @@ def lower_reshape(site: Site) -> Tensor:
     return x.view(shape, source)
 
 
-def lower_dim(site: Site) -> Tensor:
-    assert isinstance(site.node.op, Dim)
-    return uniform(Integer(site.shapes[site.node.inputs[0]][site.node.op.axis]), ())
+def lower_dim(site: Site[Dim]) -> Tensor:
+    return uniform(Integer(site.shapes[site.node.inputs[0]][site.op.axis]), ())
 
 
 def lower_shape_of(site: Site) -> Tensor:
-    result = new_tensor("int64", site.shape)
+    result = new_tensor(INT64, site.shape)
     for axis, extent in enumerate(site.shapes[site.node.inputs[0]]):
         site.builder.assign(result.row(axis), uniform(Integer(extent), ()), site.node)
     return result
 
 
 def lower_iota(site: Site) -> Tensor:
-    return Tensor("int64", site.shape, lambda index: as_value(index[0]))
+    return Tensor(INT64, site.shape, lambda index: as_value(index[0]))
 
 
-def lower_concatenate(site: Site) -> Tensor:
-    op = site.node.op
-    assert isinstance(op, Concatenate)
+def lower_concatenate(site: Site[Concatenate]) -> Tensor:
+    op = site.op
     result = new_tensor(site.node.out.dtype, site.shape)
     start: Expr = 0
     for position, variable in enumerate(site.node.inputs):
@@ -167,7 +170,7 @@ def _positions(site: Site, indices: Tensor, extent: Expr, check_first: bool) -> 
     traced = site.builder.sizes.traced
     if smaller(traced(extent), 1) < smaller(traced(indices.size), 1):
         raise IndexError("Every index is out of bounds for an empty axis.")
-    checked = Tensor("int64", indices.shape, lambda index: Checked(indices.at(index), extent, site.node))
+    checked = Tensor(INT64, indices.shape, lambda index: Checked(indices.at(index), extent, site.node))
     if check_first and _in_range(site, indices.at(site.builder.domain(indices.shape)[1]), extent) is None:
         stored = site.builder.copy(checked, site.node)
         return lambda index: Lookup(extent, stored.at(index)).expr
@@ -179,9 +182,8 @@ def _positions(site: Site, indices: Tensor, extent: Expr, check_first: bool) -> 
     return position
 
 
-def _sliced(site: Site, x: Tensor, first_number: int, check_first: bool = False) -> Tensor:
-    op = site.node.op
-    assert isinstance(op, Slice | SetSlice)
+def _sliced(site: Site[Slice | SetSlice], x: Tensor, first_number: int, check_first: bool = False) -> Tensor:
+    op = site.op
     spans = op.spans(tuple(map(site.builder.sizes.traced, x.shape)), site.shapes.traced_sizes(site.node))
     key = op.key_from(range(first_number, len(site.inputs)))
     starts: list[Expr] = []
@@ -204,7 +206,7 @@ def _sliced(site: Site, x: Tensor, first_number: int, check_first: bool = False)
     return view
 
 
-def lower_slice(site: Site) -> Tensor:
+def lower_slice(site: Site[Slice]) -> Tensor:
     return _sliced(site, site.input(0), 1)
 
 
@@ -233,17 +235,22 @@ def _added(site: Site, region: Tensor, value: Tensor) -> Tensor:
     return Tensor(region.dtype, region.shape, lambda i: compute(add, region.at(i), value.at(i), node=site.node))
 
 
-def prepare_patch(site: Site, base: Tensor, value: Tensor) -> Callable[[], None]:
-    """Check the indices of a SetSlice or a Put on `base`. The function returned emits the write, which cannot fail."""
-    op = site.node.op
-    assert isinstance(op, SetSlice | Put)
-    ordered: list[int] = []
-    if isinstance(op, Put):
-        region, ordered = _gathered(site, base, 2, check_first=True)
-    else:
-        region = _sliced(site, base, 2, check_first=True)
+# For each op that writes a value into a tensor: the view that it writes, and the axes that may repeat an element.
+SCATTERS: dict[Hashable, Callable[[Site, Tensor], tuple[Tensor, list[int]]]] = {
+    SetSlice: lambda site, base: (_sliced(site, base, 2, check_first=True), []),
+    Put: lambda site, base: _gathered(site, base, 2, check_first=True),
+}
+
+
+def is_scatter(node: Apply) -> bool:
+    return node.primitive.key in SCATTERS
+
+
+def prepare_scatter(site: Site[SetSlice | Put], base: Tensor, value: Tensor) -> Callable[[], None]:
+    """Check the indices of a scatter into `base`. The function returned emits the write, which cannot fail."""
+    region, ordered = SCATTERS[site.op.key](site, base)
     value = stretched(site, value, region.shape)
-    source = value if op.mode == "set" else _added(site, region, value)
+    source = value if site.op.mode == "set" else _added(site, region, value)
     return lambda: site.builder.assign(region, source, site.node, ordered)
 
 
@@ -257,14 +264,12 @@ def _windows(op: Windows | OverlapAdd, image: Tensor, shape: Extents) -> Tensor:
     return image.view(shape, source)
 
 
-def lower_windows(site: Site) -> Tensor:
-    assert isinstance(site.node.op, Windows)
-    return _windows(site.node.op, site.input(0), site.shape)
+def lower_windows(site: Site[Windows]) -> Tensor:
+    return _windows(site.op, site.input(0), site.shape)
 
 
-def lower_overlap_add(site: Site) -> Tensor:
-    op, windows = site.node.op, site.input(0)
-    assert isinstance(op, OverlapAdd)
+def lower_overlap_add(site: Site[OverlapAdd]) -> Tensor:
+    op, windows = site.op, site.input(0)
     image = site.builder.copy(uniform(Number(windows.dtype, 0), site.shape), site.node)
     region, rank = _windows(op, image, windows.shape), len(windows.shape)
     cells, places = range(rank - 2 * op.rank, rank - op.rank), range(rank - op.rank, rank)

@@ -8,14 +8,14 @@ from symgraph.backends.loops.movement import Site
 from symgraph.backends.loops.polynomial import Expr, product
 from symgraph.backends.loops.tensors import Index, Tensor, combined
 from symgraph.backends.loops.values import Integer, Lookup, Number, Value, compute
+from symgraph.graph.dtypes import INT64
 from symgraph.ops.scalar.arithmetic import int_div, mul
 from symgraph.ops.scalar.logic import and_, clip, eq, switch
 from symgraph.ops.windows import OverlapAdd
 
 
-def lower_overlap_add(site: Site) -> Tensor:
-    op, windows = site.node.op, site.input(0)
-    assert isinstance(op, OverlapAdd)
+def lower_overlap_add(site: Site[OverlapAdd]) -> Tensor:
+    op, windows = site.op, site.input(0)
     rank = op.rank
     cells, counts = windows.shape[-2 * rank : -rank], windows.shape[-rank:]
     are_apart = all(
@@ -46,7 +46,7 @@ def lower_overlap_add(site: Site) -> Tensor:
 
 def _window_at(start: Expr, stride: int, count: Expr) -> tuple[Expr, Value]:
     """The window nearest to the one that would begin at `start`, and whether it is that one."""
-    step = Number("int64", stride)
+    step = Number(INT64, stride)
     wanted = Integer(start) if stride == 1 else compute(int_div, Integer(start), step)
-    nearest = compute(clip, wanted, Number("int64", 0), Integer(count - 1))
+    nearest = compute(clip, wanted, Number(INT64, 0), Integer(count - 1))
     return Lookup(count, nearest).expr, compute(eq, compute(mul, nearest, step), Integer(start))

@@ -123,6 +123,10 @@ def exact_quotient(dividend: Expr, divisor: Expr) -> Expr | None:
     return _collect(terms)
 
 
+def ceiling(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
 def product(factors: Iterable[Expr]) -> Expr:
     result: Expr = 1
     for factor in factors:

@@ -2,6 +2,16 @@
 
 Loops and products whose rows do not depend on each other join one kernel, which passes over each row several times
 while it is in cache. Within a kernel, loops over the same axes then become one, and pass values in registers.
+
+For example, `e = exp(x); y = e / e.sum(axis=1, keepdims=True); z = y.sum(axis=0) * 2` is lowered to:
+
+    1  for i, j: e[i, j] = exp(x[i, j])        4  for i, j: t[j] += y[i, j]
+    2  for i, j: s[i] += e[i, j]               5  for j: z[j] = t[j] * 2
+    3  for i, j: y[i, j] = e[i, j] / s[i]
+
+In 1 to 3, row i touches only row i of each buffer, so they join one kernel. So does 4, since no other member uses t.
+Loop 5 needs every row's share of t, and stays apart. Inside the kernel, 1 and 2 merge, and so do 3 and 4, but 3 cannot
+join 2, whose sum it needs. Nothing loads y any longer, so its store is dropped. e and s become row-local scratch.
 """
 
 from __future__ import annotations
@@ -12,7 +22,7 @@ from dataclasses import dataclass, field, replace
 
 from symgraph.backends.loops.clustering import cluster
 from symgraph.backends.loops.dependencies import Footprint, footprint, relations, rows_are_independent
-from symgraph.backends.loops.ir import Kernel, Loop, Member, Product, Program, Reduction, Repeat, Watch, kernels_in
+from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Product, Program, Reduction, Repeat, Watch, kernels_in
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Buffer, Load, cost_of
@@ -50,7 +60,7 @@ def _candidate(sizes: Sizes, step: Kernel | Repeat) -> _Candidate:
     if isinstance(step, Repeat):
         return _Candidate(Repeat(step.step, step.reverse, _fuse(sizes, step.body)))
     (member,) = step.members
-    stands_alone = member.row is None if isinstance(member, Product) else member.commits == "patch"
+    stands_alone = member.row is None if isinstance(member, Product) else member.commits == "scatter"
     candidate = _Candidate(step, not stands_alone, len(member.values) + 4, cost_of(member.values))
     if member.row is not None:
         for access in member.accesses:
@@ -94,7 +104,7 @@ def _fuse(sizes: Sizes, block: Block) -> Block:
 
 
 def _commits(step: Kernel | Repeat) -> bool:
-    return isinstance(step, Kernel) and any(isinstance(member, Loop) and member.commits for member in step.members)
+    return isinstance(step, Kernel) and any(isinstance(member, LoopNest) and member.commits for member in step.members)
 
 
 def _merge_loops(sizes: Sizes, members: list[Member]) -> list[Member]:
@@ -105,7 +115,7 @@ def _merge_loops(sizes: Sizes, members: list[Member]) -> list[Member]:
 
 
 def _can_share_a_body(first: Member, second: Member) -> bool:
-    if not (isinstance(first, Loop) and isinstance(second, Loop)) or first.ordered or second.ordered:
+    if not (isinstance(first, LoopNest) and isinstance(second, LoopNest)) or first.ordered or second.ordered:
         return False
     if (first.axes, first.row) != (second.axes, second.row):
         return False
@@ -128,7 +138,7 @@ def _can_share_a_body(first: Member, second: Member) -> bool:
 
 def _one_body(first: Member, second: Member) -> Member:
     """The second loop takes the values that the first stores, instead of loading them."""
-    assert isinstance(first, Loop) and isinstance(second, Loop)
+    assert isinstance(first, LoopNest) and isinstance(second, LoopNest)
     stored = {statement.place.buffer: statement.value for statement in first.writes}
     loads = [value for value in second.values if isinstance(value, Load) and value.buffer in stored]
     statements = second.with_values({load: stored[load.buffer] for load in loads}).statements

@@ -10,12 +10,13 @@ import numpy as np
 
 from symgraph.backends.loops.polynomial import Expr, product
 from symgraph.backends.loops.sizes import Sizes, untraced
-from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, evaluate_graph, is_float, leaves, toposort
+from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_graph, leaves, toposort
+from symgraph.graph.dtypes import INT64, UINT64
+from symgraph.graph.reads import Access
 from symgraph.graph.types import MAX_ELEMENTS
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.lengths import larger, smaller
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import Dim, ShapeReader
+from symgraph.ops.views import Dim
 
 Extents = tuple[Expr, ...]
 
@@ -34,13 +35,16 @@ _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge
 
 
 def is_integer_scalar(variable: Variable) -> bool:
-    return variable.ndim == 0 and not is_float(variable.dtype)
+    return variable.ndim == 0 and not variable.dtype.is_float
+
+
+def reads_only_shapes(node: Apply) -> bool:
+    return bool(node.inputs) and all(read.access is Access.NOTHING for read in node.reads)
 
 
 def size_positions(node: Apply) -> Sequence[int]:
     """The inputs whose values decide shapes: the node's own, and for a scan those inside its body."""
-    op = node.op
-    assert isinstance(op, Primitive)
+    op = node.primitive
     if not isinstance(op, Scan):
         return op.size_inputs(node)
     return [0, *(1 + position for position in sizing_inputs(op.body))]
@@ -50,7 +54,7 @@ def sizing_inputs(graph: Graph) -> list[int]:
     """The positions of the inputs whose values decide shapes."""
     deciding: set[Variable] = set()
     for node in reversed(graph.nodes):
-        if not isinstance(node.op, ShapeReader) and not deciding.isdisjoint(node.outputs):
+        if not deciding.isdisjoint(node.outputs) and not reads_only_shapes(node):
             deciding.update(node.inputs)
         deciding.update(node.inputs[position] for position in size_positions(node))
     return [position for position, variable in enumerate(graph.inputs) if variable in deciding]
@@ -62,12 +66,12 @@ class Shapes:
     def __init__(self, sizes: Sizes, graph: Graph, inputs: Sequence[Extents], values: Mapping[int, Expr]) -> None:
         self.sizes = sizes
         self.bodies: dict[Apply, Shapes] = {}
-        self._shapes = dict(zip(graph.inputs, map(self._settled, inputs), strict=True))
+        self._shapes = dict(zip(graph.inputs, map(self._checked_extents, inputs), strict=True))
         self._values = {graph.inputs[position]: value for position, value in values.items()}
         for node in graph.nodes:
-            sizes.asker = node
+            sizes.current_node = node
             shapes = self._of_scan(node, node.op) if isinstance(node.op, Scan) else self._of_node(node)
-            self._shapes.update(zip(node.outputs, map(self._settled, shapes), strict=True))
+            self._shapes.update(zip(node.outputs, map(self._checked_extents, shapes), strict=True))
 
     def __getitem__(self, variable: Variable) -> Extents:
         return variable.data.shape if isinstance(variable, Constant) else self._shapes[variable]
@@ -76,15 +80,14 @@ class Shapes:
         return tuple(map(self.sizes.traced, self[variable]))
 
     def traced_sizes(self, node: Apply) -> list[Any]:
-        assert isinstance(node.op, Primitive)
-        return [self.sizes.traced(self.value(node.inputs[position])) for position in node.op.size_inputs(node)]
+        return [self.sizes.traced(self.value(node.inputs[position])) for position in node.primitive.size_inputs(node)]
 
     def extent(self, length: Any) -> Expr:
         """A length as a plain 0 if it is known to be 0, and if general, in a form that shows it not to be negative."""
         extent = self.sizes.positive_part(untraced(length)) if self.sizes.general else untraced(length)
         return 0 if self.sizes.is_empty(extent) else extent
 
-    def _settled(self, shape: Sequence[Any]) -> Extents:
+    def _checked_extents(self, shape: Sequence[Any]) -> Extents:
         sizes, extents = self.sizes, tuple(map(self.extent, shape))
         if sizes.decide(operator.gt, product(extent for extent in extents if extent != 0) - MAX_ELEMENTS):
             shown = tuple(map(sizes.present, extents))
@@ -92,8 +95,7 @@ class Shapes:
         return extents
 
     def _of_node(self, node: Apply) -> Sequence[Sequence[Any]]:
-        assert isinstance(node.op, Primitive)
-        shapes = node.op.output_shapes(node, list(map(self.traced, node.inputs)), self.traced_sizes(node))
+        shapes = node.primitive.output_shapes(node, list(map(self.traced, node.inputs)), self.traced_sizes(node))
         assert shapes is not None
         return shapes
 
@@ -112,7 +114,7 @@ class Shapes:
     def __contains__(self, variable: object) -> bool:
         """Whether the variable's value is at hand, with no node to evaluate."""
         assert isinstance(variable, Variable)
-        return variable in self._values or variable.owner is None or isinstance(variable.owner.op, ShapeReader)
+        return variable in self._values or variable.owner is None or reads_only_shapes(variable.owner)
 
     def value(self, variable: Variable) -> Expr:
         """The value of an integer scalar that depends only on shapes, constants and the sizing inputs."""
@@ -131,9 +133,10 @@ class Shapes:
         return (shape[op.axis],) if isinstance(op, Dim) else shape
 
     def _computed(self, node: Apply) -> Expr:
-        if isinstance(node.op, Elemwise) and all(is_integer_scalar(v) and v.dtype != "uint64" for v in node.inputs):
-            functions = _INT64_FUNCTIONS if node.out.dtype == "int64" else _COMPARISONS
-            name = node.op.scalar.name
+        scalar = node.primitive.scalar
+        if scalar is not None and all(is_integer_scalar(v) and v.dtype != UINT64 for v in node.inputs):
+            functions = _INT64_FUNCTIONS if node.out.dtype == INT64 else _COMPARISONS
+            name = scalar.name
             # These ask a question, so general sizes leave them to be evaluated with each call's values.
             if name in functions and not (self.sizes.general and (name == "switch" or name in _COMPARISONS)):
                 operands = [self.sizes.traced(self._numbers(variable)[0]) for variable in node.inputs]

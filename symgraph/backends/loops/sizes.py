@@ -58,7 +58,7 @@ class Sizes:
 
     def __init__(self, general: bool = False, samples: int = 0) -> None:
         self.general = general
-        self.asker: Apply | None = None  # the node on whose behalf questions are being asked
+        self.current_node: Apply | None = None  # the node on whose behalf questions are being asked
         self._given: list[Size] = []
         self._derived: dict[tuple[Callable[..., int], tuple[Expr, ...]], Size] = {}
         self._conditions: dict[tuple[_Test, Expr], tuple[bool, Apply | None]] = {}
@@ -107,7 +107,7 @@ class Sizes:
             return test(expr, 0)
         if (test, expr) not in self._conditions:
             outcome = test(self.present(expr), 0)
-            self._conditions[test, expr] = outcome, self.asker
+            self._conditions[test, expr] = outcome, self.current_node
             self._samples = [sample for sample in self._samples if test(value_of(expr, sample), 0) == outcome]
         return self._conditions[test, expr][0]
 
@@ -195,7 +195,7 @@ class Sizes:
         binding = self._evaluated(given)
         return None if binding is None or any(True for _ in self._broken(binding)) else binding
 
-    def objector(self, given: Sequence[int]) -> Apply | None:
+    def rejecting_node(self, given: Sequence[int]) -> Apply | None:
         """A node that asked for a condition which these sizes break."""
         binding = self._evaluated(given)
         return None if binding is None else next(filter(None, self._broken(binding)), None)
@@ -210,9 +210,9 @@ class Sizes:
         return binding
 
     def _broken(self, binding: Binding) -> Iterator[Apply | None]:
-        for (test, expr), (outcome, asker) in self._conditions.items():
+        for (test, expr), (outcome, current_node) in self._conditions.items():
             if test(value_of(expr, binding), 0) != outcome:
-                yield asker
+                yield current_node
 
     def traced(self, expr: Expr) -> Any:
         return Traced(self, expr) if isinstance(expr, Polynomial) else expr

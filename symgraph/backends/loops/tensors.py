@@ -9,6 +9,7 @@ from typing import NamedTuple
 from symgraph.backends.loops.polynomial import Expr, product
 from symgraph.backends.loops.shapes import Extents
 from symgraph.backends.loops.values import Buffer, Load, Value
+from symgraph.graph.dtypes import DType
 
 Index = tuple[Expr, ...]
 
@@ -37,7 +38,7 @@ def combined(cost: int, weights: Iterable[Weight]) -> Weight:
 
 @dataclass(eq=False)
 class Tensor:
-    dtype: str
+    dtype: DType
     shape: Extents
     element: Callable[[Index], Value]
     weight: Weight = Weight()
@@ -85,7 +86,7 @@ def in_buffer(buffer: Buffer, shape: Extents) -> Tensor:
     return Tensor(buffer.dtype, shape, lambda index: Load(buffer, flat_offset(index, shape)), weight, buffer)
 
 
-def new_tensor(dtype: str, shape: Extents) -> Tensor:
+def new_tensor(dtype: DType, shape: Extents) -> Tensor:
     return in_buffer(Buffer(dtype, product(shape)), shape)
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from string import Template
-
-import numpy as np
+from typing import NamedTuple
 
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, terms_of
 from symgraph.backends.loops.values import Buffer, Checked, Compute, Integer, Load, Lookup, Number, Value, walk
-from symgraph.graph import is_float
+from symgraph.graph.dtypes import BOOL, FLOAT32, FLOAT64, INTEGER_DTYPES, DType, as_dtype
 from symgraph.ops.elemwise import Scalar
 
 
@@ -22,24 +21,31 @@ def block(opening: str, lines: Sequence[str]) -> list[str]:
     return [f"{opening} {{".lstrip(), *indented(lines), "}"]
 
 
-def storage_type(dtype: str) -> str:
-    kind = np.dtype(dtype)
-    return f"{'u' if kind.kind == 'b' else kind.kind}{8 * kind.itemsize}"
+class CType(NamedTuple):
+    """How a dtype is spelled. The headers of both back ends define these names."""
+
+    storage: str  # in memory
+    register: str  # in a local variable
+    suffix: str = ""  # of its float literals and libm functions
 
 
-def register_type(dtype: str) -> str:
-    return "bool" if dtype == "bool" else storage_type(dtype)
+C_TYPES: Mapping[str, CType] = {
+    BOOL: CType("u8", "bool"),
+    FLOAT32: CType("f32", "f32", "f"),
+    FLOAT64: CType("f64", "f64"),
+    **{dtype: CType(name, name) for dtype in INTEGER_DTYPES for name in [f"{dtype.kind}{8 * dtype.itemsize}"]},
+}
 
 
-def literal(dtype: str, number: float) -> str:
-    kind = register_type(dtype)
-    if not is_float(dtype):
+def literal(dtype: DType, number: float) -> str:
+    kind = C_TYPES[dtype].register
+    if not dtype.is_float:
         whole = int(number)
         text = "(-9223372036854775807LL - 1)" if whole == -(2**63) else f"{whole}ULL" if whole >= 2**63 else str(whole)
         return f"(({kind}){text})"
     if not math.isfinite(number):
         return f"(({kind}){'SG_NAN' if math.isnan(number) else 'SG_INFINITY' if number > 0 else '-SG_INFINITY'})"
-    text = f"{np.float32(number)!s}f" if dtype == "float32" else repr(float(number))
+    text = str(dtype.compute.storage.type(number)) + C_TYPES[dtype].suffix
     return f"({text})" if text.startswith("-") else text
 
 
@@ -54,7 +60,7 @@ def polynomial_text(expr: Expr, name: Callable[[Atom], str]) -> str:
 def _for_kind(text: str | Mapping[str, str], dtype: str) -> str:
     if isinstance(text, str):
         return text
-    kind = np.dtype(dtype).kind
+    kind = as_dtype(dtype).kind
     return text.get(kind, "" if kind == "f" else text.get("i", ""))
 
 
@@ -89,7 +95,7 @@ class Dialect:
         self._support[self._filled(scalar.support, dtype)] = None
 
     def _filled(self, text: str | Mapping[str, str], dtype: str) -> str:
-        words = {"t": storage_type(dtype), "f": "f" if dtype == "float32" else "", "m": self._prefix}
+        words = {"t": C_TYPES[dtype].storage, "f": C_TYPES[dtype].suffix, "m": self._prefix}
         return Template(_for_kind(text, dtype)).safe_substitute(words)
 
 
@@ -147,7 +153,7 @@ class Body:
             level, text = self._level_of(value.expr), self.integer(self._position(value.expr))
         elif isinstance(value, Load):
             level = self.innermost if value.buffer in self.written else self._level_of(value.offset)
-            text = self.element(value) + (" != 0" if value.dtype == "bool" else "")
+            text = self.element(value) + (" != 0" if value.dtype == BOOL else "")
         elif isinstance(value, Checked):
             text = self._checked(value, level)
         else:
@@ -155,7 +161,7 @@ class Body:
             if (divisor := value.integer_divisor) is not None:
                 self.lines[self.level(divisor)].append(f"failed |= {self.name(divisor)} == 0;")
             text = self.dialect.apply(value.scalar, value.arguments[-1].dtype, list(map(self.name, value.arguments)))
-        return self.local(register_type(value.dtype), text, level), level
+        return self.local(C_TYPES[value.dtype].register, text, level), level
 
     def _checked(self, value: Checked, level: int) -> str:
         index, extent = self.name(value.index), self.local("i64", self.integer(value.extent), 0)

@@ -10,7 +10,8 @@ import numpy as np
 
 from symgraph.backends.loops.polynomial import Atom, Expr, Polynomial, atoms_of, coefficient, substitute, terms_of
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.graph import Apply, is_float
+from symgraph.graph import Apply
+from symgraph.graph.dtypes import INT64, DType, as_dtype
 from symgraph.ops.elemwise import Elemwise, Scalar
 from symgraph.ops.scalar.arithmetic import add, mul
 from symgraph.ops.scalar.casts import CASTS
@@ -22,17 +23,13 @@ _LARGEST_FOLDED_FACTOR = 2**40
 class Buffer:
     """A flat array of `size` elements. Only temporaries are the program's to place, shrink or drop."""
 
-    dtype: str
+    dtype: DType
     size: Expr
     role: Literal["temporary", "input", "result", "constant"] = "temporary"
 
     @property
-    def item_bytes(self) -> int:
-        return np.dtype(self.dtype).itemsize
-
-    @property
     def bytes(self) -> Expr:
-        return self.size * self.item_bytes
+        return self.size * self.dtype.itemsize
 
 
 @dataclass(eq=False)
@@ -48,7 +45,7 @@ class Axis(Counter):
 
 
 @dataclass(eq=False)
-class Step(Counter):
+class ScanIndex(Counter):
     """The step of the scan at nesting level `depth`."""
 
     depth: int
@@ -64,7 +61,7 @@ class Lookup(Counter):
 class Value:
     """A scalar. Values form a DAG, and compare by identity."""
 
-    dtype: str
+    dtype: DType
 
     @property
     def operands(self) -> Sequence[Value]:
@@ -91,7 +88,7 @@ def with_new_lookups(expr: Expr, new: Callable[[Value], Value]) -> Expr:
 
 @dataclass(eq=False)
 class Number(Value):
-    dtype: str
+    dtype: DType
     number: Any
 
 
@@ -100,14 +97,14 @@ class Integer(Value):
     """A position or a size, used as a number. It holds no Lookup."""
 
     expr: Expr
-    dtype: str = "int64"
+    dtype: DType = INT64
 
 
 @dataclass(eq=False)
 class Load(Value):
     buffer: Buffer
     offset: Expr
-    dtype: str = field(init=False)
+    dtype: DType = field(init=False)
     _operands: Sequence[Value] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -126,7 +123,7 @@ class Load(Value):
 class Compute(Value):
     """A function from the scalar table, on operands that already have the dtypes it takes."""
 
-    dtype: str
+    dtype: DType
     scalar: Scalar
     arguments: tuple[Value, ...]
     node: Apply | None = None
@@ -144,7 +141,7 @@ class Compute(Value):
         if self.scalar.integer_divisor is None:
             return None
         divisor = self.arguments[self.scalar.integer_divisor]
-        return None if is_float(divisor.dtype) or (isinstance(divisor, Number) and divisor.number) else divisor
+        return None if divisor.dtype.is_float or (isinstance(divisor, Number) and divisor.number) else divisor
 
 
 @dataclass(eq=False)
@@ -154,7 +151,7 @@ class Checked(Value):
     index: Value
     extent: Expr
     node: Apply
-    dtype: str = "int64"
+    dtype: DType = INT64
 
     @property
     def operands(self) -> Sequence[Value]:
@@ -190,12 +187,13 @@ def walk(roots: Iterable[Value]) -> list[Value]:
 def convert(value: Value, dtype: str, node: Apply | None = None) -> Value:
     if value.dtype == dtype:
         return value
+    dtype = as_dtype(dtype)
     if isinstance(value, Integer) and isinstance(value.expr, int):
         value = Number(value.dtype, value.expr)
     if isinstance(value, Number):
         with np.errstate(all="ignore"):
             return Number(dtype, CASTS[dtype].scalar.numpy(np.array(value.number, value.dtype)).item())
-    if isinstance(value, Integer) and is_float(dtype) and _fits_int32(value.expr):
+    if isinstance(value, Integer) and dtype.is_float and _fits_int32(value.expr):
         value = convert(value, "int32")  # most vector units cannot convert an int64
     return Compute(dtype, CASTS[dtype].scalar, (value,), node)
 
@@ -207,13 +205,11 @@ def _fits_int32(expr: Expr) -> bool:
     return isinstance(largest, int) and largest < 2**31
 
 
-def neutral(kind: str, dtype: str) -> Number:
+def neutral(kind: str, dtype: DType) -> Number:
     """The value that a reduction starts from."""
     if kind in ("sum", "prod"):
         return Number(dtype, int(kind == "prod"))
-    if is_float(dtype):
-        return Number(dtype, -np.inf if kind == "max" else np.inf)
-    low, high = (False, True) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = (-np.inf, np.inf) if dtype.is_float else (dtype.min, dtype.max)
     return Number(dtype, low if kind == "max" else high)
 
 
@@ -221,7 +217,7 @@ def as_expr(value: Value) -> Expr | None:
     """An integer value as a polynomial, if it does not depend on data."""
     if isinstance(value, Integer):
         return value.expr
-    return int(value.number) if isinstance(value, Number) and not is_float(value.dtype) else None
+    return int(value.number) if isinstance(value, Number) and not value.dtype.is_float else None
 
 
 def _folded(name: str, operands: Sequence[Value]) -> Expr | None:
@@ -239,13 +235,13 @@ def _folded(name: str, operands: Sequence[Value]) -> Expr | None:
     return result if all(abs(factor) < _LARGEST_FOLDED_FACTOR for factor in terms_of(result).values()) else None
 
 
-def compute(op: Elemwise, *operands: Value, node: Apply | None = None, dtype: str | None = None) -> Value:
+def compute(op: Elemwise, *operands: Value, node: Apply | None = None, dtype: DType | None = None) -> Value:
     """`op` applied to values. The result's dtype follows the table unless it is given."""
     given = [operand.dtype for operand in operands]
-    dtype = dtype or op.scalar.result(*given)
+    dtype = dtype or as_dtype(op.scalar.result(*given))
     wanted = op.scalar.operands(given, dtype)
     arguments = tuple(convert(operand, to, node) for operand, to in zip(operands, wanted, strict=True))
-    if dtype == "int64" and (expr := _folded(op.scalar.name, arguments)) is not None:
+    if dtype == INT64 and (expr := _folded(op.scalar.name, arguments)) is not None:
         return Integer(expr)
     return Compute(dtype, op.scalar, arguments, node)
 

@@ -11,7 +11,7 @@ from symgraph.backends.loops.ir import (
     INTERMEDIATE_SLOT,
     Array,
     Kernel,
-    Loop,
+    LoopNest,
     Member,
     Program,
     Repeat,
@@ -33,16 +33,15 @@ from symgraph.backends.loops.values import (
     positions_in,
     walk,
 )
-from symgraph.graph import is_float
 
 
 def add_watches(program: Program, strict: bool) -> None:
     """Watch outputs, decisions and absorbed values, and leave the caller's state recoverable."""
     program.status_slots = FIRST_OUTPUT_SLOT + len(program.outputs)
     _spare_whole_updates(program)
-    patches = _log_patches(program)
+    scatters = _log_scatters(program)
     kernels = list(kernels_in(program.body))
-    slots = {buffer: FIRST_OUTPUT_SLOT + k for k, buffer in enumerate(program.outputs) if is_float(buffer.dtype)}
+    slots = {buffer: FIRST_OUTPUT_SLOT + k for k, buffer in enumerate(program.outputs) if buffer.dtype.is_float}
     writers: dict[Buffer, list[Member]] = {}
     for member in (member for kernel in kernels for member in kernel.members):
         for access in member.accesses:
@@ -56,34 +55,36 @@ def add_watches(program: Program, strict: bool) -> None:
         if not (program.sizes.general and _stores_a_repeated_value(buffer, writers[buffer][0]))
     }
     for kernel in kernels:
-        kernel.members = [_watched(m, in_passing, strict) if isinstance(m, Loop) else m for m in kernel.members]
+        kernel.members = [_watched(m, in_passing, strict) if isinstance(m, LoopNest) else m for m in kernel.members]
 
     afterwards = [(b, slot) for b, slot in slots.items() if b.role == "result" and b not in in_passing]
     if strict:
-        inputs = [array.buffer for array in program.inputs if is_float(array.buffer.dtype)]
+        inputs = [array.buffer for array in program.inputs if array.buffer.dtype.is_float]
         program.body[:0] = [_pass_over(buffer, INTERMEDIATE_SLOT) for buffer in inputs if buffer.size != 0]
     program.body += [_pass_over(buffer, slot) for buffer, slot in afterwards if buffer.size != 0]
-    for loop, store in patches:
+    for loop, store in scatters:
         if store.place.buffer in slots:
-            program.body.append(Kernel([Loop(loop.axes, (Watch(slots[store.place.buffer], store.place),), loop.row)]))
+            program.body.append(
+                Kernel([LoopNest(loop.axes, (Watch(slots[store.place.buffer], store.place),), loop.row)])
+            )
 
 
 def _is_stored_once(buffer: Buffer, writers: list[Member], outside_scans: set[Member]) -> bool:
     """Whether the values on their way into the buffer are exactly those that it ends up with."""
-    if len(writers) != 1 or not isinstance(writers[0], Loop) or writers[0] not in outside_scans:
+    if len(writers) != 1 or not isinstance(writers[0], LoopNest) or writers[0] not in outside_scans:
         return False
     return all(isinstance(statement, Store) for statement in writers[0].writes if statement.place.buffer is buffer)
 
 
 def _stores_a_repeated_value(buffer: Buffer, loop: Member) -> bool:
     """Such a value is computed, and would be seen, even if the axis that repeats it is empty in this call."""
-    assert isinstance(loop, Loop)
+    assert isinstance(loop, LoopNest)
     values = walk(statement.value for statement in loop.writes if statement.place.buffer is buffer)
     followed = {atom for position in positions_in(values) for atom in atoms_of(position)}
     return any(axis not in followed and not isinstance(axis.extent, int) for axis in loop.axes)
 
 
-def _watched(loop: Loop, outputs: dict[Buffer, int], strict: bool) -> Loop:
+def _watched(loop: LoopNest, outputs: dict[Buffer, int], strict: bool) -> LoopNest:
     watched: list[tuple[int, Value]] = []
     for value in loop.values:
         if isinstance(value, Compute):
@@ -95,7 +96,7 @@ def _watched(loop: Loop, outputs: dict[Buffer, int], strict: bool) -> Loop:
     watches = [
         Watch(slot, value)
         for slot, value in dict.fromkeys(watched)
-        if is_float(value.dtype) and not (slot < INTERMEDIATE_SLOT and _is_finite_number(value))
+        if value.dtype.is_float and not (slot < INTERMEDIATE_SLOT and _is_finite_number(value))
     ]
     return replace(loop, statements=(*loop.statements, *watches))
 
@@ -106,16 +107,16 @@ def _is_finite_number(value: Value) -> bool:
 
 def _pass_over(buffer: Buffer, slot: int) -> Kernel:
     if buffer.size == 1:
-        return Kernel([Loop((), (Watch(slot, Load(buffer, 0)),), None)])
+        return Kernel([LoopNest((), (Watch(slot, Load(buffer, 0)),), None)])
     axis = Axis(buffer.size)
-    return Kernel([Loop((axis,), (Watch(slot, Load(buffer, axis.expr)),), axis)])
+    return Kernel([LoopNest((axis,), (Watch(slot, Load(buffer, axis.expr)),), axis)])
 
 
 def _spare_whole_updates(program: Program) -> None:
     spares: dict[Buffer, Buffer] = {}
     for kernel in kernels_in(program.body):
         for position, loop in enumerate(kernel.members):
-            if isinstance(loop, Loop) and loop.commits == "whole":
+            if isinstance(loop, LoopNest) and loop.commits == "whole":
                 statements = []
                 for statement in loop.writes:
                     buffer = statement.place.buffer
@@ -128,17 +129,17 @@ def _spare_whole_updates(program: Program) -> None:
     program.results = [Array(buffer, shapes[buffer]) for buffer in program.outputs if buffer.role == "result"]
 
 
-def _log_patches(program: Program) -> list[tuple[Loop, Store]]:
-    """Before each patch, save what it will overwrite."""
+def _log_scatters(program: Program) -> list[tuple[LoopNest, Store]]:
+    """Before each scatter, save what it will overwrite."""
     inputs = {array.buffer: position for position, array in enumerate(program.inputs)}
-    patches = []
+    scatters = []
     body: list[Kernel | Repeat] = []
     for step in program.body:
         loop = step.members[0] if isinstance(step, Kernel) else None
-        if isinstance(loop, Loop) and loop.commits == "patch":
+        if isinstance(loop, LoopNest) and loop.commits == "scatter":
             (store,) = loop.statements
             assert isinstance(store, Store)
-            patches.append((loop, store))
+            scatters.append((loop, store))
             count = len(program.results)
             program.undo_logs.append(UndoLog(inputs[store.place.buffer], count, count + 1))
             shape = tuple(axis.extent for axis in loop.axes)
@@ -147,7 +148,7 @@ def _log_patches(program: Program) -> list[tuple[Loop, Store]]:
             for value in (as_value(store.place.offset), store.place):
                 program.results.append(Array(Buffer(value.dtype, loop.positions, "result"), shape))
                 saves.append(Store(Load(program.results[-1].buffer, offset), value))
-            body.append(Kernel([Loop(loop.axes, tuple(saves), loop.axes[0] if loop.axes else None)]))
+            body.append(Kernel([LoopNest(loop.axes, tuple(saves), loop.axes[0] if loop.axes else None)]))
         body.append(step)
     program.body = body
-    return patches
+    return scatters

@@ -13,7 +13,7 @@ from symgraph.backends.loops.sizes import Binding
 
 # Takes the program's inputs. Gives its results and then, if it has more than one status slot, a uint64 array of them.
 # Gives None, having done nothing, if it cannot take the arrays as they are. Raises `Device.failure` if a kernel fails.
-Launch = Callable[..., list[Array] | None]
+BoundProgram = Callable[..., list[Array] | None]
 
 
 class Module(Protocol):
@@ -26,7 +26,7 @@ class Module(Protocol):
     def kernels(self) -> Sequence[Kernel]:
         """What is launched, in order. Under Options.profile the last status slots hold each one's nanoseconds."""
 
-    def bind(self, sizes: Binding) -> Launch: ...
+    def bind(self, sizes: Binding) -> BoundProgram: ...
 
 
 class CannotCompile(Exception):
@@ -40,7 +40,7 @@ class Device(Protocol):
     def translate(self, program: Program, options: Options) -> Module: ...
 
     def place(self, array: Array, copy: bool = False) -> Array:
-        """The array, or a copy, in a form that a Launch takes."""
+        """The array, or a copy, in a form that a BoundProgram takes."""
 
     def stack(self, rows: list[Array]) -> Array: ...
 

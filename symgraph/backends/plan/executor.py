@@ -11,12 +11,11 @@ import numpy as np
 
 from symgraph.backends.interface import Array, Executable, KernelInfo, Options, Watched
 from symgraph.backends.plan.device import Device, on_host
-from symgraph.backends.plan.partition import partition, surprising_obstacle
+from symgraph.backends.plan.partition import partition, why_not_native
 from symgraph.backends.plan.segment import Segment
 from symgraph.backends.watching import HostWatch
 from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_node
 from symgraph.ops.branch import Branch
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scan import Scan
 
 
@@ -35,36 +34,31 @@ class Plan:
         inner = replace(options, updates={})
         assert isinstance(steps[-1], Graph)
         positions = {variable: position for position, variable in enumerate(steps[-1].inputs)}
-        for step in steps:
-            if step is steps[-1]:
-                updates = {k: positions[graph.inputs[position]] for k, position in options.updates.items()}
-                assert isinstance(step, Graph)
-                self._parts[step] = [Segment(step, replace(options, updates=updates), device)]
-            elif isinstance(step, Graph):
+        updates = {k: positions[graph.inputs[position]] for k, position in options.updates.items()}
+        self._parts[steps[-1]] = [Segment(steps[-1], replace(options, updates=updates), device)]
+        for step in steps[:-1]:
+            if isinstance(step, Graph):
                 self._parts[step] = [Segment(step, inner, device)]
-            elif isinstance(step.op, Scan | Branch):
-                self._announce(step)
-                self._parts[step] = [make_plan(body, inner, device) for body in step.op.graphs]
             else:
-                self._announce(step)
-                self._parts[step] = []
+                self._warn_if_slower(step)
+                self._parts[step] = [make_plan(body, inner, device) for body in step.primitive.graphs]
         last_reader = {variable: step for step in steps for variable in step.inputs}
         self._dead_after: dict[Graph | Apply, list[Variable]] = defaultdict(list)
         for variable, step in last_reader.items():
             self._dead_after[step].append(variable)
 
-    def _announce(self, node: Apply) -> None:
+    def _warn_if_slower(self, node: Apply) -> None:
         """Warn of a step on the host, unless that is how such an op always runs and it costs nothing more."""
-        op, message = node.op, None
+        op, message = node.primitive, None
         if isinstance(op, Scan):
-            if (reason := surprising_obstacle(op)) is not None:
+            if (reason := why_not_native(op)) is not None:
                 message = f"This scan is driven step by step from Python, which is slower, because {reason}."
-        elif isinstance(op, Branch) or hasattr(op, "run_directly"):
+        elif op.graphs or op.is_collective:
             pass
         elif self.device.target.has_own_memory:
-            message = f"{op} has no GPU kernel. It runs on the host, so each call copies its data there and back."
-        elif isinstance(op, Elemwise):
-            message = f"{op} has no C code. It runs on NumPy, and the work before and after it cannot be fused."
+            message = f"{node.op} has no GPU kernel. It runs on the host, so each call copies its data there and back."
+        elif op.scalar is not None:
+            message = f"{node.op} has no C code. It runs on NumPy, and the work before and after it cannot be fused."
         if message is not None:
             self.options.notices.slower(message, message, node.origin)
 
@@ -101,7 +95,7 @@ class Plan:
             raise
 
     def _run_node(self, node: Apply, values: list[Array], watch: HostWatch | None) -> Sequence[Array]:
-        op, parts = node.op, self._parts[node]
+        op, parts = node.primitive, self._parts[node]
         if isinstance(op, Scan):
             op.check_steps(node, [value.shape for value in values], int(values[0]))
             # Once, rather than at every step. Scalars may be sizes, which the host reads.
@@ -113,8 +107,8 @@ class Plan:
                 watch.see(node, [condition], [])
             return _run_part(parts[0 if condition else 1], values[1:], watch)
         start = time.perf_counter()
-        if hasattr(op, "run_directly"):  # a collective, which takes arrays wherever they are
-            results = op.run_directly(node, values)
+        if op.is_collective:  # it takes arrays wherever they are
+            results = op.evaluate(node, *values)
         else:
             values = on_host(values)
             with np.errstate(all="ignore"):

@@ -47,7 +47,7 @@ class Pattern(NamedTuple):
 def generalise(
     graph: Graph, sizing: Sequence[int], history: Sequence[Numbers], answers_differ: bool
 ) -> tuple[Pattern, Shapes]:
-    """For a version that serves the last of the calls that needed one. Raises what that call's shapes deserve."""
+    """For a version that serves the last of the calls that needed one. It raises if that call's shapes are invalid."""
     pasts, count = list(zip(*history, strict=True)), len(history)
     # Positions with equal keys are one size, and None stands for a constant.
     keys: list[Hashable] = [past if len(set(past)) > 1 else None for past in pasts]

@@ -5,23 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from symgraph.backends.loops.lowering import PATCHES, rule_for
-from symgraph.backends.loops.shapes import is_integer_scalar, size_positions, sizing_inputs
+from symgraph.backends.loops.lowering import rule_for
+from symgraph.backends.loops.movement import is_scatter
+from symgraph.backends.loops.shapes import is_integer_scalar, reads_only_shapes, size_positions, sizing_inputs
 from symgraph.backends.loops.text import has_code
-from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable
-from symgraph.ops.elemwise import Elemwise
+from symgraph.graph import Apply, Constant, Graph, Variable
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import ShapeReader
 
 _DEEPEST_NATIVE_SCAN = 16  # SG_MAX_LOOP_DEPTH
 
 
 def is_native(node: Apply, depth: int = 0) -> bool:
-    op = node.op
-    if isinstance(op, Elemwise):
-        return has_code(op.scalar, op.operand_dtypes(node)[-1])
+    op = node.primitive
+    if op.scalar is not None:
+        return has_code(op.scalar, op.scalar.operands([x.dtype for x in node.inputs], node.out.dtype)[-1])
     if not isinstance(op, Scan):
-        return rule_for(op) is not None or isinstance(op, PATCHES)
+        return rule_for(op) is not None or is_scatter(node)
     if op.until or depth >= _DEEPEST_NATIVE_SCAN or not all(is_native(inner, depth + 1) for inner in op.body.nodes):
         return False
     # Every step must have the same shapes.
@@ -29,8 +28,8 @@ def is_native(node: Apply, depth: int = 0) -> bool:
     return not any(_stages(op.body, set()).values()) and all(k >= fixed_from for k in sizing_inputs(op.body))
 
 
-def surprising_obstacle(op: Scan) -> str | None:
-    """Why a scan that is not native is not, or None if the user asked for what only Python can do."""
+def why_not_native(op: Scan) -> str | None:
+    """Why a scan cannot be compiled whole. None if it has `until` or effects, which always need Python."""
     if op.until or any(_has_effects(node) for node in op.body.nodes):
         return None
     blocker = next((node for node in op.body.nodes if not is_native(node, 1)), None)
@@ -40,10 +39,8 @@ def surprising_obstacle(op: Scan) -> str | None:
 
 
 def _has_effects(node: Apply) -> bool:
-    op = node.op
-    if isinstance(op, Nested) and any(_has_effects(inner) for graph in op.graphs for inner in graph.nodes):
-        return True
-    return not isinstance(op, Primitive) or op.has_effects
+    op = node.primitive
+    return op.is_foreign or op.has_effects or any(_has_effects(inner) for graph in op.graphs for inner in graph.nodes)
 
 
 def _stages(graph: Graph, on_host: set[Apply]) -> dict[Apply, int]:
@@ -51,12 +48,12 @@ def _stages(graph: Graph, on_host: set[Apply]) -> dict[Apply, int]:
     stages: dict[Apply, int] = {}
     ready: dict[Variable, int] = defaultdict(int)  # the first segment that can read it
     computed: set[Variable] = set()  # by a segment, as opposed to given to it
-    foreseen: set[Variable] = set()  # before the segment that computes it is launched
+    known_early: set[Variable] = set()  # before the segment that computes it is launched
     latest_effect = 0
 
-    def is_foreseen(variable: Variable, stage: int) -> bool:
+    def is_known_early(variable: Variable, stage: int) -> bool:
         if variable in computed and ready[variable] == stage:
-            return variable in foreseen
+            return variable in known_early
         return isinstance(variable, Constant) or is_integer_scalar(variable)
 
     for node in graph.nodes:
@@ -66,11 +63,11 @@ def _stages(graph: Graph, on_host: set[Apply]) -> dict[Apply, int]:
                 stage = latest_effect = max(stage, latest_effect)
             ready.update(dict.fromkeys(node.outputs, stage + 1))
         else:
-            if not all(is_foreseen(node.inputs[position], stage) for position in size_positions(node)):
+            if not all(is_known_early(node.inputs[position], stage) for position in size_positions(node)):
                 stage += 1
-            from_sizes = not isinstance(node.op, Nested) and all(is_foreseen(v, stage) for v in node.inputs)
-            if from_sizes or isinstance(node.op, ShapeReader):
-                foreseen.update(node.outputs)
+            from_sizes = not node.primitive.graphs and all(is_known_early(v, stage) for v in node.inputs)
+            if from_sizes or reads_only_shapes(node):
+                known_early.update(node.outputs)
             computed.update(node.outputs)
             ready.update(dict.fromkeys(node.outputs, stage))
         stages[node] = stage
@@ -85,7 +82,7 @@ def partition(graph: Graph, state: Iterable[Variable] = ()) -> list[Graph | Appl
     if last == 0:
         return [graph]
     _delay_unneeded_work(graph, stages, on_host, last)
-    _delay_patches(graph, stages, on_host, last)
+    _delay_scatters(graph, stages, on_host, last)
     members: list[list[Apply]] = [[] for _ in range(last + 1)]
     crossing = set(graph.outputs)
     for node, stage in stages.items():
@@ -108,7 +105,7 @@ def partition(graph: Graph, state: Iterable[Variable] = ()) -> list[Graph | Appl
 def _delay_unneeded_work(graph: Graph, stages: dict[Apply, int], on_host: set[Apply], last: int) -> None:
     """Work moves to the segment that reads it, so that its results are fused there and not stored in between.
 
-    Nodes that share tensors move together or not at all: parting them would store what they share.
+    Nodes that share tensors move together or not at all: separating them would store what they share.
     """
     neighbours: dict[Apply, list[Apply]] = {node: [] for node in graph.nodes if node not in on_host}
     for node in neighbours:
@@ -133,10 +130,10 @@ def _delay_unneeded_work(graph: Graph, stages: dict[Apply, int], on_host: set[Ap
             stages.update(dict.fromkeys(group, min((stages[reader] for _, reader in read), default=last)))
 
 
-def _delay_patches(graph: Graph, stages: dict[Apply, int], on_host: set[Apply], last: int) -> None:
+def _delay_scatters(graph: Graph, stages: dict[Apply, int], on_host: set[Apply], last: int) -> None:
     """Indexed updates move to the last segment, which alone may write state in place."""
     for node in reversed(graph.nodes):
-        if isinstance(node.op, PATCHES):
+        if is_scatter(node):
             readers = graph.readers.get(node.out, [])
-            if all(reader not in on_host and isinstance(reader.op, PATCHES) for reader in readers):
+            if all(reader not in on_host and is_scatter(reader) for reader in readers):
                 stages[node] = min((stages[reader] for reader in readers), default=last)

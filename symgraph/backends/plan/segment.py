@@ -29,7 +29,7 @@ from symgraph.backends.loops.lowering import lower
 from symgraph.backends.loops.schedule import find_row_locals, schedule
 from symgraph.backends.loops.shapes import Shapes, sizing_inputs
 from symgraph.backends.loops.watch import add_watches
-from symgraph.backends.plan.device import CannotCompile, Device, Launch, Module, on_host
+from symgraph.backends.plan.device import BoundProgram, CannotCompile, Device, Module, on_host
 from symgraph.backends.plan.generalising import Numbers, Pattern, generalise
 from symgraph.backends.reference import Interpreter
 from symgraph.graph import Apply, Graph
@@ -52,14 +52,14 @@ class _Version:
     # Where each output is found among the results followed by the inputs.
     sources: list[int]
 
-    def bind(self, numbers: Numbers) -> Launch | None:
+    def bind(self, numbers: Numbers) -> BoundProgram | None:
         given = self.pattern.match(numbers)
         sizes = None if given is None else self.program.sizes.bind(given)
         return None if sizes is None else self.module.bind(sizes)
 
 
 class _Failure(Exception):
-    """A call could not run natively. Its arguments are to blame if NumPy rejects them too, and otherwise we are."""
+    """A call could not run natively. If NumPy accepts its arguments, the fault is symgraph's."""
 
     def __init__(self, reason: str, node: Apply | None = None, may_recur: bool = False) -> None:
         self.reason, self.node = reason, node
@@ -76,8 +76,8 @@ class _Bound(NamedTuple):
     """A version, ready to run on one signature."""
 
     version: _Version
-    launch: Launch
-    shortcut: Launch | None
+    launch: BoundProgram
+    shortcut: BoundProgram | None
 
 
 class Segment:
@@ -104,7 +104,7 @@ class Segment:
             return self._interpret(arguments) if found is None else self._launch(found, arguments)
         except _Failure as error:
             failure = error
-        # NumPy raises the error that the arguments deserve, with the user's line. It writes nothing in place.
+        # NumPy raises the right error for bad arguments, with the user's line. It writes nothing in place.
         outcome = self._interpret(arguments)
         with self._lock.get():
             if signature not in self._launches:
@@ -183,14 +183,14 @@ class Segment:
             del self._launches[next(iter(self._launches))]
         self._launches[signature] = bound
 
-    def _bind(self, numbers: Numbers) -> tuple[_Version, Launch] | None:
+    def _bind(self, numbers: Numbers) -> tuple[_Version, BoundProgram] | None:
         for version in self._versions:
             if (launch := version.bind(numbers)) is not None:
                 return version, launch
         if not self._can_compile:
             return None
         history = [*self._history, numbers]
-        # These fit the call, but for their answer to some question.
+        # These versions match the call's pattern of sizes, and fail only one of their conditions.
         near = [(v, given) for v in self._versions if (given := v.pattern.match(numbers)) is not None]
         with self.options.notices.progress.showing("working out shapes"):
             new = self._specialise(history, answers_differ=bool(near))
@@ -200,7 +200,7 @@ class Segment:
         self._history = history[:1] + history[1:][-_REMEMBERED_VERSIONS:]
         self._versions = [*self._versions, new][-_REMEMBERED_VERSIONS:]
         if len(self._versions) == _VERSIONS_WORTH_A_WARNING:
-            self._warn_of_compiles(near[-1][0].program.sizes.objector(near[-1][1]) if near else None)
+            self._warn_of_compiles(near[-1][0].program.sizes.rejecting_node(near[-1][1]) if near else None)
         return new, launch
 
     def _warn_of_compiles(self, node: Apply | None) -> None:
@@ -226,7 +226,7 @@ class Segment:
         except (MemoryError, Warning):
             raise
         except Exception as error:
-            raise _Failure.of(error, shapes.sizes.asker, may_recur=True) from error
+            raise _Failure.of(error, shapes.sizes.current_node, may_recur=True) from error
 
     def _translated(self, pattern: Pattern, shapes: Shapes) -> _Version:
         options, sizes = self.options, shapes.sizes
@@ -245,10 +245,10 @@ class Segment:
         sources = [places[buffer] for buffer in program.outputs]
         return _Version(pattern, program, module, [0.0] * len(module.kernels), sources)
 
-    def shortcut(self) -> Launch | None:
+    def shortcut(self) -> BoundProgram | None:
         return None if self._latest is None else self._latest.shortcut
 
-    def _shortcut(self, program: Program, launch: Launch, values: list[int]) -> Launch | None:
+    def _shortcut(self, program: Program, launch: BoundProgram, values: list[int]) -> BoundProgram | None:
         in_place = len(self.options.updates) if self.options.watch == "off" else 0
         if self.options.profile or program.undo_logs or len(program.results) != len(program.outputs) - in_place:
             return None
