@@ -23,8 +23,6 @@ from pathlib import Path
 from symgraph.flags import config
 from symgraph.graph.origin import user_stacklevel
 
-__all__ = ["CacheSummary", "cached_file", "clear", "summary"]
-
 _FORMAT = "symgraph cache 1"
 # The folder is the user's choice and may hold other things. Only files with such names are ever deleted.
 _ENTRY_NAME = re.compile(r"sg-[0-9a-f]{40}")

@@ -53,6 +53,7 @@ class KernelInfo(NamedTuple):
     nodes: Sequence[Apply]
     seconds: float = 0.0  # summed over calls, under Options.profile
     bytes_written: int = 0
+    fallback: str = ""  # why the step takes a slower path than it could, if it does
 
     @property
     def origins(self) -> list[Origin]:

@@ -118,7 +118,7 @@ def _first_few(words: Sequence[str], count: int) -> str:
 def _kernel_label(kernel: KernelInfo) -> str:
     ops = _first_few([str(node.op) for node in kernel.nodes], 5)
     lines = _first_few([str(origin.location) for origin in kernel.origins if origin.frames], 3)
-    place = " (host)" if kernel.place == "host" else ""
+    place = " (host)" if kernel.place == "host" else f" ({kernel.fallback})" if kernel.fallback else ""
     return f"{kernel.name}{place}" + ("" if ops in ("", kernel.name) else f": {ops}") + (f"  {lines}" if lines else "")
 
 

@@ -1,11 +1,15 @@
 """Matrix products through cuBLAS, in every layout that it takes."""
 
+import inspect
 import itertools
+import warnings
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import symgraph
+import symgraph.tensor as T
 from symgraph.backends.cuda.array import DeviceArray
 from symgraph.backends.cuda.cublas import Strides, find_cublas
 from symgraph.flags import config
@@ -78,3 +82,23 @@ def test_what_cublas_cannot_do_is_declined(cublas, change):
 def test_flag_turns_it_off(device, cublas):
     config.cuda.cublas = False
     assert find_cublas(device) is None
+
+
+@pytest.mark.parametrize(
+    "situation, reason, warns",
+    [("usual", "", False), ("missing", "not installed", True), ("off", "flag", False), ("strided", "layout", True)],
+)
+def test_a_product_without_cublas_says_so(cublas, on_gpu, monkeypatch, situation, reason, warns):
+    config.cuda.cublas = situation != "off"
+    if situation == "missing":
+        monkeypatch.setattr("symgraph.backends.cuda.cublas._open", lambda device: None)
+    key = np.s_[::2, ::2] if situation == "strided" else np.s_[:20, :20]
+    x, value = T.fmatrix("x"), np.random.default_rng(0).integers(0, 4, (40, 40)).astype("float32")
+    product, line = T.dot(x[key], x[key]), inspect.currentframe().f_lineno
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        f = symgraph.function([x], T.dot(product, x[key]))
+        for _ in range(2):
+            assert_allclose(f(value), np.linalg.matrix_power(value[key], 3))
+    assert [reason in str(w.message) and f"test_cublas.py:{line}" in str(w.message) for w in caught] == [True] * warns
+    assert [bool(kernel.fallback) and reason in kernel.fallback for kernel in f.kernels()] == [bool(reason)] * 2

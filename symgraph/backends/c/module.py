@@ -75,6 +75,7 @@ class CModule:
         self._merged = merge_alike(functions) if load > _LOAD_WORTH_MERGING else {}
         self._main = self._print_steps(body, is_tiny=False)
         self._library: Library | None = None
+        self.fallbacks: dict[Kernel, str] = {}
 
     @property
     def source(self) -> str:

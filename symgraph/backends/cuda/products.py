@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from symgraph.backends.cuda.cublas import Cublas, ProductCall, Strides
@@ -110,18 +110,18 @@ def _merged(batches: Sequence[Batch]) -> list[Batch]:
     return merged
 
 
-def prepare_product(device: Device, cublas: Cublas | None, shape: ProductShape) -> ProductCall:
+def cublas_product(cublas: Cublas, shape: ProductShape) -> ProductCall | None:
+    """None if cuBLAS does not take the layout."""
     batches = _merged(shape.batches)
-    if cublas is not None and len(batches) <= 1:
-        length, *steps = batches[0] if batches else Batch(1, 0, 0, 0)
-        matrices = shape.a, shape.b, shape.c
-        a, b, c = (matrix._replace(batch=step) for matrix, step in zip(matrices, steps, strict=True))
-        if (product := cublas.prepare(shape.dtype, length, shape.m, shape.n, shape.k, a, b, c)) is not None:
-            return product
-    return _tiled(_tiled_kernel(device, shape.dtype), shape, batches)
+    if len(batches) > 1:
+        return None
+    length, *steps = batches[0] if batches else Batch(1, 0, 0, 0)
+    a, b, c = (matrix._replace(batch=step) for matrix, step in zip((shape.a, shape.b, shape.c), steps, strict=True))
+    return cublas.prepare(shape.dtype, length, shape.m, shape.n, shape.k, a, b, c)
 
 
-def _tiled(kernel: Callable[..., None], shape: ProductShape, batches: list[Batch]) -> ProductCall:
+def tiled_product(device: Device, shape: ProductShape) -> ProductCall:
+    kernel, batches = _tiled_kernel(device, shape.dtype), _merged(shape.batches)
     batches = [Batch(1, 0, 0, 0)] * (_BATCH_AXES - len(batches)) + batches
     outer, inner = batches[:-_BATCH_AXES], batches[-_BATCH_AXES:]
     tiles = ceiling(shape.m, _TILE) * ceiling(shape.n, _TILE) * math.prod(batch.length for batch in inner)

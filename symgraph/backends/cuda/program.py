@@ -14,13 +14,20 @@ from symgraph.backends.cuda.kernels import STATUS, LaunchPrinter, PrintedLaunch
 from symgraph.backends.cuda.launches import STEPS_PER_LAUNCH, Launch, group_into_launches
 from symgraph.backends.cuda.layout import THREADS
 from symgraph.backends.cuda.module import LoadedKernel, Module, Parameter, Signature
-from symgraph.backends.cuda.products import Batch, ProductShape, prepare_product
+from symgraph.backends.cuda.products import Batch, ProductShape, cublas_product, tiled_product
 from symgraph.backends.interface import Options
 from symgraph.backends.loops.ir import Kernel, Product, Program, Repeat, kernels_in
 from symgraph.backends.loops.memory import plan_arena
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, substitute
 from symgraph.backends.loops.sizes import Binding, value_of
 from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex
+from symgraph.flags import config
+
+_NOT_INSTALLED, _LAYOUT_DECLINED = "cuBLAS is not installed", "cuBLAS does not take the layout of its operands"
+_REMEDIES = {
+    _NOT_INSTALLED: "Run `pip install nvidia-cublas`, or set the flag cuda.cublas=False to do without it quietly.",
+    _LAYOUT_DECLINED: "It needs matrices that are evenly spaced, with adjacent elements along one axis.",
+}
 
 
 class CudaModule:
@@ -57,6 +64,9 @@ class CudaModule:
         self.source = "\n".join([dialect.support, *functions])
         self._loaded: dict[Signature, LoadedKernel] | None = None
         self._constants: list[DeviceArray] = []
+        products = [kernel for kernel in self.kernels if not isinstance(kernel, Launch)]
+        absence = _NOT_INSTALLED if config.cuda.cublas else "the flag cuda.cublas is off"
+        self.fallbacks = dict.fromkeys(products if cublas is None else (), absence)
 
     def _load(self) -> dict[Signature, LoadedKernel]:
         if self._loaded is None:
@@ -98,7 +108,7 @@ class CudaModule:
                 steps.append(self._bind_launch(self._numbers[step], self._printed[step], sizes))
             else:
                 assert isinstance(step.members[0], Product)
-                steps.append(self._bind_product(self._numbers[step], step.members[0], sizes))
+                steps.append(self._bind_product(step, step.members[0], sizes))
         return steps
 
     def _address(self, buffer: Buffer, sizes: Binding) -> tuple[int, int]:
@@ -119,7 +129,7 @@ class CudaModule:
 
         return BoundLaunch(number, launch)
 
-    def _bind_product(self, number: int, product: Product, sizes: Binding) -> BoundLaunch:
+    def _bind_product(self, kernel: Kernel, product: Product, sizes: Binding) -> BoundLaunch:
         i, j, k = product.i, product.j, product.k
         places = product.a, product.b, product.c
 
@@ -141,8 +151,17 @@ class CudaModule:
             base, start = self._address(place.buffer, sizes)
             first = substitute(place.offset, dict.fromkeys(product.axes, 0))
             operands.append((base, _in_steps(start + first * place.dtype.itemsize, sizes)))
-        multiply = prepare_product(self.device, self.cublas, shape)
-        return BoundLaunch(number, lambda bases, steps: multiply(*[bases[k] + move.at(steps) for k, move in operands]))
+        multiply = None if self.cublas is None else cublas_product(self.cublas, shape)
+        if multiply is None:
+            multiply = tiled_product(self.device, shape)
+            if self.cublas is not None and 0 not in (shape.m, shape.n, shape.k, *(b.length for b in shape.batches)):
+                self.fallbacks[kernel] = _LAYOUT_DECLINED
+            if (reason := self.fallbacks.get(kernel)) in _REMEDIES:
+                message = f"This matrix product runs on a slower kernel, because {reason}. {_REMEDIES[reason]}"
+                self.options.notices.slower(reason, message, product.node.origin)
+        return BoundLaunch(
+            self._numbers[kernel], lambda bases, steps: multiply(*[bases[k] + move.at(steps) for k, move in operands])
+        )
 
 
 def _in_steps(expr: Expr, sizes: Binding) -> Linear:

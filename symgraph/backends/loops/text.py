@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from string import Template
 from typing import NamedTuple
 
+import numpy as np
+
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, terms_of
 from symgraph.backends.loops.values import Buffer, Checked, Compute, Integer, Load, Lookup, Number, Value, walk
 from symgraph.graph.dtypes import BOOL, FLOAT32, FLOAT64, INTEGER_DTYPES, DType, as_dtype
@@ -45,7 +47,8 @@ def literal(dtype: DType, number: float) -> str:
         return f"(({kind}){text})"
     if not math.isfinite(number):
         return f"(({kind}){'SG_NAN' if math.isnan(number) else 'SG_INFINITY' if number > 0 else '-SG_INFINITY'})"
-    text = str(dtype.compute.storage.type(number)) + C_TYPES[dtype].suffix
+    # The shortest digits that give the number back. `str` would follow the user's `np.set_printoptions`.
+    text = repr(float(np.format_float_scientific(dtype.compute.storage.type(number)))) + C_TYPES[dtype].suffix
     return f"({text})" if text.startswith("-") else text
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -25,6 +25,10 @@ class Module(Protocol):
     @property
     def kernels(self) -> Sequence[Kernel]:
         """What is launched, in order. Under Options.profile the last status slots hold each one's nanoseconds."""
+
+    @property
+    def fallbacks(self) -> Mapping[Kernel, str]:
+        """The kernels that take a slower path than they could, each with the reason."""
 
     def bind(self, sizes: Binding) -> BoundProgram: ...
 

@@ -289,7 +289,8 @@ class Segment:
         for position, kernel in enumerate(version.module.kernels):
             written = {a.buffer for a in kernel.accesses if a.writes and a.buffer not in kernel.row_local}
             size = sum(version.program.sizes.hint(buffer.bytes) for buffer in written)
-            infos.append(KernelInfo(f"kernel {position}", "native", kernel.nodes, version.seconds[position], size))
+            seconds, fallback = version.seconds[position], version.module.fallbacks.get(kernel, "")
+            infos.append(KernelInfo(f"kernel {position}", "native", kernel.nodes, seconds, size, fallback))
         return infos
 
     def source(self) -> str:
