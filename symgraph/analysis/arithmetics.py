@@ -7,22 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Graph, evaluate_node, is_float
-from symgraph.ops.branch import Branch
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.fourier import Fourier
+from symgraph.graph import Apply, Constant, DType, Graph, evaluate_node, is_float
+from symgraph.graph.reads import Access
+from symgraph.ops.elemwise import Scalar
 from symgraph.ops.gathering import Put
-from symgraph.ops.linalg import MatrixOp
-from symgraph.ops.normalizers import LogSoftmax, Normalizer, Softmax
-from symgraph.ops.products import MatMul
-from symgraph.ops.reduction import Cumulative, Recurrence, Reduce
-from symgraph.ops.scan import Scan
-from symgraph.ops.windows import OverlapAdd
+from symgraph.ops.normalizers import Softmax
+from symgraph.ops.reduction import Recurrence
+from symgraph.ops.scalar.casts import CASTS
 
 # Long double has 64 bits of significand on x86 and 113 on ARM Linux. On Windows and Apple silicon it is float64.
 HAS_LONG_DOUBLE = np.finfo(np.longdouble).eps < np.finfo(np.float64).eps
 
-_ACCUMULATING = (Reduce, MatMul, Cumulative, Recurrence, OverlapAdd, Put)
 # The chain rule, not the user, orders the factors of a derivative. A partial product this close to overflowing might
 # overflow in another order.
 _DERIVATIVE_HEADROOM = 16
@@ -54,13 +49,9 @@ def _run(graph: Graph, arguments: Sequence[np.ndarray], arithmetic: Arithmetic) 
         return known[variable] if variable in known else arithmetic.constant(variable)
 
     for node in graph.nodes:
-        op, values = node.op, [value_of(variable) for variable in node.inputs]
-        results: Sequence[np.ndarray]
-        if isinstance(op, Scan):
-            op.check_steps(node, [value.shape for value in values], int(values[0]))
-            results = op.run(node, values, lambda step, body=op.body: _run(body, step, arithmetic))  # type: ignore[misc]
-        elif isinstance(op, Branch):
-            results = _run(op.if_true if values[0] else op.if_false, values[1:], arithmetic)
+        op, values = node.primitive, [value_of(variable) for variable in node.inputs]
+        if op.graphs:
+            results = op.evaluate_nested(node, values, lambda inner, given: _run(inner, given, arithmetic))
         else:
             results = arithmetic.evaluate(node, values)
         known.update(zip(node.outputs, results, strict=True))
@@ -93,65 +84,54 @@ class Precise(Arithmetic):
         return array.astype(wider(array.dtype), copy=False)
 
     def constant(self, constant: Constant) -> np.ndarray:
-        if constant.written is not None and is_float(constant.dtype):
+        if constant.written is not None and constant.dtype.is_float:
             return np.full(constant.data.shape, constant.written, wider(constant.dtype))
         return self.load(constant.data)
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        op = node.op
-        if not any(is_float(variable.dtype) for variable in (*node.inputs, *node.outputs)):
+        op = node.primitive
+        if not any(variable.dtype.is_float for variable in (*node.inputs, *node.outputs)):
             return evaluate_node(node, values)
-        if not hasattr(op, "evaluate"):  # a user's op, which knows only the dtypes that it declares
-            self.not_widened.add(str(op))
+        if op.is_foreign:  # a user's op, which knows only the dtypes that it declares
+            self.not_widened.add(str(node.op))
             results = evaluate_node(node, [x.astype(v.dtype) for x, v in zip(values, node.inputs, strict=True)])
-        elif isinstance(op, Elemwise):
-            results = [self._elementwise(op, node, values)]
+        elif op.scalar:
+            results = [self._elementwise(op.scalar, node, values)]
         else:
-            sizes = [int(values[position]) for position in op.size_inputs(node)]  # type: ignore[attr-defined]
-            op.output_shapes(node, [value.shape for value in values], sizes)  # type: ignore[attr-defined]
-            results = self._whole(op, node, values)
+            sizes = [int(values[position]) for position in op.size_inputs(node)]
+            op.output_shapes(node, [value.shape for value in values], sizes)
+            if not op.has_long_double and any(map(_is_long, values)):
+                self.not_widened.add(str(op))
+                values = [_shortened(value) for value in values]
+            results = op.evaluate(node, *values)
         if not HAS_LONG_DOUBLE and node.out.dtype == "float64":
-            self.not_widened.add(str(op))
+            self.not_widened.add(str(node.op))
         listed = results if isinstance(results, list) else [results]
         return [np.asarray(result, wider(v.dtype)) for result, v in zip(listed, node.outputs, strict=True)]
 
-    def _elementwise(self, op: Elemwise, node: Apply, values: Sequence[np.ndarray]) -> Any:
+    def _elementwise(self, scalar: Scalar, node: Apply, values: Sequence[np.ndarray]) -> Any:
         if is_float_cast(node):
             return values[0]
-        operands = [x.astype(wider(d), copy=False) for x, d in zip(values, op.operand_dtypes(node), strict=True)]
+        operands = [x.astype(wider(d), copy=False) for x, d in zip(values, scalar.operand_dtypes(node), strict=True)]
         if not any(map(_is_long, operands)):
-            return op.scalar.numpy(*operands)
+            return scalar.numpy(*operands)
         try:
-            result = np.asarray(op.scalar.numpy(*operands))
+            result = np.asarray(scalar.numpy(*operands))
         except TypeError:  # SciPy has no loops for long double
-            result = np.asarray(op.scalar.numpy(*map(_shortened, operands)))
+            result = np.asarray(scalar.numpy(*map(_shortened, operands)))
         if result.dtype.kind == "f" and not _is_long(result):
-            self.not_widened.add(str(op))
+            self.not_widened.add(scalar.name)
         return result
-
-    def _whole(self, op: Any, node: Apply, values: Sequence[np.ndarray]) -> Any:
-        if not any(map(_is_long, values)):
-            return op.evaluate(node, *values)
-        # The reference for these three sums in float64.
-        if isinstance(op, Reduce) and op.kind in ("sum", "prod"):
-            return getattr(values[0], op.kind)(op.axes)
-        if isinstance(op, Normalizer):
-            return _normalized(op, values[0])
-        if isinstance(op, MatrixOp):  # LAPACK has no long double
-            self.not_widened.add(str(op))
-            return op.evaluate(node, *map(_shortened, values))
-        return op.evaluate(node, *values)
 
 
 def is_float_cast(node: Apply) -> bool:
     """Whether the node converts a number to a float dtype."""
-    return isinstance(node.op, Elemwise) and node.op.scalar.name.startswith("cast_") and is_float(node.out.dtype)
+    return node.out.dtype.is_float and node.op == CASTS.get(node.out.dtype)
 
 
 def is_sum(node: Apply) -> bool:
     """Whether the node adds up terms, in an order that is the back end's to choose."""
-    op = node.op
-    return isinstance(op, _ACCUMULATING) and getattr(op, "kind", "sum") == "sum" and not op.moves_data
+    return node.primitive.combiner == "sum" or isinstance(node.op, Recurrence)
 
 
 def _is_long(array: np.ndarray) -> bool:
@@ -160,15 +140,6 @@ def _is_long(array: np.ndarray) -> bool:
 
 def _shortened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64) if _is_long(array) else array
-
-
-def _normalized(op: Normalizer, x: np.ndarray) -> np.ndarray:
-    largest = np.finfo(x.dtype).max
-    peak = np.clip(x.max(op.axes, keepdims=True, initial=-np.inf), -largest, largest)
-    log_total = np.log(np.exp(x - peak).sum(op.axes, keepdims=True))
-    if isinstance(op, Softmax):
-        return np.exp(x - peak - log_total)
-    return x - peak - log_total if isinstance(op, LogSoftmax) else (peak + log_total).squeeze(op.axes)
 
 
 class Perturbed(Arithmetic):
@@ -190,7 +161,7 @@ class Perturbed(Arithmetic):
 
     def constant(self, constant: Constant) -> np.ndarray:
         value = self.base.constant(constant)
-        if constant.written is None or not is_float(constant.dtype):
+        if constant.written is None or not constant.dtype.is_float:
             return value
         with np.errstate(over="ignore"):
             is_short = float(np.float32(constant.written)) == constant.written
@@ -198,33 +169,32 @@ class Perturbed(Arithmetic):
         return value if is_short else self._moved(value, np.abs(value), constant.dtype)
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        if self._drops_signs and isinstance(node.op, Elemwise) and node not in self.exact:
+        if self._drops_signs and node.primitive.scalar and node not in self.exact:
             # Rules take -0 for 0, as in `x + 0`. Adding 0 drops that sign.
             values = [np.asarray(value + 0) if value.dtype.kind == "f" else value for value in values]
-        op, results = node.op, self.base.evaluate(node, values)
-        if node in self.exact or not any(is_float(output.dtype) for output in node.outputs):
+        op, results = node.primitive, self.base.evaluate(node, values)
+        if node in self.exact or not any(output.dtype.is_float for output in node.outputs):
             return results
-        if isinstance(op, Elemwise):
-            return [self._elementwise(op, node, values, results[0])]
-        kind = getattr(op, "kind", "sum")
-        if getattr(op, "moves_data", False) or kind in ("max", "min"):
+        if op.scalar:
+            return [self._elementwise(op.scalar, node, values, results[0])]
+        if op.moves_data or op.combiner in ("max", "min"):
             return results
         if is_sum(node):
             return [self._sum(node, values, results[0])]
         moved = []
         for result, output in zip(results, node.outputs, strict=True):
-            if is_float(output.dtype):
-                result = self._moved(result, _error_scale(op, values, result), output.dtype)
-                if kind == "prod" or isinstance(op, Softmax):
+            if output.dtype.is_float:
+                result = self._moved(result, op.error_scale(values, result), output.dtype)
+                if op.combiner == "prod" or isinstance(op, Softmax):
                     result = self._in_range(result, np.True_)
             moved.append(result)
         return moved
 
-    def _elementwise(self, op: Elemwise, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
-        scalar, dtype = op.scalar, node.out.dtype
+    def _elementwise(self, scalar: Scalar, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        dtype = node.out.dtype
         if is_float_cast(node):
             return self._moved(result, np.where(result.astype(dtype) == values[0], 0, np.abs(result)), dtype)
-        is_draw = not any(map(is_float, op.operand_dtypes(node)))
+        is_draw = not any(map(is_float, scalar.operand_dtypes(node)))
         if is_draw or scalar.ulps == 0:
             return result
         size = np.abs(result) * (2 if scalar.is_library else 1)
@@ -246,7 +216,7 @@ class Perturbed(Arithmetic):
             is_conventional = is_conventional | (scalar.name == "pow") & (values[0] == -np.inf)
             moved = np.where(is_conventional & self._coins(result), result.dtype.type(np.nan), moved)
         if node.origin.gradient and not self._is_wide:
-            is_near = np.abs(result) > np.finfo(dtype).max / _DERIVATIVE_HEADROOM
+            is_near = np.abs(result) > dtype.max / _DERIVATIVE_HEADROOM
             moved = np.where(is_near & self._coins(result), result * result.dtype.type(np.inf), moved)
         # 1 / -inf counts as a tiny negative number, whose logarithm a rule may rightly find to be NaN.
         is_ordinary, is_negative_zero = np.ones(result.shape, bool), (result == 0) & np.signbit(result)
@@ -255,16 +225,17 @@ class Perturbed(Arithmetic):
         return self._in_range(moved, is_ordinary)
 
     def _sum(self, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
-        op, dtype = node.op, node.out.dtype
+        op, dtype = node.primitive, node.out.dtype
         sizes = [np.abs(value) if value.dtype.kind == "f" else value for value in values]
         ones = [np.ones(value.shape, value.dtype) if value.dtype.kind == "f" else value for value in values]
         if isinstance(op, Put):  # what the terms are added to is rounded once, below
             sizes[0] = ones[0] = np.zeros_like(values[0])
         terms = self.base.evaluate(node, sizes)[0]
-        if isinstance(op, Reduce) and dtype != "float64":
-            count: Any = 0  # it accumulates in float64
+        if op.accumulates_in_float64 and dtype != dtype.accumulator:
+            count: Any = 0
         else:
-            count = values[0].shape[-1] if isinstance(op, MatMul) else self.base.evaluate(node, ones)[0]
+            is_product = node.reads[0].access is Access.FACTOR
+            count = values[0].shape[-1] if is_product else self.base.evaluate(node, ones)[0]
         # Terms of one sign can each be rounded the same way, so in some orders the error grows with their number.
         size = terms + count / 16 * np.minimum(np.abs(result), terms)
         moved = self._moved(result, np.where(terms == 0, 0, np.maximum(size, np.abs(result))), dtype)
@@ -276,10 +247,10 @@ class Perturbed(Arithmetic):
     def _coins(self, like: np.ndarray) -> np.ndarray:
         return self._random.random(like.shape) < 0.5
 
-    def _moved(self, result: np.ndarray, size: np.ndarray, dtype: str) -> np.ndarray:
+    def _moved(self, result: np.ndarray, size: np.ndarray, dtype: DType) -> np.ndarray:
         """`result`, off by up to an epsilon of `size`, or by the spacing of subnormals if that is more."""
         size = np.asarray(size, np.promote_types(result.dtype, np.float64))
-        unit = np.maximum(float(np.finfo(dtype).eps) * size, np.finfo(result.dtype).smallest_subnormal)
+        unit = np.maximum(dtype.eps * size, np.finfo(result.dtype).smallest_subnormal)
         unit = np.where(np.isfinite(size) & (size != 0), unit, 0)
         moved = result + unit * (self.strength * self._random.uniform(-1, 1, result.shape))
         return np.where(unit == 0, result, moved.astype(result.dtype))
@@ -293,17 +264,3 @@ class Perturbed(Arithmetic):
         # No finite value bounds an overflow, least of all under a logarithm, so some runs follow it with a NaN.
         made_up = np.copysign(np.where(is_tiny, 1 / huge, np.nan if self._marks_overflows else huge), result)
         return np.where(is_ordinary & (is_tiny | np.isinf(result)), made_up, result)
-
-
-def _error_scale(op: Any, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
-    """What the rounding error of an op that is neither elementwise nor a sum is proportional to."""
-    size = np.abs(result)
-    if isinstance(op, Softmax):  # the shift by the largest element rounds
-        return size * (2 - np.log(np.where(size > 0, size, 1)) / 2)
-    if isinstance(op, Normalizer):  # the logarithm of a sum that is at least 1
-        return size + 1
-    if getattr(op, "kind", "") == "prod":
-        return size * np.sqrt(values[0].shape[op.axis] if isinstance(op, Cumulative) else 1)
-    if isinstance(op, MatrixOp | Fourier):  # errors are relative to the whole
-        return size + np.where(np.isfinite(size), size, 0).max(initial=0)
-    return size

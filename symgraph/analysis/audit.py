@@ -14,10 +14,10 @@ from symgraph.analysis.ranges import Key, Ranges
 from symgraph.analysis.remedies import emptied_by, explain
 from symgraph.analysis.risks import Risk, WrittenRisks, find_risks, graphs_within
 from symgraph.analysis.shapes import Axis
-from symgraph.graph import Graph, Location, Origin, SharedVariable, Variable, describe, is_float
+from symgraph.graph import Graph, Location, Origin, SharedVariable, Variable, describe
 from symgraph.graph.errors import in_scope
 from symgraph.graph.interval import FINITE, INF, Interval, Numbers, point
-from symgraph.ops.products import MatMul
+from symgraph.ops.products import matmul
 from symgraph.ops.scan import Scan
 
 __all__ = ["Finding", "Remark", "audit_graph"]
@@ -126,7 +126,7 @@ def _ranges_over_all_calls(graph: Graph, given: Mapping[Variable, Any], updated:
             value = variable.get_value(borrow=True)
             known.update({Axis(variable, axis): point(length) for axis, length in enumerate(value.shape)})
             present = Interval.of_array(value)._replace(may_be_nan=False)
-            if is_float(variable.dtype) and present.magnitude > _HUGE:  # so it is not of ordinary size
+            if variable.dtype.is_float and present.magnitude > _HUGE:  # so it is not of ordinary size
                 known.setdefault(variable, present.join(FINITE if present.may_be_infinite else present.negated()))
     updates = _feedback(graph, given, updated)
     states = [state for state in updated if state in updates]
@@ -148,7 +148,7 @@ def _free_axes(variable: Variable) -> list[int]:
 
 def _bad_state(graph: Graph) -> Iterator[Finding]:
     for variable in graph.inputs:
-        if isinstance(variable, SharedVariable) and is_float(variable.dtype):
+        if isinstance(variable, SharedVariable) and variable.dtype.is_float:
             if count := int(np.isnan(variable.get_value(borrow=True)).sum()):
                 message = f"{describe(variable)} already holds NaN, in {count} places. Check how it is initialised."
                 yield replace(Finding.at(variable.origin, message), phase="input")
@@ -167,7 +167,7 @@ def _runaways(outermost: Graph, outer_ranges: Ranges, updates: Mapping[Variable,
             states, new_states = owner.op.split_inputs(body.inputs)[1], owner.op.split_outputs(body.outputs)[0]
             for runaway in find_runaways(body, ranges, list(zip(states, new_states, strict=True))):
                 # A matrix product is the likeliest cause, where there is one.
-                node = max(runaway.amplifiers, key=lambda node: isinstance(node.op, MatMul))
+                node = max(runaway.amplifiers, key=lambda node: node.op == matmul)
                 what = "the gradient" if node.origin.gradient else "the state"
                 remedy = "Use grad_clip" if node.origin.gradient else "Bound it with tanh or clip"
                 yield Finding.at(

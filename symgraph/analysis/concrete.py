@@ -10,9 +10,9 @@ import numpy as np
 
 from symgraph.control.conditional import IfElse
 from symgraph.control.open_loop import OpenLoop
-from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable, evaluate_node, toposort
+from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_node, toposort
+from symgraph.graph.reads import NOTHING
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import ShapeReader
 
 Shape = tuple[int, ...]
 
@@ -66,7 +66,7 @@ class ConcreteShapes:
         if variable in self._values or variable in self._inputs or variable.owner is None:
             return True
         is_data = self[variable] is None or self.elements(variable) > _LARGEST_EVALUATED
-        return is_data or isinstance(variable.owner.op, ShapeReader)
+        return is_data or _reads_only_shapes(variable.owner)
 
     def _value(self, variable: Variable) -> np.ndarray | None:
         if isinstance(variable, Constant):
@@ -74,13 +74,13 @@ class ConcreteShapes:
         if variable in self._inputs:
             return None if variable.ndim else self._scalar(variable)
         node = variable.owner
-        if node is not None and isinstance(node.op, ShapeReader) and (shape := self[node.inputs[0]]) is not None:
-            return np.asarray(node.op.evaluate(node, np.broadcast_to(False, shape)))
+        if node is not None and _reads_only_shapes(node) and (shape := self[node.inputs[0]]) is not None:
+            return np.asarray(node.primitive.evaluate(node, np.broadcast_to(False, shape)))
         return self._values.get(variable)
 
     def _evaluate(self, node: Apply) -> Sequence[np.ndarray] | None:
-        op = node.op
-        if not isinstance(op, Primitive) or op.has_effects or isinstance(op, Nested | OpenLoop):
+        op = node.primitive
+        if op.is_foreign or op.has_effects or op.graphs:
             return None
         values = [value for variable in node.inputs if (value := self._value(variable)) is not None]
         if len(values) < len(node.inputs):
@@ -88,18 +88,18 @@ class ConcreteShapes:
         try:
             with np.errstate(all="ignore"):
                 return evaluate_node(node, values)
-        except NotImplementedError:  # a gradient that is not expanded yet
+        except NotImplementedError:  # a gradient or a loop that is not expanded yet
             return None
 
     def _infer(self, node: Apply) -> Sequence[Shape | None] | None:
-        op, given = node.op, [self[variable] for variable in node.inputs]
+        op, given = node.primitive, [self[variable] for variable in node.inputs]
         if isinstance(op, Scan):
             sequences, states, invariants = op.split_inputs(given[1:])
             outer = dict(zip(op.body.inputs, node.inputs[1:], strict=True))
             fixed = set(op.split_inputs(op.body.inputs)[2])
 
             def scalar(inner: Variable) -> np.ndarray | None:
-                is_integer = inner in fixed and np.dtype(inner.dtype).kind in "iu"
+                is_integer = inner in fixed and inner.dtype.is_integer
                 value = self.integer(outer[inner]) if is_integer else None
                 return None if value is None else np.asarray(value, inner.dtype)
 
@@ -113,7 +113,7 @@ class ConcreteShapes:
             count = len(node.outputs)
             return [a if a == b else None for a, b in zip(given[1 : 1 + count], given[1 + count :], strict=True)]
         shapes = [shape for shape in given if shape is not None]
-        if not isinstance(op, Primitive) or len(shapes) < len(given):
+        if len(shapes) < len(given):
             return None
         sizes = [self.integer(node.inputs[position]) for position in op.size_inputs(node)]
         return None if None in sizes else op.output_shapes(node, shapes, sizes)
@@ -122,6 +122,10 @@ class ConcreteShapes:
         """A loop that may stop early is counted at its full length."""
         steps = self.integer(loop.inputs[0])
         return [None if steps is None or row is None else (max(steps, 0), *row) for row in rows]
+
+
+def _reads_only_shapes(node: Apply) -> bool:
+    return list(node.reads) == [NOTHING]
 
 
 def _tail(shape: Shape | None, dropped: int) -> Shape | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from symgraph.graph import Variable
+from symgraph.graph import Apply, Variable
 from symgraph.graph.interval import ANYTHING, FINITE, INF, Interval, Numbers, limits
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.views import DimShuffle, Rebroadcast
+from symgraph.ops.scalar.arithmetic import abs_, sqr
 
-# A variable as the condition's elements line up with it: directly, or through one DimShuffle.
-Seen = tuple[Variable, DimShuffle | None]
+# Where a transpose, or any other relabelling of axes, puts each axis of its input.
+View = tuple[int | None, ...]
+# A variable as the condition's elements line up with it: directly, or through one view.
+Seen = tuple[Variable, View | None]
 Facts = dict[Seen, Interval]
 
 _MAX_TERMS = 32
@@ -18,15 +19,20 @@ _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "neq", "neq":
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "neq": "neq"}
 
 
-def seen(variable: Variable, view: DimShuffle | None) -> Seen:
+def view_of(node: Apply) -> View | None:
+    """How a relabelling node moves the axes, or None if it leaves them where they are."""
+    axes = node.reads[0].axes
+    return None if axes == tuple(range(node.out.ndim)) else axes
+
+
+def seen(variable: Variable, view: View | None) -> Seen:
     """`variable` under `view`, with its own relabelling peeled off as far as one view can say."""
-    while variable.owner is not None:
-        op = variable.owner.op
-        if isinstance(op, DimShuffle) and view is None:
-            view = op
-        elif not isinstance(op, Rebroadcast):
+    while (node := variable.owner) is not None and node.primitive.is_relabelling and node.primitive.is_view:
+        if view is None:
+            view = view_of(node)
+        elif view_of(node) is not None:
             break
-        variable = variable.owner.inputs[0]
+        variable = node.inputs[0]
     return variable, view if variable.ndim else None
 
 
@@ -34,19 +40,19 @@ def facts_from(condition: Variable, truth: bool, range_of: Callable[[Variable], 
     """Intervals that hold at the elements where `condition` is `truth`."""
     facts: Facts = {}
 
-    def learn(variable: Variable, view: DimShuffle | None, interval: Interval) -> None:
+    def learn(variable: Variable, view: View | None, interval: Interval) -> None:
         key = seen(variable, view)
         facts[key] = numbers.tightened(facts.get(key, ANYTHING).meet(interval), variable.dtype)
         node = key[0].owner
-        if node is not None and str(node.op) in ("abs", "sqr") and interval.is_positive:
+        if node is not None and node.op in (abs_, sqr) and interval.is_positive:
             learn(node.inputs[0], key[1], ANYTHING.without(0))
-        if node is not None and str(node.op) == "abs" and interval.hi < INF and node.out.dtype.startswith("float"):
+        if node is not None and node.op == abs_ and interval.hi < INF and node.out.dtype.is_float:
             learn(node.inputs[0], key[1], interval._replace(lo=-interval.hi, open_lo=interval.open_hi))
 
     terms = [(*seen(condition, None), truth)]
     for term, view, value in terms:
         node = term.owner
-        name = node.op.scalar.name if node is not None and isinstance(node.op, Elemwise) else ""
+        name = node.primitive.scalar.name if node is not None and node.primitive.scalar else ""
         inputs = node.inputs if node is not None else []
         if name in _OPPOSITE:
             relation = name if value else _OPPOSITE[name]
@@ -73,7 +79,7 @@ def facts_from(condition: Variable, truth: bool, range_of: Callable[[Variable], 
 def _is_exact(variable: Variable, interval: Interval) -> bool:
     """Whether floats can tell the values of this variable apart, which they cannot for large integers."""
     is_small = min(interval.magnitude, limits(variable.dtype).magnitude) < 2.0**53
-    return variable.dtype.startswith("float") or is_small or interval.magnitude == INF
+    return variable.dtype.is_float or is_small or interval.magnitude == INF
 
 
 def _related(relation: str, other: Interval) -> Interval:

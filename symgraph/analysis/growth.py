@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from symgraph.analysis.ranges import Ranges
 from symgraph.analysis.shapes import Axis
-from symgraph.graph import Apply, Graph, Variable, is_float
+from symgraph.graph import Apply, Graph, Variable
 from symgraph.graph.interval import INF
-from symgraph.ops.products import MatMul
+from symgraph.ops.products import matmul
 from symgraph.ops.scalar.arithmetic import mul, pow_, sqr, sqrt, true_div
 from symgraph.ops.scalar.transcendental import log, log1p
 
@@ -24,7 +24,7 @@ def find_runaways(graph: Graph, ranges: Ranges, feedback: Sequence[tuple[Variabl
     """`feedback` pairs each state, an input, with the output that is its next value."""
 
     def is_unbounded(variable: Variable) -> bool:
-        return is_float(variable.dtype) and ranges.of(variable).magnitude == INF
+        return variable.dtype.is_float and ranges.of(variable).magnitude == INF
 
     feedback = [(state, new) for state, new in feedback if is_unbounded(state)]
     if not feedback:
@@ -57,10 +57,10 @@ def _amplifies(node: Apply, cycle: set[Variable], ranges: Ranges) -> bool:
     if node.op == true_div:
         divisor = ranges.of(node.inputs[1])
         return node.inputs[0] in cycle and node.inputs[1] not in cycle and divisor.lo < 1 and divisor.hi > -1
-    if node.op != mul and not isinstance(node.op, MatMul):
+    if node.op != mul and node.op != matmul:
         return False
     first, second = node.inputs
-    terms = ranges.of(Axis(second, second.ndim - 2)).hi if isinstance(node.op, MatMul) else 1
+    terms = ranges.of(Axis(second, second.ndim - 2)).hi if node.op == matmul else 1
     return any(x in cycle and ranges.of(y).magnitude * terms > 1 for x, y in ((first, second), (second, first)))
 
 

@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from symgraph.analysis.conditions import Facts, facts_from, seen
+from symgraph.analysis.conditions import Facts, View, facts_from, seen
 from symgraph.analysis.fixed_point import fixed_point
 from symgraph.analysis.relations import behind_views, related_bound
 from symgraph.analysis.scalar_ranges import Outcome, scalar_range
 from symgraph.analysis.shapes import Axis, equal_lengths
 from symgraph.analysis.tensor_ranges import opaque_range, tensor_range
-from symgraph.graph import Apply, Constant, Graph, Nested, Op, Primitive, Variable, describe, inheriting, is_float
+from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, describe, inheriting
 from symgraph.graph.forking import cached_property
 from symgraph.graph.interval import Hazard, Interval, Numbers, join_all
 from symgraph.ops.branch import Branch
-from symgraph.ops.elemwise import SCALARS, Elemwise
-from symgraph.ops.gathering import Take, index_axes
+from symgraph.ops.elemwise import SCALARS
+from symgraph.ops.gathering import Take
 from symgraph.ops.scalar.arithmetic import mul, sqr
+from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import Slice
-from symgraph.ops.views import Dim, DimShuffle, Iota, Movement
+from symgraph.ops.views import Iota
 
 __all__ = ["Interval", "Numbers", "Ranges"]
 
@@ -68,11 +69,11 @@ class Ranges:
                 stack += missing.keys
         return self._known[key]
 
-    def hazards(self, node: Apply, facts: Facts | None = None, view: DimShuffle | None = None) -> tuple[Hazard, ...]:
+    def hazards(self, node: Apply, facts: Facts | None = None, view: View | None = None) -> tuple[Hazard, ...]:
         """How the node can make a NaN or an infinity, at the elements where `facts` hold under `view`."""
         for variable in (*node.inputs, *node.outputs):
             self.of(variable)
-        if facts and isinstance(node.op, Elemwise):
+        if facts and node.primitive.scalar:
             refined = self._refiner(facts, self.of)
             return self._elementwise(node, [refined(variable, view) for variable in node.inputs], self.of)[1]
         return self._hazards.get(node, ())
@@ -100,7 +101,7 @@ class Ranges:
         if not lo <= hi:
             raise ValueError(f"The range of {describe(key)} must have lo <= hi, but it is {value!r}.")
         # An infinite end stands for no bound.
-        bounds = self.numbers.stored(Interval(lo, hi), key.dtype) if is_float(key.dtype) else Interval(lo, hi)
+        bounds = self.numbers.stored(Interval(lo, hi), key.dtype) if key.dtype.is_float else Interval(lo, hi)
         interval = self.numbers.tightened(bounds.meet(self.numbers.unknown(key.dtype)), key.dtype)
         if interval.is_empty:
             raise ValueError(f"The range {value!r} of {describe(key)} holds no finite {key.dtype}.")
@@ -123,17 +124,17 @@ class Ranges:
                 self._known.setdefault(output, interval)
 
     def _results(self, node: Apply) -> Sequence[Interval]:
-        of, op = self._lookup, node.op
-        if not isinstance(op, Dim) and (missing := [v for v in node.inputs if v not in self._known]):
+        of, op = self._lookup, node.primitive
+        if not op.measured_axis(node) and (missing := [v for v in node.inputs if v not in self._known]):
             raise _Missing(missing)
         outcome: Outcome | None = None
         if op == switch:
             outcome = self._switch(node), ()
-        elif isinstance(op, Elemwise):
+        elif op.scalar:
             outcome = self._elementwise(node, [of(variable) for variable in node.inputs], of)
-        elif isinstance(op, Nested):
+        elif op.graphs:
             return self._nested(node, of)
-        elif isinstance(op, Primitive) and len(node.outputs) == 1:
+        elif len(node.outputs) == 1:
             outcome = tensor_range(node, of, self.numbers)
             outcome = outcome and (self._related(node, outcome[0], of), outcome[1])
         if outcome is not None:
@@ -141,25 +142,26 @@ class Ranges:
             return [outcome[0]]
         if node not in self._expansions:
             with inheriting(node.origin):
-                self._expansions[node] = op.expand(node) if isinstance(op, Primitive) else None
+                self._expansions[node] = op.expand(node)
         if (expansion := self._expansions[node]) is not None:
             return [of(variable) for variable in expansion]
         return [opaque_range(node, output.dtype, self.numbers) for output in node.outputs]
 
     def _elementwise(self, node: Apply, given: Sequence[Interval], of: Callable[[Key], Interval]) -> Outcome:
-        assert isinstance(node.op, Elemwise)
-        scalar, dtype, numbers = node.op.scalar, node.out.dtype, self.numbers
-        dtypes = tuple(node.op.operand_dtypes(node))
+        scalar, dtype, numbers = node.primitive.scalar, node.out.dtype, self.numbers
+        assert scalar is not None
+        dtypes = tuple(scalar.operand_dtypes(node))
         operands = tuple(self._converted(*each) for each in zip(given, node.inputs, dtypes, strict=True))
         if node.op == mul and node.inputs[0] is node.inputs[1]:
             return scalar_range(sqr.scalar, operands[:1], dtypes[:1], dtype, numbers)
         interval, hazards = scalar_range(scalar, operands, dtypes, dtype, numbers)
-        if scalar.name == "pow" and not is_float(node.inputs[1].dtype):  # a whole power takes any base
-            hazards = tuple(hazard for hazard in hazards if hazard.kind != "domain")
+        for position, argument in enumerate(scalar.arguments):
+            if argument.unless_whole is not None and not node.inputs[argument.unless_whole].dtype.is_float:
+                hazards = tuple(hazard for hazard in hazards if hazard != Hazard("domain", position))
         return self._related(node, interval, of), hazards
 
     def _related(self, node: Apply, interval: Interval, of: Callable[[Key], Interval]) -> Interval:
-        bound = related_bound(node, of, self.numbers) if is_float(node.out.dtype) else None
+        bound = related_bound(node, of, self.numbers) if node.out.dtype.is_float else None
         return interval if bound is None else _narrowed(interval, bound._replace(may_be_nan=True))
 
     def _converted(self, interval: Interval, variable: Variable, dtype: str) -> Interval:
@@ -176,19 +178,17 @@ class Ranges:
             operands.append(self._refiner(facts, of)(branch, None))
         return self._elementwise(node, operands, of)[0]
 
-    def _refiner(
-        self, facts: Facts, of: Callable[[Key], Interval]
-    ) -> Callable[[Variable, DimShuffle | None], Interval]:
+    def _refiner(self, facts: Facts, of: Callable[[Key], Interval]) -> Callable[[Variable, View | None], Interval]:
         """A function that gives ranges at the elements where `facts` hold, by going back over elementwise nodes."""
         done: Facts = {}
 
-        def refined(variable: Variable, view: DimShuffle | None) -> Interval:
+        def refined(variable: Variable, view: View | None) -> Interval:
             key = source, view = seen(variable, view)
             if key in done:
                 return done[key]
             interval = done[key] = of(variable)
             node = source.owner
-            if facts and node is not None and isinstance(node.op, Elemwise) and len(done) < _REFINED_NODES:
+            if facts and node is not None and node.primitive.scalar and len(done) < _REFINED_NODES:
                 if source in self._known and all(operand in self._known for operand in node.inputs):
                     again = self._elementwise(node, [refined(operand, view) for operand in node.inputs], of)[0]
                     interval = _narrowed(interval, again)
@@ -206,14 +206,14 @@ class Ranges:
         interval = whole
         for other in self._equal_lengths[length]:
             interval = _narrowed(interval, self._lookup(other))
-        if node is not None and isinstance(node.op, Take) and (axes := index_axes(node.inputs[1:], length.axis)):
+        if node is not None and (axes := node.primitive.broadcast_lengths(node, length.axis)):
             interval = join_all(map(self._lookup, axes))
         if self.numbers is Numbers.FLOATS:
             return interval
         # In p[arange(n), labels] there is one element for each row of p.
         if node is not None and isinstance(node.op, Take) and len(node.inputs) > 2 and _counts_rows(node.inputs[1]):
             return interval._replace(lo=max(interval.lo, min(self._lookup(Axis(node.inputs[0], 0)).lo, 1.0)))
-        may_be_empty = node is None or isinstance(node.op, Slice | Take) or _shape_depends_on_data(node.op)
+        may_be_empty = node is None or isinstance(node.op, Slice | Take) or _shape_depends_on_data(node.primitive)
         if self.numbers is Numbers.ORDINARY and (may_be_empty or self._equal_lengths[length]):
             return interval
         return interval._replace(lo=1.0) if interval.lo == 0 < interval.hi else interval
@@ -222,8 +222,7 @@ class Ranges:
         return Ranges({**dict(zip(graph.inputs, intervals, strict=True)), **lengths}, numbers=self.numbers)
 
     def _nested(self, node: Apply, of: Callable[[Key], Interval]) -> Sequence[Interval]:
-        op, (first, *arguments) = node.op, node.inputs
-        assert isinstance(op, Nested)
+        op, (first, *arguments) = node.primitive, node.inputs
         if isinstance(op, Scan):
             return self._scan(node, op, of)
         if not isinstance(op, Branch):
@@ -270,14 +269,12 @@ def _lengths_passed(
     }
 
 
-def _shape_depends_on_data(op: Op) -> bool:
-    return not isinstance(op, Primitive) or (
-        type(op).output_shapes is Primitive.output_shapes and not isinstance(op, Nested)
-    )
+def _shape_depends_on_data(op: Primitive) -> bool:
+    return type(op).output_shapes is Primitive.output_shapes and not op.graphs
 
 
 def _counts_rows(index: Variable) -> bool:
     node = behind_views(index).owner
-    while node is not None and (isinstance(node.op, Movement) or str(node.op).startswith("cast_")):
+    while node is not None and (node.primitive.is_view or node.op in CASTS.values()):
         node = node.inputs[0].owner
     return node is not None and isinstance(node.op, Iota)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 
-import numpy as np
-
 from symgraph.analysis.conditions import Seen, seen
 from symgraph.analysis.shapes import Axis
 from symgraph.analysis.tensor_ranges import Lookup, count
-from symgraph.graph import Apply, Constant, Variable, is_float
+from symgraph.graph import Apply, Constant, Variable
 from symgraph.graph.interval import Interval, Numbers, padded
-from symgraph.ops.products import MatMul
+from symgraph.graph.reads import Access
+from symgraph.ops.products import matmul
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import add, mul, neg, sub, true_div
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.transcendental import exp
-from symgraph.ops.views import Dim, DimShuffle, Rebroadcast
 
 _MAX_FACTORS = 16
 _NON_NEGATIVE, _NON_POSITIVE = Interval(lo=0.0), Interval(hi=0.0)
@@ -30,11 +28,11 @@ def related_bound(node: Apply, of: Lookup, numbers: Numbers) -> Interval | None:
         x, y = node.inputs
         kinds = _reduction_of(y, x), _reduction_of(x, y)
         return {("max", None): _NON_POSITIVE, ("min", None): _NON_NEGATIVE, (None, "max"): _NON_NEGATIVE}.get(kinds)
-    if isinstance(node.op, MatMul):  # of a vector with itself
+    if node.op == matmul:  # of a vector with itself
         a, b = (behind_views(_before_widening(x)) for x in node.inputs)
         return _NON_NEGATIVE if a is b and a.ndim == 1 and all(node.out.broadcastable) else None
-    if isinstance(node.op, Reduce) and node.op.kind == "sum":
-        return Interval(lo=1.0) if _sums_shifted_exponentials(node.inputs[0], node.op.axes) else None
+    if _reduces(node) == "sum":
+        return Interval(lo=1.0) if _sums_shifted_exponentials(node) else None
     if node.op == true_div:
         x, y = node.inputs
         if _reduction_of(y, x) == "sum" and of(x).lo >= 0:
@@ -44,9 +42,14 @@ def related_bound(node: Apply, of: Lookup, numbers: Numbers) -> Interval | None:
 
 
 def behind_views(variable: Variable) -> Variable:
-    while variable.owner is not None and isinstance(variable.owner.op, DimShuffle | Rebroadcast):
+    while variable.owner is not None and variable.owner.primitive.is_relabelling:
         variable = variable.owner.inputs[0]
     return variable
+
+
+def _reduces(node: Apply | None) -> str | None:
+    """How the node combines whole lanes of its input: "sum", "prod", "max" or "min". None if it is no reduction."""
+    return node.primitive.combiner if node and node.inputs and node.reads[0].access is Access.LANE else None
 
 
 def _interpolated(node: Apply, of: Lookup) -> Interval | None:
@@ -61,13 +64,18 @@ def _interpolated(node: Apply, of: Lookup) -> Interval | None:
     return None
 
 
-def _sums_shifted_exponentials(terms: Variable, axes: tuple[int, ...]) -> bool:
+def _sums_shifted_exponentials(total: Apply) -> bool:
     """Whether the terms are `exp(x - max(x))`, of which one is then 1."""
+    (terms,) = total.inputs
     shifted = terms.owner.inputs[0].owner if terms.owner is not None and terms.owner.op == exp else None
     if shifted is None or shifted.op != sub or _reduction_of(shifted.inputs[1], shifted.inputs[0]) != "max":
         return False
     peak = behind_views(shifted.inputs[1]).owner
-    return peak is not None and peak.op == Reduce("max", axes)
+    return peak is not None and peak.op == Reduce("max", _reduced_axes(total))
+
+
+def _reduced_axes(node: Apply) -> tuple[int, ...]:
+    return tuple(own for own, axis in enumerate(node.reads[0].axes) if axis is None)
 
 
 def _before_widening(x: Variable) -> Variable:
@@ -80,7 +88,7 @@ def _sign_of_product(node: Apply, of: Lookup) -> Interval | None:
     factors, is_negative = [(node.out, False)], False
     for factor, is_in_divisor in factors:
         inner = factor.owner
-        if inner is not None and inner.op in (mul, true_div, neg) and is_float(factor.dtype):
+        if inner is not None and inner.op in (mul, true_div, neg) and factor.dtype.is_float:
             if len(factors) < _MAX_FACTORS:
                 factors += [(x, is_in_divisor or (inner.op == true_div and i == 1)) for i, x in enumerate(inner.inputs)]
                 is_negative ^= inner.op == neg
@@ -97,15 +105,15 @@ def _sign_of_product(node: Apply, of: Lookup) -> Interval | None:
 def _mean(node: Apply, of: Lookup, numbers: Numbers) -> Interval | None:
     """A sum over the number of its terms lies among them."""
     total = behind_views(node.inputs[0]).owner
-    if total is None or not isinstance(total.op, Reduce) or total.op.kind != "sum":
+    if total is None or _reduces(total) != "sum":
         return None
-    x, axes = total.inputs[0], total.op.axes
+    x, axes = total.inputs[0], _reduced_axes(total)
     if _counted_axes(node.inputs[1]) != Counter(Axis(x, axis) for axis in axes if not x.broadcastable[axis]):
         return None
     mean = of(x)._replace(skips_zero=False)
     if numbers is Numbers.FLOATS:
-        error = 1e-5 + count(x, axes, of).hi * float(np.finfo("float64").eps)
-        if error > 0.5 or not of(total.out).is_finite or not is_float(x.dtype):
+        error = 1e-5 + count(x, axes, of).hi * x.dtype.accumulator.eps
+        if error > 0.5 or not of(total.out).is_finite or not x.dtype.is_float:
             return None
         mean = padded(mean, error)
     return numbers.stored(mean, node.out.dtype)
@@ -115,11 +123,9 @@ def _reduction_of(reduced: Variable, x: Variable) -> str | None:
     """The kind of reduction, if each element of `reduced` lines up with the elements of `x` that it came from."""
     source, view = seen(reduced, None)
     node = source.owner
-    if node is None or not isinstance(node.op, Reduce) or node.inputs[0] is not x:
+    if node is None or not _reduces(node) or node.inputs[0] is not x:
         return None
-    kept = iter(range(x.ndim))
-    restored = tuple("x" if axis in node.op.axes else next(kept) for axis in range(x.ndim))
-    return node.op.kind if source.ndim == 0 or (view is not None and view.order == restored) else None
+    return _reduces(node) if source.ndim == 0 or view == tuple(node.reads[0].parallel()) else None
 
 
 def _counted_axes(size: Variable) -> Counter[Axis] | None:
@@ -128,8 +134,8 @@ def _counted_axes(size: Variable) -> Counter[Axis] | None:
     factors = [size]
     for factor in factors:
         node = behind_views(factor).owner
-        if node is not None and isinstance(node.op, Dim):
-            axes[Axis(node.inputs[0], node.op.axis)] += 1
+        if node is not None and (measured := node.primitive.measured_axis(node)):
+            axes[measured] += 1
         elif node is not None and len(factors) < 64 and node.op in (mul, CASTS["float32"], CASTS["float64"]):
             factors += node.inputs
         elif not (isinstance(factor, Constant) and (factor.data == 1).all()):

@@ -6,12 +6,11 @@ import math
 
 from symgraph.analysis.risks import Risk
 from symgraph.analysis.shapes import Axis, Lengths
-from symgraph.graph import Variable, describe, inheriting, is_float
+from symgraph.graph import Variable, describe, inheriting
 from symgraph.ops.elemwise import Argument
 from symgraph.ops.scalar.arithmetic import mul, pow_, true_div
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.stable import times_exp
-from symgraph.ops.views import Dim
 
 _EPSILON = "or set epsilon=auto"
 
@@ -83,14 +82,14 @@ def emptied_by(risk: Risk) -> Variable | None:
     """If the risk is a division by a number of elements, the earliest tensor whose emptiness makes that 0."""
     if risk.node.op != true_div or risk.hazard.operand != 1:
         return None
-    size = risk.node.inputs[1]
-    while (node := size.owner) is not None and not isinstance(node.op, Dim):
+    size, measured = risk.node.inputs[1], None
+    while (node := size.owner) is not None and not (measured := node.primitive.measured_axis(node)):
         is_view = node.op in CASTS.values() or node.primitive.is_relabelling
-        if not (is_view or (node.op == mul and not is_float(size.dtype))):
+        if not (is_view or (node.op == mul and not size.dtype.is_float)):
             return None
         size = max(node.inputs, key=lambda factor: risk.ranges.of(factor).holds(0))
-    if node is None or not isinstance(node.op, Dim):
+    if node is None or measured is None:
         return None
     with inheriting(node.origin):
-        source = Lengths().source(Axis(node.inputs[0], node.op.axis))
+        source = Lengths().source(measured)
     return source.variable if isinstance(source, Axis) else node.inputs[0]

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from symgraph.analysis.conditions import facts_from, seen
+from symgraph.analysis.conditions import View, facts_from, seen, view_of
 from symgraph.analysis.ranges import Ranges
-from symgraph.graph import Apply, Assume, Constant, Graph, Nested, Origin, Primitive, Variable, is_float
+from symgraph.graph import Apply, Assume, Constant, Graph, Origin, Variable
 from symgraph.graph.interval import Hazard
-from symgraph.ops.elemwise import IRREGULAR, Argument, Elemwise
+from symgraph.graph.reads import NOTHING
+from symgraph.ops.elemwise import IRREGULAR, Argument
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import isinf, isnan, switch
 from symgraph.ops.scalar.stable import held, times_exp
 from symgraph.ops.scalar.transcendental import exp
-from symgraph.ops.views import DimShuffle, Rebroadcast, ShapeReader
 
 # A value that gets further than this many nodes is taken to reach the outputs.
 _FOLLOWED_NODES = 64
@@ -38,8 +38,8 @@ def graphs_within(
     """The graph and those nested in it, each with its ranges and the node that holds it."""
     yield graph, ranges, owner
     for node in graph.nodes:
-        if isinstance(node.op, Nested):
-            for inner, inner_ranges in zip(node.op.graphs, ranges.inside(node), strict=True):
+        if graphs := node.primitive.graphs:
+            for inner, inner_ranges in zip(graphs, ranges.inside(node), strict=True):
                 yield from graphs_within(inner, inner_ranges, node)
 
 
@@ -49,7 +49,7 @@ def find_risks(outermost: Graph, outermost_ranges: Ranges, unmerged: bool = Fals
         outputs, scaffolding = set(graph.outputs), _scaffolding(graph)
         shared = _common_subexpressions(graph) if unmerged else {}
         for node in graph.nodes:
-            if not any(is_float(output.dtype) for output in node.outputs):
+            if not any(output.dtype.is_float for output in node.outputs):
                 continue
             common = shared.get(node, node)
             for hazard in ranges.hazards(common):
@@ -66,7 +66,7 @@ def _common_subexpressions(graph: Graph) -> dict[Apply, Apply]:
     constants: dict[Hashable, Variable] = {}
     nodes: dict[Hashable, Apply] = {}
     for node in graph.nodes:
-        if not isinstance(node.op, Primitive) or node.op.has_effects:
+        if node.primitive.is_foreign or node.primitive.has_effects:
             continue
         for variable in node.inputs:
             if isinstance(variable, Constant) and variable.data.size == 1:
@@ -106,7 +106,7 @@ def _scaffolding(graph: Graph) -> set[Apply]:
     shifted: set[Variable] = set()
     nodes, outputs = set(), set(graph.outputs)
     for node in graph.nodes:
-        passes_on = Assume.SCALED in node.assumed or getattr(node.op, "moves_data", False)
+        passes_on = Assume.SCALED in node.assumed or node.primitive.moves_data
         if node.op == held or (passes_on and not shifted.isdisjoint(node.inputs)):
             shifted.update(node.outputs)
             # Where the shift is undone, the true value may well overflow.
@@ -120,24 +120,24 @@ def _scaffolding(graph: Graph) -> set[Apply]:
 
 
 def _reads_result(reader: Apply) -> bool:
-    return not (reader.assumed & (Assume.SCALED | Assume.STABLE) or isinstance(reader.op, ShapeReader))
+    return not (reader.assumed & (Assume.SCALED | Assume.STABLE) or list(reader.reads) == [NOTHING])
 
 
 def _escapes(risk: Risk, graph: Graph, outputs: set[Variable], shared: Mapping[Apply, Apply]) -> bool:
     """Follow the bad elements forward, for as long as they keep their places."""
-    reached: list[tuple[Variable, DimShuffle | None]] = [(risk.node.out, None)]
+    reached: list[tuple[Variable, View | None]] = [(risk.node.out, None)]
     for variable, view in reached:
         if variable in outputs or len(reached) > _FOLLOWED_NODES:
             return True
         for reader in graph.readers.get(variable, ()):
-            op, next_view = reader.op, view
-            if isinstance(op, ShapeReader) or op in (isnan, isinf):
+            op, next_view = reader.primitive, view
+            if list(reader.reads) == [NOTHING] or op in (isnan, isinf):
                 continue
             if op == switch and _is_discarded(risk, reader, variable, view, shared):
                 continue
-            if isinstance(op, DimShuffle) and view is None:
-                next_view = op
-            elif not isinstance(op, Elemwise | Rebroadcast):
+            if op.is_relabelling and (view is None or view_of(reader) is None):
+                next_view = view or view_of(reader)
+            elif not op.scalar:
                 return True
             if (reader.out, next_view) not in reached:
                 reached.append((reader.out, next_view))
@@ -145,7 +145,7 @@ def _escapes(risk: Risk, graph: Graph, outputs: set[Variable], shared: Mapping[A
 
 
 def _is_discarded(
-    risk: Risk, choice: Apply, variable: Variable, view: DimShuffle | None, shared: Mapping[Apply, Apply]
+    risk: Risk, choice: Apply, variable: Variable, view: View | None, shared: Mapping[Apply, Apply]
 ) -> bool:
     """Whether the switch chooses `variable` only where the hazard cannot happen, or has been tested for."""
     (node, hazard, ranges), (condition, if_true, if_false) = risk, choice.inputs

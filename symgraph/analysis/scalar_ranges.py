@@ -13,14 +13,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symgraph.graph import is_float
-from symgraph.graph.interval import EXACT_INTEGERS, FINITE, INF, Hazard, Interval, Numbers, Outcome, padded
+from symgraph.graph import as_dtype, is_float
+from symgraph.graph.interval import (
+    EXACT_INTEGERS,
+    FINITE,
+    INF,
+    Hazard,
+    Interval,
+    Numbers,
+    Outcome,
+    ordinary_size,
+    padded,
+)
 from symgraph.ops.elemwise import Argument, Scalar
 from symgraph.ops.scalar.arithmetic import abs_, pow_
 from symgraph.ops.scalar.casts import CASTS
 
-# The size up to which a number is ordinary.
-_LARGE = {"float32": 1e9, "float64": 1e70}
 _CASTS = {op.scalar for op in CASTS.values()}
 
 
@@ -81,8 +89,8 @@ def _holds_negative_pole(argument: Argument, x: Interval) -> bool:
 
 def _probe(scalar: Scalar, argument: Argument, dtype: str, result: str) -> float | None:
     """The size at which an operand of unknown size is tried, to see whether the function overflows or saturates."""
-    can_overflow = scalar.is_library or (dtype, result) == ("float64", "float32")
-    return argument.ordinary or (_LARGE.get(dtype, 1e9) if can_overflow else None)
+    can_overflow = scalar.is_library or (is_float(dtype) and as_dtype(dtype).max > as_dtype(result).max)
+    return argument.ordinary or (ordinary_size(dtype) if can_overflow else None)
 
 
 def _marks(
@@ -92,8 +100,7 @@ def _marks(
     marks = [(x.lo, x.open_lo), (x.hi, x.open_hi)]
     inside = [*splits, 1.0, -1.0]
     if numbers is Numbers.FLOATS and is_float(dtype):
-        info = np.finfo(dtype)
-        inside += [sign * float(end) for end in (info.smallest_subnormal, info.max) for sign in (1, -1)]
+        inside += [sign * end for end in (as_dtype(dtype).smallest, as_dtype(dtype).max) for sign in (1, -1)]
     elif probe is not None:
         inside += [probe, -probe]
     if x.open_lo or x.open_hi:
@@ -152,7 +159,7 @@ def _float_range(
         if scalar is pow_.scalar:
             exact = exact | (np.abs(grid[0]) == 1)
         is_exact = (exact & (values == np.round(values))) | (not scalar.is_library)
-        error = np.where(is_exact, 0, scalar.ulps * np.finfo("float64" if numbers is Numbers.REALS else result).eps)
+        error = np.where(is_exact, 0, scalar.ulps * as_dtype("float64" if numbers is Numbers.REALS else result).eps)
         interval = _hull(values, approached, error, result if scalar.is_library else None, scalar.keeps_nonzero)
         if scalar is pow_.scalar and operands[0].lo < 0 and operands[1].lo != operands[1].hi:
             # A negative base has a result at each whole power, and the grid may hold none of those.
@@ -181,7 +188,7 @@ def _hull(
         return FINITE
     slack = np.where(np.isfinite(values), np.abs(values) * error, 0)
     if inexact_in is not None:  # a subnormal result may come out as 0
-        slack = np.where(np.abs(values) < np.finfo(inexact_in).tiny, np.abs(values), slack)
+        slack = np.where(np.abs(values) < as_dtype(inexact_in).tiny, np.abs(values), slack)
     lows, highs, is_open = (values - slack)[known], (values + slack)[known], approached[known]
     lo, hi = float(lows.min()), float(highs.max())
     skips_zero = keeps_sign and lo < 0 < hi and bool(is_open[(lows == 0) | (highs == 0)].all())

@@ -7,10 +7,8 @@ from collections.abc import Hashable
 from symgraph.graph import Constant, Variable
 from symgraph.graph.reads import Axis
 from symgraph.ops.constants import scalar_value
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.gathering import Take, index_axes
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.views import Dim, length_of
+from symgraph.ops.views import length_of
 
 __all__ = ["Axis", "Lengths", "as_scalar", "equal_lengths"]
 
@@ -56,9 +54,7 @@ class Lengths:
 
     def _agreeing_indices(self, length: Axis, depth: int) -> list[Axis]:
         node = length.variable.owner
-        if node is None or not isinstance(node.op, Take) or depth == 0:
-            return []
-        axes = index_axes(node.inputs[1:], length.axis)
+        axes = [] if node is None or depth == 0 else list(node.primitive.broadcast_lengths(node, length.axis))
         return axes if len({self.key(axis, depth - 1) for axis in axes}) == 1 else []
 
     def key(self, length: Axis | Variable, depth: int = _MAX_DEPTH) -> Hashable:
@@ -69,11 +65,11 @@ class Lengths:
         if isinstance(length, Axis) or length.owner is None or depth == 0:
             return length
         if length not in self._keys:
-            op, inputs = length.owner.op, length.owner.inputs
+            op, inputs = length.owner.primitive, length.owner.inputs
             key: Hashable = length
-            if isinstance(op, Dim):
-                key = self.key(Axis(inputs[0], op.axis), depth - 1)
-            elif isinstance(op, Elemwise):
+            if measured := op.measured_axis(length.owner):
+                key = self.key(measured, depth - 1)
+            elif op.scalar:
                 operands = tuple((x.dtype, self.key(x, depth - 1)) for x in inputs)
                 key = self._expressions.setdefault((op, operands), object())
             self._keys[length] = key

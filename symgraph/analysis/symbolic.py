@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import symgraph.ops.scalar  # noqa: F401  (fills the table)
-from symgraph.graph import Constant, Graph, TensorType, Variable, describe, is_float, leaves, locate, toposort
+from symgraph.graph import Apply, Constant, Graph, TensorType, Variable, describe, leaves, locate, toposort
+from symgraph.graph.reads import NOTHING
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.elemwise import SCALARS, Elemwise
 from symgraph.ops.scalar.arithmetic import add, inv, mul, neg, pow_, sqrt, sub, true_div
 from symgraph.ops.scalar.logic import and_, invert, maximum, minimum, or_, switch, xor
 from symgraph.ops.scalar.transcendental import log
-from symgraph.ops.views import Alloc, DimShuffle, Rebroadcast, ShapeReader
+from symgraph.ops.views import Alloc
 
 __all__ = ["from_sympy", "latex", "to_sympy"]
 
@@ -45,7 +46,7 @@ def to_sympy(expression: Variable, symbols: Mapping[Variable, Any] | None = None
         value_of(variable)
     for node in nodes:
         operands = [value_of(variable) for variable in _operands(node)]
-        values[node.out] = _applied(node, operands) if isinstance(node.op, Elemwise) else operands[0]
+        values[node.out] = _applied(node, operands) if node.primitive.scalar else operands[0]
     return value_of(expression)
 
 
@@ -60,19 +61,19 @@ def _with_gradients_expanded(expression: Variable, known: Mapping[Variable, Any]
     from symgraph.gradient import expand_gradients
 
     inputs = [variable for variable in leaves([expression]) if not isinstance(variable, Constant)]
-    is_plain = all(_is_elementwise(node.op) for node in toposort([expression], known))
+    is_plain = all(_is_elementwise(node) for node in toposort([expression], known))
     return expression if is_plain else expand_gradients(Graph(inputs, [expression]), None).outputs[0]
 
 
-def _is_elementwise(op: Any) -> bool:
-    if isinstance(op, DimShuffle):  # new axes are fine, but a transpose pairs up other elements
-        kept = [axis for axis in op.order if axis != "x"]
+def _is_elementwise(node: Apply) -> bool:
+    if node.primitive.is_relabelling:  # new axes are fine, but a transpose pairs up other elements
+        kept = [axis for axis in node.reads[0].axes if axis is not None]
         return kept == sorted(kept)
-    return isinstance(op, Elemwise | Rebroadcast | Alloc)
+    return node.primitive.scalar is not None or isinstance(node.op, Alloc)
 
 
 def _operands(node: Any) -> list[Variable]:
-    return node.inputs if isinstance(node.op, Elemwise) else node.inputs[:1]
+    return node.inputs if node.primitive.scalar else node.inputs[:1]
 
 
 def _nodes_read(expression: Variable, known: Mapping[Variable, Any]) -> list[Any]:
@@ -81,8 +82,8 @@ def _nodes_read(expression: Variable, known: Mapping[Variable, Any]) -> list[Any
     for node in reversed(toposort([expression], known)):
         if needed.isdisjoint(node.outputs):
             continue
-        if not _is_elementwise(node.op) or (isinstance(node.op, Elemwise) and node.op.scalar.sympy is None):
-            what = "reads a shape" if isinstance(node.op, ShapeReader) else "has no elementwise SymPy form"
+        if not _is_elementwise(node) or (node.primitive.scalar and node.primitive.scalar.sympy is None):
+            what = "reads a shape" if list(node.reads) == [NOTHING] else "has no elementwise SymPy form"
             raise TypeError(f"{node.op} {what}. Give its result a symbol in `symbols`.{locate(node.origin)}")
         needed.update(_operands(node))
         nodes.append(node)
@@ -99,7 +100,7 @@ def _number(variable: Constant) -> Any:
     if variable.data.size == 0 or (variable.data != variable.data.flat[0]).any() and variable.data.size > 1:
         raise TypeError(f"{describe(variable)} is not one number. Name it, or give it a symbol in `symbols`.")
     value = variable.data.flat[0]
-    if is_float(variable.dtype):
+    if variable.dtype.is_float:
         # The shortest decimal that gives this float, so that 0.1 in float32 stays 0.1. Halves stay exact.
         value = float(str(value))
         if abs(value) < 2**24 and (2 * value).is_integer():
@@ -138,7 +139,7 @@ def from_sympy(expression: Any, variables: Mapping[Any, Any] | Iterable[Variable
     root = sympy.sympify(expression)
     if missing := sorted(str(symbol) for symbol in root.free_symbols if str(symbol) not in by_name):
         raise ValueError(f"No variable was given for {', '.join(missing)}. Pass from_sympy a dict or named variables.")
-    floats = [variable.dtype for variable in by_name.values() if is_float(variable.dtype)]
+    floats = [variable.dtype for variable in by_name.values() if variable.dtype.is_float]
     dtype = max(floats, default=TensorType("floatX", ()).dtype)
 
     @functools.cache

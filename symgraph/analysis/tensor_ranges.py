@@ -10,10 +10,8 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from symgraph.analysis.scalar_ranges import scalar_range
-from symgraph.graph import Apply, Variable, is_float
+from symgraph.graph import Apply, Variable, as_dtype, is_float
 from symgraph.graph.interval import FINITE, INF, Hazard, Interval, Numbers, Outcome, join_all, limits, padded, point
 from symgraph.graph.reads import Access, Axis
 from symgraph.ops.elemwise import Elemwise
@@ -91,7 +89,7 @@ def summed(terms: Interval, n: Interval, dtype: str, numbers: Numbers, accumulat
     some = n._replace(lo=max(n.lo, 1.0), hi=max(n.hi, 1.0))
     total, hazards = apply(mul, dtype, numbers, terms._replace(skips_zero=False), numbers.stored(some, dtype))
     total = _with_rounding(total, n, dtype if n.hi <= 64 else accumulator, numbers, terms)
-    total = numbers.stored(padded(total, 0 if numbers is not Numbers.FLOATS else 64 * _epsilon(dtype)), dtype)
+    total = numbers.stored(padded(total, 0 if numbers is not Numbers.FLOATS else 64 * as_dtype(dtype).eps), dtype)
     if numbers is Numbers.FLOATS and terms.lo >= 0:  # adding what is not negative never rounds a sum down
         total = total._replace(lo=max(total.lo, terms.lo))
     if n.lo == 0:
@@ -103,15 +101,11 @@ def summed(terms: Interval, n: Interval, dtype: str, numbers: Numbers, accumulat
     return total, tuple(hazard._replace(operand=0) for hazard in hazards)
 
 
-def _epsilon(dtype: str) -> float:
-    return float(np.finfo(dtype).eps)
-
-
 def _with_rounding(total: Interval, n: Interval, dtype: str, numbers: Numbers, terms: Interval) -> Interval:
     """Room for the error of `n` roundings in a row. A long sum can stall, but is at most twice the true one."""
     if numbers is not Numbers.FLOATS or not is_float(dtype):
         return total
-    error = n.hi * _epsilon(dtype)
+    error = n.hi * as_dtype(dtype).eps
     wider = padded(total, min(error, 1.0) if error < 0.5 else 1.0 - 2.0**-20)
     if error >= 0.5:
         wider = wider.join(terms)

@@ -12,12 +12,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from symgraph.analysis.arithmetics import Arithmetic, Perturbed, Precise, is_float_cast, run
-from symgraph.graph import Apply, Graph, Variable, all_nodes, is_float, toposort
+from symgraph.graph import Apply, Graph, Variable, all_nodes, toposort
 from symgraph.graph.forking import cached_property
 from symgraph.ops.normalizers import Peak
 from symgraph.ops.scalar.arithmetic import add, sub
 from symgraph.ops.scalar.logic import clip
-from symgraph.ops.views import Movement
 
 ULPS = 4  # what "a few units in the last place" comes to, in epsilons of the value
 MARGIN = 4  # how many times the written program's largest sampled error a right result may be off by
@@ -138,7 +137,7 @@ class Truth:
         assert self.values is not None
         if (precise := self._attempt(rewritten, self.arguments, Precise())) is None:
             return None
-        # A rule that mends a formula has no written error to be held to, but it must compute the same function.
+        # A rule that repairs a formula has no written error to be held to, but it must compute the same function.
         gaps = {p: _distance(precise[p], self.values[p]) for p in off if precise[p].shape == errors[p].shape}
         excess = {p: gap - _few_ulps(self.values[p], found[p].dtype) for p, gap in gaps.items()}
         changed = {p: off[p] & (excess[p] > 0) for p in gaps}
@@ -169,7 +168,7 @@ class Truth:
     def _coarsest_dtype(self, position: int) -> np.dtype:
         """The shortest float that an output is computed in. A cast to a longer one adds no digits."""
         nodes = all_nodes(Graph(self.graph.inputs, [self.graph.outputs[position]]))
-        floats = [np.dtype(v.dtype) for node in nodes for v in node.outputs if is_float(v.dtype)]
+        floats = [np.dtype(v.dtype) for node in nodes for v in node.outputs if v.dtype.is_float]
         return min(floats, key=lambda dtype: dtype.itemsize, default=self.written[position].dtype)
 
     def _written_error(self, position: int) -> np.ndarray:
@@ -266,7 +265,7 @@ class Truth:
     def _consistently_worse(self, rewritten: Graph, worse: Arrays, errors: Arrays) -> Arrays:
         """Rounding errors of the written program may cancel by its structure, which random ones do not show.
 
-        So both programs are measured at nearby arguments, where they round otherwise.
+        So both programs are measured at nearby arguments, where they round differently.
         """
         assert self.values is not None
         dtypes = {p: self._coarsest_dtype(p) for p, mask in worse.items() if mask.any()}
@@ -298,7 +297,7 @@ def _is_softmax_shift(node: Apply) -> bool:
     if node.op != sub or "expand" not in node.origin.rules:
         return False
     source = node.inputs[1].owner
-    while source is not None and (isinstance(source.op, Movement) or source.op == clip):
+    while source is not None and (source.primitive.is_view or source.op == clip):
         source = source.inputs[0].owner
     return source is not None and isinstance(source.op, Peak)
 

@@ -160,6 +160,11 @@ def limits(dtype: str) -> Interval:
     return Interval(float(as_dtype(dtype).min), float(as_dtype(dtype).max))
 
 
+def ordinary_size(dtype: str) -> float:
+    """The size up to which a number is ordinary: 1e9 in float32, so that a product of four is still in range."""
+    return 10.0 ** int(math.log10(as_dtype(dtype).max) / 4.2) if is_float(dtype) else 1e9
+
+
 class Numbers(enum.Enum):
     """What the values in a graph are taken to be. In each, inputs are finite unless a range says otherwise."""
 

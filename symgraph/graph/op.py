@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -160,6 +160,8 @@ class Primitive(Op):
     has_finite_slope = False
     # The `combiner` works in float64, and only its result is rounded to the dtype.
     accumulates_in_float64 = False
+    # `evaluate` keeps the precision of long double arrays. An op that calls LAPACK does not.
+    has_long_double = True
     # The op must run exactly once per call, in graph order: it is never merged, folded or replayed.
     has_effects = False
     # Other processes wait for the op, so it runs even if a rewrite or a branch leaves its result unread.
@@ -199,6 +201,14 @@ class Primitive(Op):
         """The reference result: an array, or a list for several outputs. It may be a view; inputs stay unwritten."""
         raise NotImplementedError
 
+    def evaluate_nested(self, node: Apply, values: Sequence[Any], run: Callable[[Graph, Sequence[Any]], Any]) -> Any:
+        """For an op that has `graphs`: its results, where `run(graph, arguments)` evaluates each graph."""
+        raise NotImplementedError(f"{self} does not say how its graphs are run.")
+
+    def error_scale(self, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        """What the rounding error of each element of a result is proportional to, if the op is not a sum."""
+        return np.abs(result)
+
     def size_inputs(self, node: Apply) -> Sequence[int]:
         """The positions of the integer scalars whose values decide the outputs' shapes."""
         return ()
@@ -235,6 +245,14 @@ class Primitive(Op):
 
     def length(self, result: Variable, axis: int) -> Axis | Variable | None:
         """A result's length in terms of the inputs, on an axis that `reads` links to none. None if it is not simple."""
+        return None
+
+    def broadcast_lengths(self, node: Apply, axis: int) -> Sequence[Axis]:
+        """The inputs' axes that give a result's length by broadcasting at run time, whatever their types say."""
+        return ()
+
+    def measured_axis(self, node: Apply) -> Axis | None:
+        """The axis whose length the result is, if it is one."""
         return None
 
     def bounds(self, node: Apply, known: Intervals) -> Outcome | None:

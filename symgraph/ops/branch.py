@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,10 @@ class Branch(Nested):
         return Apply(self, [condition, *arguments], [output.type() for output in self.if_true.outputs])
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
-        return evaluate_graph(self.if_true if values[0] else self.if_false, values[1:])
+        return self.evaluate_nested(node, values, evaluate_graph)
+
+    def evaluate_nested(self, node: Apply, values: Sequence[Any], run: Callable[[Graph, Sequence[Any]], Any]) -> Any:
+        return run(self.if_true if values[0] else self.if_false, values[1:])
 
     def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
         from symgraph.ops.batching import batch_branch

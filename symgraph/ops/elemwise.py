@@ -129,6 +129,10 @@ class Scalar:
     # (*operands' intervals) -> the same for an integer result, before it wraps, or None.
     integer_bounds: Callable[..., Interval | None] | None = None
 
+    def operand_dtypes(self, node: Apply) -> Sequence[str]:
+        """What a node that applies this function converts its operands to."""
+        return self.operands([variable.dtype for variable in node.inputs], node.out.dtype)
+
     @property
     def is_library(self) -> bool:
         """Whether it is an approximation, whose last digits differ between back ends."""
@@ -202,7 +206,7 @@ class Elemwise(Primitive):
         return self._node(inputs, dtype, [all(flags) for flags in zip(*patterns, strict=True)])
 
     def operand_dtypes(self, node: Apply) -> Sequence[str]:
-        return self.scalar.operands([variable.dtype for variable in node.inputs], node.out.dtype)
+        return self.scalar.operand_dtypes(node)
 
     def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
         return [tuple(common_length(node.inputs, shapes, axis) for axis in range(node.out.ndim))]
@@ -228,14 +232,14 @@ class Elemwise(Primitive):
         """Each input's gradient in the output's shape, before it is summed over the axes that broadcast."""
         from symgraph.ops.scalar.casts import cast
 
-        if self.scalar.derivative is None or not is_float(output.dtype):
+        if self.scalar.derivative is None or not output.dtype.is_float:
             return [None] * len(inputs)
 
         def converted(x: Variable) -> Variable:
             return Constant(x.type.clone(output.dtype), x.data) if isinstance(x, Constant) else cast(x, output.dtype)
 
         # Integer operands would wrap in a derivative's own arithmetic.
-        operands = [x if is_float(x.dtype) else converted(x) for x in inputs]
+        operands = [x if x.dtype.is_float else converted(x) for x in inputs]
         return self.scalar.derivative(gradient, output, *operands)
 
     def reads(self, node: Apply) -> Sequence[Read]:

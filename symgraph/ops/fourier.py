@@ -10,6 +10,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
 from symgraph.graph.reads import Read
+from symgraph.ops.reduction import normwise
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Fourier(Primitive):
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [Fourier(self.axes, not self.backward)(grads[0])]
+
+    def error_scale(self, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        return normwise(result)
 
     def reads(self, node: Apply) -> Sequence[Read]:
         return [reads.lanes(node.inputs[0], [*self.axes, -1], keepdims=True)]

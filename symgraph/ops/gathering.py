@@ -98,6 +98,9 @@ class Take(Movement):
             ),
         ]
 
+    def broadcast_lengths(self, node: Apply, axis: int) -> Sequence[Axis]:
+        return index_axes(node.inputs[1:], axis)
+
     def sources(self, node: Apply, at: Index, run: Values) -> list[tuple[int, Key]]:
         shape, indices = run.shape(node.inputs[0]), [np.asarray(run.value(v)) for v in node.inputs[1:]]
         leading = [int(index[stretched(at, index.shape)]) % n for index, n in zip(indices, shape, strict=False)]

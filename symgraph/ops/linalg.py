@@ -18,7 +18,7 @@ from symgraph.ops.assembly import concatenate
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.elemwise import common_length, to_float
 from symgraph.ops.products import matmul, transposed
-from symgraph.ops.reduction import reduce, restore_axes, sum_to
+from symgraph.ops.reduction import normwise, reduce, restore_axes, sum_to
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import eq, only_where, switch
 from symgraph.ops.slicing import along, take_slice
@@ -84,7 +84,7 @@ def _chain(*factors: Variable) -> Variable:
 class MatrixOp(Primitive):
     """An op on one matrix, or on each of a stack."""
 
-    square = True
+    square, has_long_double = True, False
 
     def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
         """The outputs' shapes for one matrix."""
@@ -119,6 +119,9 @@ class MatrixOp(Primitive):
         results = self.compute(np.where(broken[..., None, None], stand_in, values[0]), *values[1:])
         results = map(np.asarray, results if isinstance(results, tuple) else [results])
         return [np.where(np.expand_dims(broken, tuple(range(broken.ndim - r.ndim, 0))), np.nan, r) for r in results]
+
+    def error_scale(self, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        return normwise(result)
 
     def reads(self, node: Apply) -> Sequence[Read]:
         return [reads.stacked(x, 2) for x in node.inputs]

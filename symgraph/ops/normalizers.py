@@ -41,7 +41,7 @@ class Peak(Reduce):
 
 def finite_peak(x: Variable, axes: tuple[int, ...]) -> Variable:
     """The largest element along `axes`, kept finite: subtracting an infinity from itself would make a NaN."""
-    largest = float(np.finfo(x.dtype).max)
+    largest = x.dtype.max
     return clip(Peak("max", axes)(x), like(-largest, x), like(largest, x))
 
 
@@ -83,7 +83,15 @@ class Normalizer(Primitive):
         peak = np.clip(x.max(self.axes, keepdims=True, initial=-np.inf), -largest, largest)
         shifted = x - peak
         weights = np.exp(shifted)
-        return peak, shifted, weights, weights.sum(self.axes, "float64", keepdims=True).astype(x.dtype)
+        return (
+            peak,
+            shifted,
+            weights,
+            weights.sum(self.axes, np.promote_types(x.dtype, float), keepdims=True).astype(x.dtype),
+        )
+
+    def error_scale(self, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        return np.abs(result) + 1  # it holds the logarithm of a sum that is at least 1
 
     def reads(self, node: Apply) -> Sequence[Read]:
         return [reads.lanes(node.inputs[0], self.axes, keepdims=node.out.ndim == node.inputs[0].ndim)]
@@ -125,6 +133,9 @@ class Softmax(Normalizer):
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
         _, _, weights, total = self._evaluate_pass(values[0])
         return weights * (1 / total)
+
+    def error_scale(self, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        return result * (2 - np.log(np.where(result > 0, result, 1)) / 2)  # the shift by the largest element rounds
 
     def expand(self, node: Apply) -> Sequence[Variable]:
         parts = _Pass.over(node.inputs[0], self.axes)

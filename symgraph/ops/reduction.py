@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, is_float, reads
-from symgraph.graph.dtypes import UNSIGNED_DTYPES
+from symgraph.graph import Apply, Length, Primitive, Shape, Variable, as_dtype, reads
 from symgraph.graph.interval import Intervals, Outcome
 from symgraph.graph.reads import Access, Axis, Read
 from symgraph.ops.constants import like
@@ -23,9 +22,13 @@ COMBINERS = {"sum": add, "prod": mul, "max": maximum, "min": minimum}
 
 def accumulator_dtype(kind: str, dtype: str) -> str:
     """Sums and products of floats accumulate in float64, and those of integers in 64 bits."""
-    if kind in ("max", "min"):
-        return dtype
-    return "float64" if is_float(dtype) else "uint64" if dtype in UNSIGNED_DTYPES else "int64"
+    return dtype if kind in ("max", "min") else as_dtype(dtype).accumulator
+
+
+def normwise(result: np.ndarray) -> np.ndarray:
+    """The `error_scale` of an op whose rounding errors are relative to its largest result."""
+    size = np.abs(result)
+    return size + np.where(np.isfinite(size), size, 0).max(initial=0)
 
 
 def _check_not_empty(name: str, shape: Shape, axes: Sequence[int]) -> None:
@@ -42,7 +45,7 @@ class Reduce(Primitive):
     accumulates_in_float64 = True
 
     def make_node(self, x: Variable) -> Apply:
-        dtype = x.dtype if is_float(x.dtype) else accumulator_dtype(self.kind, x.dtype)
+        dtype = x.dtype if x.dtype.is_float else accumulator_dtype(self.kind, x.dtype)
         return self._node([x], dtype, self.kept(x.broadcastable))
 
     def kept(self, per_axis: Sequence[Any]) -> tuple[Any, ...]:
@@ -57,7 +60,8 @@ class Reduce(Primitive):
         (x,) = values
         if self.kind in ("max", "min"):
             return getattr(x, self.kind)(self.axes)
-        return getattr(x, self.kind)(self.axes, dtype=accumulator_dtype(self.kind, x.dtype.name))
+        dtype = np.promote_types(x.dtype, node.out.dtype.accumulator) if x.dtype.kind == "f" else node.out.dtype
+        return getattr(x, self.kind)(self.axes, dtype=dtype)
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         x, gradient = inputs[0], restore_axes(grads[0], self.axes)
@@ -148,6 +152,9 @@ class Cumulative(Primitive):
         # With s[i] = g[i] + x[i + 1] s[i + 1], the gradient is s times the product of the earlier factors.
         later = Recurrence(axis)(shifted_along(flip(x, axis), axis, 0), flip(cast(grads[0], x.dtype), axis))
         return [shifted_along(outputs[0], axis, 1) * flip(later, axis)]
+
+    def error_scale(self, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        return np.abs(result) * np.sqrt(values[0].shape[self.axis])
 
     @property
     def has_finite_slope(self) -> bool:  # type: ignore[override]
@@ -245,7 +252,7 @@ def restore_axes(reduced: Variable, axes: Sequence[int]) -> Variable:
 def reduce(kind: str, x: Variable, axes: Iterable[int] | int | None = None, keepdims: bool = False) -> Variable:
     chosen = normalize_axes(axes, x.ndim)
     if not chosen:
-        return x if is_float(x.dtype) else cast(x, accumulator_dtype(kind, x.dtype))
+        return x if x.dtype.is_float else cast(x, accumulator_dtype(kind, x.dtype))
     result = Reduce(kind, chosen)(x)
     return restore_axes(result, chosen) if keepdims else result
 

@@ -91,8 +91,11 @@ class Scan(Nested):
             )
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> list[Any]:
+        return self.evaluate_nested(node, values, evaluate_graph)
+
+    def evaluate_nested(self, node: Apply, values: Sequence[Any], run: Callable[[Graph, Sequence[Any]], Any]) -> Any:
         self.check_steps(node, [value.shape for value in values], int(values[0]))
-        return self.run(node, values, lambda arguments: evaluate_graph(self.body, arguments))
+        return self.run(node, values, lambda arguments: run(self.body, arguments))
 
     def run(
         self,

@@ -259,8 +259,11 @@ class Dim(ShapeReader):
     def batch(self, node: Apply, inputs: Sequence[Variable], size: Variable) -> Sequence[Variable] | None:
         return [length_of(inputs[0], self.axis + 1)]
 
+    def measured_axis(self, node: Apply) -> Axis:
+        return Axis(node.inputs[0], self.axis)
+
     def bounds(self, node: Apply, known: Intervals) -> Outcome:
-        return known.of(Axis(node.inputs[0], self.axis)), ()
+        return known.of(self.measured_axis(node)), ()
 
     def __str__(self) -> str:
         return f"shape[{self.axis}]"

@@ -14,17 +14,18 @@ from typing import NamedTuple
 from symgraph.analysis.audit import Remark
 from symgraph.analysis.ranges import Ranges
 from symgraph.analysis.risks import Risk, WrittenRisks, find_risks
-from symgraph.graph import Apply, Assume, Graph, Nested, Variable, assuming, inheriting, is_float
+from symgraph.graph import Apply, Assume, Graph, Variable, assuming, inheriting, map_graphs
 from symgraph.graph.interval import Interval, Numbers
 from symgraph.ops.constants import like
-from symgraph.ops.scalar.arithmetic import abs_, floor, mul, pow_
+from symgraph.ops.scalar.arithmetic import abs_, floor, mul, pow_, sqrt
 from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import neq, switch
+from symgraph.ops.scalar.transcendental import hypot
 
 __all__ = ["Insertion", "insert_epsilons"]
 
 # How far outside its domain rounding is believed to have taken an operand. Any further, and the result stays NaN.
-SLACK = {"float32": 5e-5, "float64": 1e-9}
+SLACK = {2: 1e-2, 4: 5e-5, 8: 1e-9}  # by the size of the dtype in bytes
 
 
 class Insertion(Remark):
@@ -62,9 +63,8 @@ def _protected(
 ) -> Graph:
     new: dict[Variable, Variable] = {}
     for node in graph.nodes:
-        op, inputs = node.op, [new.get(variable, variable) for variable in node.inputs]
-        if isinstance(op, Nested):
-            op = op.with_graphs([_protected(inner, risks, epsilon, log) for inner in op.graphs])
+        op = map_graphs(node.op, lambda inner: _protected(inner, risks, epsilon, log))
+        inputs = [new.get(variable, variable) for variable in node.inputs]
         for position, risk in risks.get(node, {}).items():
             with inheriting(node.origin.rewritten("epsilon")), assuming(node.assumed):
                 inputs[position], changes = _guarded(risk, inputs, epsilon)
@@ -132,7 +132,7 @@ def _sizes(risk: Risk, epsilon: str | float) -> _Sizes:
     node = risk.node
     dtype = node.out.dtype
     # A derivative may multiply the excess, as that of arccos does in (1 - x) * (1 + x).
-    slack = SLACK[node.out.dtype] * (4 if Assume.DERIVATIVE in node.assumed else 1)
+    slack = SLACK[dtype.itemsize] * (4 if Assume.DERIVATIVE in node.assumed else 1)
     if isinstance(epsilon, str) or epsilon < dtype.tiny:
         # Only zeros and subnormals are moved, so a small operand with a finite result keeps it.
         distance = dtype.eps
@@ -145,9 +145,9 @@ def _is_root(x: Variable) -> bool:
     """Whether `x` is a multiple of a square root. Moving it by sqrt(eps) is then like adding eps under the root."""
     for _ in range(8):
         node = x.owner
-        if node is None or not is_float(x.dtype):
+        if node is None or not x.dtype.is_float:
             return False
-        if str(node.op) in ("sqrt", "hypot"):
+        if node.op in (sqrt, hypot):
             return True
         if node.op == mul:
             x = max(node.inputs, key=lambda factor: (factor.ndim, factor.owner is not None))

@@ -1,4 +1,4 @@
-"""SciPy's Bessel functions, mended at the ends of their ranges and near their first zeros."""
+"""SciPy's Bessel functions, corrected at the ends of their ranges and near their first zeros."""
 
 from __future__ import annotations
 
