@@ -43,6 +43,8 @@ class Watched(NamedTuple):
     host_results: Sequence[tuple[Apply, Sequence[np.ndarray]]] = ()
     # Puts back the elements of indexed updates that were made in place. None if there were none.
     undo: Callable[[], None] | None = None
+    # The LinAlgError of the first factorisation that failed. The call went on with NaN for its result.
+    failure: Exception | None = None
 
 
 class KernelInfo(NamedTuple):

@@ -36,7 +36,7 @@ class Interpreter:
             elif isinstance(op, Branch):
                 results = evaluate_graph(op.if_true if values[0] else op.if_false, values[1:], evaluate)
             else:
-                results = evaluate_node(node, values)
+                results = evaluate_node(node, values) if watch is None else watch.evaluate(node, values)
             if watch is not None:
                 watch.see(node, values, results)
             if self.options.profile:

@@ -8,6 +8,7 @@ import numpy as np
 
 from symgraph.backends.interface import Watched
 from symgraph.graph import Apply
+from symgraph.graph.evaluation import evaluate_past_failure
 
 
 def magnitude(array: np.ndarray) -> float:
@@ -25,6 +26,13 @@ class HostWatch:
         self.suspicious = False
         self.largest = 0.0
         self.host_results: list[tuple[Apply, Sequence[np.ndarray]]] = []
+        self.failure: Exception | None = None
+
+    def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """`evaluate_node`, except that the error of a failed factorisation is kept for the guard."""
+        results, failure = evaluate_past_failure(node, values)
+        self.failure = self.failure or failure
+        return results
 
     def see(self, node: Apply, values: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> None:
         op = node.primitive
@@ -40,6 +48,7 @@ class HostWatch:
         """Take in what a compiled part of the same call saw."""
         self.suspicious |= part.suspicious
         self.host_results += part.host_results
+        self.failure = self.failure or part.failure
         if self.strict:
             self.saw_magnitude(part.largest_intermediate, *part.magnitudes)
 
@@ -48,4 +57,4 @@ class HostWatch:
 
     def verdict(self, outputs: Sequence[np.ndarray]) -> Watched:
         magnitudes = np.array([magnitude(output) for output in outputs], "float64")
-        return Watched(magnitudes, self.suspicious, self.largest, self.host_results)
+        return Watched(magnitudes, self.suspicious, self.largest, self.host_results, failure=self.failure)

@@ -213,6 +213,8 @@ class ComparingRunner(Runner):
             inputs = self.with_state(arguments)
             outputs, watched = self.executable.run(inputs)
             assert watched is not None
+            if watched.failure is not None:
+                raise watched.failure
             self.comparer.check(inputs, outputs, watched.host_results)
         except BaseException as error:
             self.failed(error)

@@ -36,6 +36,18 @@ def evaluate_node(node: Apply, values: Sequence[np.ndarray]) -> list[np.ndarray]
         raise
 
 
+def evaluate_past_failure(
+    node: Apply, values: Sequence[np.ndarray], evaluate: NodeEvaluator = evaluate_node
+) -> tuple[Sequence[np.ndarray], Exception | None]:
+    """The node's results, in which a factorisation that failed is NaN, and the error that it would have raised."""
+    try:
+        return evaluate(node, values), None
+    except np.linalg.LinAlgError as error:
+        if (results := node.primitive.evaluate_failing(node, *values)) is None:
+            raise
+        return results, error
+
+
 def _perform(node: Apply, values: Sequence[np.ndarray]) -> list[np.ndarray]:
     storage: list[list[Any]] = [[None] for _ in node.outputs]
     # Copies, because users' ops may write to their inputs or keep what they return.

@@ -209,6 +209,10 @@ class Primitive(Op):
         """What the rounding error of each element of a result is proportional to, if the op is not a sum."""
         return np.abs(result)
 
+    def evaluate_failing(self, node: Apply, *values: np.ndarray) -> list[np.ndarray] | None:
+        """For the guard, after `evaluate` raised LinAlgError: the results with NaN for each part that failed."""
+        return None
+
     def size_inputs(self, node: Apply) -> Sequence[int]:
         """The positions of the integer scalars whose values decide the outputs' shapes."""
         return ()

@@ -20,11 +20,12 @@ from symgraph.guard.compare import CompareError, Comparer
 from symgraph.guard.growth import Reading, history
 from symgraph.guard.guard import Guard
 from symgraph.guard.options import GuardedFunction, GuardOptions
-from symgraph.guard.report import NanGuardError, NanGuardWarning, Report
+from symgraph.guard.report import FactorizationError, NanGuardError, NanGuardWarning, Report
 
 __all__ = [
     "BundleError",
     "CompareError",
+    "FactorizationError",
     "NanGuardError",
     "NanGuardWarning",
     "Reading",

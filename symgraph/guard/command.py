@@ -29,6 +29,7 @@ def replay_bundle(path: str | os.PathLike[str]) -> Report:
             note = f"Replayed here on NumPy, the call {finding}. This report is the one that was saved with it."
             return replace(saved, why=[*saved.why, note], evidence=snapshot)
         report = replace(explain(fault, snapshot), outcome=saved.outcome, rank=saved.rank, evidence=snapshot)
+        report = replace(report, linalg_error=saved.linalg_error)
         return replace(report, repetition=saved.repetition) if report.stack == saved.stack else report
     except MemoryError as error:
         raise BundleError(f"Replaying {os.fspath(path)} needs more memory than is free ({error!s:.200}).") from error

@@ -22,7 +22,7 @@ from symgraph.graph.origin import user_stacklevel
 from symgraph.guard.growth import RUNAWAY_SIZE, Growth, Journal, Reading, find_growth, growth_text, writers_of
 from symgraph.guard.naming import assigned_name, shorten
 from symgraph.guard.options import BIG, GuardedFunction, GuardOptions
-from symgraph.guard.report import NanGuardError, NanGuardWarning, Report, wants_colour
+from symgraph.guard.report import FactorizationError, NanGuardError, NanGuardWarning, Report, wants_colour
 
 if TYPE_CHECKING:
     from symgraph.guard.diagnosis import Diagnoser
@@ -95,6 +95,8 @@ class Guard:
         To replay, it undoes the updates that were made in place, and puts copies of their results in `outputs`.
         """
         magnitudes = watched.magnitudes.tolist()
+        if watched.failure is not None:
+            watched = watched._replace(suspicious=True)
         if not watched.suspicious and self.passes(magnitudes, watched.largest_intermediate, call_number):
             return None
         self._call, self.report = call_number, None
@@ -102,6 +104,10 @@ class Guard:
         if watched.suspicious or not all(size < self.limit for size in (*magnitudes, watched.largest_intermediate)):
             self._undo_updates(arguments, outputs, watched)
             self.report = self._diagnoser(subject).diagnose(arguments, outputs, watched, call_number)
+            if watched.failure is not None:
+                if self.report is None:  # its NaN is allowed or reached nothing, but without the guard it would raise
+                    raise watched.failure
+                self.report = replace(self.report, linalg_error=str(watched.failure).partition("\n")[0])
             if self.report is not None:
                 self._pending = entry
                 return self.report
@@ -191,7 +197,7 @@ class Guard:
         self.report = report = self._dumped(report)
         if action == "pdb":
             _debug(report)
-        raise NanGuardError(report)
+        raise (FactorizationError if report.linalg_error else NanGuardError)(report)
 
     def _warn_of(self, report: Report, outcome: str) -> None:
         """The whole report once for each place of birth, then one line at the 2nd, 10th, 100th... time."""

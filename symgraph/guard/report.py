@@ -11,6 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TextIO
 
+import numpy as np
+
 from symgraph.graph import Location, stored_as
 from symgraph.graph.errors import in_scope
 from symgraph.guard.bundle import snapshot as bundles
@@ -78,6 +80,7 @@ class Report:
     evidence: bundles.Snapshot | None = field(default=None, repr=False, compare=False)
     scope: str = ""  # from `name_scope`, such as "blocks.3.attention"
     repetition: str = ""  # if the code built several parts of the graph, as a loop of layers does, which one this is
+    linalg_error: str = ""  # if a factorisation failed in the call, what LinAlgError said
 
     @property
     def filename(self) -> str | None:
@@ -268,6 +271,11 @@ class NanGuardError(AssertionError):
     def _render_traceback_(self) -> list[str]:
         """What IPython and Jupyter show in place of a traceback."""
         return f"{_RED}NanGuardError{_PLAIN}: {self.report.render(colour=True)}".splitlines()
+
+
+@stored_as("FactorizationError")
+class FactorizationError(NanGuardError, np.linalg.LinAlgError):
+    """A NanGuardError for a call in which a factorisation failed. It is also NumPy's LinAlgError."""
 
 
 class NanGuardWarning(RuntimeWarning):

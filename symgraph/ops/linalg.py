@@ -6,6 +6,7 @@ A matrix that holds NaN or Inf gives NaN, and not LAPACK's error, so that the gu
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,6 +123,17 @@ class MatrixOp(Primitive):
 
     def error_scale(self, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
         return normwise(result)
+
+    def evaluate_failing(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
+        dtype, shapes = values[0].dtype, self.output_shapes(node, [value.shape for value in values], ())
+        batch = np.broadcast_shapes(*(value.shape[:-2] for value in values))
+        stacks = [np.broadcast_to(value, batch + value.shape[-2:]) for value in values]
+        results = [np.full(shape, np.nan, dtype) for shape in shapes]
+        for position in np.ndindex(*batch):
+            with suppress(np.linalg.LinAlgError):
+                for result, part in zip(results, self.evaluate(node, *(x[position] for x in stacks)), strict=True):
+                    result[position] = part
+        return results
 
     def reads(self, node: Apply) -> Sequence[Read]:
         return [reads.stacked(x, 2) for x in node.inputs]

@@ -88,7 +88,7 @@ class Plan:
         try:
             watch.include(watched)
             seen = watch.suspicious, watch.largest, watch.host_results
-            return outputs, Watched(watched.magnitudes, *seen, watched.undo)
+            return outputs, Watched(watched.magnitudes, *seen, watched.undo, watch.failure)
         except BaseException:
             if watched.undo is not None:
                 watched.undo()
@@ -112,7 +112,7 @@ class Plan:
         else:
             values = on_host(values)
             with np.errstate(all="ignore"):
-                results = evaluate_node(node, values)
+                results = evaluate_node(node, values) if watch is None else watch.evaluate(node, values)
         self._seconds[node] += time.perf_counter() - start
         if watch is not None:
             watch.see(node, values, results)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Apply
-from symgraph.graph.evaluation import NodeEvaluator
+from symgraph.graph.evaluation import NodeEvaluator, evaluate_past_failure
 from symgraph.graph.reads import Index, Key, stretched
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.reduction import Reduce
@@ -124,7 +124,7 @@ def evaluate_frugally(node: Apply, values: Sequence[Value], evaluate: NodeEvalua
             return evaluate(node, [np.broadcast_to(0, values[0].shape)])
         if isinstance(op, Reduce):
             return [_reduce_blocks(op, values[0])]
-    return evaluate(node, [np.asarray(value) for value in values])
+    return evaluate_past_failure(node, [np.asarray(value) for value in values], evaluate)[0]
 
 
 def _reduce_blocks(op: Reduce, value: Deferred) -> np.ndarray:
