@@ -265,7 +265,7 @@ class Config(_Section):
         _Kind("`cpu`, `cuda`, `cudaN`", _to_device, ("cpu", "cuda")),
         "Where functions run. `cuda1` is the second GPU.",
     )
-    floatX: str = _flag("float64", _choice("float64", "float32"), "The dtype of `T.matrix()` and its kin.")
+    floatX: str = _flag("float64", _choice("float64", "float32"), "The dtype of `T.matrix()` and the like.")
     optimizer: str = _flag(
         "fast_run",
         _choice("fast_run", "fast_compile", "none", "merge", "stabilize", "o1", "o2", "o3", "o4"),

@@ -1,4 +1,9 @@
-"""The bridge from Theano: `import theano`, and the command `symgraph run`. Nothing else imports this package."""
+"""The bridge from Theano: `import theano`, and the command `symgraph run`. Nothing else imports this package.
+
+`layout` lists Theano's modules, and `modules` builds them from ours and from `legacy`. `configuration` and
+`theano_flags` translate its flags, `pickles` and `restoring` load its pickles, and `patches` and `libraries` adapt
+libraries that were written for it. `running` starts a script, with `python2` to translate it if need be.
+"""
 
 from symgraph.compat.modules import install
 from symgraph.compat.running import run_command as run_command

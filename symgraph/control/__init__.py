@@ -1,4 +1,9 @@
-"""Loops, the lazy conditional, and ops made of graphs."""
+"""Loops, the lazy conditional, ops made of graphs, `vmap` and `checkpoint`.
+
+`loop`, `folding` and `updates` build a `Scan` from the user's step, `conditional` a `Branch`, and `bodies` cuts out the
+graphs that those hold. A step that takes a gradient stays an `open_loop` until gradients are expanded, as do the ops in
+`transient`. `equivalence` tells when two bodies compute the same.
+"""
 
 from symgraph.control.checkpoints import checkpoint, scan_checkpoints
 from symgraph.control.composite import OpFromGraph

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
-from symgraph.graph import Apply, Constant, Graph, Nested, Primitive, Variable, substitute
+from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, substitute, toposort
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import ShapeReader
 
 _EXPENSIVE = 20  # the cost of an exp
 
@@ -32,24 +31,15 @@ def closed(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Graph:
     return Graph(fresh, substitute(outputs, dict(zip(inputs, fresh, strict=True))))
 
 
-def rebuild(node: Apply, new: dict[Variable, Variable], transform: Callable[[Graph], Graph] | None = None) -> None:
-    """Enter in `new` the node's outputs on its inputs from `new`, with `transform` applied to any graphs it holds."""
-    inputs, op = [new.get(variable, variable) for variable in node.inputs], node.op
-    if isinstance(op, Nested) and transform is not None:
-        graphs = [transform(inner) for inner in op.graphs]
-        op = op if graphs == list(op.graphs) else op.with_graphs(graphs)
-    if op is not node.op or inputs != node.inputs:
-        for old, output in zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True):
-            new.setdefault(old, output)
+def cut_out(changing: Sequence[Variable], results: Sequence[Variable]) -> tuple[Graph, list[Variable]]:
+    """The closed graph of what depends on `changing`, and the outer variables that it takes as further inputs."""
+    nodes = toposort(results)
+    inside = descendants(nodes, changing)
+    invariants = free_variables([node for node in nodes if node.out in inside], results, inside)
+    return closed([*changing, *invariants], results), invariants
 
 
-def with_outputs_from(graph: Graph, new: dict[Variable, Variable]) -> Graph:
-    """The graph with its outputs looked up in `new`; `graph` itself if none has changed."""
-    outputs = tuple(new.get(variable, variable) for variable in graph.outputs)
-    return graph if outputs == graph.outputs else Graph(graph.inputs, outputs)
-
-
-def is_dear_function(node: Apply) -> bool:
+def is_expensive_function(node: Apply) -> bool:
     """Whether the node is elementwise, and costs more than storing its result and reading that back."""
     return (scalar := node.primitive.scalar) is not None and scalar.cost >= _EXPENSIVE
 
@@ -79,7 +69,7 @@ def _ragged(op: Scan, invariants: Iterable[Variable]) -> set[Variable]:
     found: set[Variable] = set()
     for node in op.body.nodes:
         reads_ragged = not found.isdisjoint(node.inputs)
-        if isinstance(node.op, ShapeReader):
+        if node.primitive.reads_only_shape:
             if reads_ragged:
                 changing.update(node.outputs)
         elif has_effects(node) or not changing.isdisjoint(node.inputs):

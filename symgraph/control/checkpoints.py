@@ -10,7 +10,7 @@ from typing import Any
 from symgraph.control.loop import listed, scan, sort_returned
 from symgraph.control.transient import Marker
 from symgraph.control.updates import OrderedUpdates
-from symgraph.graph import Apply, SharedVariable, Variable, current_origin, locate
+from symgraph.graph import Apply, SharedVariable, Variable, at_caller, current_origin, locate
 from symgraph.ops.constants import as_size, as_variable
 from symgraph.ops.gathering import Take
 from symgraph.ops.scalar.logic import minimum, switch
@@ -103,11 +103,15 @@ def scan_checkpoints(
     """
     sequences, initials, fixed = (listed(given) for given in (sequences, outputs_info, non_sequences))
     if any(isinstance(given, Mapping) for given in (*sequences, *initials)):
-        raise _error("scan_checkpoints takes no taps. Give each sequence and initial value as a plain variable.")
+        raise ValueError(
+            at_caller("scan_checkpoints takes no taps. Give each sequence and initial value as a plain variable.")
+        )
     if not hasattr(save_every_N, "__index__") or save_every_N < 1:
-        raise _error(f"save_every_N must be a positive integer, not {save_every_N!r}.")
+        raise ValueError(at_caller(f"save_every_N must be a positive integer, not {save_every_N!r}."))
     if n_steps is None and not sequences:
-        raise _error("scan_checkpoints cannot tell how many steps to take. Give it a sequence or n_steps.")
+        raise ValueError(
+            at_caller("scan_checkpoints cannot tell how many steps to take. Give it a sequence or n_steps.")
+        )
     sequences = [as_variable(sequence) for sequence in sequences]
     steps = minimum(*(length_of(x, 0) for x in sequences)) if n_steps is None else as_size(n_steps, "n_steps")
     n_chunks = (steps + (save_every_N - 1)) // save_every_N
@@ -118,7 +122,7 @@ def scan_checkpoints(
         """The last chunk is filled up with repeats of the last step, which leave all state as it is."""
         outputs, updates, condition = sort_returned(fn(*rest))
         if condition:
-            raise _error("scan_checkpoints takes no until. Use scan.")
+            raise ValueError(at_caller("scan_checkpoints takes no until. Use scan."))
         states = dict(zip(fed_back, rest[len(sequences) :], strict=False))
         kept = [switch(time < steps, x, states[k]) if k in states else x for k, x in enumerate(outputs)]
         frozen = {variable: switch(time < steps, new, variable) for variable, new in updates.items()}
@@ -138,7 +142,3 @@ def scan_checkpoints(
 
     chunks = [Take()(sequence, minimum(times, steps - 1)) for sequence in sequences]
     return scan(outer_step, [times, *chunks], initials, fixed, name=name)
-
-
-def _error(message: str) -> Exception:
-    return ValueError(message + locate(current_origin()))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from symgraph.control.bodies import closed
-from symgraph.control.transient import Alias, Deferred, DisconnectedGrad, Marker
+from symgraph.control.transient import Alias, DisconnectedGrad, Marker, deferred_ops
 from symgraph.graph import (
     Apply,
     Constant,
@@ -19,7 +19,6 @@ from symgraph.graph import (
     TensorType,
     Variable,
     describe,
-    is_float,
     leaves,
     stored_as,
     substitute,
@@ -138,7 +137,7 @@ class OpFromGraph(Op):
         return with_pattern(argument, wanted.broadcastable)
 
     def _applied(self, arguments: Sequence[Variable]) -> list[Variable]:
-        if any(isinstance(node.op, Deferred) for node in self.graph.nodes):
+        if deferred_ops(self.graph):
             # A gradient inside must tell the arguments apart, even if one is computed from another.
             arguments = [Alias()(argument) for argument in arguments]
         return self.graph.applied_to(arguments)
@@ -146,7 +145,7 @@ class OpFromGraph(Op):
     def _with_overrides(self, arguments: Sequence[Variable]) -> list[Variable]:
         inputs = [variable.type(variable.name) for variable in self.graph.inputs]
         outputs = [variable.type() for variable in self.graph.outputs]
-        grads = [v.type.clone(dtype=v.dtype if is_float(v.dtype) else "floatX")() for v in outputs]
+        grads = [v.type.clone(dtype=v.dtype if v.dtype.is_float else "floatX")() for v in outputs]
         given = self._custom_gradients(inputs, outputs, grads)
         # A gradient that holds no value, being null or disconnected, cuts the argument off.
         parts = {p: g for p, g in given.items() if isinstance(g, Variable) and type(g.type) is TensorType}

@@ -90,15 +90,15 @@ def _like_other(value: Any, other: Any) -> Variable:
 
 
 @dataclass(eq=False)
-class _Region:
-    """The nodes that are needed only when one side of one conditional is."""
+class _Side:
+    """The nodes that are needed only when one side of one conditional is. The root is the whole graph."""
 
-    parent: _Region | None = None
+    parent: _Side | None = None
     depth: int = 0
     nodes: list[Apply] = field(default_factory=list)
 
-    def enclosing(self, other: _Region) -> _Region:
-        """The smallest region that holds both."""
+    def enclosing(self, other: _Side) -> _Side:
+        """The innermost side that holds both."""
         inner = self
         while inner is not other:
             if inner.depth < other.depth:
@@ -110,7 +110,8 @@ class _Region:
 
 def make_lazy(graph: Graph, pinned: Callable[[Apply], bool] | None = None) -> Graph:
     """Turn each ifelse into a Branch that holds the work that only one side needs. `pinned` nodes are not moved."""
-    sides = _find_sides(graph, pinned) if any(isinstance(node.op, IfElse) for node in graph.nodes) else {}
+    conditionals = {node for node in graph.nodes if isinstance(node.op, IfElse)}
+    sides = _find_sides(graph, conditionals, pinned) if conditionals else {}
     new: dict[Variable, Variable] = {}
 
     def visit(node: Apply, _: list[Variable]) -> Sequence[Variable] | None:
@@ -122,27 +123,29 @@ def make_lazy(graph: Graph, pinned: Callable[[Apply], bool] | None = None) -> Gr
     return rebuild(graph, visit, make_lazy, new)
 
 
-def _find_sides(graph: Graph, pinned: Callable[[Apply], bool] | None) -> dict[Apply, tuple[_Region, _Region]]:
-    everywhere = _Region()
-    needed_in: dict[Apply, _Region] = {}
+def _find_sides(
+    graph: Graph, conditionals: set[Apply], pinned: Callable[[Apply], bool] | None
+) -> dict[Apply, tuple[_Side, _Side]]:
+    everywhere = _Side()
+    needed_in: dict[Apply, _Side] = {}
     sides = {}
 
-    def need(variables: Iterable[Variable], region: _Region) -> None:
+    def need(variables: Iterable[Variable], part: _Side) -> None:
         for variable in variables:
             if variable.owner is not None:
-                needed_in[variable.owner] = needed_in.get(variable.owner, region).enclosing(region)
+                needed_in[variable.owner] = needed_in.get(variable.owner, part).enclosing(part)
 
     need(graph.outputs, everywhere)
     for node in reversed(graph.nodes):
-        region = everywhere if pinned is not None and pinned(node) else needed_in[node]
-        region.nodes.append(node)
-        if not isinstance(node.op, IfElse):
-            need(node.inputs, region)
+        part = everywhere if pinned is not None and pinned(node) else needed_in[node]
+        part.nodes.append(node)
+        if node not in conditionals:
+            need(node.inputs, part)
             continue
-        need(node.inputs[:1], region)
-        sides[node] = _Region(region, region.depth + 1), _Region(region, region.depth + 1)
+        need(node.inputs[:1], part)
+        sides[node] = _Side(part, part.depth + 1), _Side(part, part.depth + 1)
         for results, side in zip(_results(node), sides[node], strict=True):
-            need(results, side if side.depth <= _MAX_DEPTH else region)
+            need(results, side if side.depth <= _MAX_DEPTH else part)
     return sides
 
 
@@ -151,7 +154,7 @@ def _results(node: Apply) -> tuple[Sequence[Variable], Sequence[Variable]]:
     return node.inputs[1 : 1 + count], node.inputs[1 + count :]
 
 
-def _branch(node: Apply, sides: Sequence[_Region], new: dict[Variable, Variable]) -> tuple[Branch, list[Variable]]:
+def _branch(node: Apply, sides: Sequence[_Side], new: dict[Variable, Variable]) -> tuple[Branch, list[Variable]]:
     def current(variables: Iterable[Variable]) -> list[Variable]:
         return [new.get(variable, variable) for variable in variables]
 

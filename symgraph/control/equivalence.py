@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from symgraph.graph import Apply, Constant, Graph, Nested, Op, Variable, toposort
+from symgraph.graph import Apply, Constant, Graph, Variable, toposort
 
 _LARGEST_COMPARED_CONSTANT = 4096
 
@@ -49,10 +49,10 @@ class Numbering:
         return self.number(leaf)
 
     def _of_op(self, node: Apply) -> int:
-        op: Op = node.op
-        if isinstance(op, Nested):
+        op = node.op
+        if graphs := node.primitive.graphs:
             settings = [value for value in vars(op).values() if not isinstance(value, Graph)]
-            return self.number((type(op).__qualname__, *settings, *map(self.of_graph, op.graphs)))
+            return self.number((type(op).__qualname__, *settings, *map(self.of_graph, graphs)))
         try:
             return self.number(op)
         except TypeError:  # a user's op that defines __eq__ alone

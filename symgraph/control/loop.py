@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.control.bodies import closed, descendants, free_variables
 from symgraph.control.open_loop import OpenLoop, StepInput
-from symgraph.control.transient import Deferred
+from symgraph.control.transient import Deferred, deferred_ops
 from symgraph.control.updates import OrderedUpdates, until
 from symgraph.flags import config
 from symgraph.graph import (
@@ -19,11 +19,9 @@ from symgraph.graph import (
     Op,
     SharedVariable,
     Variable,
-    all_nodes,
-    current_origin,
+    at_caller,
     describe,
     leaves,
-    locate,
     rebuild,
     toposort,
 )
@@ -113,7 +111,7 @@ def scan(
 
 
 def _error(kind: type[Exception], message: str) -> Exception:
-    return kind(message + locate(current_origin()))
+    return kind(at_caller(message))
 
 
 def _call_step(fn: Callable[..., Any], rows: list[Variable], earlier: list[Variable], fixed: list[Variable]) -> Any:
@@ -329,10 +327,8 @@ def _apply(
     else:
         new = {variable: StepInput(variable.type).make_node().out for variable in changing}
         inputs = list(rebuild(Graph(invariants, [*changing, *results]), new=new).outputs)
-    if config.compute_test_value != "off":
-        for node in all_nodes(Graph([], results)):
-            if hasattr(node.op, "compute_test_values"):
-                outputs = op.make_node(*feeds, *inputs).outputs
-                node.op.compute_test_values(outputs)
-                return outputs
+    if config.compute_test_value != "off" and (deferred := deferred_ops(Graph([], results))):
+        outputs = op.make_node(*feeds, *inputs).outputs
+        if any(inner.compute_test_values(outputs) for inner in deferred):
+            return outputs
     return op(*feeds, *inputs, return_list=True)

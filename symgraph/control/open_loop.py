@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from symgraph.control.bodies import closed, descendants, free_variables
+from symgraph.control.bodies import cut_out, descendants
 from symgraph.control.transient import Deferred
 from symgraph.graph import Apply, Graph, Primitive, TensorType, Variable, toposort
 from symgraph.ops.scan import Scan
@@ -76,10 +76,8 @@ class OpenLoop(Deferred):
     def finished(self, node: Apply, inputs: Sequence[Variable]) -> Apply:
         """The `Scan`, given the node's inputs with their gradients expanded."""
         feeds, changing, results = self.split(inputs)
-        nodes = toposort(results)
-        inside = descendants(nodes, changing)
-        invariants = free_variables([inner for inner in nodes if inner.out in inside], results, inside)
-        return node.rebuilt([*feeds, *invariants], self.around(closed([*changing, *invariants], results)))
+        body, invariants = cut_out(changing, results)
+        return node.rebuilt([*feeds, *invariants], self.around(body))
 
     def __str__(self) -> str:
         return "scan" + (f"{{{self.name}}}" if self.name else "")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Length, Primitive, Shape, Variable, reads
+from symgraph.graph import Apply, Graph, Length, Primitive, Shape, Variable, all_nodes, reads
 from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable
 from symgraph.ops.views import as_batch, pad_batched
@@ -21,11 +21,19 @@ class Deferred(Primitive):
         """The nodes behind the inputs that must stay in the same graph as `node`."""
         raise NotImplementedError
 
+    def compute_test_values(self, outputs: Sequence[Variable]) -> bool:
+        """Give test values to `outputs`, which hold this op, and say so. Only a gradient can: it expands them first."""
+        return False
+
+
+def deferred_ops(graph: Graph) -> list[Deferred]:
+    return [node.op for node in all_nodes(graph) if isinstance(node.op, Deferred)]
+
 
 class Marker(Primitive):
     """An op whose outputs are its first inputs. It matters to differentiation alone, and is removed after it."""
 
-    is_relabelling = has_finite_slope = True
+    is_relabelling = has_finite_slope = is_cheap = True
 
     def make_node(self, x: Any, *others: Variable) -> Apply:
         x = as_variable(x)

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from symgraph.control.bodies import closed, descendants, free_variables
+from symgraph.control.bodies import cut_out
 from symgraph.control.loop import row_of
 from symgraph.control.open_loop import OpenLoop, StepInput
-from symgraph.control.transient import Deferred
+from symgraph.control.transient import deferred_ops
 from symgraph.flags import config
-from symgraph.graph import Graph, Variable, all_nodes, current_origin, describe, locate, substitute, toposort
+from symgraph.graph import Graph, Variable, at_caller, describe, substitute, toposort
 from symgraph.graph.op import compute_test_values, test_value
 from symgraph.graph.origin import user_stacklevel
 from symgraph.ops.batching import batch_graph, one_at_a_time
@@ -43,7 +43,7 @@ def vmap(fn: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Calla
                 given[position] = row = row_of(batch, batch.name)
                 batches[row] = batch
         if not batches:
-            raise _error(ValueError, "vmap needs at least one argument whose entry in in_axes is not None.")
+            raise ValueError(at_caller("vmap needs at least one argument whose entry in in_axes is not None."))
         returned = fn(*given)
         is_sequence = isinstance(returned, list | tuple)
         results = [as_variable(result) for result in (returned if is_sequence else [returned])]
@@ -66,12 +66,8 @@ def map_rows(batches: dict[Variable, Variable], results: Sequence[Variable], may
     # The reshape changes nothing, but fails if the numbers of examples differ.
     feeds = [first, *(reshape(batch, [size, *lengths_of(batch)[1:]]) for batch in others)]
     feeds = [with_pattern(feed, (False, *row.broadcastable)) for row, feed in zip(batches, feeds, strict=True)]
-    nodes = toposort(results)
-    inside = descendants(nodes, batches)
-    held = [node for node in nodes if node.out in inside]
-    shared = free_variables(held, results, inside)
-    body = closed([*batches, *shared], results)
-    deferred = [node.op for node in all_nodes(body) if isinstance(node.op, Deferred)]
+    body, shared = cut_out(list(batches), results)
+    deferred = deferred_ops(body)
     if deferred:
         # A gradient can be batched only once it is expanded. Until then it stays part of the graph around it.
         steps = {row: StepInput(row.type).make_node().out for row in batches}
@@ -80,9 +76,7 @@ def map_rows(batches: dict[Variable, Variable], results: Sequence[Variable], may
     else:
         with config.change_flags(compute_test_value="off") if _wants_test_values() else nullcontext():
             stacks = vectorized(body, [*feeds, *shared], size, may_loop)
-    if _wants_test_values() and deferred:
-        next(op for op in deferred if hasattr(op, "compute_test_values")).compute_test_values(stacks)
-    elif _wants_test_values():
+    if _wants_test_values() and not any(op.compute_test_values(stacks) for op in deferred):
         for node in toposort(stacks):
             if test_value(node.out) is None:
                 compute_test_values(node)
@@ -100,26 +94,24 @@ def vectorized(graph: Graph, inputs: Sequence[Variable], size: Variable, may_loo
         return [as_batch(result, old, size) for result, old in zip(results, graph.outputs, strict=True)]
     if not may_loop:
         message = "vmap takes the examples one at a time, which is slower, because a shape depends on their values."
-        warnings.warn(message + locate(current_origin()), RuntimeWarning, stacklevel=user_stacklevel())
+        warnings.warn(at_caller(message), RuntimeWarning, stacklevel=user_stacklevel())
     return one_at_a_time(graph, inputs, size)
-
-
-def _error(kind: type[Exception], message: str) -> Exception:
-    return kind(message + locate(current_origin()))
 
 
 def _one_each(axes: Axes, count: int, name: str, things: str) -> Sequence[int | None]:
     if not isinstance(axes, Sequence):
         return [axes] * count
     if len(axes) != count:
-        raise _error(ValueError, f"{name} has {len(axes)} entries, but there are {count} {things}. Give one for each.")
+        raise ValueError(
+            at_caller(f"{name} has {len(axes)} entries, but there are {count} {things}. Give one for each.")
+        )
     return axes
 
 
 def _checked(axis: Any, ndim: int, role: str) -> int:
     if not hasattr(axis, "__index__") or not -ndim <= axis < ndim:
         advice = f"an integer from {-ndim} to {ndim - 1}" if ndim else "None, since a scalar has no axis to map"
-        raise _error(ValueError, f"{role} is {axis!r}. It must be {advice}.")
+        raise ValueError(at_caller(f"{role} is {axis!r}. It must be {advice}."))
     return axis % ndim
 
 

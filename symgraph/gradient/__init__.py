@@ -1,4 +1,11 @@
-"""Differentiation."""
+"""Differentiation, in two stages.
+
+`grad` (in `reverse`) checks its arguments with `reach`, and returns a `deferred` node. When a function is compiled,
+`expansion` stabilises the forward graph and has `backward` apply the chain rule to it, one vector-Jacobian product
+(`step`) at a time. `masks` keeps unselected gradients exactly zero, and `summation` adds up the terms. `loops` (with
+`residuals`), `branches`, `recomputing` and `ties` (with `limits` and `spectra`) take the ops that need more than their
+own rule. `derived` builds Jacobians on `grad`, and `cloning` replaces variables in graphs that hold gradients.
+"""
 
 from symgraph.gradient.cloning import clone
 from symgraph.gradient.derived import Lop, Rop, hessian, jacobian, subgraph_grad

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import NamedTuple
 
 from symgraph.control.checkpoints import Checkpoint
 from symgraph.gradient import masks, ties
-from symgraph.gradient.branches import branch_gradient
+from symgraph.gradient.branches import Gradients, branch_gradient
 from symgraph.gradient.errors import DisconnectedType, NullType, NullTypeGradError
 from symgraph.gradient.loops import scan_gradient
 from symgraph.gradient.markers import is_barrier
@@ -34,6 +34,13 @@ from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.linalg import Spectral
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scan import Scan
+
+# The ops that hold graphs, which are differentiated in turn. Any other op has an `L_op`, or is an error.
+_THROUGH_GRAPHS: dict[type, Callable[..., Gradients]] = {
+    Scan: scan_gradient,
+    Branch: branch_gradient,
+    ties.Limit: ties.limit_gradient,
+}
 
 
 class _Term(NamedTuple):
@@ -71,13 +78,16 @@ def backpropagate(
         if not any(wanted) or not any(totals):
             continue
         origin = node.origin.differentiated()
+        parts: Gradients
         if isinstance(node.op, Checkpoint):
             recomputation.enter(node, node.op, [total.gradient for total in totals if total is not None])
-        read = recomputation.copies.get(node, node)
-        with inheriting(origin), assuming(node.assumed | Assume.DERIVATIVE):
-            parts = _through(read, [shown.get(output, output) for output in read.outputs], totals, wanted)
-            if isinstance(node.op, Spectral) and parts[0] is not None:
-                parts = [Masked(ties.mended(node, parts[0].gradient, totals, terms_of, leaving))]
+            parts = [*totals, *[None] * (len(node.inputs) - len(totals))]
+        else:
+            read = recomputation.copies.get(node, node)
+            with inheriting(origin), assuming(node.assumed | Assume.DERIVATIVE):
+                parts = _through(read, [shown.get(output, output) for output in read.outputs], totals, wanted)
+                if isinstance(node.op, Spectral) and parts[0] is not None:
+                    parts = [Masked(ties.with_limit(node, node.op, parts[0].gradient, totals, terms_of, leaving))]
         for variable, part in zip(node.inputs, parts, strict=True):
             if part is not None:
                 terms[variable].append(_Term(part, origin))
@@ -109,20 +119,12 @@ def _total(terms: dict[Variable, list[_Term]], variable: Variable) -> Masked | N
     return own[0].part
 
 
-def _through(
-    node: Apply, outputs: Sequence[Variable], totals: Sequence[Masked | None], wanted: Sequence[bool]
-) -> Sequence[Masked | None]:
+def _through(node: Apply, outputs: Sequence[Variable], totals: Gradients, wanted: Sequence[bool]) -> Gradients:
     """The gradient for each input that is wanted."""
     op = node.op
-    if isinstance(op, Checkpoint):
-        return [*totals, *[None] * (len(node.inputs) - len(totals))]
-    if isinstance(op, Scan):
-        return scan_gradient(node, totals, wanted, backpropagate)
-    if isinstance(op, Branch):
-        return branch_gradient(node, totals, wanted, backpropagate)
+    if type(op) in _THROUGH_GRAPHS:
+        return _THROUGH_GRAPHS[type(op)](node, totals, wanted, backpropagate)
     grads = [None if total is None else total.gradient for total in totals]
-    if isinstance(op, ties.Limit):
-        return ties.limit_gradient(node, grads, wanted, backpropagate)
     mask = None if totals[0] is None else totals[0].mask
     if isinstance(op, Elemwise):
         assert grads[0] is not None

@@ -13,22 +13,22 @@ Gradients = Sequence[Masked | None]
 Backpropagate = Callable[..., list[Masked | None]]
 
 
-def branch_gradient(node: Apply, grads: Gradients, wanted: Sequence[bool], backpropagate: Backpropagate) -> Gradients:
-    op = node.op
-    assert isinstance(op, Branch)
+def branch_gradient(
+    node: Apply[Branch], grads: Gradients, wanted: Sequence[bool], backpropagate: Backpropagate
+) -> Gradients:
     given = {position: part for position, part in enumerate(grads) if part is not None}
     seeds = {p: Masked(g.type(), None if mask is None else mask.type()) for p, (g, mask) in given.items()}
     positions = [position for position, is_wanted in enumerate(wanted[1:]) if is_wanted]
     found = [
         backpropagate([(side.outputs[p], seed) for p, seed in seeds.items()], [side.inputs[p] for p in positions])
-        for side in op.graphs
+        for side in node.op.graphs
     ]
     # An argument is masked if a side selects within it, or does not read it at all.
     masked = [
         i for i, pair in enumerate(zip(*found, strict=True)) if any(p is None or p.mask is not None for p in pair)
     ]
     sides = []
-    for side, parts in zip(op.graphs, found, strict=True):
+    for side, parts in zip(node.op.graphs, found, strict=True):
         wrt = [side.inputs[position] for position in positions]
         outputs = [*map(in_own_type, parts, wrt), *(full_mask(parts[i], wrt[i]) for i in masked)]
         sides.append(Graph([*side.inputs, *_flat(seeds)], outputs))

@@ -8,7 +8,7 @@ from typing import Any
 
 from symgraph.control.bodies import descendants
 from symgraph.control.transient import Alias
-from symgraph.gradient.deferred import Gradient, request_of
+from symgraph.gradient.deferred import requests_among
 from symgraph.gradient.markers import Override
 from symgraph.graph import Apply, Constant, Graph, Variable, describe, inheriting, leaves, rebuild, toposort
 from symgraph.graph.precision import explain_widening
@@ -57,13 +57,13 @@ def _fitted(new: Any, old: Variable, strict: bool) -> Variable:
 
 
 def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]) -> list[Variable]:
-    requests = [request_of(node) for node in toposort(outputs, replacements) if isinstance(node.op, Gradient)]
+    requests = requests_among(toposort(outputs, replacements))
     new = dict(replacements)
     aliased: list[Variable] = []
     overridden: list[Variable] = []
     if requests:
-        wrt = {variable for request in requests for variable in request.wrt}
-        named = {variable for request in requests for variable in request.named}
+        wrt = {variable for request in requests.values() for variable in request.wrt}
+        named = {variable for request in requests.values() for variable in request.named}
         # A gradient must go on through what was replaced, and must not enter what replaces it.
         active = descendants(toposort([*replacements, *replacements.values()]), wrt)
         for old, replacement in replacements.items():
@@ -80,9 +80,14 @@ def _substitute(outputs: Sequence[Variable], replacements: Mapping[Variable, Var
     def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         if inputs == node.inputs:
             return ()
-        if isinstance(node.op, Gradient):
-            overrides = [new[variable] for variable in overridden if variable not in pending]
-            return [_rebuilt_gradient(node, inputs, [new[variable] for variable in aliased], overrides)]
+        if node in requests:
+            request = requests[node].replaced(new)
+            constants = (*request.constants, *(new[variable] for variable in aliased))
+            overrides = (*request.overrides, *(new[variable] for variable in overridden if variable not in pending))
+            with inheriting(node.origin):
+                return [
+                    request._replace(constants=constants, overrides=overrides).deferred(node.out.dtype, node.out.name)
+                ]
         copies = _rebuilt(node, inputs).outputs
         for old, output in zip(node.outputs, copies, strict=True):
             output.tag = copy.copy(old.tag)  # libraries keep their annotations there, and test values
@@ -103,13 +108,3 @@ def _rebuilt(node: Apply, inputs: Sequence[Variable]) -> Apply:
         if node.primitive.graphs:  # a loop's body was built for the old types
             return node.rebuilt([cast(new, old.dtype) for new, old in zip(inputs, node.inputs, strict=True)])
         return node.op.make_node(*inputs)
-
-
-def _rebuilt_gradient(
-    node: Apply, inputs: Sequence[Variable], constants: Sequence[Variable], overrides: Sequence[Variable]
-) -> Variable:
-    assert isinstance(node.op, Gradient)
-    request = node.op.split(inputs)
-    request = request._replace(constants=(*request.constants, *constants), overrides=(*request.overrides, *overrides))
-    with inheriting(node.origin):
-        return request.deferred(node.out.dtype, node.out.name)

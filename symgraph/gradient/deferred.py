@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,6 +32,9 @@ class Request(NamedTuple):
         """The variables whose identity matters, and not only their value."""
         return (*self.known, *self.wrt, *self.constants, *self.overrides)
 
+    def replaced(self, new: Mapping[Variable, Variable]) -> Request:
+        return Request(*(tuple(new.get(variable, variable) for variable in part) for part in self))
+
     def deferred(self, dtype: str, name: str | None = None) -> Variable:
         """The gradient for the only variable in `wrt`."""
         (variable,) = self.wrt
@@ -55,11 +58,11 @@ class Gradient(Deferred):
     def evaluate(self, node: Apply, *values: np.ndarray) -> Any:
         raise NotImplementedError("A gradient cannot be computed from values alone. Compile it, or call its eval().")
 
-    def compute_test_values(self, outputs: Sequence[Variable]) -> None:
-        """For `outputs` that hold this node, such as a loop's."""
+    def compute_test_values(self, outputs: Sequence[Variable]) -> bool:
         from symgraph.gradient.reverse import compute_test_values
 
         compute_test_values(outputs)
+        return True
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         request = self.split(node.inputs)
@@ -76,6 +79,6 @@ class Gradient(Deferred):
         return "grad"
 
 
-def request_of(node: Apply) -> Request:
-    assert isinstance(node.op, Gradient)
-    return node.op.split(node.inputs)
+def requests_among(nodes: Iterable[Apply]) -> dict[Apply, Request]:
+    """The deferred gradients among the nodes, each with what it asks for."""
+    return {node: node.op.split(node.inputs) for node in nodes if isinstance(node.op, Gradient)}

@@ -11,7 +11,8 @@ from symgraph.control.transient import Alias
 from symgraph.control.vectorizing import map_rows
 from symgraph.gradient.errors import DisconnectedInputError
 from symgraph.gradient.reverse import as_variables, grad, like_given
-from symgraph.graph import Variable, current_origin, describe, is_float, locate
+from symgraph.gradient.step import gradient_dtype
+from symgraph.graph import Variable, at_caller, describe, is_float
 from symgraph.ops.constants import as_variable
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import take_slice
@@ -55,7 +56,7 @@ def Rop(
     points = _paired(as_variables(wrt, "wrt"), eval_points, "wrt")
     outputs = as_variables(f, "f")
     # u times the Jacobian is linear in u, so its own gradient for u, at any u, applies the Jacobian itself.
-    weights = [Alias()(zeros_like(v, v.dtype if is_float(v.dtype) else "floatX")) for v in outputs]
+    weights = [Alias()(zeros_like(v, gradient_dtype(v))) for v in outputs]
     known = {Alias()(output): weight for output, weight in zip(outputs, weights, strict=True)}
     pulled = grad(None, list(points), disconnected_inputs="ignore", known_grads=known, return_disconnected="None")
     seeds = {Alias()(g): point for g, point in zip(pulled, points.values(), strict=True) if g is not None}
@@ -63,7 +64,7 @@ def Rop(
     if not seeds and disconnected_outputs != "ignore":
         message = "Rop's f does not depend on wrt. For zeros, pass disconnected_outputs='ignore'."
         if disconnected_outputs == "raise":
-            raise DisconnectedInputError(message + locate(current_origin()))
+            raise DisconnectedInputError(at_caller(message))
         warnings.warn(message, stacklevel=2)
     results = grad(None, weights, None, "ignore", known_grads=seeds, return_disconnected=return_disconnected)
     return like_given(f, results)

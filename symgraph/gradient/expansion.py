@@ -1,4 +1,19 @@
-"""Replacing deferred gradients by plain nodes."""
+"""Replacing deferred gradients by plain nodes, with the forward graph stabilised first.
+
+Take `p = sigmoid(x)` and `cost = -log(p)`. As written, the chain rule gives `-1 / p * p * (1 - p)`, which is NaN once
+`p` underflows. `grad(cost, x)` is expanded in three steps:
+
+1. `_Forward` copies the graph behind the cost, and the stability rules make the copy `softplus(-x)`.
+2. `backpropagate` differentiates that copy, to `-sigmoid(-x)`.
+3. The result takes the place of the `Gradient` node. The cost itself is stabilised in a later pass.
+
+`grad(cost, p)` needs `p`, which step 1 would rewrite away. So the copy is `-log(barrier(p))`: no rule sees through a
+`Barrier`, the gradient `-1 / barrier(p)` is read off there, and `p` is then put back in the barrier's place.
+
+`grad(cost, [x, p])` with that barrier would give `x` the unstable gradient. `_differentiate` notices that the barrier
+changes what the rules do, and expands the two apart. In a gradient of a gradient, the inner one is expanded first, and
+the variables that the outer one names are `lasting`: they get barriers in the inner expansion too.
+"""
 
 from __future__ import annotations
 
@@ -12,10 +27,10 @@ from symgraph.control.open_loop import OpenLoop, StepInput
 from symgraph.control.transient import Alias, Marker
 from symgraph.control.vectorizing import vectorized
 from symgraph.gradient.backward import backpropagate
-from symgraph.gradient.deferred import Gradient, Request, request_of
+from symgraph.gradient.deferred import Request, requests_among
 from symgraph.gradient.markers import Barrier, Override
 from symgraph.gradient.masks import Masked
-from symgraph.graph import Apply, Constant, Graph, Variable, inheriting, leaves, rebuild, substitute, toposort
+from symgraph.graph import Apply, Assume, Constant, Graph, Variable, inheriting, leaves, rebuild, substitute, toposort
 from symgraph.ops.composites import expansion_graph, is_composite, is_only_expansion
 from symgraph.ops.constants import like
 from symgraph.ops.views import conform, zeros_like
@@ -46,7 +61,7 @@ class _Expansion:
     def __init__(self, graph: Graph, stabilize: Stabilize | None) -> None:
         self.graph, self.stabilize = graph, stabilize
         self.new = {variable: variable for variable in graph.inputs}
-        requests = {node: request_of(node) for node in graph.nodes if isinstance(node.op, Gradient)}
+        self.requests = requests = requests_among(graph.nodes)
         # Calls of `grad` that differ only in `wrt` are expanded together.
         self.groups: dict[Request, list[Apply]] = defaultdict(list)
         for node, request in requests.items():
@@ -67,9 +82,9 @@ class _Expansion:
             return self._as_batch(node.op, node.op.finished(node, inputs))
         if is_only_expansion(node):
             return self._with_own_outputs(expansion_graph(node)).applied_to(inputs)
-        if not isinstance(node.op, Gradient):
+        if node not in self.requests:
             return None
-        if group := self.groups.pop(request_of(node)._replace(wrt=()), None):
+        if group := self.groups.pop(self.requests[node]._replace(wrt=()), None):
             self._expand(group)
         return ()
 
@@ -91,11 +106,8 @@ class _Expansion:
             return vectorized(loop.primitive.graphs[0], loop.inputs[1:], loop.inputs[0], op.vectorize == "if_small")
 
     def _expand(self, group: Sequence[Apply]) -> None:
-        def current(variables: Iterable[Variable]) -> tuple[Variable, ...]:
-            return tuple(self.new.get(variable, variable) for variable in variables)
-
-        wrt = current(request_of(node).wrt[0] for node in group)
-        request = Request(*map(current, request_of(group[0])))._replace(wrt=tuple(dict.fromkeys(wrt)))
+        wrt = [self.new.get(variable, variable) for node in group for variable in self.requests[node].wrt]
+        request = self.requests[group[0]].replaced(self.new)._replace(wrt=tuple(dict.fromkeys(wrt)))
         with inheriting(group[0].origin):
             gradients = _differentiate(request, self.lasting_now, self.stabilize)
         for node, variable in zip(group, wrt, strict=True):
@@ -106,7 +118,7 @@ class _Expansion:
         result = conform(zeros_like(variable, output.dtype) if gradient is None else gradient, output.type)
         if output in self.lasting:
             result = Alias()(result)
-        if result.name is None and result.owner is not None and result.owner.origin.gradient:
+        if result.name is None and result.owner is not None and Assume.DERIVATIVE in result.owner.assumed:
             result.name = output.name
         return result
 
@@ -183,16 +195,18 @@ class _Forward:
         self.new[variable] = Barrier(len(self.kept))(self.new.get(variable, variable))
         self.kept.append(variable)
 
-    def _must_be_found(self, node: Apply) -> bool:
-        if not isinstance(node.op, Barrier):
-            return False
-        kept = self.kept[node.op.number]
-        # The gradient of a collective is one too, so it must stay out of branches that other processes may not take.
-        return kept in self.named or (kept.owner is not None and getattr(kept.owner.op, "is_collective", False))
+    def _barriers(self, graph: Graph) -> dict[Apply, Variable]:
+        return {node: self.kept[node.op.number] for node in graph.nodes if isinstance(node.op, Barrier)}
 
     def gradients(self) -> list[Variable | None]:
-        request, graph = self.request, make_lazy(self.graph, pinned=self._must_be_found)
-        barriers = {self.kept[node.op.number]: node.out for node in graph.nodes if isinstance(node.op, Barrier)}
+        # The gradient of a collective is one too, so it must stay out of branches that other processes may not take.
+        pinned = {
+            node
+            for node, kept in self._barriers(self.graph).items()
+            if kept in self.named or (kept.owner is not None and kept.owner.primitive.is_collective)
+        }
+        request, graph = self.request, make_lazy(self.graph, pinned.__contains__)
+        barriers = {kept: node.out for node, kept in self._barriers(graph).items()}
 
         def current(variables: Iterable[Variable]) -> list[Variable]:
             return [barriers.get(variable, variable) for variable in variables]

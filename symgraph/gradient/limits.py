@@ -14,10 +14,9 @@ import numpy as np
 
 from symgraph.gradient import spectra
 from symgraph.gradient.spectra import EPSILON, Factors
-from symgraph.graph import Apply, Graph, evaluate_graph, evaluate_node
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.linalg import SVD, Spectral
-from symgraph.ops.products import MatMul
+from symgraph.graph import Apply, Graph, as_dtype, evaluate_graph, evaluate_node
+from symgraph.graph.reads import Access, Index
+from symgraph.ops.linalg import Spectral
 
 # A value moves by step * max(its own size, floor * the largest value). The scale on which the cost is smooth is not
 # known: log(w + 1e-9) needs a small floor, and exp(w) of a tiny matrix needs a large one.
@@ -26,8 +25,6 @@ _LARGE_FLOORS = (1e3, 1e6, 1e9, 1e12, 1e18, 1e24)
 _TOLERANCE = 1e-6  # of the disagreement between directions, relative to the largest element
 _JITTER = 1e-11  # put into each operation, to measure what its rounding error does to the result
 _NOISE_MARGIN = 30
-
-Index = tuple[int, ...]
 
 
 class _Estimate(NamedTuple):
@@ -54,8 +51,8 @@ def _size(x: np.ndarray, position: int) -> np.ndarray:
 
 
 def _jittered(random: np.random.Generator, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    op, results = node.op, evaluate_node(node, values)
-    rounds = isinstance(op, MatMul) or (isinstance(op, Elemwise) and op.scalar.selects is None)
+    scalar, results = node.primitive.scalar, evaluate_node(node, values)
+    rounds = any(read.access is Access.FACTOR for read in node.reads) if scalar is None else scalar.selects is None
     if not rounds or results[0].dtype.kind != "f":
         return results
     # Whole numbers are taken to be exact: they may be counts or signs, which are compared.
@@ -176,7 +173,7 @@ def limit(
 
     They are NaN if those of `invariants`, which has the same inputs, depend on the choice of tied vectors.
     """
-    batch, epsilon = matrices.shape[:-2], float(np.finfo(matrices.dtype).eps)
+    batch, epsilon = matrices.shape[:-2], as_dtype(matrices.dtype).eps
     actual = spectra.in_float64(op, factors)
     snapped = [factor.copy() for factor in actual]
     finite = [index for index in np.ndindex(*batch) if np.isfinite(factors[op.values_at][index]).all()]
@@ -200,7 +197,7 @@ def limit(
     if tied.any():
         # Whether a gradient exists is decided at the exact tie. Between values split by rounding, any cost has one.
         at_tie = approach(snapped, tied).limits()
-        if isinstance(op, SVD) and np.isnan(at_tie[0]).any() and not snapped[1].all():
+        if op.is_singular and np.isnan(at_tie[0]).any() and not snapped[1].all():
             at_tie = _filled(at_tie, approach(snapped, tied).limits(flip_u=False))
         if not (np.isnan(at_tie[0]) & tied).any() and approach(snapped, tied).depends_on_basis(invariants):
             missing = per_output(tied)

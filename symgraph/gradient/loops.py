@@ -18,8 +18,9 @@ from symgraph.ops.slicing import INDEX, WHOLE, SetSlice, Slice, set_slice, take_
 from symgraph.ops.views import Dim, broadcast_like, conform, pad_left
 
 
-def scan_gradient(node: Apply, grads: Gradients, wanted: Sequence[bool], backpropagate: Backpropagate) -> Gradients:
-    assert isinstance(node.op, Scan)
+def scan_gradient(
+    node: Apply[Scan], grads: Gradients, wanted: Sequence[bool], backpropagate: Backpropagate
+) -> Gradients:
     op = node.op.with_graphs([make_lazy(node.op.body)])
     asked = {variable for variable, is_wanted in zip(op.body.inputs, wanted[1:], strict=True) if is_wanted}
     found = _Backward(node, op, grads, asked).gradients(backpropagate)

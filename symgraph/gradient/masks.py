@@ -17,7 +17,6 @@ from symgraph.graph import Apply, Constant, Variable, substitute
 from symgraph.graph.reads import Access, Read
 from symgraph.ops.composites import expansion_graph, is_composite
 from symgraph.ops.constants import constant
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.reduction import Cumulative, reduce, sum_to
 from symgraph.ops.scalar import arithmetic
 from symgraph.ops.scalar.casts import CASTS, cast
@@ -44,10 +43,9 @@ _LINEAR = frozenset([arithmetic.identity, arithmetic.add, arithmetic.sub, arithm
 
 def through_elemwise(node: Apply, position: int, part: Variable, mask: Mask) -> Masked:
     """An operand's gradient and mask, given `part`, its gradient in the output's shape, and the output's mask."""
-    op = node.op
-    assert isinstance(op, Elemwise)
-    if op.scalar.selects is not None:
-        chosen = op.scalar.selects(*node.inputs)[position]
+    scalar = node.primitive.scalar
+    if scalar is not None and scalar.selects is not None:
+        chosen = scalar.selects(*node.inputs)[position]
         if chosen is not None:
             mask = chosen if mask is None else and_(mask, chosen)
     elif mask is not None and not _has_finite_slope(node, position):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from symgraph.control.conditional import IfElse
-from symgraph.control.transient import Deferred, Marker
-from symgraph.flags import config
+from symgraph.control.transient import Deferred
 from symgraph.gradient.errors import DisconnectedType, NullType, NullTypeGradError
-from symgraph.gradient.step import call_l_op
+from symgraph.gradient.step import call_l_op, gradient_dtype
 from symgraph.graph import Apply, Graph, Variable, inheriting, is_float, locate, toposort, upcast
 from symgraph.ops.branch import Branch
 from symgraph.ops.composites import expansion_graph, is_only_expansion
@@ -46,11 +45,8 @@ def _join(first: Status | None, second: Status) -> Status:
 
 def _through(node: Apply, outputs: Sequence[Status | None]) -> Sequence[Status | None]:
     """The statuses that a node hands to its inputs."""
-    if isinstance(node.op, Scan):
-        return [None, *_through_loop(node.op, outputs)]
-    if isinstance(node.op, Branch):
-        sides = zip(*(_through_graph(graph, outputs) for graph in node.op.graphs), strict=True)
-        return [None, *(first if second is None else _join(first, second) for first, second in sides)]
+    if type(node.op) in _THROUGH_GRAPHS:
+        return [None, *_THROUGH_GRAPHS[type(node.op)](node.op, outputs)]
     if is_only_expansion(node):
         return _through_graph(expansion_graph(node), outputs)
     inputs: list[Status | None] = []
@@ -68,23 +64,20 @@ def _handed(node: Apply, variable: Variable, output: Variable, status: Status) -
         return status
     if status == ZERO or not is_float(output.dtype):
         return ZERO
-    if getattr(node.op, "scalar", None) in _CASTS:
+    if node.primitive.scalar in _CASTS:
         return variable.dtype if is_float(variable.dtype) else output.dtype
     # A gradient takes its variable's dtype before it goes further back, so only the last step can widen it.
     return upcast(output.dtype, variable.dtype) if is_float(variable.dtype) else output.dtype
 
 
 def _always_differentiable(node: Apply) -> bool:
-    op = node.op
-    if isinstance(op, Marker):
-        return False
-    return isinstance(op, Deferred | IfElse) or type(op).__module__.startswith("symgraph.ops")
+    return isinstance(node.op, Deferred | IfElse) or type(node.op).__module__.startswith("symgraph.ops")
 
 
 def _probed(node: Apply, outputs: Sequence[Status | None], inputs: Sequence[Status | None]) -> list[Status | None]:
     """Only its `grad` can tell whether a user's op has one. Its failure counts only if that gradient is asked for."""
     stand_ins = [
-        None if status is None else output.type.clone(dtype=output.dtype if is_float(output.dtype) else config.floatX)()
+        None if status is None else output.type.clone(dtype=gradient_dtype(output))()
         for output, status in zip(node.outputs, outputs, strict=True)
     ]
     parts: Sequence[Any]
@@ -126,3 +119,12 @@ def _through_loop(op: Scan, outputs: Sequence[Status | None]) -> list[Status | N
         if joined == states:
             return [*rows, *states, *invariants]
         states = joined
+
+
+def _through_branch(op: Branch, outputs: Sequence[Status | None]) -> list[Status | None]:
+    sides = zip(*(_through_graph(graph, outputs) for graph in op.graphs), strict=True)
+    return [first if second is None else _join(first, second) for first, second in sides]
+
+
+# The statuses for all inputs but the first, which is a number of steps or a condition.
+_THROUGH_GRAPHS: dict[type, Callable[..., list[Status | None]]] = {Scan: _through_loop, Branch: _through_branch}

@@ -5,47 +5,44 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from symgraph.control.bodies import has_effects, is_dear_function, ragged, varying
-from symgraph.control.transient import Marker
-from symgraph.graph import Apply, Graph, Nested, Variable, toposort
+from symgraph.control.bodies import has_effects, is_expensive_function, ragged, varying
+from symgraph.graph import Apply, Graph, Variable, toposort
+from symgraph.graph.reads import Access
 from symgraph.ops.constants import constant
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.gathering import Put
-from symgraph.ops.products import MatMul
-from symgraph.ops.reduction import ArgReduce, Cumulative, Reduce
 from symgraph.ops.scalar.arithmetic import add, sub
 from symgraph.ops.scan import Scan
-from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import DimShuffle, Iota, Rebroadcast, Reshape, ShapeReader, length_of
-
-# Besides ops that only move data. A nested loop has to run again in any case, for its own gradient.
-_REDONE = (Elemwise, Reduce, ArgReduce, Cumulative, SetSlice, Put, ShapeReader, Iota, Marker, Nested)
+from symgraph.ops.views import Reshape, length_of
 
 
 def worth_saving(op: Scan, backward_outputs: Sequence[Variable]) -> list[Variable]:
-    """What the forward loop stores at each step: the states, and the dear results that the backward step reads."""
-    dear: set[Variable] = set()
+    """What the forward loop stores at each step: the states, and the expensive results that the backward step reads."""
+    expensive: set[Variable] = set()
     linear: set[Variable] = set()
     changing = varying(op) - ragged(op)
     for node in op.body.nodes:
         # A product is stored after whatever is added to it, since two products are often summed.
-        continues = isinstance(node.op, DimShuffle | Rebroadcast | Reshape) or node.op in (add, sub)
-        if isinstance(node.op, MatMul) or (continues and not linear.isdisjoint(node.inputs)):
+        continues = isinstance(node.op, Reshape) or node.primitive.rearranges_axes or node.op in (add, sub)
+        if any(read.access is Access.FACTOR for read in node.reads) or (
+            continues and not linear.isdisjoint(node.inputs)
+        ):
             linear.add(node.out)
-        if has_effects(node) if op.low_memory else node.out in linear or _is_dear(node):
-            dear.update(output for output in node.outputs if output in changing)
+        if has_effects(node) if op.low_memory else node.out in linear or _is_expensive(node):
+            expensive.update(output for output in node.outputs if output in changing)
 
     _, states, _ = op.split_inputs(op.body.inputs)
-    nodes = toposort(backward_outputs, stop=dear)
+    nodes = toposort(backward_outputs, stop=expensive)
     read = dict.fromkeys([*(variable for node in nodes for variable in node.inputs), *backward_outputs])
-    by_value = {*backward_outputs, *(v for node in nodes if not isinstance(node.op, ShapeReader) for v in node.inputs)}
+    by_value = {*backward_outputs, *(v for node in nodes if not node.primitive.reads_only_shape for v in node.inputs)}
     # Unread states are dropped later, with the loop's other unused outputs.
-    return [*states, *(variable for variable in read if variable in dear and variable in by_value)]
+    return [*states, *(variable for variable in read if variable in expensive and variable in by_value)]
 
 
-def _is_dear(node: Apply) -> bool:
-    is_cheap = isinstance(node.op, _REDONE) or getattr(node.op, "moves_data", False)
-    return not is_cheap or is_dear_function(node) or has_effects(node)
+def _is_expensive(node: Apply) -> bool:
+    op = node.primitive
+    # A nested loop has to run again in any case, for its own gradient.
+    return (
+        has_effects(node) or is_expensive_function(node) or not (op.is_cheap or op.moves_data or op.scalar or op.graphs)
+    )
 
 
 def run_saving(node: Apply, op: Scan, saved: Sequence[Variable]) -> tuple[Variable, Sequence[Variable]]:

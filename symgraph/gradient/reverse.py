@@ -14,6 +14,7 @@ from symgraph.gradient.deferred import Request
 from symgraph.gradient.errors import DisconnectedInputError, DisconnectedType, NullType, NullTypeGradError
 from symgraph.gradient.expansion import expand_gradients
 from symgraph.gradient.reach import ZERO, Status, reach
+from symgraph.gradient.step import gradient_dtype
 from symgraph.graph import (
     Graph,
     Variable,
@@ -78,7 +79,7 @@ def grad(
         else:
             # Zeros are deferred too, so that a function of them still counts as using the cost's inputs.
             if status == ZERO or not is_float(status):
-                status = variable.dtype if is_float(variable.dtype) else config.floatX
+                status = gradient_dtype(variable)
             dtype = upcast(status, variable.dtype) if is_float(variable.dtype) else status
             with inheriting(origin):
                 results[variable] = deferred[variable] = request._replace(wrt=(variable,)).deferred(dtype)
@@ -136,7 +137,7 @@ def _request(cost: Any, known_grads: Mapping[Variable, Any] | None, constants: S
                 f"but {describe(seed)} has {seed.ndim}."
             )
         if not is_float(seed.dtype):
-            seed = cast(seed, variable.dtype if is_float(variable.dtype) else "floatX")
+            seed = cast(seed, gradient_dtype(variable))
         known[variable] = with_pattern(seed, variable.broadcastable)
     costs = () if cost is None or cost in known else (cost,)
     return Request(costs, tuple(known), tuple(known.values()), (), tuple(constants))
@@ -158,13 +159,13 @@ def _statuses(request: Request) -> dict[Variable, Status]:
 
 def _zeros(variable: Variable) -> Variable:
     with inheriting(current_origin().differentiated()):
-        return zeros_like(variable, variable.dtype if is_float(variable.dtype) else "floatX")
+        return zeros_like(variable, gradient_dtype(variable))
 
 
 def _report_disconnected(variable: Variable, action: str) -> None:
     subject, advice = describe(variable), "Leave it out, or pass disconnected_inputs='ignore'."
     if variable.owner is not None:
-        if variable.name is None and getattr(variable.owner.op, "is_relabelling", False):
+        if variable.name is None and variable.owner.primitive.is_relabelling:
             subject = f"this view of {subject}"
         advice = "An expression that is typed twice is two variables: pass the one that the cost was built from."
     message = (

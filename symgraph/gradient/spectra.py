@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symgraph.ops.linalg import SVD, Eig, Spectral
+from symgraph.graph.dtypes import FLOAT64, as_dtype
+from symgraph.ops.linalg import Spectral
 
 Factors = Sequence[np.ndarray]
 
-EPSILON = float(np.finfo("float64").eps)
+EPSILON = FLOAT64.eps
 
 
 def _ascending(op: Spectral, values: np.ndarray) -> np.ndarray:
-    return np.arange(len(values))[::-1] if isinstance(op, SVD) else np.argsort(values, kind="stable")
+    return np.arange(len(values))[::-1] if op.is_singular else np.argsort(values, kind="stable")
 
 
 def groups(op: Spectral, values: np.ndarray, distances: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
@@ -22,15 +23,15 @@ def groups(op: Spectral, values: np.ndarray, distances: np.ndarray) -> tuple[lis
     order = _ascending(op, values)
     ranked, distances = values[order], distances[order]
     runs = np.split(order, 1 + np.flatnonzero(np.diff(ranked) > np.maximum(distances[1:], distances[:-1])))
-    null = runs.pop(0)[::-1] if isinstance(op, SVD) and (ranked[:1] <= distances[:1]).any() else order[:0]
+    null = runs.pop(0)[::-1] if op.is_singular and (ranked[:1] <= distances[:1]).any() else order[:0]
     return [run for run in runs if len(run) > 1], null
 
 
 def rounding_errors(op: Spectral, matrix: np.ndarray, factors: Factors) -> np.ndarray:
     """How far each value may have been moved by the rounding of the matrix's elements and of the factorisation."""
-    values, epsilon = factors[op.values_at], float(np.finfo(matrix.dtype).eps)
+    values, epsilon = factors[op.values_at], as_dtype(matrix.dtype).eps
     largest, count = float(np.abs(values).max(initial=0)), len(values)
-    left, right = (factors[0][:, :count], factors[2][:count].T) if isinstance(op, SVD) else (factors[1], factors[1])
+    left, right = (factors[0][:, :count], factors[2][:count].T) if op.is_singular else (factors[1], factors[1])
     # Element by element, so that the small values of a badly scaled matrix are not taken for noise.
     sensitivities = (np.abs(left) * (np.abs(matrix) @ np.abs(right))).sum(0)
     return 4 * epsilon * np.minimum(sensitivities, largest) + 32 * EPSILON * largest
@@ -38,8 +39,8 @@ def rounding_errors(op: Spectral, matrix: np.ndarray, factors: Factors) -> np.nd
 
 def in_float64(op: Spectral, factors: Factors) -> list[np.ndarray]:
     """The factors, with vectors that are orthonormal in float64: an error there would be divided by the gaps."""
-    wide = [factor.astype("float64") for factor in factors]
-    if factors[0].dtype == "float64" or isinstance(op, Eig):
+    wide = [factor.astype(FLOAT64) for factor in factors]
+    if factors[0].dtype == FLOAT64 or not op.is_orthonormal:
         return wide
     for position, basis in enumerate(wide):
         if position != op.values_at:
@@ -53,7 +54,7 @@ def in_float64(op: Spectral, factors: Factors) -> list[np.ndarray]:
 
 def is_defective(op: Spectral, factors: Factors, epsilon: float) -> bool:
     """Whether the eigenvectors are too nearly dependent to describe the matrix."""
-    return isinstance(op, Eig) and np.linalg.cond(factors[1]) * np.sqrt(epsilon) > 0.1
+    return not op.is_orthonormal and np.linalg.cond(factors[1]) * np.sqrt(epsilon) > 0.1
 
 
 def nudged(op: Spectral, factors: Factors, steps: np.ndarray, amount: float, seed: int, flip_u: bool) -> Factors:
@@ -63,7 +64,7 @@ def nudged(op: Spectral, factors: Factors, steps: np.ndarray, amount: float, see
     """
     factors = [factor.copy() for factor in factors]
     values, random = factors[op.values_at], np.random.default_rng(seed)
-    bases = [factors[0], factors[2].T] if isinstance(op, SVD) else [factors[1]]
+    bases = [factors[0], factors[2].T] if op.is_singular else [factors[1]]
     runs, null = groups(op, values, 8 * steps)
     for run in runs:
         axes, centre = _orthonormal(random, len(run), len(run)), values[run[0]]
@@ -74,7 +75,7 @@ def nudged(op: Spectral, factors: Factors, steps: np.ndarray, amount: float, see
             basis[:, run] = basis[:, run] @ turn
     if len(null):
         _nudge_null_space(bases, values, null, amount * steps[null].min(), random, flip_u)
-    if isinstance(op, Eig):
+    if not op.is_orthonormal:
         factors[1] /= np.linalg.norm(factors[1], axis=0)
     return factors
 

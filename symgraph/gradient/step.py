@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from symgraph.gradient.errors import DisconnectedType, NullType, disconnected_type
-from symgraph.graph import Apply, Assume, Primitive, Variable, describe, is_float, locate
+from symgraph.graph import Apply, Assume, DType, Variable, as_dtype, describe, is_float, locate
 from symgraph.ops.composites import has_gradient
 from symgraph.ops.constants import as_variable
-from symgraph.ops.gathering import Put
 from symgraph.ops.reduction import reduce, sum_to
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import maximum
-from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import Alloc, lengths_of, reshape, with_pattern, zeros_like
+from symgraph.ops.views import lengths_of, reshape, with_pattern, zeros_like
+
+
+def gradient_dtype(variable: Variable) -> DType:
+    return variable.dtype if variable.dtype.is_float else as_dtype("floatX")
 
 
 def call_l_op(node: Apply, outputs: Sequence[Variable], grads: Sequence[Variable | None]) -> list[Variable | None]:
@@ -25,8 +27,7 @@ def call_l_op(node: Apply, outputs: Sequence[Variable], grads: Sequence[Variable
     given = []
     for output, gradient in zip(outputs, grads, strict=True):
         if gradient is None:
-            floats = output.dtype if is_float(output.dtype) else "floatX"
-            gradient = zeros_like(output, floats) if isinstance(op, Primitive) else disconnected_type()
+            gradient = disconnected_type() if node.primitive.is_foreign else zeros_like(output, gradient_dtype(output))
         elif is_float(output.dtype):
             gradient = cast(gradient, output.dtype)
         given.append(gradient)
@@ -49,11 +50,10 @@ def _fitted(part: Any, node: Apply, position: int) -> Variable | None:
             f"{describe(variable)}, which has {variable.ndim}.{locate(node.origin)}"
         )
     if not is_float(gradient.dtype):
-        gradient = cast(gradient, variable.dtype if is_float(variable.dtype) else "floatX")
+        gradient = cast(gradient, gradient_dtype(variable))
     gradient = sum_to(gradient, variable)
-    if isinstance(node.op, Alloc | SetSlice | Put) and Assume.VALID not in node.assumed:
-        if position == (0 if isinstance(node.op, Alloc) else 1):
-            return _unstretched(gradient, variable)
+    if position == node.primitive.stretched_input and Assume.VALID not in node.assumed:
+        return _unstretched(gradient, variable)
     return gradient
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from symgraph.gradient.masks import Masked
-from symgraph.graph import Apply, Variable, is_float, upcast
-from symgraph.ops.constants import scalar_value
+from symgraph.graph import Apply, Constant, Variable, is_float, upcast
+from symgraph.graph.dtypes import FLOAT64
 from symgraph.ops.gathering import Put
 from symgraph.ops.scalar.arithmetic import add
 from symgraph.ops.scalar.logic import or_
@@ -17,20 +18,23 @@ from symgraph.ops.views import Alloc, Rebroadcast, conform, zeros_like
 def is_zeros(variable: Variable) -> bool:
     while variable.owner is not None and isinstance(variable.owner.op, Alloc | Rebroadcast):
         variable = variable.owner.inputs[0]
-    return scalar_value(variable) == 0
+    return isinstance(variable, Constant) and not variable.data.any()
+
+
+def as_increment(x: Variable) -> Apply[SetSlice | Put] | None:
+    """The node, if `x` is an array with something added to a part of it."""
+    node: Any = x.owner
+    return node if node is not None and isinstance(node.op, SetSlice | Put) and node.op.mode == "inc" else None
 
 
 def as_scatter(term: Variable) -> Apply | None:
-    """The node, if `term` is something added to a part of an array of zeros: the gradient of indexing."""
-    node = term.owner
-    if node is not None and isinstance(node.op, SetSlice | Put) and node.op.mode == "inc" and is_zeros(node.inputs[0]):
-        return node
-    return None
+    """The node, if `term` is an increment of an array of zeros: the gradient of indexing."""
+    return node if (node := as_increment(term)) and is_zeros(node.inputs[0]) else None
 
 
 def in_own_type(part: Masked | None, variable: Variable) -> Variable:
     """The gradient in the variable's own type, or in float64 for an integer. Zeros if there is none."""
-    dtype = variable.dtype if is_float(variable.dtype) else "float64"
+    dtype = variable.dtype if is_float(variable.dtype) else FLOAT64
     return zeros_like(variable, dtype) if part is None else conform(part.gradient, variable.type.clone(dtype=dtype))
 
 
@@ -57,8 +61,11 @@ def sum_terms(terms: Sequence[Variable]) -> Variable:
         return add(*terms)
     if not dense:
         return _scattered(scatters[0].out, scatters[1:])
-    total = _scattered(add(*dense), [node for node in scatters if not isinstance(node.op, Put)])
-    gathers = [node for node in scatters if isinstance(node.op, Put)]
+    slices: list[Apply] = []
+    gathers: list[Apply] = []
+    for node in scatters:
+        (gathers if isinstance(node.op, Put) else slices).append(node)
+    total = _scattered(add(*dense), slices)
     return add(total, _scattered(gathers[0].out, gathers[1:])) if gathers else total
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from symgraph.control.bodies import closed, free_variables
 from symgraph.gradient import limits
 from symgraph.gradient.branches import Backpropagate, Gradients
-from symgraph.gradient.markers import Barrier
+from symgraph.gradient.markers import is_barrier
 from symgraph.gradient.masks import Masked
 from symgraph.gradient.step import call_l_op
 from symgraph.gradient.summation import in_own_type
@@ -25,7 +25,6 @@ from symgraph.graph import (
     Constant,
     Graph,
     Length,
-    Nested,
     Primitive,
     Shape,
     Variable,
@@ -36,17 +35,18 @@ from symgraph.graph import (
     rebuild,
     toposort,
 )
+from symgraph.graph.dtypes import FLOAT32, FLOAT64
 from symgraph.graph.forking import cached_property
 from symgraph.graph.interval import Hazard
 from symgraph.ops.branch import Branch
 from symgraph.ops.constants import like
 from symgraph.ops.effects import PassThrough
-from symgraph.ops.linalg import SVD, Spectral
+from symgraph.ops.linalg import Spectral
 from symgraph.ops.scalar.casts import CASTS
-from symgraph.ops.views import ShapeReader, conform
+from symgraph.ops.views import conform
 
 # The estimated rounding error of the usual formula, relative to the gradient, above which it is not used.
-_TOLERATED = {"float32": 3e-5, "float64": 1e-10}
+_TOLERATED = {FLOAT32: 3e-5, FLOAT64: 1e-10}
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,13 @@ class HasCloseValues(Primitive):
         return [()]
 
     def evaluate(self, node: Apply, *arrays: np.ndarray) -> Any:
-        gradient, values, *for_vectors = (array.astype("float64") for array in arrays)
-        epsilon, count = float(np.finfo(arrays[1].dtype).eps), values.shape[-1]
+        gradient, values, *for_vectors = (array.astype(FLOAT64) for array in arrays)
+        dtype, count = node.inputs[1].dtype, values.shape[-1]
         if not values.size:
             return False
         gaps = np.abs(values[..., None, :] - values[..., None])
         gaps[..., range(count), range(count)] = np.abs(values) if self.singular else np.inf
-        if (gaps.min((-2, -1)) <= 40 * epsilon * np.abs(values).max(-1)).any():
+        if (gaps.min((-2, -1)) <= 40 * dtype.eps * np.abs(values).max(-1)).any():
             return True
         if not for_vectors:
             return False
@@ -81,8 +81,8 @@ class HasCloseValues(Primitive):
         terms = np.abs(values) * size[..., None] / count
         for part, by_rows in zip(for_vectors, self.by_rows, strict=True):
             terms = terms + np.sqrt(np.square(part).mean(-1 if by_rows else -2))[..., :count]
-        error = epsilon * np.linalg.norm(terms[..., None] / gaps, axis=(-2, -1))
-        return (error > _TOLERATED.get(arrays[1].dtype.name, 0) * size).any()
+        error = dtype.eps * np.linalg.norm(terms[..., None] / gaps, axis=(-2, -1))
+        return (error > _TOLERATED.get(dtype, 0) * size).any()
 
     def deciding_inputs(self, node: Apply) -> Sequence[int]:
         return ()  # a NaN in the gradient stays in it, whichever way this decides
@@ -111,7 +111,7 @@ class Limit(Primitive):
 
     @property
     def undefined_when(self) -> str:  # type: ignore[override]
-        values = "singular values are equal or 0" if isinstance(self.factorization, SVD) else "eigenvalues are equal"
+        values = "singular values are equal or 0" if self.factorization.is_singular else "eigenvalues are equal"
         return (
             f"some {values}, and the cost has no gradient there. It tells tied values or their vectors apart, or has a "
             "kink at them. Use all of a tied group alike, or move the values apart"
@@ -133,7 +133,7 @@ class Limit(Primitive):
 
     def evaluate(self, node: Apply, *values: np.ndarray) -> list[np.ndarray]:
         factors, others = values[1 : 1 + self.n_factors], values[1 + self.n_factors :]
-        wide = [other.astype("float64", copy=False) if other.dtype.kind == "f" else other for other in others]
+        wide = [other.astype(FLOAT64, copy=False) if other.dtype.kind == "f" else other for other in others]
         with np.errstate(all="ignore"):
             results = limits.limit(self.factorization, *self._wide, values[0], factors, wide)
         return [np.broadcast_to(x, values[i].shape) for x, i in zip(results, self.shaped_like, strict=True)]
@@ -144,12 +144,12 @@ class Limit(Primitive):
 
 def _in_float64(graph: Graph) -> Graph:
     def widened(variable: Variable) -> Variable:
-        kind = variable.type.clone(dtype="float64") if is_float(variable.dtype) else variable.type
+        kind = variable.type.clone(dtype=FLOAT64) if is_float(variable.dtype) else variable.type
         return Constant(kind, variable.data.astype(kind.dtype)) if isinstance(variable, Constant) else kind()
 
     def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
         is_cast = is_float(node.out.dtype) and node.op == CASTS[node.out.dtype]
-        op = CASTS["float64"] if is_cast else map_graphs(node.op, _in_float64)
+        op = CASTS[FLOAT64] if is_cast else map_graphs(node.op, _in_float64)
         return Apply(op, inputs, [widened(output) for output in node.outputs], node.origin).outputs
 
     ends = [*graph.inputs, *leaves(graph.outputs, set(graph.inputs))]
@@ -158,11 +158,8 @@ def _in_float64(graph: Graph) -> Graph:
 
 def _can_run_again(node: Apply) -> bool:
     """Not a user's op or one with effects. Nor another limit, since n of them in a row would take time 7 ** n."""
-    inner = [each for graph in node.op.graphs for each in all_nodes(graph)] if isinstance(node.op, Nested) else []
-    return all(
-        isinstance(each.op, Primitive) and not isinstance(each.op, Limit) and not each.op.has_effects
-        for each in (node, *inner)
-    )
+    ops = [each.primitive for each in all_nodes(Graph(node.inputs, node.outputs))]
+    return not any(op.is_foreign or op.has_effects or isinstance(op, Limit) for op in ops)
 
 
 def _limit_of(
@@ -170,24 +167,30 @@ def _limit_of(
 ) -> tuple[Limit, list[Variable]]:
     """The op that holds the graph from the factors to the gradient, and what that reads besides, which stays fixed."""
     new = {factor: factor.type() for factor in factors}
-    nodes, named = [], []
-    for node in toposort([gradient, *invariants], stop=set(factors)):
-        if new.keys().isdisjoint(node.inputs) or isinstance(node.op, ShapeReader):
-            continue
-        if isinstance(node.op, Barrier | PassThrough):
-            if node.inputs[0] in new:
-                new[node.out] = new[node.inputs[0]]
-                named += node.outputs if isinstance(node.op, Barrier) else []
-        elif _can_run_again(node):
-            nodes.append(node.rebuilt([new.get(variable, variable) for variable in node.inputs]))
-            new.update(zip(node.outputs, nodes[-1].outputs, strict=True))
+    nodes: list[Apply] = []
+    named: list[Variable] = []
+
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        if new.keys().isdisjoint(node.inputs) or node.primitive.reads_only_shape:
+            return ()
+        if is_barrier(node):
+            named.append(node.out)
+        if is_barrier(node) or isinstance(node.op, PassThrough):
+            return inputs[:1] if node.inputs[0] in new else ()
+        if not _can_run_again(node):
+            return ()
+        nodes.append(node.rebuilt(inputs))
+        return nodes[-1].outputs
+
+    rebuild(Graph(factors, [gradient, *invariants]), visit, new=new)
     others = free_variables(nodes, [new[gradient], *named], set(new.values()))
     inputs, around = [*(new[factor] for factor in factors), *others], [new[v] for v in invariants if v in new]
     return Limit(op, closed(inputs, [new[gradient]]), (0,), bool(named), closed(inputs, around)), others
 
 
-def mended(
+def with_limit(
     node: Apply,
+    op: Spectral,
     usual: Variable,
     grads: Gradients,
     terms_of: Callable[[Variable], list[Variable]],
@@ -198,10 +201,8 @@ def mended(
     `terms_of` gives the terms of a variable's gradient that have been found so far. `leaving` are results whose
     gradients come from outside the graph.
     """
-    op = node.op
-    assert isinstance(op, Spectral)
     for_vectors = {i: part.gradient for i, part in enumerate(grads) if part is not None and i != op.values_at}
-    check = HasCloseValues(isinstance(op, SVD), tuple(position == 2 for position in for_vectors))
+    check = HasCloseValues(op.is_singular, tuple(position == 2 for position in for_vectors))
     condition = check(usual, node.outputs[op.values_at], *for_vectors.values())
     sources = dict.fromkeys(v for earlier in toposort(node.outputs) for v in earlier.inputs)
     limit, others = _limit_of(op, node.outputs, usual, [*leaving, *(term for v in sources for term in terms_of(v))])
@@ -214,13 +215,12 @@ def mended(
 
 
 def limit_gradient(
-    node: Apply, grads: Sequence[Variable | None], wanted: Sequence[bool], backpropagate: Backpropagate
+    node: Apply[Limit], grads: Gradients, wanted: Sequence[bool], backpropagate: Backpropagate
 ) -> Gradients:
     """The gradient of a limit is the limit of the gradient. That for the factors is taken on to the matrices."""
     op = node.op
-    assert isinstance(op, Limit)
     inputs, count = op.graph.inputs, op.n_factors
-    given = {output: g for output, g in zip(op.graph.outputs, grads, strict=True) if g is not None}
+    given = {output: g.gradient for output, g in zip(op.graph.outputs, grads, strict=True) if g is not None}
     seeds = {output: gradient.type() for output, gradient in given.items()}
     positions = [position for position in range(1 + count, len(wanted)) if wanted[position]]
     wrt = [*inputs[: count if wanted[0] else 0], *(inputs[position - 1] for position in positions)]

@@ -12,13 +12,14 @@ import numpy as np
 from symgraph.gradient.errors import GradientError
 from symgraph.gradient.reverse import grad
 from symgraph.graph import TensorType, Variable, is_float
+from symgraph.graph.dtypes import FLOAT32, FLOAT64
 from symgraph.ops.reduction import reduce
 
 # (inputs, outputs) -> a function from the inputs' values to the list of the outputs' values
 Compiler = Callable[[list[Variable], list[Variable]], Callable[..., Sequence[np.ndarray]]]
 
-_STEPS = {"float32": 3e-3, "float64": 1e-6}
-_TOLERANCES = {"float32": 1e-2, "float64": 1e-4}
+_STEPS = {FLOAT32: 3e-3, FLOAT64: 1e-6}
+_TOLERANCES = {FLOAT32: 1e-2, FLOAT64: 1e-4}
 
 
 def _compiler(mode: Any) -> Compiler:
@@ -56,7 +57,7 @@ def verify_grad(
     output = fun(*inputs)
     if not isinstance(output, Variable):
         raise NotImplementedError("verify_grad needs fun to return one variable. Check each output in turn.")
-    dtype = "float32" if "float32" in [variable.dtype for variable in (*inputs, output)] else "float64"
+    dtype = FLOAT32 if any(variable.dtype.wider for variable in (*inputs, output)) else FLOAT64
     step = _STEPS[dtype] if eps is None else eps
     abs_tol, rel_tol = (_TOLERANCES[dtype] if tolerance is None else tolerance for tolerance in (abs_tol, rel_tol))
     rng = np.random.default_rng(0) if rng is None else rng
@@ -70,7 +71,7 @@ def verify_grad(
     for _ in range(n_tests):
         weights = np.asarray(rng.uniform(0.5, 1.5, shape), weighting.dtype)
         for position, actual in enumerate(backward(*point, weights)):
-            expected = _differences(forward, weights.astype("float64"), point, position, step)
+            expected = _differences(forward, weights.astype(FLOAT64), point, position, step)
             _compare(position, actual, expected, abs_tol, rel_tol)
 
 

@@ -1,8 +1,14 @@
-"""The graph: typed variables, the nodes that join them, and where each came from."""
+"""The graph: typed variables, the nodes that join them, and where each came from.
+
+`variable`, `shared` and `types` hold the edges, and `op` the nodes and what an op declares, with `reads` and `dtypes`
+as its vocabulary. A node has an `origin`, which only messages read, and `assumptions`, which rewrites rely on.
+`traversal` walks and rebuilds graphs, and `evaluation` runs them on NumPy. `stored` says what is kept of a graph, which
+`pickling` carries in a pickle and `serial` as JSON. `interface` is the only way up to the other packages.
+"""
 
 from symgraph.graph.assumptions import Assume, assuming
 from symgraph.graph.dtypes import DType, as_dtype, is_float, upcast
-from symgraph.graph.errors import MissingInputError, blame, describe, locate
+from symgraph.graph.errors import MissingInputError, at_caller, blame, describe, locate
 from symgraph.graph.evaluation import evaluate_graph, evaluate_node
 from symgraph.graph.op import Apply, Length, Nested, Op, Primitive, Shape
 from symgraph.graph.origin import Location, Origin, current_origin, inheriting, name_scope, source_location
@@ -32,6 +38,7 @@ __all__ = [
     "Variable",
     "all_nodes",
     "assuming",
+    "at_caller",
     "blame",
     "current_origin",
     "describe",

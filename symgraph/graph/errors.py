@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from symgraph.graph.origin import Origin
+from symgraph.graph.origin import Origin, current_origin
 from symgraph.graph.variable import Constant, Variable
 
 if TYPE_CHECKING:
@@ -42,6 +42,11 @@ def locate(origin: Origin) -> str:
         if location.text:
             lines.append(f"\n    {location.text.strip()}")
     return "".join(lines)
+
+
+def at_caller(message: str) -> str:
+    """The message, followed by the user's line that is being run."""
+    return message + locate(current_origin())
 
 
 def in_scope(scope: str) -> str:

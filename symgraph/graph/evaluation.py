@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph.errors import MissingInputError, blame, describe
-from symgraph.graph.op import Apply, Primitive
+from symgraph.graph.op import Apply
 from symgraph.graph.traversal import Graph
 from symgraph.graph.types import MAX_ELEMENTS
 from symgraph.graph.variable import Constant, Variable
@@ -18,9 +18,9 @@ NodeEvaluator = Callable[[Apply, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 def evaluate_node(node: Apply, values: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The node's results, which may be views of `values`. The caller chooses NumPy's error state."""
-    op = node.op
+    op = node.primitive
     try:
-        if not isinstance(op, Primitive):
+        if op.is_foreign:
             return _perform(node, values)
         op.output_shapes(node, [value.shape for value in values], [int(values[i]) for i in op.size_inputs(node)])
         results = op.evaluate(node, *values)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from symgraph.flags import config
 from symgraph.graph.assumptions import Assume, current_assumptions
-from symgraph.graph.dtypes import is_float
+from symgraph.graph.dtypes import FLOAT64, is_float
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import Origin, current_origin, is_inheriting
 from symgraph.graph.reads import INDEX, UNKNOWN, Access, Axis, Index, Key, Read
@@ -20,21 +20,30 @@ from symgraph.graph.variable import Constant, TensorVariable, Variable
 from symgraph.graph.widening import notice_float64
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from symgraph.graph.interval import Hazard, Intervals, Outcome
     from symgraph.graph.traversal import Graph
     from symgraph.ops.elemwise import Scalar
+
+    OpClass = typing_extensions.TypeVar("OpClass", bound="Op", default="Op", covariant=True)
+else:
+    OpClass = TypeVar("OpClass")  # Python 3.11 has no defaults
 
 # A length is an int, or a symbolic size that computes and compares like one (see `backends.loops.sizes`).
 Length = Any
 Shape = tuple[Length, ...]
 
 
-class Apply:
-    """One application of an op. Nodes are never changed: passes build new ones."""
+class Apply(Generic[OpClass]):
+    """One application of an op. Nodes are never changed: passes build new ones.
+
+    A rule that the engine calls only for `Reduce` nodes annotates its node as `Apply[Reduce]`.
+    """
 
     def __init__(
         self,
-        op: Op,
+        op: OpClass,
         inputs: Sequence[Variable],
         outputs: Sequence[Variable],
         origin: Origin | None = None,
@@ -156,6 +165,12 @@ class Primitive(Op):
     is_view = False
     # The result is its first input in all but its type or its identity. A message may call it by that input's name.
     is_relabelling = False
+    # The op needs only the shape of its input, which therefore need not be computed.
+    reads_only_shape = False
+    # Like one that moves data, the op takes one pass over its operands, so a loop recomputes it and stores nothing.
+    is_cheap = False
+    # The position of an input whose axes of length 1 are stretched at run time, even if its type does not say so.
+    stretched_input: int | None = None
     # The result's derivative for each element is bounded, so a gradient of 0 stays 0 on its way back.
     has_finite_slope = False
     # The `combiner` works in float64, and only its result is rounded to the dtype.
@@ -191,6 +206,11 @@ class Primitive(Op):
 
     else:
         scalar, combiner, graphs = None, None, ()
+
+    @property
+    def rearranges_axes(self) -> bool:
+        """Whether the result is its input with axes reordered, or with axes of length 1 added, dropped or declared."""
+        return self.is_view and self.is_relabelling
 
     @property
     def key(self) -> Hashable:
@@ -270,6 +290,10 @@ class Primitive(Op):
         inputs = zip(node.inputs, self.reads(node), strict=True)
         return [position for position, (x, read) in enumerate(inputs) if read.is_data and is_float(x.dtype)]
 
+    def notation(self, node: Apply) -> Sequence[str | Variable] | None:
+        """For `pp`: the pieces of the node's formula, such as `[x, ".T"]`. None writes it as a call."""
+        return None
+
     def with_leading_axis(self) -> Primitive | None:
         """For `vmap`: the op that does the same to each row of data inputs that have one more axis in front."""
         return None
@@ -321,8 +345,8 @@ class Nested(Primitive):
 
 
 def _brings_float64(node: Apply) -> bool:
-    had = any(variable.dtype == "float64" and not isinstance(variable, Constant) for variable in node.inputs)
-    return not had and any(output.dtype == "float64" for output in node.outputs)
+    had = any(variable.dtype == FLOAT64 and not isinstance(variable, Constant) for variable in node.inputs)
+    return not had and any(output.dtype == FLOAT64 for output in node.outputs)
 
 
 def test_value(variable: Variable) -> np.ndarray | None:

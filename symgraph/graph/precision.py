@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from symgraph.flags import config
+from symgraph.graph.dtypes import FLOAT64
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.variable import Constant, Variable
@@ -12,9 +13,9 @@ _MOST_SOURCES = 3
 
 def explain_widening(a: Variable, b: Variable) -> str:
     """Lines to append to a message that says that the types differ, if float64 came into a float32 program."""
-    if {a.dtype, b.dtype} != {"float32", "float64"} or config.floatX == "float64":
+    if FLOAT64 not in (a.dtype, b.dtype) or not (a.dtype.wider or b.dtype.wider) or config.floatX == FLOAT64:
         return ""
-    return explain_float64(a if a.dtype == "float64" else b)
+    return explain_float64(a if a.dtype == FLOAT64 else b)
 
 
 def explain_float64(variable: Variable) -> str:
@@ -41,13 +42,13 @@ def _sources(variable: Variable) -> list[Variable]:
 
 
 def _wide_operands(variable: Variable) -> list[Variable]:
-    return [v for v in variable.owner.inputs if v.dtype == "float64"] if variable.owner else []
+    return [v for v in variable.owner.inputs if v.dtype == FLOAT64] if variable.owner else []
 
 
 def _is_widened_for(operand: Variable, result: Variable) -> bool:
     if operand.owner is None or result.owner is None or operand.owner.origin != result.owner.origin:
         return False
-    return all(variable.dtype == "float32" for variable in operand.owner.inputs)
+    return all(variable.dtype.wider is not None for variable in operand.owner.inputs)
 
 
 def _explain(source: Variable) -> str:

@@ -46,6 +46,11 @@ class Read(NamedTuple):
         """Whether the input's elements go into the values of the result."""
         return self.access not in (Access.INDEX, Access.NOTHING)
 
+    @property
+    def reduces(self) -> bool:
+        """Whether the result may be far smaller than this input, as a sum is. A product replaces the axis it sums."""
+        return self.access is Access.UNKNOWN or (self.access is Access.LANE and not self.across)
+
     def parallel(self) -> dict[int, int]:
         """The input's axes along which an element reads only its own position, each with the result's axis."""
         return {own: axis for own, axis in enumerate(self.axes) if axis is not None and own not in self.across}

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from symgraph.graph.dtypes import FLOAT64
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import current_origin
 from symgraph.graph.state import Container
@@ -34,7 +35,7 @@ class SharedVariable(Variable):
         self.origin = current_origin()
         self.container = Container(type, strict, allow_downcast)
         self.set_value(value, borrow)
-        if type.dtype == "float64":
+        if type.dtype == FLOAT64:
             notice_float64(f"The shared variable {describe(self)}")
 
     def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Any:

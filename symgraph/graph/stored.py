@@ -97,10 +97,11 @@ def find_scalar(name: str) -> Any:
 
 def op_record(op: Op) -> tuple[str, dict[str, Any]] | None:
     """An op's stored name and fields, or None for an op that is more than its fields."""
-    if not isinstance(op, Primitive) or not dataclasses.is_dataclass(op):
+    name = name_of(type(op))
+    if name is None or not dataclasses.is_dataclass(op):
         return None
     fields = {field.name: getattr(op, field.name) for field in dataclasses.fields(op) if field.init}
-    return str(name_of(type(op))), fields
+    return name, fields
 
 
 def make_op(name: str, fields: Mapping[str, Any], is_trusted: bool = True) -> Op:

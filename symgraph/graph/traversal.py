@@ -83,7 +83,7 @@ def rebuild(
     """The graph with some nodes replaced, and those that read them copied. It is `graph` itself if nothing changes.
 
     `visit(node, inputs)` gets each node in order, with its new inputs. It returns the node's new outputs, nothing
-    (`()`) to enter none, or None for `rebuild_node`, which applies `inner` to nested graphs. `after(node)` follows.
+    (`()`) to enter none, or None for a copy, with `inner` applied to its nested graphs. `after(node)` follows.
     `new` maps old variables to new ones, and is filled in. A variable keeps its first entry, and a node whose outputs
     all have one is not visited. This makes each `exp` an `expm1`, in the bodies of loops too:
 
@@ -95,25 +95,17 @@ def rebuild(
         new.setdefault(variable, variable)
     for node in graph.nodes:
         if not all(map(new.__contains__, node.outputs)):
-            outputs = None if visit is None else visit(node, [new.get(variable, variable) for variable in node.inputs])
-            if outputs is None:
-                rebuild_node(node, new, inner)
-            elif outputs:
-                for old, output in zip(node.outputs, outputs, strict=True):
-                    new.setdefault(old, output)
+            operands = [new.get(variable, variable) for variable in node.inputs]
+            results = None if visit is None else visit(node, operands)
+            if results is None:
+                op = node.op if inner is None else map_graphs(node.op, inner)
+                results = () if op is node.op and operands == node.inputs else node.rebuilt(operands, op).outputs
+            for old, result in zip(node.outputs, results, strict=bool(results)):
+                new.setdefault(old, result)
         if after is not None:
             after(node)
     inputs, outputs = (tuple(new.get(v, v) for v in ends) for ends in (graph.inputs, graph.outputs))
     return graph if (inputs, outputs) == (graph.inputs, graph.outputs) else Graph(inputs, outputs)
-
-
-def rebuild_node(node: Apply, new: dict[Variable, Variable], inner: Callable[[Graph], Graph] | None = None) -> None:
-    """One step of `rebuild`: if the node's inputs or nested graphs change, enter the outputs of a copy in `new`."""
-    inputs = [new.get(variable, variable) for variable in node.inputs]
-    op = node.op if inner is None else map_graphs(node.op, inner)
-    if op is not node.op or inputs != node.inputs:
-        for old, output in zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True):
-            new.setdefault(old, output)
 
 
 def map_graphs(op: Op, change: Callable[[Graph], Graph]) -> Op:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from symgraph.flags import config
-from symgraph.graph.dtypes import as_dtype
+from symgraph.graph.dtypes import FLOAT64, as_dtype
 from symgraph.graph.origin import current_origin
 from symgraph.graph.widening import notice_float64
 
@@ -63,7 +63,7 @@ class TensorType:
 
         variable = TensorVariable(self, name=name)
         variable.origin = current_origin()
-        if self.dtype == "float64":
+        if self.dtype == FLOAT64:
             notice_float64("A new variable")
         return variable
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
@@ -16,6 +16,20 @@ from symgraph.graph.types import TensorType
 
 if TYPE_CHECKING:
     from symgraph.graph.op import Apply
+
+_Operator = Callable[["Variable", Any], "Variable"]
+
+
+def _operator(choose: Callable[[TensorFunctions], _Operator]) -> tuple[_Operator, _Operator]:
+    """The methods for a binary operator, with the variable on its left and on its right."""
+
+    def _left(self: Variable, other: Any) -> Variable:
+        return choose(upper.tensor)(self, other) if (other := _operand(other)) is not None else NotImplemented
+
+    def _right(self: Variable, other: Any) -> Variable:
+        return choose(upper.tensor)(other, self) if (other := _operand(other)) is not None else NotImplemented
+
+    return _left, _right
 
 
 class Variable:
@@ -82,77 +96,20 @@ class Variable:
 
     # Operators.
 
-    def __add__(self, other: Any) -> Variable:
-        return upper.tensor.add(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __radd__(self, other: Any) -> Variable:
-        return upper.tensor.add(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __sub__(self, other: Any) -> Variable:
-        return upper.tensor.sub(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __rsub__(self, other: Any) -> Variable:
-        return upper.tensor.sub(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __mul__(self, other: Any) -> Variable:
-        return upper.tensor.mul(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __rmul__(self, other: Any) -> Variable:
-        return upper.tensor.mul(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __truediv__(self, other: Any) -> Variable:
-        return upper.tensor.true_div(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __rtruediv__(self, other: Any) -> Variable:
-        return upper.tensor.true_div(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __floordiv__(self, other: Any) -> Variable:
-        return upper.tensor.int_div(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __rfloordiv__(self, other: Any) -> Variable:
-        return upper.tensor.int_div(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __mod__(self, other: Any) -> Variable:
-        return upper.tensor.mod(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __rmod__(self, other: Any) -> Variable:
-        return upper.tensor.mod(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __pow__(self, other: Any) -> Variable:
-        return upper.tensor.pow(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __rpow__(self, other: Any) -> Variable:
-        return upper.tensor.pow(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __and__(self, other: Any) -> Variable:
-        return upper.tensor.and_(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __rand__(self, other: Any) -> Variable:
-        return upper.tensor.and_(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __or__(self, other: Any) -> Variable:
-        return upper.tensor.or_(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __ror__(self, other: Any) -> Variable:
-        return upper.tensor.or_(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __xor__(self, other: Any) -> Variable:
-        return upper.tensor.xor(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __rxor__(self, other: Any) -> Variable:
-        return upper.tensor.xor(other, self) if (other := _operand(other)) is not None else NotImplemented
-
-    def __lt__(self, other: Any) -> Variable:
-        return upper.tensor.lt(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __le__(self, other: Any) -> Variable:
-        return upper.tensor.le(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __gt__(self, other: Any) -> Variable:
-        return upper.tensor.gt(self, other) if (other := _operand(other)) is not None else NotImplemented
-
-    def __ge__(self, other: Any) -> Variable:
-        return upper.tensor.ge(self, other) if (other := _operand(other)) is not None else NotImplemented
+    __add__, __radd__ = _operator(lambda tensor: tensor.add)
+    __sub__, __rsub__ = _operator(lambda tensor: tensor.sub)
+    __mul__, __rmul__ = _operator(lambda tensor: tensor.mul)
+    __truediv__, __rtruediv__ = _operator(lambda tensor: tensor.true_div)
+    __floordiv__, __rfloordiv__ = _operator(lambda tensor: tensor.int_div)
+    __mod__, __rmod__ = _operator(lambda tensor: tensor.mod)
+    __pow__, __rpow__ = _operator(lambda tensor: tensor.pow)
+    __and__, __rand__ = _operator(lambda tensor: tensor.and_)
+    __or__, __ror__ = _operator(lambda tensor: tensor.or_)
+    __xor__, __rxor__ = _operator(lambda tensor: tensor.xor)
+    __lt__ = _operator(lambda tensor: tensor.lt)[0]
+    __le__ = _operator(lambda tensor: tensor.le)[0]
+    __gt__ = _operator(lambda tensor: tensor.gt)[0]
+    __ge__ = _operator(lambda tensor: tensor.ge)[0]
 
     def __neg__(self) -> Variable:
         return upper.tensor.neg(self)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, inheriting
+from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, inheriting, rebuild
 from symgraph.ops.branch import Branch
 from symgraph.ops.composites import expansion_graph, is_composite, is_only_expansion
 from symgraph.ops.scalar.logic import switch
@@ -43,22 +43,24 @@ def batch_graph(graph: Graph, inputs: Sequence[Variable], size: Variable) -> lis
 
     An op with no rule, such as a user's, is run for one example at a time.
     """
-    new = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        given = [new.get(variable, variable) for variable in node.inputs]
-        results: Sequence[Variable] | None
-        if not any(x.ndim > old.ndim for x, old in zip(given, node.inputs, strict=True)):
-            results = node.outputs if given == node.inputs else node.rebuilt(given).outputs
-        elif (results := batch_node(node, given, size)) is None:
-            if _may_be_ragged(node, given):
-                return None
-            stand_ins = [v if isinstance(v, Constant) else v.type(v.name) for v in node.inputs]
-            pairs = [(inner, x) for inner, x in zip(stand_ins, given, strict=True) if not isinstance(inner, Constant)]
-            with inheriting(node.origin):
-                alone = Graph([inner for inner, _ in pairs], node.rebuilt(stand_ins).outputs)
-                results = one_at_a_time(alone, [x for _, x in pairs], size)
-        new.update(zip(node.outputs, results, strict=True))
-    return [new.get(variable, variable) for variable in graph.outputs]
+    ragged: list[Apply] = []
+
+    def visit(node: Apply, given: list[Variable]) -> Sequence[Variable] | None:
+        if ragged or not any(x.ndim > old.ndim for x, old in zip(given, node.inputs, strict=True)):
+            return () if ragged else None
+        if (results := batch_node(node, given, size)) is not None:
+            return results
+        if _may_be_ragged(node, given):
+            ragged.append(node)
+            return ()
+        stand_ins = [v if isinstance(v, Constant) else v.type(v.name) for v in node.inputs]
+        pairs = [(inner, x) for inner, x in zip(stand_ins, given, strict=True) if not isinstance(inner, Constant)]
+        with inheriting(node.origin):
+            alone = Graph([inner for inner, _ in pairs], node.rebuilt(stand_ins).outputs)
+            return one_at_a_time(alone, [x for _, x in pairs], size)
+
+    batched = rebuild(graph, visit, new=dict(zip(graph.inputs, inputs, strict=True)))
+    return None if ragged else list(batched.outputs)
 
 
 def one_at_a_time(graph: Graph, inputs: Sequence[Variable], size: Variable) -> list[Variable]:

@@ -124,7 +124,8 @@ class Put(Primitive):
     """
 
     mode: str
-    has_finite_slope = True
+    has_finite_slope = is_cheap = indexes_rows = True
+    stretched_input = 1
 
     @property
     def moves_data(self) -> bool:  # type: ignore[override]

@@ -340,6 +340,9 @@ class Spectral(MatrixOp):
     """A factorisation into values and vectors. Its `L_op` holds where the values are apart: see `gradient.ties`."""
 
     values_at = 0  # which output holds the values
+    # The values are singular values: they descend, the vectors of a 0 are arbitrary, and there are two sets of vectors.
+    is_singular = False
+    is_orthonormal = True
 
 
 @dataclass(frozen=True)
@@ -363,6 +366,8 @@ class Eigh(Spectral):
 @dataclass(frozen=True)
 class Eig(Spectral):
     """The eigenvalues, which must be real, and the eigenvectors as columns of length 1."""
+
+    is_orthonormal = False
 
     def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
         return [(rows,), (rows, columns)]
@@ -466,7 +471,7 @@ class SVD(Spectral):
 
     full: bool = False
     square = False
-    values_at = 1
+    values_at, is_singular = 1, True
 
     def result_shapes(self, rows: Length, columns: Length) -> list[Shape]:
         rank = min(rows, columns)

@@ -29,7 +29,7 @@ _first = define(
 )
 
 
-@stored_as("ReadAfter")  # "After" is the op that keeps collectives in order
+@stored_as("ReadAfter")  # "After" is the stored name of `InOrder`
 @dataclass(frozen=True)
 class After(Primitive):
     """The first input, which is not read before the second, a scalar, has been computed."""

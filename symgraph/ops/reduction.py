@@ -42,6 +42,7 @@ class Reduce(Primitive):
 
     kind: str
     axes: tuple[int, ...]
+    is_cheap = True
     accumulates_in_float64 = True
 
     def make_node(self, x: Variable) -> Apply:
@@ -96,6 +97,7 @@ class ArgReduce(Primitive):
 
     kind: str
     axis: int
+    is_cheap = True
 
     def make_node(self, x: Variable) -> Apply:
         return self._node([x], "int64", x.broadcastable[: self.axis] + x.broadcastable[self.axis + 1 :])
@@ -129,6 +131,7 @@ class Cumulative(Primitive):
 
     kind: str
     axis: int
+    is_cheap = True
 
     def make_node(self, x: Variable) -> Apply:
         return self._node([x], x.dtype, x.broadcastable)

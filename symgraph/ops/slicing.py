@@ -65,7 +65,7 @@ def resolve_slice(part: slice, n: Length) -> Span:
 
 
 @dataclass(frozen=True)
-class _Region(Primitive):
+class _BasicIndexing(Primitive):
     entries: tuple[Entry, ...]
 
     @property
@@ -128,7 +128,7 @@ class _Region(Primitive):
 
 
 @dataclass(frozen=True)
-class Slice(_Region, Movement):
+class Slice(_BasicIndexing, Movement):
     """Inputs: a tensor, then the integers that the entries call for."""
 
     def make_node(self, x: Variable, *numbers: Variable) -> Apply:
@@ -188,6 +188,16 @@ class Slice(_Region, Movement):
             axes, indices = [0, *(axis + 1 for axis in axes)], [iota(size), *indices]
         return [Take()(dimshuffle(region, _with_first(axes, region.ndim)), *indices)]
 
+    def notation(self, node: Apply) -> Sequence[str | Variable]:
+        entries, numbers = list(self.entries), iter(node.inputs[1:])
+        while len(entries) > 1 and entries[-1] == WHOLE:
+            entries.pop()
+        pieces: list[str | Variable] = []
+        for entry in entries:
+            for position, is_given in enumerate((True,) if entry is INDEX else entry[: 2 + entry[2]]):
+                pieces += [":" if position else ", ", next(numbers) if is_given else ""]
+        return [node.inputs[0], "[", *pieces[1:], "]"]
+
     def __str__(self) -> str:
         return f"slice[{self._spelling()}]"
 
@@ -201,14 +211,15 @@ def scalar_value_or(bound: Variable | None, default: int) -> Any:
 
 
 @dataclass(frozen=True)
-class SetSlice(_Region):
+class SetSlice(_BasicIndexing):
     """A copy of a tensor with a region "set" or "inc"remented.
 
     Inputs: the tensor, the value (of its dtype, and of rank 0 or the region's rank), then the integers.
     """
 
     mode: str
-    has_finite_slope = True
+    has_finite_slope = is_cheap = True
+    stretched_input = 1
 
     @property
     def moves_data(self) -> bool:  # type: ignore[override]

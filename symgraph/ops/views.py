@@ -101,6 +101,12 @@ class DimShuffle(Movement):
     def with_leading_axis(self) -> Primitive:
         return DimShuffle((0, *(axis + 1 if isinstance(axis, int) else axis for axis in self.order)))
 
+    def notation(self, node: Apply) -> Sequence[str | Variable] | None:
+        (x,) = node.inputs
+        if self.order == ("x",) * (len(self.order) - x.ndim) + tuple(range(x.ndim)):
+            return [x]
+        return [x, ".T"] if self.order == (1, 0) and x.ndim == 2 else None
+
     def __str__(self) -> str:
         return f"dimshuffle{{{','.join(map(str, self.order))}}}"
 
@@ -134,6 +140,9 @@ class Rebroadcast(Movement):
 
     def with_leading_axis(self) -> Primitive:
         return Rebroadcast((False, *self.pattern))
+
+    def notation(self, node: Apply) -> Sequence[str | Variable]:
+        return node.inputs
 
     def __str__(self) -> str:
         return "rebroadcast"
@@ -194,6 +203,8 @@ class Reshape(Movement):
 class Alloc(Movement):
     """Repeats a value along its broadcastable axes. Inputs: the value, of rank 0 or full rank, then the lengths."""
 
+    stretched_input = 0
+
     def make_node(self, value: Variable, *lengths: Variable) -> Apply:
         return self._node([value, *lengths], value.dtype, [scalar_value(length) == 1 for length in lengths])
 
@@ -233,6 +244,11 @@ def fits_into(shape: Shape, target: Shape) -> bool:
 
 class ShapeReader(Primitive):
     """An op that needs only the shape of its input, which therefore need not be computed."""
+
+    reads_only_shape = is_cheap = True
+
+    def notation(self, node: Apply) -> Sequence[str | Variable]:
+        return [node.inputs[0], f".{self}"]
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         return [None]
@@ -302,6 +318,8 @@ class ShapeOf(ShapeReader):
 @dataclass(frozen=True)
 class Iota(Primitive):
     """The int64 vector 0, 1, ..., n - 1."""
+
+    is_cheap = True
 
     def make_node(self, n: Variable) -> Apply:
         return self._node([n], "int64", (False,))

@@ -1,4 +1,8 @@
-"""Looking at graphs: trees, formulas, pictures and networkx."""
+"""Looking at graphs: trees, formulas, pictures and networkx.
+
+`subject` finds the graph in whatever the user passes. `tree` and `formula` write it as text. `diagram` turns it into
+boxes and arrows, `layout` places those, and `pictures` draws them with `svg`, which the guard's page uses too.
+"""
 
 from symgraph.ops.effects import Print
 from symgraph.printing.diagram import to_networkx

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from symgraph.graph import Apply, Graph, Variable
-from symgraph.ops.slicing import Slice
-from symgraph.ops.views import Dim, DimShuffle, Rebroadcast, ShapeOf
 from symgraph.printing.subject import one_line, printable
 
 # A repeated part with more terms than this is written once, under a name.
@@ -65,36 +63,15 @@ def _pieces(variable: Variable, node: Apply) -> Pieces:
     if scalar is not None and scalar.symbol:
         if len(operands) == 1:
             return [f"({scalar.symbol}", operands[0], ")"]
-        return ["(", *_joined([[operand] for operand in operands], f" {scalar.symbol} "), ")"]
-    if isinstance(op, Rebroadcast) or (isinstance(op, DimShuffle) and _only_broadcasts(op, operands[0].ndim)):
-        return [operands[0]]
-    if isinstance(op, DimShuffle) and op.order == (1, 0) and operands[0].ndim == 2:
-        return [operands[0], ".T"]
-    if isinstance(op, Dim | ShapeOf):
-        return [operands[0], f".{op}"]
-    if isinstance(op, Slice):
-        return [operands[0], "[", *_subscripts(op, operands[1:]), "]"]
+        return ["(", *_joined(operands, f" {scalar.symbol} "), ")"]
+    if (notation := node.primitive.notation(node)) is not None:
+        return list(notation)
     index = f"[{variable.index}]" if len(node.outputs) > 1 else ""
-    return [f"{op}(", *_joined([[operand] for operand in operands], ", "), f"){index}"]
+    return [f"{op}(", *_joined(operands, ", "), f"){index}"]
 
 
-def _only_broadcasts(op: DimShuffle, ndim: int) -> bool:
-    return op.order == ("x",) * (len(op.order) - ndim) + tuple(range(ndim))
-
-
-def _subscripts(op: Slice, numbers: Sequence[Variable]) -> Pieces:
-    remaining = iter(numbers)
-    axes: list[Pieces] = []
-    for entry in op.entries:
-        given = (True,) if entry is None else entry if entry[2] else entry[:2]
-        axes.append(_joined([[next(remaining)] if present else [] for present in given], ":"))
-    while len(axes) > 1 and axes[-1] == [":"]:
-        axes.pop()
-    return _joined(axes, ", ")
-
-
-def _joined(groups: Sequence[Pieces], separator: str) -> Pieces:
+def _joined(operands: Sequence[Variable], separator: str) -> Pieces:
     pieces: Pieces = []
-    for group in groups:
-        pieces += [separator, *group]
+    for operand in operands:
+        pieces += [separator, operand]
     return pieces[1:]

@@ -13,7 +13,7 @@ _SWEEPS = 6
 _MAX_BENDS = 20_000
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """`places` has the centre and the row of each box, then of each bend. A route lists the places on one arrow."""
 
     places: list[tuple[float, int]]
@@ -21,7 +21,7 @@ class Layout(NamedTuple):
     width: float
 
 
-def lay_out(widths: Sequence[float], arrows: Sequence[tuple[int, int]]) -> Layout:
+def lay_out(widths: Sequence[float], arrows: Sequence[tuple[int, int]]) -> Placement:
     """Arrows point down. Each sweep moves every box towards the mean of its neighbours."""
     rows, widths = _rows(len(widths), arrows), list(widths)
     bend = sum(rows[target] - rows[source] - 1 for source, target in arrows) <= _MAX_BENDS
@@ -51,7 +51,7 @@ def lay_out(widths: Sequence[float], arrows: Sequence[tuple[int, int]]) -> Layou
             _separate(layer, centres, widths)
     left = min((x - width / 2 for x, width in zip(centres, widths, strict=True)), default=0.0)
     right = max((x + width / 2 for x, width in zip(centres, widths, strict=True)), default=0.0)
-    return Layout([(x - left, row) for x, row in zip(centres, rows, strict=True)], routes, right - left)
+    return Placement([(x - left, row) for x, row in zip(centres, rows, strict=True)], routes, right - left)
 
 
 def _rows(count: int, arrows: Sequence[tuple[int, int]]) -> list[int]:

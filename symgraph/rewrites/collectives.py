@@ -1,6 +1,6 @@
 """Keeps collectives, and their order, through a pass.
 
-What a rule does may hang on a constant that differs between processes, yet all of them must run the same sequence.
+What a rule does may depend on a constant that differs between processes, yet all of them must run the same sequence.
 """
 
 from __future__ import annotations
@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from symgraph.graph import Apply, Graph, Length, Primitive, Shape, Variable, inheriting
+from symgraph.graph import Apply, Graph, Length, Primitive, Shape, Variable, inheriting, stored_as
 
 
+@stored_as("After")
 @dataclass(frozen=True)
-class After(Primitive):
+class InOrder(Primitive):
     """Its last input, once the others have been computed in turn."""
 
     def make_node(self, *inputs: Variable) -> Apply:
@@ -41,8 +42,8 @@ def keeping_collectives(graph: Graph, transform: Callable[[Graph], Graph]) -> Gr
     if _collectives(result) == due:
         return result
     with inheriting(due[0].origin):
-        return Graph(whole.inputs, [After()(*due, first), *others])
+        return Graph(whole.inputs, [InOrder()(*due, first), *others])
 
 
 def _collectives(graph: Graph) -> list[Variable]:
-    return [node.out for node in graph.nodes if getattr(node.op, "is_collective", False)]
+    return [node.out for node in graph.nodes if node.primitive.is_collective]

@@ -12,15 +12,16 @@ from symgraph.graph import (
     Assume,
     Constant,
     Graph,
-    Nested,
+    Op,
     Origin,
     Variable,
     assuming,
     inheriting,
+    map_graphs,
     toposort,
 )
 from symgraph.ops.scalar.arithmetic import add, mul
-from symgraph.ops.views import ShapeReader, conform
+from symgraph.ops.views import conform
 from symgraph.rewrites.merging import MergedOrigins
 
 # A rule is not applied to what this many rules in a row have produced, and a pass has a budget of firings per node.
@@ -43,11 +44,11 @@ class Rule:
     name: str
     tags: tuple[str, ...]
     targets: tuple[Hashable, ...]  # Elemwise ops and Op classes; none means every node
-    apply: Callable[[Apply, Context], Replacement]
+    apply: Callable[[Apply[Any], Context], Replacement]
     promises: ClassVar[Assume] = Assume.NOTHING  # of the nodes that it builds, beyond what held of the one it replaces
 
 
-def rule(*targets: Hashable, tags: Iterable[str]) -> Callable[[Callable[[Apply, Context], Replacement]], Rule]:
+def rule(*targets: Hashable, tags: Iterable[str]) -> Callable[[Callable[[Apply[Any], Context], Replacement]], Rule]:
     """Decorator: make a rule that is named after the function."""
     return lambda function: Rule(function.__name__, tuple(tags), targets, function)
 
@@ -92,7 +93,7 @@ class _Pass:
     def __init__(self, graph: Graph, rules: Sequence[Rule], log: list[Firing]) -> None:
         self.graph, self.rules, self.log = graph, rules, log
         self.context = Context(graph)
-        read = (v for node in graph.nodes if not isinstance(node.op, ShapeReader) for v in node.inputs)
+        read = (v for node in graph.nodes if not node.primitive.reads_only_shape for v in node.inputs)
         self.original_uses = Counter([*graph.outputs, *read])
         self.budget = _FIRINGS_PER_NODE * (len(graph.nodes) + 8)
         self.final: dict[Variable, Variable] = {variable: variable for variable in graph.inputs}
@@ -102,8 +103,7 @@ class _Pass:
         self.constants: dict[Hashable, Variable] = {}
         self.origins = MergedOrigins()
         self.rules_by_key: dict[Hashable, list[Rule]] = {}
-        self.rewritten_ops: dict[Nested, Nested] = {}
-        self.finished_ops: set[Nested] = set()
+        self.rewritten_ops: dict[Op, Op] = {}
 
     def run(self) -> Graph:
         stack = [(variable, 0) for variable in reversed(self.graph.outputs)]
@@ -130,7 +130,7 @@ class _Pass:
 
     def _visit(self, node: Apply, generation: int) -> tuple[_Expression, Sequence[Variable]] | None:
         """Settle the node, or return the replacement that has to be rewritten first."""
-        op = self._rewrite_nested(node.op) if isinstance(node.op, Nested) else node.op
+        op = self._rewrite_nested(node.op) if node.primitive.graphs else node.op
         inputs = [self.final[variable] for variable in node.inputs]
         signature = node if node.primitive.has_effects else _signature(node, op, inputs)
         if (seen := self.merged.get(signature)) is not None:
@@ -188,12 +188,10 @@ class _Pass:
         signature = (leaf.type, leaf.data.shape, leaf.data.tobytes(), leaf.written if rounded else None)
         return self.constants.setdefault(signature, leaf)
 
-    def _rewrite_nested(self, op: Nested) -> Nested:
-        if op in self.finished_ops:
-            return op
+    def _rewrite_nested(self, op: Op) -> Op:
         if op not in self.rewritten_ops:
-            self.rewritten_ops[op] = op.with_graphs([rewrite(graph, self.rules, self.log) for graph in op.graphs])
-            self.finished_ops.add(self.rewritten_ops[op])
+            finished = map_graphs(op, lambda graph: rewrite(graph, self.rules, self.log))
+            self.rewritten_ops[op] = self.rewritten_ops[finished] = finished
         return self.rewritten_ops[op]
 
 

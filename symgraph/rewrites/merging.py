@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 
-from symgraph.graph import Apply, Graph, Origin, Variable
+from symgraph.graph import Apply, Graph, Origin, Variable, rebuild
 
 
 class MergedOrigins:
@@ -46,15 +47,16 @@ class MergedOrigins:
             return origins[0].joined(origins[1:]) if len(origins) > 1 else origins[0]
 
         given = set(source.nodes)
-        new: dict[Variable, Variable] = {}
-        for node in graph.nodes:
+
+        def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
             origin = origin_of(node)
-            if origin.merged is not node.origin.merged or not new.keys().isdisjoint(node.inputs):
-                own = node.rebuilt(node.inputs) if node in given else node
-                own.origin, own.inputs = origin, [new.get(variable, variable) for variable in node.inputs]
-                if own is not node:
-                    new.update(zip(node.outputs, own.outputs, strict=True))
-        return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs]) if new else graph
+            if origin.merged is node.origin.merged and inputs == node.inputs:
+                return ()
+            own = node.rebuilt(inputs) if node in given else node
+            own.origin, own.inputs = origin, inputs
+            return own.outputs
+
+        return Graph(graph.inputs, rebuild(graph, visit).outputs)  # `graph` has cached the readers of the old inputs
 
 
 def _expression(origin: Origin) -> object:

@@ -1,4 +1,8 @@
-"""Theano's tensor vocabulary. It is composed from the primitives in `symgraph.ops`."""
+"""Theano's tensor vocabulary. It is composed from the primitives in `symgraph.ops`.
+
+Each file holds the functions of one subject, and those in `_FLAT` are also offered here by name. `lengths` reads shapes
+as users write them, and `methods` gathers the functions behind the methods of a variable.
+"""
 
 # ruff: noqa: F403, F405
 import importlib

@@ -11,11 +11,10 @@ import numpy as np
 from symgraph.graph import Constant, Variable, describe, evaluate_node
 from symgraph.ops.assembly import vector_elements
 from symgraph.ops.constants import as_size, as_variable, constant, scalar_value
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.arithmetic import mul
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import Slice, take_slice
-from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, Reshape, length_of
+from symgraph.ops.views import Dim, Reshape, length_of
 
 __all__ = ["NotScalarConstantError", "extract_constant", "get_scalar_constant_value", "get_vector_length"]
 
@@ -32,18 +31,20 @@ def _known_value(variable: Variable, depth: int = 8) -> np.ndarray | None:
     node = variable.owner
     if node is None or depth == 0:
         return None
-    op, inputs = node.op, node.inputs
+    op, inputs = node.primitive, node.inputs
     if isinstance(op, Dim):
         length = length_of(inputs[0], op.axis)
         return length.data if isinstance(length, Constant) else None
-    if isinstance(op, DimShuffle | Rebroadcast | Reshape | Alloc):
-        return _known_value(inputs[0], depth - 1)
-    if isinstance(op, Slice) and variable.ndim == 0 and inputs[0].ndim == 1:
+    if isinstance(op, Slice):
+        if variable.ndim or inputs[0].ndim != 1:
+            return None
         # A vector of known length describes its elements by slices of itself, which tell nothing more.
         elements, position = vector_elements(inputs[0]) or [], scalar_value(inputs[1])
         if position is not None and -len(elements) <= position < len(elements):
             return _known_value(elements[position], depth // 2)
-    if isinstance(op, Elemwise):
+    elif op.is_view:
+        return _known_value(inputs[0], depth - 1)
+    elif op.scalar is not None:
         values = [_known_value(operand, depth - 1) for operand in inputs]
         if all(value is not None for value in values):
             operands = [constant(value) for value in values]

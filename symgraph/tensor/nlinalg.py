@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from symgraph.graph import Variable, describe
+from symgraph.graph.dtypes import FLOAT64
 from symgraph.ops import linalg
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.views import length_of, lengths_of, reshape
@@ -93,7 +94,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> list[Variable]:
     """
     a, b = as_float(a), as_float(b)
     u, values, vt = svd(a, full_matrices=False)
-    precision = like(2.0**-23 if a.dtype == "float32" else 2.0**-52, a)
+    precision = like(a.dtype.eps or FLOAT64.eps, a)
     default = precision * cast(maximum(*lengths_of(a)), a.dtype)
     cutoff = default if rcond is None else switch(as_variable(rcond) < 0, precision, rcond)
     kept = values > cutoff * reductions.max(values)

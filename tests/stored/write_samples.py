@@ -27,7 +27,7 @@ def expressions():
     from symgraph.distributed.collectives import AllReduce
     from symgraph.gradient.markers import Barrier, Override
     from symgraph.ops.normalizers import Peak
-    from symgraph.rewrites.collectives import After
+    from symgraph.rewrites.collectives import InOrder
 
     cases = types.ModuleType("cases")
     exec(compile((HERE / "cases.py").read_text(), "cases.py", "exec"), vars(cases))
@@ -38,7 +38,7 @@ def expressions():
 
     # These arise inside the compiler, or in a job of several ranks. All but the last give v.
     peak = T.minimum(v, Peak("max", (0,))(v))
-    internal = [peak, After()(a, v), Barrier(0)(v), Override()(v, 2 * v), AllReduce("sum", 2)(v)]
+    internal = [peak, InOrder()(a, v), Barrier(0)(v), Override()(v, 2 * v), AllReduce("sum", 2)(v)]
     yield "internal.pkl", pickle.dumps((a, v, internal))
 
     graph = symgraph.function([a, v], list(written.values())).graph

@@ -132,7 +132,7 @@ def _syntax_error(error: Exception, text: str, filename: str) -> SyntaxError:
 
 
 def _mend_tokens(tree: Any) -> None:
-    """Mend tabs and literals. A tab went to the next multiple of 8 columns, whatever the lines around it used."""
+    """Fix tabs and literals. A tab went to the next multiple of 8 columns, whatever the lines around it used."""
     from fissix.pgen2 import token
 
     unicode_literals = re.search(r"^from\s+__future__\s.*unicode_literals", str(tree), re.MULTILINE) is not None

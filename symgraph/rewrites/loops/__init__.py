@@ -1,4 +1,8 @@
-"""Making loops fast: as little as possible is done step by step, and as little as possible is stored."""
+"""Making loops fast: as little as possible is done step by step, and as little as possible is stored.
+
+`hoisting` moves work to before a loop and `sinking` to after it, where `batching` does it for all steps at once.
+`results` reads a loop's last step and its shapes, `sharing` merges and prunes loops, and `editing` takes one apart.
+"""
 
 from __future__ import annotations
 

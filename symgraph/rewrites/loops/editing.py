@@ -9,18 +9,10 @@ from typing import NamedTuple
 from symgraph.analysis.shapes import Axis, Lengths
 from symgraph.control.bodies import closed
 from symgraph.graph import Apply, Constant, Variable, substitute, toposort
-from symgraph.ops.assembly import Concatenate
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.gathering import Put
-from symgraph.ops.normalizers import LogSoftmax, Softmax
-from symgraph.ops.products import MatMul
-from symgraph.ops.reduction import Cumulative
 from symgraph.ops.scalar.logic import minimum
 from symgraph.ops.scan import Scan
-from symgraph.ops.slicing import SetSlice, take_slice
-from symgraph.ops.views import Movement
-
-_KEEPING_SIZE = (Elemwise, Movement, MatMul, Softmax, LogSoftmax, Concatenate, SetSlice, Put, Cumulative)
+from symgraph.ops.slicing import take_slice
+from symgraph.ops.views import length_of
 
 
 class State(NamedTuple):
@@ -33,11 +25,10 @@ class Built(NamedTuple):
     stacks: dict[Variable, Variable]  # by row
 
 
-class Loop:
+class ScanParts:
     """The dicts map variables of the body to what feeds them. Any variable of the body can be made such a key."""
 
-    def __init__(self, node: Apply) -> None:
-        assert isinstance(node.op, Scan)
+    def __init__(self, node: Apply[Scan]) -> None:
         self.op, self.steps = node.op, node.inputs[0]
         pairs = list(zip(self.op.body.inputs, node.inputs[1:], strict=True))
         sequences, states, invariants = self.op.split_inputs(pairs)
@@ -60,8 +51,10 @@ class Loop:
         """
         found = {*self.rows, *(state.new for state in self.states.values())}
         for node in reversed(self.op.body.nodes):
-            if isinstance(node.op, _KEEPING_SIZE) and not found.isdisjoint(node.outputs):
-                found.update(node.inputs)
+            if not found.isdisjoint(node.outputs):
+                found.update(
+                    x for x, read in zip(node.inputs, node.reads, strict=True) if read.is_data and not read.reduces
+                )
         return found
 
     def build(self) -> Built:
@@ -90,6 +83,12 @@ class Loop:
         _, states, _ = self.op.split_inputs(self.op.body.inputs)
         _, rows = self.op.split_outputs(self.op.body.outputs)
         return [*(built.finals[state] for state in states), *(built.stacks[row] for row in rows)]
+
+    def outer_length(self, inner: Axis) -> Variable | None:
+        """The length of an axis of a row or a state, read from what feeds it."""
+        if inner.variable in self.sequences:
+            return length_of(self.sequences[inner.variable], inner.axis + 1)
+        return length_of(self.states[inner.variable].initial, inner.axis) if inner.variable in self.states else None
 
     def visited(self, sequence: Variable, lengths: Lengths) -> Variable:
         """The rows of an outer sequence that the loop reads."""

@@ -4,30 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from symgraph.control.bodies import has_effects, is_dear_function
+from symgraph.analysis.shapes import Axis
+from symgraph.control.bodies import has_effects, is_expensive_function
 from symgraph.graph import Apply, Assume, Constant, Variable, toposort
 from symgraph.ops.gathering import Take
-from symgraph.ops.products import MatMul
 from symgraph.ops.scalar.transcendental import log, log1p, log2, log10
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, length_of, repeated
+from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, repeated
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.loops.batching import batched, is_shared_product
-from symgraph.rewrites.loops.editing import Loop
+from symgraph.rewrites.loops.editing import ScanParts
 from symgraph.rewrites.simplify.matching import lengths
 
 TAGS = ["loop"]
 _LOGARITHMS = (log, log1p, log2, log10)
 
 
-def fixed_values(loop: Loop) -> dict[Variable, Variable]:
+def fixed_values(loop: ScanParts) -> dict[Variable, Variable]:
     """For each variable of the body that is the same at every step, its value built outside the loop."""
     fixed = dict(loop.invariants)
     for node in loop.op.body.nodes:
-        if isinstance(node.op, Dim) and (x := node.inputs[0]) in loop.sequences:
-            fixed[node.out] = length_of(loop.sequences[x], node.op.axis + 1)
-        elif isinstance(node.op, Dim) and x in loop.states:
-            fixed[node.out] = length_of(loop.states[x].initial, node.op.axis)
+        if isinstance(node.op, Dim) and (length := loop.outer_length(Axis(node.inputs[0], node.op.axis))) is not None:
+            fixed[node.out] = length
         elif all(v in fixed or isinstance(v, Constant) for v in node.inputs) and not has_effects(node):
             outside = node.rebuilt([fixed.get(variable, variable) for variable in node.inputs])
             fixed.update(zip(node.outputs, outside.outputs, strict=True))
@@ -35,9 +33,9 @@ def fixed_values(loop: Loop) -> dict[Variable, Variable]:
 
 
 @rule(Scan, tags=TAGS)
-def hoist_invariants(node: Apply, context: Context) -> list[Variable] | None:
+def hoist_invariants(node: Apply[Scan], context: Context) -> list[Variable] | None:
     """What is the same at every step is computed once. Broadcasts and transposes are free, and stay with readers."""
-    loop = Loop(node)
+    loop = ScanParts(node)
     moved = {
         inner: outer
         for inner, outer in fixed_values(loop).items()
@@ -50,9 +48,9 @@ def hoist_invariants(node: Apply, context: Context) -> list[Variable] | None:
 
 
 @rule(Scan, tags=TAGS)
-def hoist_sequence_work(node: Apply, context: Context) -> list[Variable] | None:
+def hoist_sequence_work(node: Apply[Scan], context: Context) -> list[Variable] | None:
     """Products, expensive functions and outputs that need no state are computed for all steps at once."""
-    loop = Loop(node)
+    loop = ScanParts(node)
     if loop.op.low_memory:
         return None
     unreduced = loop.unreduced()
@@ -63,15 +61,15 @@ def hoist_sequence_work(node: Apply, context: Context) -> list[Variable] | None:
     return _hoist(node, context, is_worth_it, with_outputs=True)
 
 
-def is_open_to_stabilizing(node: Apply) -> bool:
+def is_open_to_stabilizing(node: Apply[Scan]) -> bool:
     """Whether work may leave the loop before it is differentiated. Outside, its gradient would not be truncated."""
-    return isinstance(node.op, Scan) and node.op.truncate_gradient < 0 and Assume.STABLE not in node.assumed
+    return node.op.truncate_gradient < 0 and Assume.STABLE not in node.assumed
 
 
 @rule(Scan, tags=TAGS)
-def hoist_logarithms(node: Apply, context: Context) -> list[Variable] | None:
+def hoist_logarithms(node: Apply[Scan], context: Context) -> list[Variable] | None:
     """The log of a sequence's rows is taken before the loop, where the stability rules see what the sequence is."""
-    loop = Loop(node)
+    loop = ScanParts(node)
     if not is_open_to_stabilizing(node) or all(sequence.owner is None for sequence in loop.sequences.values()):
         return None
     if not any(inner.op in _LOGARITHMS for inner in loop.op.body.nodes):
@@ -84,9 +82,12 @@ def hoist_logarithms(node: Apply, context: Context) -> list[Variable] | None:
 
 
 def _hoist(
-    node: Apply, context: Context, is_worth_it: Callable[[Apply, dict[Variable, Variable]], bool], with_outputs: bool
+    node: Apply[Scan],
+    context: Context,
+    is_worth_it: Callable[[Apply, dict[Variable, Variable]], bool],
+    with_outputs: bool,
 ) -> list[Variable] | None:
-    loop = Loop(node)
+    loop = ScanParts(node)
     if loop.op.until:  # the later rows may never be needed, and may not be valid
         return None
     fixed, known = fixed_values(loop), lengths(context)
@@ -97,7 +98,7 @@ def _hoist(
     for inner in loop.op.body.nodes:
         if inner.out in fixed or not any(variable in stacks for variable in inner.inputs):
             continue
-        if isinstance(inner.op, MatMul) and not is_worth_it(inner, fixed):
+        if is_shared_product(inner, fixed) and not is_worth_it(inner, fixed):
             continue
         if loop.op.low_memory and isinstance(inner.op, Take):  # its stack can be far larger than that of its indices
             continue
@@ -129,4 +130,4 @@ def _is_expensive(node: Apply, fixed: dict[Variable, Variable]) -> bool:
             return all(variable.broadcastable != inner.out.broadcastable for variable in changing)
         return isinstance(inner.op, Alloc)
 
-    return is_dear_function(node) and not any(map(grows, toposort(node.outputs, stop=fixed)))
+    return is_expensive_function(node) and not any(map(grows, toposort(node.outputs, stop=fixed)))

@@ -7,21 +7,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from symgraph.control.bodies import ragged
-from symgraph.gradient.summation import is_zeros
+from symgraph.gradient.summation import as_increment, is_zeros
 from symgraph.graph import Apply, Assume, Constant, Variable, inheriting, substitute, toposort
+from symgraph.graph.reads import Access
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import MatMul, matmul, merge_rows, transposed
-from symgraph.ops.reduction import Reduce, reduce
+from symgraph.ops.reduction import reduce
 from symgraph.ops.scalar.arithmetic import add, neg
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.transcendental import exp, sigmoid
 from symgraph.ops.scan import Scan
-from symgraph.ops.slicing import SetSlice
-from symgraph.ops.views import DimShuffle, Rebroadcast, pad_right, repeated, with_pattern, zeros_like
+from symgraph.ops.views import pad_right, repeated, with_pattern, zeros_like
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.loops.batching import batched, is_shared_product
-from symgraph.rewrites.loops.editing import Built, Loop, State
+from symgraph.rewrites.loops.editing import Built, ScanParts, State
 from symgraph.rewrites.loops.hoisting import TAGS, fixed_values, is_open_to_stabilizing
 from symgraph.rewrites.simplify.matching import lengths
 
@@ -29,13 +29,13 @@ _Start = Callable[[Apply, dict[Variable, Variable]], bool]
 
 
 def _is_view(node: Apply) -> bool:
-    return isinstance(node.op, DimShuffle | Rebroadcast)
+    return node.primitive.rearranges_axes
 
 
 def _is_linear(node: Apply) -> bool:
     """Whether the sum over the steps can be taken before the node."""
-    is_sum = isinstance(node.op, Reduce) and node.op.kind == "sum"
-    return is_sum or _is_view(node) or node.op in (neg, CASTS["float32"], CASTS["float64"])
+    is_sum = node.primitive.combiner == "sum" and len(node.inputs) == 1 and node.reads[0].reduces
+    return is_sum or _is_view(node) or node.op == neg or (node.out.dtype.is_float and node.op == CASTS[node.out.dtype])
 
 
 def _behind(variable: Variable, test: Callable[[Apply], bool]) -> Variable:
@@ -47,7 +47,7 @@ def _behind(variable: Variable, test: Callable[[Apply], bool]) -> Variable:
 class _Stacks:
     """The stacks of variables of the body, once the loop has run. A view is stacked as what it is a view of."""
 
-    def __init__(self, loop: Loop, context: Context, is_checked: bool) -> None:
+    def __init__(self, loop: ScanParts, context: Context, is_checked: bool) -> None:
         """Unless another loop `is_checked` for it, a sequence that may be too short is still read through this one."""
         self.loop, self.fixed = loop, fixed_values(loop)
         self.stacks = {
@@ -80,13 +80,13 @@ class _Stacks:
 
 
 @rule(Scan, tags=TAGS)
-def sink_accumulations(node: Apply, context: Context) -> list[Variable] | None:
+def sink_accumulations(node: Apply[Scan], context: Context) -> list[Variable] | None:
     """A weight's gradient, summed step by step, is one product over the stacked rows. A bias's is one sum.
 
     An embedding's is one increment of the rows that were read, which an update can make in place.
     This needs `Assume.ANY_ORDER`, which derivatives have: any other sum keeps the order in which it was written.
     """
-    loop = Loop(node)
+    loop = ScanParts(node)
     if loop.op.until or loop.op.low_memory or Assume.ANY_ORDER not in node.assumed:
         return None
     body, uneven = loop.op.body, ragged(loop.op)
@@ -135,7 +135,7 @@ class _Total(NamedTuple):
     lookups: list[Apply]  # each adds to some rows
 
 
-def _total(loop: Loop, state: Variable, uses: Counter[Variable], uneven: set[Variable]) -> _Total | None:
+def _total(loop: ScanParts, state: Variable, uses: Counter[Variable], uneven: set[Variable]) -> _Total | None:
     """What a step adds to a state, if that is a running total and nothing reads it."""
     new = loop.states[state].new
     if uses[state] != 1 or uses[new] != 1:
@@ -146,19 +146,17 @@ def _total(loop: Loop, state: Variable, uses: Counter[Variable], uneven: set[Var
         node = term.owner if uses[term] == 1 else None
         if node is not None and node.op == add and all(operand.type == state.type for operand in node.inputs):
             unsplit += node.inputs
-        elif node is not None and _adds_to_rows(node) and uneven.isdisjoint(node.inputs):
+        elif (
+            node is not None
+            and (lookup := as_increment(term))
+            and lookup.op.indexes_rows
+            and uneven.isdisjoint(node.inputs)
+        ):
             lookups.append(node)
             unsplit.append(node.inputs[0])
         elif not is_zeros(term):
             terms.append(term)
     return _Total([term for term in reversed(terms) if term is not state], lookups) if state in terms else None
-
-
-def _adds_to_rows(node: Apply) -> bool:
-    op = node.op
-    if isinstance(op, SetSlice):
-        return op.mode == "inc" and op.indexes_rows
-    return isinstance(op, Put) and op.mode == "inc"
 
 
 def _scattered(total: Variable, lookup: Apply, stacks: _Stacks) -> Variable:
@@ -182,52 +180,54 @@ def _summed(term: Variable, base: Variable, stacks: _Stacks) -> Variable:
 
 
 @rule(Scan, tags=TAGS)
-def sink_products(node: Apply, context: Context) -> list[Variable] | None:
+def sink_products(node: Apply[Scan], context: Context) -> list[Variable] | None:
     """An output that multiplies by a fixed matrix, and that no later step reads, is computed for all steps at once."""
-    assert isinstance(node.op, Scan)
-    return None if node.op.low_memory else _sink_tails(node, context, is_shared_product)
+    return None if node.op.low_memory else _sink_outputs(node, context, is_shared_product)
 
 
 @rule(Scan, tags=TAGS)
-def sink_exponentials(node: Apply, context: Context) -> list[Variable] | None:
+def sink_exponentials(node: Apply[Scan], context: Context) -> list[Variable] | None:
     """An output that is a softmax, sigmoid or exp is finished after the loop, where a log of it can be stabilised."""
     if not is_open_to_stabilizing(node):
         return None
-    return _sink_tails(node, context, lambda inner, _: inner.op in (exp, sigmoid) or isinstance(inner.op, Softmax))
+    return _sink_outputs(node, context, lambda inner, _: inner.op in (exp, sigmoid) or isinstance(inner.op, Softmax))
 
 
-def _sink_tails(node: Apply, context: Context, starts: _Start) -> list[Variable] | None:
-    loop = Loop(node)
+def _sink_outputs(node: Apply[Scan], context: Context, starts: _Start) -> list[Variable] | None:
+    loop = ScanParts(node)
     if loop.op.until:
         return None
     stacks, uneven = _Stacks(loop, context, is_checked=False), ragged(loop.op)
     staying = {*loop.op.body.inputs, *stacks.fixed, *loop.read_by(state.new for state in loop.states.values())}
     unreduced = loop.unreduced()
     first = {inner for inner in loop.op.body.nodes if inner.out in unreduced and starts(inner, stacks.fixed)}
-    tails = {row: _tail(row, first, staying, stacks.fixed, uneven) for row in loop.rows}
-    sunk = {row: tail for row, tail in tails.items() if tail and (not loop.op.low_memory or _keeps_size(tail))}
+    endings = {row: _last_nodes(row, first, staying, stacks.fixed, uneven) for row in loop.rows}
+    sunk = {
+        row: ending for row, ending in endings.items() if ending and (not loop.op.low_memory or _keeps_size(ending))
+    }
     if not sunk:
         return None
     loop.rows = [row for row in loop.rows if row not in sunk]
-    for tail in sunk.values():
-        made = {inner.out for inner in tail}
-        for variable in (variable for inner in tail for variable in inner.inputs if variable not in made):
+    for ending in sunk.values():
+        made = {inner.out for inner in ending}
+        for variable in (variable for inner in ending for variable in inner.inputs if variable not in made):
             stacks.keep(variable)
     built = stacks.build()
     built.stacks.update({row: stacks.of(row) for row in sunk})
     return loop.replacement(built)
 
 
-def _keeps_size(tail: Sequence[Apply]) -> bool:
+def _keeps_size(ending: Sequence[Apply]) -> bool:
     """Whether no value on the way is larger than the result, which is stacked in any case."""
-    return all(_is_view(node) or node.primitive.scalar or isinstance(node.op, Softmax) for node in tail)
+    reads = [read for node in ending for read in node.reads]
+    return all(read.access is Access.ELEMENT or (read.access is Access.LANE and not read.reduces) for read in reads)
 
 
-def _tail(
+def _last_nodes(
     row: Variable, first: set[Apply], staying: set[Variable], fixed: dict[Variable, Variable], uneven: set[Variable]
 ) -> Sequence[Apply]:
     """The nodes between any of `first` and `row`, if they can all be done for all steps at once."""
-    tail: list[Apply] = []
+    ending: list[Apply] = []
     made: set[Variable] = set()
     for node in toposort([row], stop=staying):
         if node in first or not made.isdisjoint(node.inputs):
@@ -235,6 +235,6 @@ def _tail(
             trial = {v: v.type.clone(broadcastable=(False, *v.broadcastable))() for v in changing}
             if not uneven.isdisjoint(node.inputs) or batched(node, trial, fixed) is None:
                 return []
-            tail.append(node)
+            ending.append(node)
             made.add(node.out)
-    return tail
+    return ending

@@ -1,4 +1,7 @@
-"""Rules that make a graph smaller or cheaper and keep its meaning. None hides a NaN, as `x * 0` or `x - x` would."""
+"""Rules that make a graph smaller or cheaper and keep its meaning. None hides a NaN, as `x * 0` or `x - x` would.
+
+Each file holds the rules of one subject, and `matching` the questions that they share.
+"""
 
 from symgraph.rewrites.simplify import (
     arithmetic,

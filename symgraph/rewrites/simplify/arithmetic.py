@@ -72,8 +72,8 @@ def negate_fewer(node: Apply, context: Context) -> Variable | None:
     (x,) = node.inputs
     if x.owner is None or context.uses[x] > 1 or not x.dtype.is_float:
         return None
-    if isinstance(node.op, Reduce):
-        return neg(node.op(*x.owner.inputs)) if node.op.kind == "sum" and x.owner.op == neg else None
+    if node.op != neg:
+        return neg(node.op(*x.owner.inputs)) if node.primitive.combiner == "sum" and x.owner.op == neg else None
     if x.owner.op in (mul, true_div):
         operands = list(x.owner.inputs)
         for position, operand in enumerate(operands):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symgraph.analysis.shapes import Axis
-from symgraph.control.bodies import is_dear_function
+from symgraph.control.bodies import is_expensive_function
 from symgraph.graph import Apply, Variable, toposort
 from symgraph.ops.branch import Branch
 from symgraph.ops.scalar.logic import switch
@@ -15,9 +15,8 @@ _MOST_NODES = 16
 
 
 @rule(Branch, tags=["branch"])
-def branch_to_switch(node: Apply, context: Context) -> list[Variable] | None:
+def branch_to_switch(node: Apply[Branch], context: Context) -> list[Variable] | None:
     """An `ifelse` whose sides are a little arithmetic that cannot fail is a `switch`, which fuses."""
-    assert isinstance(node.op, Branch)
     if sum(len(graph.nodes) for graph in node.op.graphs) > _MOST_NODES:
         return None
     condition, *arguments = node.inputs
@@ -34,7 +33,7 @@ def _is_harmless(node: Apply, context: Context) -> bool:
     scalar = node.primitive.scalar
     if scalar is None:
         return isinstance(node.op, DimShuffle)
-    if not scalar.code or scalar.integer_divisor is not None or (node.out.ndim and is_dear_function(node)):
+    if not scalar.code or scalar.integer_divisor is not None or (node.out.ndim and is_expensive_function(node)):
         return False
     return all(
         is_unit or lengths(context).equal(Axis(operand, axis), Axis(node.out, axis))

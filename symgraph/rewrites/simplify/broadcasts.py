@@ -61,9 +61,8 @@ def unbroadcast_operands(node: Apply, context: Context) -> Variable | None:
 
 
 @rule(Elemwise, tags=_TAGS)
-def lift_through_alloc(node: Apply, context: Context) -> Variable | None:
+def lift_through_alloc(node: Apply[Elemwise], context: Context) -> Variable | None:
     """`alloc(a, n) / b` is `alloc(a / b, n)`, where `b` does not vary along the repeated axes."""
-    assert isinstance(node.op, Elemwise)
     # With no elements, a division by zero is no error.
     if node.op.scalar.integer_divisor is not None:
         return None
@@ -93,9 +92,8 @@ def useless_alloc(node: Apply, context: Context) -> Variable | None:
 
 
 @rule(DimShuffle, tags=_TAGS)
-def shuffle_alloc(node: Apply, context: Context) -> Variable | None:
+def shuffle_alloc(node: Apply[DimShuffle], context: Context) -> Variable | None:
     """Shuffle a value before it is repeated, so that the Alloc meets its readers."""
-    assert isinstance(node.op, DimShuffle)
     filling = made_by(node.inputs[0], Alloc)
     if filling is None:
         return None

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from symgraph.analysis.shapes import Lengths
-from symgraph.graph import Apply, Constant, Variable
+from symgraph.graph import Apply, Constant, Op, Variable
 from symgraph.rewrites.engine import Context
 
 
-def made_by(variable: Variable, op: Any) -> Apply | None:
+def made_by(variable: Variable, op: Op | type[Op]) -> Apply[Any] | None:
     """The variable's owner, if it applies `op`, which is an op or a class of them."""
     node = variable.owner
     if node is None:

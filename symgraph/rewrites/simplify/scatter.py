@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from symgraph.analysis.shapes import Axis
-from symgraph.graph import Apply, Assume, Constant, Variable
+from symgraph.gradient.summation import as_increment, is_zeros
+from symgraph.graph import Apply, Assume, Variable
 from symgraph.ops.assembly import concatenate
 from symgraph.ops.constants import like
 from symgraph.ops.gathering import Put, Take
@@ -13,7 +15,7 @@ from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import eq, only_where, switch
 from symgraph.ops.slicing import WHOLE, SetSlice, Slice
-from symgraph.ops.views import Alloc, DimShuffle, Iota, Rebroadcast, alloc, dimshuffle, iota, length_of
+from symgraph.ops.views import Alloc, DimShuffle, Iota, alloc, dimshuffle, iota, length_of
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.simplify.matching import lengths, made_by, number
 
@@ -22,32 +24,25 @@ TAGS = ["scatter"]
 _LONGEST_CHAIN = 16
 
 
-def _is_zeros(x: Variable) -> bool:
-    while node := made_by(x, Rebroadcast) or made_by(x, Alloc):
-        x = node.inputs[0]
-    return isinstance(x, Constant) and not x.data.any()
-
-
 def increments(x: Variable, context: Context) -> list[Apply]:
     """The nodes, first to last, if `x` is zeros with some increments that nothing else reads."""
     chain: list[Apply] = []
-    while x.owner is not None and isinstance(x.owner.op, Put | SetSlice) and x.owner.op.mode == "inc":
+    while node := as_increment(x):
         if context.uses[x] > 1 or len(chain) == _LONGEST_CHAIN:
             return []
-        chain.append(x.owner)
-        x = x.owner.inputs[0]
-    return chain[::-1] if _is_zeros(x) else []
+        chain.append(node)
+        x = node.inputs[0]
+    return chain[::-1] if is_zeros(x) else []
 
 
 @rule(SetSlice, tags=TAGS)
 def slices_to_concatenation(node: Apply, context: Context) -> Variable | None:
     """The gradients of `z[:, :n]` and `z[:, n:]` tile that of `z`, so they are joined and not added into zeros."""
-    chain = [*increments(node.inputs[0], context), node]
+    chain: list[Apply[Any]] = [*increments(node.inputs[0], context), node]
     if len(chain) == 1 or not all(_increments_one_span(link, context) for link in chain):
         return None
     spans = {}
     for link in chain:
-        assert isinstance(link.op, SetSlice)
         ((axis, part),) = [
             (i, p) for i, p in enumerate(link.op.key_from(link.inputs[2:])) if link.op.entries[i] != WHOLE
         ]
@@ -82,7 +77,7 @@ def _increments_one_span(node: Apply, context: Context) -> bool:
 def scatter_to_one_hot(node: Apply, context: Context) -> Variable | None:
     """One element for each row, put at `[arange(n), labels]` of zeros, is a switch that fuses with its readers."""
     zeros, value, *indices = node.inputs
-    if zeros.ndim != 2 or [index.ndim for index in indices] != [1, 1] or not _is_zeros(zeros):
+    if zeros.ndim != 2 or [index.ndim for index in indices] != [1, 1] or not is_zeros(zeros):
         return None
     (rows, labels), equal = indices, lengths(context).equal
     if not made_by(rows, Iota) or not equal(Axis(rows, 0), Axis(labels, 0)):
@@ -103,9 +98,8 @@ def scatter_to_one_hot(node: Apply, context: Context) -> Variable | None:
 
 
 @rule(Reduce, tags=TAGS)
-def sum_one_hot(node: Apply, context: Context) -> Variable | None:
+def sum_one_hot(node: Apply[Reduce], context: Context) -> Variable | None:
     """The sum of a row that is zero but for one element is that element."""
-    assert isinstance(node.op, Reduce)
     choice = made_by(node.inputs[0], switch)
     if node.op.kind != "sum" or len(node.op.axes) != 1 or choice is None or number(choice.inputs[2]) != 0:
         return None
@@ -114,7 +108,7 @@ def sum_one_hot(node: Apply, context: Context) -> Variable | None:
     if comparison is None or not _is_constant_along(value, axis):
         return None
     for labels, positions in (comparison.inputs, comparison.inputs[::-1]):
-        if _counts_along(positions, axis) and _is_constant_along(labels, axis) and labels.dtype.startswith("int"):
+        if _counts_along(positions, axis) and _is_constant_along(labels, axis) and labels.dtype.kind == "i":
             is_present = (labels >= 0) & (labels < length_of(positions, axis))
             total = only_where(is_present, cast(value, choice.out.dtype))
             return _without_axis(total, node.op.kept(range(condition.ndim)))

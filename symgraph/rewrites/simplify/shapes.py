@@ -17,9 +17,8 @@ _TAGS = ["shape"]
 
 
 @rule(Dim, tags=_TAGS)
-def lift_length(node: Apply, context: Context) -> Variable | None:
+def lift_length(node: Apply[Dim], context: Context) -> Variable | None:
     """`exp(x).shape[0]` is `x.shape[0]`. A node whose values are needed still checks its inputs' shapes."""
-    assert isinstance(node.op, Dim)
     length = Axis(node.inputs[0], node.op.axis)
     source = lengths(context).source(length)
     return None if source == length else as_scalar(source)
@@ -45,9 +44,8 @@ def _elements(vector: Variable) -> list[Variable] | None:
 
 
 @rule(Slice, tags=_TAGS)
-def index_shape_vector(node: Apply, context: Context) -> Variable | None:
+def index_shape_vector(node: Apply[Slice], context: Context) -> Variable | None:
     """`x.shape[1]` reads one length, and `x.shape[1:]` a few."""
-    assert isinstance(node.op, Slice)
     numbers = [scalar_value(number) for number in node.inputs[1:]]
     elements = None if None in numbers else _elements(node.inputs[0])
     if elements is None:
@@ -60,8 +58,7 @@ def index_shape_vector(node: Apply, context: Context) -> Variable | None:
 
 
 @rule(Reduce, tags=_TAGS)
-def multiply_shape_vector(node: Apply, context: Context) -> Variable | None:
+def multiply_shape_vector(node: Apply[Reduce], context: Context) -> Variable | None:
     """`prod(x.shape)` is a product of lengths."""
-    assert isinstance(node.op, Reduce)
     elements = _elements(node.inputs[0]) if node.op.kind == "prod" else None
     return mul(*elements) if elements else None

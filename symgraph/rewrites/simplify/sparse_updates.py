@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 from symgraph.graph import Apply, Assume, SharedVariable, Variable, inheriting
 from symgraph.ops.assembly import concatenate
@@ -52,6 +53,7 @@ def increment_in_place(node: Apply, context: Context) -> Variable | None:
 
 def _is_stored(x: Variable) -> bool:
     """Whether `x` is an input or a loop's state, with at most some parts changed."""
+
     while node := made_by(x, Rebroadcast) or made_by(x, Put) or made_by(x, SetSlice):
         x = node.inputs[0]
     return x.owner is None
@@ -88,10 +90,10 @@ def _scaled_increments(
     return chain, scale
 
 
-def _indices(link: Apply) -> Sequence[Variable]:
+def _indices(link: Apply[Any]) -> Sequence[Variable]:
     """An increment's index for each leading axis, or none if it is not to whole rows."""
     op = link.op
-    if not isinstance(op, SetSlice) or op.indexes_rows:
+    if op.indexes_rows:
         return link.inputs[2:]
     if any(entry != WHOLE for entry in op.entries[1:]):
         return []

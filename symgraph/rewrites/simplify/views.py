@@ -15,9 +15,8 @@ _TAGS = ["view"]
 
 
 @rule(DimShuffle, tags=_TAGS)
-def merge_dimshuffles(node: Apply, context: Context) -> Variable | None:
+def merge_dimshuffles(node: Apply[DimShuffle], context: Context) -> Variable | None:
     """Two dimshuffles are one, or none."""
-    assert isinstance(node.op, DimShuffle)
     (x,) = node.inputs
     if x.owner is not None and isinstance(x.owner.op, DimShuffle):
         return dimshuffle(x.owner.inputs[0], node.op.arrange(x.owner.op.order, "x"))
@@ -56,9 +55,8 @@ def _is_flattening(node: Apply) -> bool:
 
 
 @rule(Slice, tags=_TAGS)
-def useless_slice(node: Apply, context: Context) -> Variable | None:
+def useless_slice(node: Apply[Slice], context: Context) -> Variable | None:
     """`x[:]` and `x[0::1]` are `x`."""
-    assert isinstance(node.op, Slice)
     for part in node.op.key_from(node.inputs[1:]):
         if not isinstance(part, slice) or part.stop is not None:
             return None
@@ -68,17 +66,15 @@ def useless_slice(node: Apply, context: Context) -> Variable | None:
 
 
 @rule(Reduce, tags=_TAGS)
-def useless_reduction(node: Apply, context: Context) -> Variable | None:
+def useless_reduction(node: Apply[Reduce], context: Context) -> Variable | None:
     """Reducing axes of length 1 only drops them."""
-    assert isinstance(node.op, Reduce)
     (x,) = node.inputs
     return dimshuffle(x, node.op.kept(range(x.ndim))) if all(x.broadcastable[axis] for axis in node.op.axes) else None
 
 
 @rule(DimShuffle, tags=_TAGS)
-def transpose_product(node: Apply, context: Context) -> Variable | None:
+def transpose_product(node: Apply[DimShuffle], context: Context) -> Variable | None:
     """`dot(a, b).T` is `dot(b.T, a.T)`: a product reads transposed operands at no cost, but writes rows."""
-    assert isinstance(node.op, DimShuffle)
     (x,) = node.inputs
     product = made_by(x, MatMul)
     if product is None or context.uses[x] > 1 or node.op.order != (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):

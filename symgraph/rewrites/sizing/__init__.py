@@ -9,18 +9,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from symgraph.analysis.concrete import ConcreteShapes, Shape
 from symgraph.control.bodies import varying
 from symgraph.control.open_loop import OpenLoop
-from symgraph.gradient.deferred import Gradient, request_of
-from symgraph.graph import Apply, Graph, Op, Variable, toposort
+from symgraph.gradient.deferred import requests_among
+from symgraph.graph import Apply, Graph, Variable, toposort
 from symgraph.ops.scan import Scan
 from symgraph.rewrites.engine import Context, Firing, Rule, rule
 from symgraph.rewrites.sizing.narrowing import narrowed
-from symgraph.rewrites.sizing.regions import Method, Region, Regions
+from symgraph.rewrites.sizing.regions import Method, Regions, RowRegion
 from symgraph.rewrites.sizing.stacks import needs_low_memory
 
 __all__ = ["SIZING_RULES", "Decisions", "Sizer"]
@@ -44,7 +45,7 @@ SIZING_RULES = [select_rows_first, keep_loop_small]
 class Decisions:
     """What to do to a graph for some shapes. Calls with equal decisions share their compiled code."""
 
-    regions: tuple[tuple[Region, Method], ...] = ()
+    regions: tuple[tuple[RowRegion, Method], ...] = ()
     low_memory: tuple[Apply, ...] = ()  # loops
     bodies: tuple[tuple[Apply, Decisions], ...] = ()  # of loops
 
@@ -81,9 +82,9 @@ class Sizer:
         """For a loop's body, `changing` holds the variables that differ from step to step."""
         self.graph, self._rules = graph, rules
         self._regions = Regions(graph)
-        open_loops = [node for node in graph.nodes if isinstance(node.op, OpenLoop)]
+        open_loops = {node: node.op for node in graph.nodes if isinstance(node.op, OpenLoop)}
         # What all steps share is computed once, so selecting from it first would repeat the work at every step.
-        in_steps = {inner for node in open_loops if isinstance(node.op, OpenLoop) for inner in node.op.spanned(node)}
+        in_steps = {inner for node, op in open_loops.items() for inner in op.spanned(node)}
         self._candidates = [
             region
             for region in self._regions.found
@@ -91,14 +92,12 @@ class Sizer:
             and (changing is None or all(variable in changing for variable, _ in region.members))
             and in_steps.isdisjoint(site for site, _ in region.sites)
         ]
-        scans = [node for node in graph.nodes if isinstance(node.op, Scan)]
-        self._loops = [*scans, *open_loops]
-        costs = [end for node in graph.nodes if isinstance(node.op, Gradient) for end in request_of(node).ends]
+        self._scans = scans = {node: node.op for node in graph.nodes if isinstance(node.op, Scan)}
+        self._loops: list[Apply[Any]] = [*scans, *open_loops]
+        costs = [end for request in requests_among(graph.nodes).values() for end in request.ends]
         self._differentiated = set(self._loops if is_differentiated else toposort(costs) if self._loops else ())
         self._bodies = {
-            node: Sizer(node.op.body, rules, node in self._differentiated, varying(node.op))
-            for node in scans
-            if isinstance(node.op, Scan)
+            node: Sizer(op.body, rules, node in self._differentiated, varying(op)) for node, op in scans.items()
         }
 
     @property
@@ -123,12 +122,8 @@ class Sizer:
     def apply(self, decisions: Decisions) -> Graph:
         if not decisions:
             return self.graph
-        ops: dict[Apply, Op] = {}
-        for loop, inner in decisions.bodies:
-            assert isinstance(loop.op, Scan)
-            ops[loop] = loop.op.with_graphs([self._bodies[loop].apply(inner)])
-        for loop in decisions.low_memory:
-            op = ops.get(loop, loop.op)
-            assert isinstance(op, Scan | OpenLoop)
-            ops[loop] = replace(op, low_memory=True)
+        ops: dict[Apply, Any] = {
+            loop: self._scans[loop].with_graphs([self._bodies[loop].apply(inner)]) for loop, inner in decisions.bodies
+        }
+        ops |= {loop: replace(ops.get(loop, loop.op), low_memory=True) for loop in decisions.low_memory}
         return narrowed(self.graph, self._regions, dict(decisions.regions), ops)

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 from symgraph.analysis.shapes import Axis, Lengths, as_scalar
 from symgraph.graph import Apply, Graph, Op, Variable, inheriting
-from symgraph.graph.traversal import rebuild_node
 from symgraph.ops.assembly import concatenate, stack
 from symgraph.ops.constants import constant
 from symgraph.ops.gathering import Put, Take
 from symgraph.ops.reduction import Cumulative, reduce
 from symgraph.ops.slicing import Slice, along, take_slice
-from symgraph.ops.views import Dim, ShapeReader, alloc, iota, length_of, lengths_of, reshape, with_pattern
-from symgraph.rewrites.sizing.regions import Method, Region, Regions, selector
+from symgraph.ops.views import Dim, alloc, iota, length_of, lengths_of, reshape, with_pattern
+from symgraph.rewrites.sizing.regions import Method, Regions, RowRegion, key_of
 from symgraph.tensor.subtensor import take
 
 
@@ -29,7 +28,7 @@ class _Narrow(NamedTuple):
     node: Apply
 
 
-def narrowed(graph: Graph, regions: Regions, chosen: Mapping[Region, Method], ops: Mapping[Apply, Op]) -> Graph:
+def narrowed(graph: Graph, regions: Regions, chosen: Mapping[RowRegion, Method], ops: Mapping[Apply, Op]) -> Graph:
     """`ops` has other ops for some nodes."""
     chosen = dict(chosen)
     while True:
@@ -37,17 +36,17 @@ def narrowed(graph: Graph, regions: Regions, chosen: Mapping[Region, Method], op
         try:
             order = list(graphlib.TopologicalSorter(narrowing.dependencies()).static_order())
         except graphlib.CycleError as cycle:  # one site's index is computed from what another site selects
-            del chosen[next(task for task in cycle.args[1] if isinstance(task, Region))]
+            del chosen[next(task for task in cycle.args[1] if isinstance(task, RowRegion))]
         else:
             return narrowing.run(order)
 
 
 class _Narrowing:
     def __init__(
-        self, graph: Graph, regions: Regions, chosen: Mapping[Region, Method], ops: Mapping[Apply, Op]
+        self, graph: Graph, regions: Regions, chosen: Mapping[RowRegion, Method], ops: Mapping[Apply, Op]
     ) -> None:
         self.graph, self.lanes, self.chosen, self.ops = graph, regions.lanes, chosen, ops
-        self.region_of: dict[Variable, dict[int, Region]] = {}
+        self.region_of: dict[Variable, dict[int, RowRegion]] = {}
         for region in chosen:
             for variable, axis in region.members:
                 self.region_of.setdefault(variable, {})[axis] = region
@@ -55,7 +54,7 @@ class _Narrowing:
         # Members are rebuilt whole too, but only to be asked for their shapes.
         self.whole = {variable: variable for variable in graph.inputs}
         self.narrow: dict[Variable, Variable] = {}
-        self.rows: dict[Region, Variable | slice] = {}
+        self.rows: dict[RowRegion, Variable | slice] = {}
         self.places: dict[tuple[Apply, int], Variable | slice] = {}
         self.lengths = Lengths()
 
@@ -80,7 +79,7 @@ class _Narrowing:
 
     def run(self, order: Sequence[Hashable]) -> Graph:
         for task in order:
-            if isinstance(task, Region):
+            if isinstance(task, RowRegion):
                 self._choose_rows(task)
             elif isinstance(task, _Narrow):
                 self._build_narrow(task.node)
@@ -97,20 +96,17 @@ class _Narrowing:
         return as_scalar(self.lengths.source(Axis(self._current(variable), axis)))
 
     def _build_whole(self, node: Apply) -> None:
-        op = node.op
-        if node in self.ops:
-            outputs = node.rebuilt([self._current(variable) for variable in node.inputs], self.ops[node]).outputs
-            self.whole.update(zip(node.outputs, outputs, strict=True))
-        elif node in self.sites and node.out not in self.region_of:
+        op, inputs = node.primitive, [self._current(variable) for variable in node.inputs]
+        if node in self.sites and node.out not in self.region_of:
             with inheriting(node.origin):
                 self.whole[node.out] = self._select(node, self.narrow[node.inputs[0]])
-        elif self.chosen and isinstance(op, ShapeReader) and node.inputs[0].ndim and node.inputs[0].owner:
+        elif self.chosen and op.reads_only_shape and node.inputs[0].ndim and node.inputs[0].owner:
             with inheriting(node.origin):
                 lengths = [self._length(node.inputs[0], axis) for axis in range(node.inputs[0].ndim)]
                 result = lengths[op.axis] if isinstance(op, Dim) else stack(lengths)
                 self.whole[node.out] = with_pattern(result, node.out.broadcastable)
-        else:
-            rebuild_node(node, self.whole)
+        elif node in self.ops or inputs != node.inputs:
+            self.whole.update(zip(node.outputs, node.rebuilt(inputs, self.ops.get(node)).outputs, strict=True))
 
     def _build_narrow(self, node: Apply) -> None:
         lanes = self.lanes[node.out]
@@ -123,22 +119,21 @@ class _Narrowing:
             self.narrow[node.out] = self._select(node, operands[0]) if node in self.sites else lanes.build(operands)
 
     def _selector(self, site: Apply, axis: int) -> Any:
-        chosen = selector(site, axis)
+        chosen = key_of(site)[axis]
         if isinstance(chosen, Variable):
             return self._current(chosen)
         return slice(*(None if v is None else self._current(v) for v in (chosen.start, chosen.stop, chosen.step)))
 
     def _select(self, site: Apply, x: Variable) -> Variable:
         """What the site selects, from its narrowed input `x`."""
-        count = x.ndim if isinstance(site.op, Slice) else len(site.inputs) - 1
-        key = [self.places.get((site, axis), self._selector(site, axis)) for axis in range(count)]
+        key = [self.places.get((site, axis), self._selector(site, axis)) for axis in range(len(key_of(site)))]
         result = with_pattern(
             take_slice(x, key) if isinstance(site.op, Slice) else Take()(x, *key), site.out.broadcastable
         )
         result.name = site.out.name
         return result
 
-    def _choose_rows(self, region: Region) -> None:
+    def _choose_rows(self, region: RowRegion) -> None:
         selectors = [self._selector(*site) for site in region.sites]
         if len(selectors) == 1 and isinstance(selectors[0], slice):
             self.rows[region], self.places[region.sites[0]] = selectors[0], slice(None)

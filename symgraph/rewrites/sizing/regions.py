@@ -8,16 +8,17 @@ gather, and its one *source* is the first axis of the product's left operand.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from symgraph.analysis.concrete import ConcreteShapes
 from symgraph.analysis.shapes import Axis, Lengths
 from symgraph.graph import Apply, Graph, Variable
+from symgraph.graph.reads import Access
 from symgraph.ops.gathering import Take
-from symgraph.ops.products import MatMul
-from symgraph.ops.slicing import INDEX, WHOLE, Slice
-from symgraph.ops.views import DimShuffle, Iota, Rebroadcast, Reshape, ShapeReader
+from symgraph.ops.slicing import Slice
+from symgraph.ops.views import Iota
 from symgraph.rewrites.simplify.matching import made_by
 from symgraph.rewrites.sizing.lanes import Lanes, lanes_of
 
@@ -34,22 +35,21 @@ _PRODUCT_DEPTH_PER_ELEMENT = 32
 
 
 @dataclass(eq=False)
-class Region:
+class RowRegion:
     sites: list[tuple[Apply, int]] = field(default_factory=list)  # a selection, and the axis of its first input
     members: list[Axis] = field(default_factory=list)
     sources: list[Axis] = field(default_factory=list)
 
 
-def selector(site: Apply, axis: int) -> Variable | slice:
-    """The index, index array or slice that a selection applies to an axis."""
-    return site.op.key_from(site.inputs[1:])[axis] if isinstance(site.op, Slice) else site.inputs[1 + axis]
+def key_of(node: Apply) -> Sequence[Variable | slice]:
+    """The index, index array or slice that a selection applies to each leading axis. Any other node has none."""
+    if isinstance(node.op, Slice):
+        return node.op.key_from(node.inputs[1:])
+    return node.inputs[1:] if isinstance(node.op, Take) else ()
 
 
 def _selected_axes(node: Apply) -> list[int]:
-    op = node.op
-    if isinstance(op, Slice):
-        return [axis for axis, entry in enumerate(op.entries) if entry != WHOLE]
-    return list(range(len(node.inputs) - 1)) if isinstance(op, Take) else []
+    return [axis for axis, part in enumerate(key_of(node)) if part != slice(None)]
 
 
 class Regions:
@@ -57,7 +57,7 @@ class Regions:
 
     def __init__(self, graph: Graph) -> None:
         self.lanes: dict[Variable, Lanes] = {}  # of the members
-        self.found: list[Region] = []
+        self.found: list[RowRegion] = []
         if any(map(_selected_axes, graph.nodes)):
             self._search(graph)
 
@@ -75,7 +75,7 @@ class Regions:
             return site
 
         for node in reversed(graph.nodes):
-            if isinstance(node.op, ShapeReader) or not any(output in partial for output in node.outputs):
+            if node.primitive.reads_only_shape or not any(output in partial for output in node.outputs):
                 continue
             wanted = partial[node.out] if len(node.outputs) == 1 else {}
             lanes = lanes_of(node, lengths) if wanted else None
@@ -103,7 +103,7 @@ class Regions:
                     else:
                         del others[axis]
 
-        regions: dict[int, Region] = defaultdict(Region)
+        regions: dict[int, RowRegion] = defaultdict(RowRegion)
         for member, site in members.items():
             region, lanes = regions[root(site)], self.lanes[member.variable]
             region.members.append(member)
@@ -118,18 +118,16 @@ class Regions:
 
     def _computes(self, member: Variable) -> bool:
         assert member.owner is not None
-        return self._product_depth(member) is not None or not isinstance(
-            member.owner.op, DimShuffle | Rebroadcast | Reshape | Slice
-        )
+        return self._product_depth(member) is not None or not member.owner.primitive.is_view
 
     def _product_depth(self, member: Variable) -> Axis | None:
         """The axis that a member sums over, if it is a product."""
         assert member.owner is not None
         operands = self.lanes[member].operands
-        is_product = isinstance(member.owner.op, MatMul) or operands is not member.owner.inputs
+        is_product = member.owner.reads[0].access is Access.FACTOR or operands is not member.owner.inputs
         return Axis(operands[0], operands[0].ndim - 1) if is_product else None
 
-    def method(self, region: Region, shapes: ConcreteShapes) -> Method | None:
+    def method(self, region: RowRegion, shapes: ConcreteShapes) -> Method | None:
         """How to compute the region at these shapes, or None for whole, as written."""
         variables = {variable for variable, _ in (*region.members, *region.sources)}
         if not all(map(shapes.elements, variables)):
@@ -142,7 +140,7 @@ class Regions:
             return None
         rows, counts = _length(region.members[0], shapes), [_count(*site, shapes) for site in region.sites]
         share = 1.0 if None in counts else min(sum(count or 0 for count in counts) / rows, 1.0)
-        selectors = [selector(*site) for site in region.sites]
+        selectors = [key_of(site)[axis] for site, axis in region.sites]
         # Gathered operands are copies, which must not take more memory than is saved. A slice is a view.
         is_view = len(selectors) == 1 and isinstance(selectors[0], slice)
         if not is_view and share * moved > max(stored, moved / 16):
@@ -166,16 +164,15 @@ def _length(axis: Axis, shapes: ConcreteShapes) -> int:
 
 def _count(site: Apply, axis: int, shapes: ConcreteShapes) -> int | None:
     """How many rows a selection names, repeats included."""
-    chosen = selector(site, axis)
+    chosen = key_of(site)[axis]
     if isinstance(chosen, Variable):
         return None if shapes[chosen] is None else shapes.elements(chosen)
-    assert isinstance(site.op, Slice)
     shape = shapes[site.out]
-    return None if shape is None else shape[axis - site.op.entries[:axis].count(INDEX)]
+    return None if shape is None else shape[sum(isinstance(part, slice) for part in key_of(site)[:axis])]
 
 
 def _counts_up(index: Variable) -> bool:
     """Whether the index is an `arange`, which names no row twice."""
-    while node := made_by(index, DimShuffle) or made_by(index, Rebroadcast):
+    while (node := index.owner) and node.primitive.rearranges_axes:
         index = node.inputs[0]
     return made_by(index, Iota) is not None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from symgraph.analysis.concrete import ConcreteShapes
 from symgraph.control.bodies import varying
 from symgraph.control.open_loop import OpenLoop
@@ -12,7 +10,7 @@ from symgraph.graph import Apply, Graph, Variable
 from symgraph.ops.constants import scalar_value
 from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import INDEX, Slice
-from symgraph.ops.views import DimShuffle, Rebroadcast, Reshape, ShapeReader
+from symgraph.ops.views import DimShuffle, Rebroadcast, Reshape
 
 # A value may be stored for all steps at once if that takes no more than this, ...
 LARGEST_FREE_STACK = 64 << 20
@@ -20,10 +18,11 @@ LARGEST_FREE_STACK = 64 << 20
 _MOST_GROWTH = 4
 
 
-def needs_low_memory(loop: Apply, graph: Graph, shapes: ConcreteShapes, is_differentiated: bool) -> bool:
+def needs_low_memory(
+    loop: Apply[Scan | OpenLoop], graph: Graph, shapes: ConcreteShapes, is_differentiated: bool
+) -> bool:
     """Whether storing some value of the loop's body for every step would multiply the memory that the loop needs."""
     op = loop.op
-    assert isinstance(op, Scan | OpenLoop)
     steps = shapes.integer(loop.inputs[0])
     if steps is None:
         return False
@@ -49,7 +48,7 @@ def _is_view(node: Apply) -> bool:
 
 
 def _bytes(variable: Variable, shapes: ConcreteShapes) -> int:
-    return shapes.elements(variable) * np.dtype(variable.dtype).itemsize
+    return shapes.elements(variable) * variable.dtype.itemsize
 
 
 def _is_stored(stack: Variable, graph: Graph) -> bool:
@@ -57,6 +56,6 @@ def _is_stored(stack: Variable, graph: Graph) -> bool:
 
     def reads_little(node: Apply) -> bool:
         is_row = isinstance(node.op, Slice) and node.op.entries[0] is INDEX
-        return isinstance(node.op, ShapeReader) or (is_row and scalar_value(node.inputs[1]) == -1)
+        return node.primitive.reads_only_shape or (is_row and scalar_value(node.inputs[1]) == -1)
 
     return stack in graph.outputs or not all(map(reads_little, graph.readers.get(stack, ())))

@@ -13,7 +13,7 @@ from symgraph.ops.scalar.transcendental import exp, log, sigmoid, softplus
 from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import WHOLE, Slice
 from symgraph.ops.views import DimShuffle, Rebroadcast, conform
-from symgraph.rewrites.loops.editing import Loop, State
+from symgraph.rewrites.loops.editing import ScanParts, State
 from symgraph.rewrites.stability.factoring import factored
 from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
 from symgraph.rewrites.stability.tails import Purity, tails
@@ -79,10 +79,10 @@ def _needs_exponents(outputs: Sequence[Variable]) -> bool:
 
 
 @stability_rule(Scan, tag="quotient", witness="map(lambda p: p / sum(p), exp(x))", at={"x": [[-800, -801], [1, 2]]})
-def exponential_into_scan(node: Apply, inquiry: Inquiry) -> Sequence[Variable] | None:
+def exponential_into_scan(node: Apply[Scan], inquiry: Inquiry) -> Sequence[Variable] | None:
     """A sequence of exponentials that a step of `scan` normalises or takes a log of, as a filter does with its
     likelihoods, enters the loop as mantissas and exponents."""
-    loop = Loop(node)
+    loop = ScanParts(node)
     if not any(inner.op in (log, true_div) for inner in loop.op.body.nodes) or _needs_exponents(loop.op.body.outputs):
         return None
     rebuilt = {}
