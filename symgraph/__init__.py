@@ -17,7 +17,7 @@ from symgraph.graph import interface as _interface
 
 __version__ = "0.1.0"
 
-_PACKAGES = ("compat", "compile", "distributed", "gradient", "guard", "printing", "tensor")
+_PACKAGES = ("compat", "compile", "distributed", "extend", "gradient", "guard", "printing", "tensor")
 _EXPORTS = {
     "analysis.symbolic": ("from_sympy", "latex", "to_sympy"),
     "compile": ("Function", "In", "Out", "UnusedInputError", "function"),

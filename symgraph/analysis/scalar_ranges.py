@@ -50,7 +50,7 @@ def scalar_range(
         if scalar.is_monotone or len(scalar.arguments) == 1:
             return _float_range(scalar, operands, dtypes, result, numbers)
         # The functions that have no code are SciPy's, which can take minutes over extreme arguments.
-        if scalar.arguments and scalar.code:
+        if scalar.arguments and scalar.code and all(map(is_float, dtypes)):
             hazards = _float_range(scalar, operands, dtypes, result, numbers)[1]
         return _declared_range(scalar, operands, dtypes, result, numbers), hazards
 

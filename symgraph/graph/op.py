@@ -175,6 +175,8 @@ class Primitive(Op):
     has_finite_slope = False
     # The `combiner` works in float64, and only its result is rounded to the dtype.
     accumulates_in_float64 = False
+    # If it has `expand`, the expansion replaces it before any analysis, even if it has `reads` too.
+    expands_early = False
     # `evaluate` keeps the precision of long double arrays. An op that calls LAPACK does not.
     has_long_double = True
     # The op must run exactly once per call, in graph order: it is never merged, folded or replayed.

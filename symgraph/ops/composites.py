@@ -7,9 +7,9 @@ from symgraph.ops.views import conform
 
 
 def is_composite(node: Apply) -> bool:
-    """Whether the op declares `expand` and no `reads`, so that everything must be found out from its expansion."""
+    """Whether everything about the op is to be found out from its expansion."""
     kind = type(node.primitive)
-    return kind.reads is Primitive.reads and kind.expand is not Primitive.expand
+    return (kind.expands_early or kind.reads is Primitive.reads) and kind.expand is not Primitive.expand
 
 
 def has_gradient(op: Op) -> bool:

@@ -173,7 +173,7 @@ def define(name: str, arity: int, numpy: Callable[..., Any], code: str | Mapping
     For a function of one argument, the fields of its `Argument` may be given among the `facts`.
     """
     if arity == 1 and (given := {key: facts.pop(key) for key in Argument._fields if key in facts}):
-        facts["arguments"] = (Argument(**{"monotone": None, **given}),)
+        facts["arguments"] = (Argument(given.pop("monotone", None), **given),)
     if len(facts.get("arguments", ())) not in (0, arity):
         raise ValueError(f"{name} takes {arity} arguments, but {len(facts['arguments'])} are declared.")
     SCALARS[name] = Scalar(name, arity, numpy, code, **facts)

@@ -29,6 +29,8 @@ __all__ = ["Prepared", "Settings", "prepare"]
 _BEFORE_GRADIENT = [*STABILITY_RULES, *EXPOSING_RULES]
 # The outputs themselves are stabilised in this pass.
 _AFTER_GRADIENT = list(dict.fromkeys([*_BEFORE_GRADIENT, *AFTER_GRADIENT_RULES]))
+# The rules that `symgraph.extend.rule` has added, by phase and name. They are tried before our own.
+ADDED_RULES: dict[str, dict[str, Rule]] = {"stabilize": {}, "specialize": {}}
 
 
 @rule(tags=())
@@ -39,7 +41,8 @@ def expand(node: Apply, context: Context) -> Sequence[Variable] | None:
 
 def all_rules() -> list[Rule]:
     """Every rule that can be named in `optimizer_including` and `optimizer_excluding`."""
-    return [*SIZING_RULES, *_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
+    added = [rule for rules in ADDED_RULES.values() for rule in rules.values()]
+    return [*added, *SIZING_RULES, *_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
 
 
 @contextmanager
@@ -56,6 +59,7 @@ class Prepared:
         if settings.including or settings.excluding:
             settings.check_names(all_rules())
         self.graph, self.settings = graph, settings
+        self._added = {phase: list(rules.values()) for phase, rules in ADDED_RULES.items()}
         self._log: list[Firing] = []
         self._insertions: list[Insertion] = []
 
@@ -83,8 +87,8 @@ class Prepared:
     @_compiling()
     def stabilized(self) -> Graph:
         """Stabilised, differentiated, and with any epsilons. Composite primitives are kept. The guard replays this."""
-        before = self.settings.select(_BEFORE_GRADIENT, "stabilize")
-        after = self.settings.select(_AFTER_GRADIENT, "stabilize")
+        before = self.settings.select([*self._added["stabilize"], *_BEFORE_GRADIENT], "stabilize")
+        after = self.settings.select([*self._added["stabilize"], *_AFTER_GRADIENT], "stabilize")
         stabilize = (lambda forward: rewrite(forward, before, self._log)) if before else None
         graph = self.sizer.apply(self.decisions) if self.decisions else self.graph
         self._log += self.decisions.firings()
@@ -103,7 +107,8 @@ class Prepared:
     def final(self) -> Graph:
         """Simplified, and in the primitives that the back ends know."""
         select = self.settings.select
-        rules = [*select(CANONICAL_RULES, "canonicalize"), *select(SPECIAL_RULES, "specialize")]
+        rules = select(self._added["specialize"], "specialize")
+        rules += [*select(CANONICAL_RULES, "canonicalize"), *select(SPECIAL_RULES, "specialize")]
 
         def simplify(graph: Graph) -> Graph:
             graph = optimize_loops(graph, select(LOOP_RULES, "scan"), rules, self._log)

@@ -57,7 +57,8 @@ SG_INLINE $t sg_trigamma_$t(f64 x) {
 }"""
 _SLOW: dict[str, Any] = {"monotone": None, "cost": 150}
 _POLES: dict[str, Any] = {"poles": (0.0,), "negative_poles": True}
-_BOTH_NON_NEGATIVE = (Argument(None, NON_NEGATIVE),) * 2
+_BOTH_NON_NEGATIVE = (Argument(None, NON_NEGATIVE, poles=(0.0,)), Argument(None, NON_NEGATIVE))
+_COUNT = Argument(None, (0.0, 0.0), negative_poles=True, unless_whole=0, name="order")  # 0, 1, 2, ...
 _BESSEL = (IRREGULAR, Argument(None, NON_NEGATIVE, poles=(0.0,), unless_whole=0))  # a pole for negative orders
 
 polygamma: Elemwise = _family(
@@ -65,7 +66,7 @@ polygamma: Elemwise = _family(
     gamma_values.polygamma,
     lambda n, x: polygamma(n + 1, x),
     lambda sp, n, x: sp.polygamma(n, x),
-    arguments=(Argument(None, NON_NEGATIVE), Argument(None, **_POLES)),
+    arguments=(_COUNT, Argument(None, **_POLES)),
 )
 tri_gamma = real_function(
     "tri_gamma",

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.ops.elemwise import EXACT, Elemwise, define
+from symgraph.ops.elemwise import EXACT, IRREGULAR, Elemwise, define
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
@@ -79,6 +79,7 @@ def _uniform(bits: int, numpy: Callable[..., Any], value: str, margin: float) ->
         operands=lambda given, result: ["uint64", "uint64"],
         cost=90,
         ulps=EXACT,
+        arguments=(IRREGULAR, IRREGULAR),
         image=(margin, 1 - margin),
     )
 
@@ -101,7 +102,9 @@ def _quantile(distribution: str, parameters: int, image: tuple[float, float]) ->
             raise ValueError(f"The parameters of the {distribution} distribution are out of range: {given}.")
         return values
 
-    return define(f"{distribution}_quantile", 1 + parameters, quantile, "", result=lambda *_: "float64", image=image)
+    arguments = (IRREGULAR,) * (1 + parameters)  # a parameter that is out of range raises, so none gives NaN
+    name = f"{distribution}_quantile"
+    return define(name, len(arguments), quantile, "", result=lambda *_: "float64", image=image, arguments=arguments)
 
 
 binomial_quantile = _quantile("binom", 2, (0, np.inf))
