@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, DType, Graph, evaluate_node, is_float
+from symgraph.graph import Apply, Assume, Constant, DType, Graph, evaluate_node, is_float
 from symgraph.graph.reads import Access
 from symgraph.ops.elemwise import Scalar
 from symgraph.ops.gathering import Put
@@ -215,7 +215,7 @@ class Perturbed(Arithmetic):
             is_conventional = np.isnan(values[0]) | np.isnan(values[1])
             is_conventional = is_conventional | (scalar.name == "pow") & (values[0] == -np.inf)
             moved = np.where(is_conventional & self._coins(result), result.dtype.type(np.nan), moved)
-        if node.origin.gradient and not self._is_wide:
+        if Assume.DERIVATIVE in node.assumed and not self._is_wide:
             is_near = np.abs(result) > dtype.max / _DERIVATIVE_HEADROOM
             moved = np.where(is_near & self._coins(result), result * result.dtype.type(np.inf), moved)
         # 1 / -inf counts as a tiny negative number, whose logarithm a rule may rightly find to be NaN.

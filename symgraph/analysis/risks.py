@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from symgraph.analysis.conditions import View, facts_from, seen, view_of
 from symgraph.analysis.ranges import Ranges
-from symgraph.graph import Apply, Assume, Constant, Graph, Origin, Variable
+from symgraph.graph import Apply, Assume, Constant, Graph, Origin, Variable, rebuild
 from symgraph.graph.interval import Hazard
 from symgraph.graph.reads import NOTHING
 from symgraph.ops.elemwise import IRREGULAR, Argument
@@ -62,21 +62,25 @@ def find_risks(outermost: Graph, outermost_ranges: Ranges, unmerged: bool = Fals
 def _common_subexpressions(graph: Graph) -> dict[Apply, Apply]:
     """For each pure node, the one that stands for it in a copy of the graph in which equal nodes are merged."""
     shared: dict[Apply, Apply] = {}
-    new: dict[Variable, Variable] = {}
     constants: dict[Hashable, Variable] = {}
     nodes: dict[Hashable, Apply] = {}
-    for node in graph.nodes:
+
+    def merged(x: Variable) -> Variable:
+        return (
+            constants.setdefault((x.type, x.data.tobytes()), x) if isinstance(x, Constant) and x.data.size == 1 else x
+        )
+
+    def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
         if node.primitive.is_foreign or node.primitive.has_effects:
-            continue
-        for variable in node.inputs:
-            if isinstance(variable, Constant) and variable.data.size == 1:
-                new[variable] = constants.setdefault((variable.type, variable.data.tobytes()), variable)
-        inputs = [new.get(variable, variable) for variable in node.inputs]
+            return []
+        inputs = list(map(merged, inputs))
         key = node.op, *inputs, *(output.type for output in node.outputs)
         if key not in nodes:
             nodes[key] = node if inputs == node.inputs else node.rebuilt(inputs)
         shared[node] = nodes[key]
-        new.update(zip(node.outputs, nodes[key].outputs, strict=True))
+        return nodes[key].outputs
+
+    rebuild(graph, visit)
     return shared
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from symgraph.analysis.arithmetics import Arithmetic, Perturbed, Precise, is_float_cast, run
-from symgraph.graph import Apply, Graph, Variable, all_nodes, toposort
+from symgraph.graph import Apply, Assume, Graph, Variable, all_nodes, toposort
 from symgraph.graph.forking import cached_property
 from symgraph.ops.normalizers import Peak
 from symgraph.ops.scalar.arithmetic import add, sub
@@ -163,7 +163,7 @@ class Truth:
         return None
 
     def _is_derivative(self, position: int) -> bool:
-        return any(node.origin.gradient for node in toposort([self.graph.outputs[position]]))
+        return any(Assume.DERIVATIVE in node.assumed for node in toposort([self.graph.outputs[position]]))
 
     def _coarsest_dtype(self, position: int) -> np.dtype:
         """The shortest float that an output is computed in. A cast to a longer one adds no digits."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from symgraph.analysis.audit import Remark
 from symgraph.analysis.ranges import Ranges
 from symgraph.analysis.risks import Risk, WrittenRisks, find_risks
-from symgraph.graph import Apply, Assume, Graph, Variable, assuming, inheriting, map_graphs
+from symgraph.graph import Apply, Assume, Graph, Variable, assuming, inheriting, rebuild
 from symgraph.graph.interval import Interval, Numbers
 from symgraph.ops.constants import like
 from symgraph.ops.scalar.arithmetic import abs_, floor, mul, pow_, sqrt
@@ -61,18 +61,15 @@ def insert_epsilons(graph: Graph, epsilon: str | float, written: Callable[[], Gr
 def _protected(
     graph: Graph, risks: Mapping[Apply, Mapping[int, Risk]], epsilon: str | float, log: list[tuple[Risk, str]]
 ) -> Graph:
-    new: dict[Variable, Variable] = {}
-    for node in graph.nodes:
-        op = map_graphs(node.op, lambda inner: _protected(inner, risks, epsilon, log))
-        inputs = [new.get(variable, variable) for variable in node.inputs]
+    def visit(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
         for position, risk in risks.get(node, {}).items():
             with inheriting(node.origin.rewritten("epsilon")), assuming(node.assumed):
                 inputs[position], changes = _guarded(risk, inputs, epsilon)
-            role = risk.argument.name or f"argument of {op}"
+            role = risk.argument.name or f"argument of {node.op}"
             log.append((risk, f"{role} {' and '.join(changes)}"))
-        if op is not node.op or inputs != node.inputs:
-            new.update(zip(node.outputs, node.rebuilt(inputs, op).outputs, strict=True))
-    return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs])
+        return node.rebuilt(inputs).outputs if node in risks else None
+
+    return rebuild(graph, visit, lambda inner: _protected(inner, risks, epsilon, log))
 
 
 def _guarded(risk: Risk, inputs: list[Variable], epsilon: str | float) -> tuple[Variable, list[str]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from symgraph.graph import Apply, Graph, Nested, Primitive, Variable, all_nodes, evaluate_node
+from symgraph.graph import Apply, Graph, Primitive, Variable, all_nodes, evaluate_node, map_graphs, rebuild
 from symgraph.ops.effects import PassThrough
 from symgraph.ops.scalar.arithmetic import identity
 
@@ -75,18 +75,18 @@ class HostLog:
     def _replace(self, graph: Graph, claimed: set[int]) -> Graph:
         if not any(map(is_host_step, all_nodes(graph))):
             return graph
-        new: dict[Variable, Variable] = {}
-        for node in graph.nodes:
-            op, inputs = node.op, [new.get(variable, variable) for variable in node.inputs]
-            if isinstance(op, Nested):
-                op = op.with_graphs([self._replace(inner, claimed) for inner in op.graphs])
+
+        def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
+            op = node.op
+            if node.primitive.graphs:
+                op = map_graphs(op, lambda inner: self._replace(inner, claimed))
             elif isinstance(op, PassThrough) and op.has_effects:
                 op, inputs = identity, inputs[:1]
             elif is_host_step(node):
-                op = StandIn(str(op), self._number(node, claimed), not isinstance(op, Primitive))
-            rebuilt = node.rebuilt(inputs, op)
-            new.update(zip(node.outputs, rebuilt.outputs, strict=True))
-        return Graph(graph.inputs, [new.get(variable, variable) for variable in graph.outputs])
+                op = StandIn(str(op), self._number(node, claimed), node.primitive.is_foreign)
+            return node.rebuilt(inputs, op).outputs
+
+        return rebuild(graph, visit)
 
     def _number(self, node: Apply, claimed: set[int]) -> int:
         """Passes rebuild nodes but keep their ops and origins, so those tell which record belongs to `node`."""
