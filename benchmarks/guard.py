@@ -1,14 +1,16 @@
-"""What the guard costs when it has to work: python benchmarks/guard.py [--quick]
+"""What the guard costs, on whole models and when it has to work: python benchmarks/guard.py [--quick] [-m gpt,decode]
 
 Each figure stands beside the same step without the fault or without the guard, measured in the same run.
 """
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
 import time
 
+import models
 import numpy as np
 
 import symgraph
@@ -23,6 +25,10 @@ def seconds(call, repeats=1):
         call()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def report_of(function, *arguments):
@@ -59,14 +65,13 @@ def peak_memory(size, fails):
     cost = (T.exp(T.dot(codes, codes.T)) * np.float32(0.5)).sum(axis=1).mean()
     updates = [(codes, codes - np.float32(1e-6) * T.grad(cost, codes))]
     step = symgraph.function([], cost, updates=updates, mode="nanguard" if fails else "fast_run")
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = peak_megabytes()
     if fails:
         values = codes.get_value()
         values[size // 2] = 3
         codes.set_value(values)
     elapsed = seconds(lambda: report_of(step) if fails else step())
-    unit = 1e6 if sys.platform == "darwin" else 1e6 / 1024
-    print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / unit, elapsed)
+    print(peak_megabytes() - before, elapsed)
 
 
 def replay_memory(scale):
@@ -113,15 +118,70 @@ def harmless_trips(scale):
     print(f"a correct step that always trips: {time_in('nanguard') / time_in('fast_run'):.2f} times unguarded")
 
 
+def serve_model(name, mode, clock):
+    """In a process of its own: for each line of input, print a step's time and the peak memory so far."""
+    symgraph.config.floatX = "float32"
+    step, arguments = models.build(name, mode)
+    clock = getattr(time, clock)
+    for _ in range(3):
+        step(*arguments)
+    print("ready", flush=True)
+    for _ in sys.stdin:
+        calls, start = 0, clock()
+        while clock() - start < 0.1:
+            step(*arguments)
+            calls += 1
+        print((clock() - start) / calls, peak_megabytes(), flush=True)
+
+
+def whole_model(name, rounds, cpu_time):
+    """The two modes take turns, so that both meet the same noise. The time ratio is the median over those pairs."""
+    flags = os.environ.get("SYMGRAPH_FLAGS", "") + ",threads=1" * cpu_time
+    children = [
+        subprocess.Popen(
+            [sys.executable, __file__, "--serve", name, mode, "process_time" if cpu_time else "perf_counter"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"SYMGRAPH_FLAGS": flags.lstrip(",")},
+        )
+        for mode in ("fast_run", "nanguard")
+    ]
+
+    def measure(child):
+        print(file=child.stdin, flush=True)
+        return [float(word) for word in child.stdout.readline().split()]
+
+    for child in children:
+        assert child.stdout.readline() == "ready\n"
+    times, memory = np.array([[measure(child) for child in children] for _ in range(rounds)]).transpose(2, 1, 0)
+    for child in children:
+        child.communicate()
+    (plain, guarded), (plain_mb, guarded_mb) = 1e3 * np.median(times, axis=1), memory[:, -1]
+    print(
+        f"{name:17}{plain:10.4g}{guarded:10.4g}{np.median(times[1] / times[0]):7.2f}"
+        f"{plain_mb:10.0f}{guarded_mb:10.0f}{guarded_mb / plain_mb:7.2f}",
+        flush=True,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="small sizes, to check that it runs")
     parser.add_argument("--memory", nargs=2, type=int, help=argparse.SUPPRESS)
+    parser.add_argument("-m", "--models", help=f"only these whole models, out of {','.join(models.MODELS)}")
+    parser.add_argument("--cpu-time", action="store_true", help="time whole models on one thread, for a busy machine")
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.serve:
+        return serve_model(*args.serve)
     if args.memory:
         return peak_memory(*args.memory)
     # The children go first, since a child's peak memory starts from that of its parent.
-    for benchmark in (replay_memory, time_to_report, indexed_update, harmless_trips):
+    print(f"{'':17}{'plain ms':>10}{'guarded':>10}{'ratio':>7}{'plain MB':>10}{'guarded':>10}{'ratio':>7}")
+    for name in args.models.split(",") if args.models else ["hierarchical"] if args.quick else models.MODELS:
+        whole_model(name, 3 if args.quick else 11, args.cpu_time)
+    for benchmark in () if args.models else (replay_memory, time_to_report, indexed_update, harmless_trips):
         benchmark(8 if args.quick else 1)
 
 
