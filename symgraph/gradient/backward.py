@@ -25,7 +25,6 @@ from symgraph.graph import (
     assuming,
     current_origin,
     inheriting,
-    is_float,
     locate,
     toposort,
 )
@@ -74,7 +73,7 @@ def backpropagate(
     recomputation = Recomputation(constants)
     for node in reversed(nodes):
         wanted = [variable in active and variable not in fixed for variable in node.inputs]
-        totals = [_total(terms, v) if is_float(v.dtype) and v not in constants else None for v in node.outputs]
+        totals = [_total(terms, v) if v.dtype.is_float and v not in constants else None for v in node.outputs]
         if not any(wanted) or not any(totals):
             continue
         origin = node.origin.differentiated()
@@ -104,7 +103,7 @@ def _active(nodes: Sequence[Apply], wrt: Collection[Variable], constants: Contai
     active = set(wrt)
     for node in nodes:
         if not active.isdisjoint(node.inputs):
-            active.update(output for output in node.outputs if is_float(output.dtype) and output not in constants)
+            active.update(output for output in node.outputs if output.dtype.is_float and output not in constants)
     return active
 
 

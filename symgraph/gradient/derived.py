@@ -12,7 +12,7 @@ from symgraph.control.vectorizing import map_rows
 from symgraph.gradient.errors import DisconnectedInputError
 from symgraph.gradient.reverse import as_variables, grad, like_given
 from symgraph.gradient.step import gradient_dtype
-from symgraph.graph import Variable, at_caller, describe, is_float
+from symgraph.graph import Variable, at_caller, describe
 from symgraph.ops.constants import as_variable
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import take_slice
@@ -119,7 +119,7 @@ def subgraph_grad(
     variables = list(dict.fromkeys([*wrt, *end]))
     from_start = from_cost = None
     if start is not None:
-        known = {v: cast(g, v.dtype) if is_float(v.dtype) else g for v, g in start.items()}
+        known = {v: cast(g, v.dtype) if v.dtype.is_float else g for v, g in start.items()}
         from_start = grad(None, variables, end, "ignore", known_grads=known)
     if cost is not None:
         from_cost = grad(cost, variables, end, "ignore")

@@ -10,7 +10,7 @@ from symgraph.gradient.branches import Backpropagate, Gradients
 from symgraph.gradient.masks import Masked, full_mask
 from symgraph.gradient.residuals import run_saving, worth_saving
 from symgraph.gradient.summation import as_scatter, in_own_type, sum_masked, sum_terms
-from symgraph.graph import Apply, Variable, is_float, toposort
+from symgraph.graph import Apply, Variable, toposort
 from symgraph.ops.constants import like, scalar_value
 from symgraph.ops.scalar.logic import eq, maximum, only_where, or_
 from symgraph.ops.scan import Scan
@@ -178,7 +178,7 @@ def _carried(op: Scan, asked: set[Variable], final_grads: Gradients, stack_grads
     """The positions of the states that lie between something that is asked for and something that has a gradient."""
     _, states, _ = op.split_inputs(op.body.inputs)
     new_states, new_rows = op.split_outputs(op.body.outputs)
-    floats = [position for position, state in enumerate(states) if is_float(state.dtype)]
+    floats = [position for position, state in enumerate(states) if state.dtype.is_float]
 
     sources = set(asked)
     while True:

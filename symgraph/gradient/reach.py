@@ -9,7 +9,7 @@ from symgraph.control.conditional import IfElse
 from symgraph.control.transient import Deferred
 from symgraph.gradient.errors import DisconnectedType, NullType, NullTypeGradError
 from symgraph.gradient.step import call_l_op, gradient_dtype
-from symgraph.graph import Apply, Graph, Variable, inheriting, is_float, locate, toposort, upcast
+from symgraph.graph import Apply, Graph, Variable, inheriting, locate, toposort, upcast
 from symgraph.ops.branch import Branch
 from symgraph.ops.composites import expansion_graph, is_only_expansion
 from symgraph.ops.scalar.casts import CASTS
@@ -62,12 +62,12 @@ def _through(node: Apply, outputs: Sequence[Status | None]) -> Sequence[Status |
 def _handed(node: Apply, variable: Variable, output: Variable, status: Status) -> Status:
     if isinstance(status, Exception):
         return status
-    if status == ZERO or not is_float(output.dtype):
+    if status == ZERO or not output.dtype.is_float:
         return ZERO
     if node.primitive.scalar in _CASTS:
-        return variable.dtype if is_float(variable.dtype) else output.dtype
+        return variable.dtype if variable.dtype.is_float else output.dtype
     # A gradient takes its variable's dtype before it goes further back, so only the last step can widen it.
-    return upcast(output.dtype, variable.dtype) if is_float(variable.dtype) else output.dtype
+    return upcast(output.dtype, variable.dtype) if variable.dtype.is_float else output.dtype
 
 
 def _always_differentiable(node: Apply) -> bool:
@@ -106,7 +106,7 @@ def _through_graph(graph: Graph, outputs: Sequence[Status | None]) -> list[Statu
     statuses = reach(seeds, set(graph.inputs))
     inputs = [statuses.get(variable) for variable in graph.inputs]
     return [
-        v.dtype if isinstance(status, str) and status != ZERO and is_float(v.dtype) else status
+        v.dtype if isinstance(status, str) and status != ZERO and v.dtype.is_float else status
         for v, status in zip(graph.inputs, inputs, strict=True)
     ]
 

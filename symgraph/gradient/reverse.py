@@ -80,7 +80,7 @@ def grad(
             # Zeros are deferred too, so that a function of them still counts as using the cost's inputs.
             if status == ZERO or not is_float(status):
                 status = gradient_dtype(variable)
-            dtype = upcast(status, variable.dtype) if is_float(variable.dtype) else status
+            dtype = upcast(status, variable.dtype) if variable.dtype.is_float else status
             with inheriting(origin):
                 results[variable] = deferred[variable] = request._replace(wrt=(variable,)).deferred(dtype)
     if config.compute_test_value != "off":
@@ -136,7 +136,7 @@ def _request(cost: Any, known_grads: Mapping[Variable, Any] | None, constants: S
                 f"The known gradient of {describe(variable)} must have its {variable.ndim} dimensions, "
                 f"but {describe(seed)} has {seed.ndim}."
             )
-        if not is_float(seed.dtype):
+        if not seed.dtype.is_float:
             seed = cast(seed, gradient_dtype(variable))
         known[variable] = with_pattern(seed, variable.broadcastable)
     costs = () if cost is None or cost in known else (cost,)
@@ -145,7 +145,7 @@ def _request(cost: Any, known_grads: Mapping[Variable, Any] | None, constants: S
 
 def _statuses(request: Request) -> dict[Variable, Status]:
     constants = frozenset(request.constants)
-    seeds: dict[Variable, Status] = {cost: cost.dtype if is_float(cost.dtype) else ZERO for cost in request.costs}
+    seeds: dict[Variable, Status] = {cost: cost.dtype if cost.dtype.is_float else ZERO for cost in request.costs}
     seeds.update((variable, seed.dtype) for variable, seed in zip(request.known, request.seeds, strict=True))
     if request.known or not request.costs:
         return reach(seeds, constants)

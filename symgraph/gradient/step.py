@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from symgraph.gradient.errors import DisconnectedType, NullType, disconnected_type
-from symgraph.graph import Apply, Assume, DType, Variable, as_dtype, describe, is_float, locate
+from symgraph.graph import Apply, Assume, DType, Variable, as_dtype, describe, locate
 from symgraph.ops.composites import has_gradient
 from symgraph.ops.constants import as_variable
 from symgraph.ops.reduction import reduce, sum_to
@@ -28,7 +28,7 @@ def call_l_op(node: Apply, outputs: Sequence[Variable], grads: Sequence[Variable
     for output, gradient in zip(outputs, grads, strict=True):
         if gradient is None:
             gradient = disconnected_type() if node.primitive.is_foreign else zeros_like(output, gradient_dtype(output))
-        elif is_float(output.dtype):
+        elif output.dtype.is_float:
             gradient = cast(gradient, output.dtype)
         given.append(gradient)
     parts = op.L_op(list(node.inputs), list(outputs), given)
@@ -49,7 +49,7 @@ def _fitted(part: Any, node: Apply, position: int) -> Variable | None:
             f"The grad of {node.op} returned {gradient.ndim} dimensions for its input {position}, "
             f"{describe(variable)}, which has {variable.ndim}.{locate(node.origin)}"
         )
-    if not is_float(gradient.dtype):
+    if not gradient.dtype.is_float:
         gradient = cast(gradient, gradient_dtype(variable))
     gradient = sum_to(gradient, variable)
     if position == node.primitive.stretched_input and Assume.VALID not in node.assumed:

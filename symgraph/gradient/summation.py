@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from symgraph.gradient.masks import Masked
-from symgraph.graph import Apply, Constant, Variable, is_float, upcast
+from symgraph.graph import Apply, Constant, Variable, upcast
 from symgraph.graph.dtypes import FLOAT64
 from symgraph.ops.gathering import Put
 from symgraph.ops.scalar.arithmetic import add
@@ -34,7 +34,7 @@ def as_scatter(term: Variable) -> Apply | None:
 
 def in_own_type(part: Masked | None, variable: Variable) -> Variable:
     """The gradient in the variable's own type, or in float64 for an integer. Zeros if there is none."""
-    dtype = variable.dtype if is_float(variable.dtype) else FLOAT64
+    dtype = variable.dtype if variable.dtype.is_float else FLOAT64
     return zeros_like(variable, dtype) if part is None else conform(part.gradient, variable.type.clone(dtype=dtype))
 
 

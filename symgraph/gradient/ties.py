@@ -29,7 +29,6 @@ from symgraph.graph import (
     Shape,
     Variable,
     all_nodes,
-    is_float,
     leaves,
     map_graphs,
     rebuild,
@@ -144,11 +143,11 @@ class Limit(Primitive):
 
 def _in_float64(graph: Graph) -> Graph:
     def widened(variable: Variable) -> Variable:
-        kind = variable.type.clone(dtype=FLOAT64) if is_float(variable.dtype) else variable.type
+        kind = variable.type.clone(dtype=FLOAT64) if variable.dtype.is_float else variable.type
         return Constant(kind, variable.data.astype(kind.dtype)) if isinstance(variable, Constant) else kind()
 
     def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
-        is_cast = is_float(node.out.dtype) and node.op == CASTS[node.out.dtype]
+        is_cast = node.out.dtype.is_float and node.op == CASTS[node.out.dtype]
         op = CASTS[FLOAT64] if is_cast else map_graphs(node.op, _in_float64)
         return Apply(op, inputs, [widened(output) for output in node.outputs], node.origin).outputs
 

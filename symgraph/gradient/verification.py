@@ -65,7 +65,7 @@ def verify_grad(
     compiled = _compiler(mode) if evaluate is None else evaluate
     forward = compiled(inputs, [output])
     shape = forward(*point)[0].shape
-    weighting = output.type.clone(dtype=output.dtype if is_float(output.dtype) else dtype)("weights")
+    weighting = output.type.clone(dtype=output.dtype if output.dtype.is_float else dtype)("weights")
     gradients = grad(reduce("sum", output * weighting), inputs, disconnected_inputs="ignore")
     backward = compiled([*inputs, weighting], gradients)
     for _ in range(n_tests):

@@ -11,7 +11,7 @@ import numpy as np
 
 from symgraph.flags import config
 from symgraph.graph.assumptions import Assume, current_assumptions
-from symgraph.graph.dtypes import FLOAT64, is_float
+from symgraph.graph.dtypes import FLOAT64
 from symgraph.graph.errors import describe, locate
 from symgraph.graph.origin import Origin, current_origin, is_inheriting
 from symgraph.graph.reads import INDEX, UNKNOWN, Access, Axis, Index, Key, Read
@@ -287,10 +287,10 @@ class Primitive(Op):
 
     def deciding_inputs(self, node: Apply) -> Sequence[int]:
         """The positions of the inputs whose NaN can turn into a result that looks sound, as in a comparison."""
-        if any(is_float(output.dtype) for output in node.outputs) and not self.is_foreign:
+        if any(output.dtype.is_float for output in node.outputs) and not self.is_foreign:
             return ()
         inputs = zip(node.inputs, self.reads(node), strict=True)
-        return [position for position, (x, read) in enumerate(inputs) if read.is_data and is_float(x.dtype)]
+        return [position for position, (x, read) in enumerate(inputs) if read.is_data and x.dtype.is_float]
 
     def notation(self, node: Apply) -> Sequence[str | Variable] | None:
         """For `pp`: the pieces of the node's formula, such as `[x, ".T"]`. None writes it as a call."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from symgraph.graph import Constant, Variable, as_dtype, is_float, upcast
+from symgraph.graph import Constant, Variable, as_dtype, upcast
 from symgraph.ops import views
 from symgraph.ops.constants import as_variable, constant, like, scalar_value
 from symgraph.ops.scalar.arithmetic import ceil
@@ -89,7 +89,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Va
         raise TypeError("The start, stop and step of arange must be scalars.")
     if scalar_value(bounds[2]) == 0:
         raise ValueError("The step of arange cannot be zero.")
-    fractional = any(is_float(bound.dtype) for bound in bounds)
+    fractional = any(bound.dtype.is_float for bound in bounds)
     natural = upcast(*(bound.dtype for bound in bounds)) if fractional else "int64"
     working = "float64" if fractional else "int64"
     first, last, stride = (_widened(bound, working) for bound in bounds)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from symgraph.graph import Variable, is_float
+from symgraph.graph import Variable
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.elemwise import Elemwise, to_float
 from symgraph.ops.scalar.arithmetic import (
@@ -176,7 +176,7 @@ def isfinite(a: Any) -> Variable:
 
 def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Variable:
     """Whether |a - b| <= atol + rtol |b|. An infinity is close only to itself."""
-    a, b = (x if is_float(x.dtype) else cast(x, "float64") for x in map(as_variable, (a, b)))
+    a, b = (x if x.dtype.is_float else cast(x, "float64") for x in map(as_variable, (a, b)))
     close = switch(isfinite(a) & isfinite(b), le(abs_(a - b), atol + rtol * abs_(b)), eq(a, b))
     return close | (isnan(a) & isnan(b)) if equal_nan else close
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from symgraph.graph import Variable, describe, is_float
+from symgraph.graph import Variable, describe
 from symgraph.graph.dtypes import INTEGER_DTYPES
 from symgraph.ops.constants import as_size, as_variable, constant
 from symgraph.ops.effects import Assert
@@ -19,7 +19,7 @@ from symgraph.tensor.elemwise import abs_, cast, clip, maximum, neq
 from symgraph.tensor.lengths import as_length, as_lengths, product_of
 from symgraph.tensor.products import dot
 from symgraph.tensor.reductions import cumprod, cumsum
-from symgraph.tensor.shapes import concatenate, flatten, shape_padaxis, squeeze, stack
+from symgraph.tensor.shapes import along_axis_or_flat, concatenate, flatten, shape_padaxis, squeeze, stack
 from symgraph.tensor.subtensor import flatnonzero, take, take_along_axis
 
 __all__ = [
@@ -44,7 +44,7 @@ def cpu_contiguous(x: Any) -> Variable:
 def repeat(x: Any, repeats: Any, axis: int | None = None) -> Variable:
     """Each element along an axis several times in a row. `repeats` is one count, or a vector of one per element."""
     x, counts = as_variable(x), _integers(repeats, "The repeats")
-    x, axis = (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+    x, axis = along_axis_or_flat(x, axis)
     if counts.ndim > 1:
         raise ValueError(f"The repeats must be a scalar or a vector, but {describe(counts)} has {counts.ndim} axes.")
     if not all(counts.broadcastable):
@@ -84,7 +84,7 @@ def bincount(x: Any, weights: Any = None, minlength: Any = None, assert_nonneg: 
     bins = reductions.max(concatenate([cast(x, "int64") + 1, stack([as_size(0 if minlength is None else minlength)])]))
     x = Assert("bincount cannot count negative values.")(x, reductions.all(x >= 0))
     amounts = constant(1, dtype="int64") if weights is None else reshape(as_variable(weights), lengths_of(x))
-    return Put("inc")(zeros(bins, amounts.dtype if is_float(amounts.dtype) else "int64"), amounts, x)
+    return Put("inc")(zeros(bins, amounts.dtype if amounts.dtype.is_float else "int64"), amounts, x)
 
 
 def compress(condition: Any, x: Any, axis: int | None = None) -> Variable:
@@ -120,8 +120,7 @@ def unique(
     ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False, axis: Any = None
 ) -> Any:
     """The sorted distinct elements, or slices along an axis, in a list with whatever else is asked for."""
-    x = as_variable(ar)
-    x, axis = (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+    x, axis = along_axis_or_flat(ar, axis)
     found = Distinct()(x.swapaxes(0, axis))
     asked = [item for item, wanted in zip(found, (return_index, return_inverse, return_counts), strict=True) if wanted]
     values = take(x, found[0], axis)

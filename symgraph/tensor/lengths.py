@@ -14,7 +14,7 @@ from symgraph.ops.constants import as_size, as_variable, constant, scalar_value
 from symgraph.ops.scalar.arithmetic import mul
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import Slice, take_slice
-from symgraph.ops.views import Dim, Reshape, length_of
+from symgraph.ops.views import Reshape, length_of
 
 __all__ = ["NotScalarConstantError", "extract_constant", "get_scalar_constant_value", "get_vector_length"]
 
@@ -32,8 +32,8 @@ def _known_value(variable: Variable, depth: int = 8) -> np.ndarray | None:
     if node is None or depth == 0:
         return None
     op, inputs = node.primitive, node.inputs
-    if isinstance(op, Dim):
-        length = length_of(inputs[0], op.axis)
+    if measured := op.measured_axis(node):
+        length = length_of(*measured)
         return length.data if isinstance(length, Constant) else None
     if isinstance(op, Slice):
         if variable.ndim or inputs[0].ndim != 1:

@@ -53,7 +53,7 @@ def _parameter(value: Any, dtype: str | None = None) -> Variable:
     if type(value) in (int, float):
         return constant(value, dtype=dtype)
     variable = as_variable(value)
-    variable = variable if isinstance(variable, Constant) or not is_float(variable.dtype) else undefined_grad(variable)
+    variable = variable if isinstance(variable, Constant) or not variable.dtype.is_float else undefined_grad(variable)
     return cast(variable, dtype or variable.dtype)
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from symgraph.graph import Variable, as_dtype, is_float, upcast
+from symgraph.graph import Variable, as_dtype, upcast
 from symgraph.ops import normalizers
 from symgraph.ops.constants import as_variable, like
 from symgraph.ops.reduction import ArgReduce, Cumulative, normalize_axes, reduce, restore_axes
 from symgraph.ops.scalar.arithmetic import abs_, sqr, sqrt
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import eq, gt, neq
-from symgraph.ops.views import dimshuffle, length_of, normalize_axis
+from symgraph.ops.views import dimshuffle, length_of
 from symgraph.tensor.elemwise import as_float, isclose
 from symgraph.tensor.lengths import product_of
-from symgraph.tensor.shapes import flatten
+from symgraph.tensor.shapes import along_axis_or_flat, flatten
 
 __all__ = [
     "sum", "prod", "mean", "var", "std", "norm", "logsumexp", "cumsum", "cumprod",
@@ -26,7 +26,7 @@ __all__ = [
 def _accumulate(kind: str, x: Variable, axis: Any, dtype: Any, keepdims: bool) -> Variable:
     if dtype is None:
         return reduce(kind, x, axis, keepdims)
-    if is_float(as_dtype(dtype)):
+    if as_dtype(dtype).is_float:
         x = cast(x, upcast(x.dtype, as_dtype(dtype)))
     return cast(reduce(kind, x, axis, keepdims), dtype)
 
@@ -54,7 +54,7 @@ def _count(x: Variable, axis: Any) -> Variable:
 
 def _averaged(x: Any) -> Variable:
     x = as_variable(x)
-    return x if is_float(x.dtype) else cast(x, "float64")
+    return x if x.dtype.is_float else cast(x, "float64")
 
 
 def mean(
@@ -164,11 +164,8 @@ def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: 
 
 
 def _running(kind: str, x: Variable, axis: Any) -> Variable:
-    if x.dtype == "bool":
-        x = cast(x, "int64")
-    if axis is None:
-        return Cumulative(kind, 0)(flatten(x))
-    return Cumulative(kind, normalize_axis(axis, x.ndim))(x)
+    x, axis = along_axis_or_flat(cast(x, "int64") if x.dtype == "bool" else x, axis)
+    return Cumulative(kind, axis)(x)
 
 
 def cumsum(x: Any, axis: int | None = None) -> Variable:

@@ -46,6 +46,12 @@ def flatten(x: Any, ndim: int | None = None, outdim: int | None = None) -> Varia
     return views.reshape(x, [*lengths[: rank - 1], product_of(lengths[rank - 1 :])])
 
 
+def along_axis_or_flat(x: Any, axis: Any) -> tuple[Variable, int]:
+    """A tensor and one of its axes, where an axis of None means the flattened tensor, as in NumPy."""
+    x = as_variable(x)
+    return (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+
+
 def squeeze(x: Any, axis: Any = None) -> Variable:
     """`x` without its broadcastable axes, or without the given axes, which must have length 1."""
     x = as_variable(x)

@@ -4,27 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from symgraph.graph import Variable, is_float
+from symgraph.graph import Variable
 from symgraph.ops.constants import as_variable, scalar_value
 from symgraph.ops.searching import ArgSort
 from symgraph.ops.slicing import along, take_slice
-from symgraph.ops.views import normalize_axis, pad_left
+from symgraph.ops.views import pad_left
 from symgraph.tensor.elemwise import abs_, cast, switch
 from symgraph.tensor.lengths import as_length
-from symgraph.tensor.shapes import flatten
+from symgraph.tensor.shapes import along_axis_or_flat
 from symgraph.tensor.subtensor import take_along_axis
 
 __all__ = ["argsort", "argtopk", "inverse_permutation", "permute_row_elements", "sort", "topk", "topk_and_argtopk"]
 
 
-def _lines(a: Any, axis: Any) -> tuple[Variable, int]:
-    x = as_variable(a)
-    return (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
-
-
 def argsort(a: Any, axis: Any = -1, kind: str | None = None, order: None = None) -> Variable:
     """The positions in ascending order. The sort is stable whatever `kind` says, and NaN comes last."""
-    x, axis = _lines(a, axis)
+    x, axis = along_axis_or_flat(a, axis)
     return ArgSort(axis)(x)
 
 
@@ -35,10 +30,10 @@ def sort(a: Any, axis: Any = -1, kind: str | None = None, order: None = None) ->
 
 def argtopk(x: Any, kth: Any, axis: Any = -1, sorted: bool = True, idx_dtype: Any = "int64") -> Variable:
     """The positions of the `kth` largest elements, largest first. A negative `kth` asks for the smallest."""
-    (x, axis), k = _lines(x, axis), as_length(kth, "kth")
+    (x, axis), k = along_axis_or_flat(x, axis), as_length(kth, "kth")
     if scalar_value(k) == 0:
         raise ValueError("kth cannot be 0.")
-    order = ArgSort(axis)(switch(k > 0, -x if is_float(x.dtype) else ~x, x))
+    order = ArgSort(axis)(switch(k > 0, -x if x.dtype.is_float else ~x, x))
     return cast(take_slice(order, along(axis, slice(None, abs_(k)))), idx_dtype)
 
 

@@ -28,10 +28,9 @@ from symgraph.ops.views import (
     dimshuffle,
     iota,
     length_of,
-    normalize_axis,
     with_pattern,
 )
-from symgraph.tensor.shapes import addbroadcast, flatten
+from symgraph.tensor.shapes import addbroadcast, along_axis_or_flat, flatten
 
 __all__ = [
     "set_subtensor", "inc_subtensor", "take", "take_along_axis", "newaxis",
@@ -212,8 +211,7 @@ def advanced_set_subtensor1(x: Any, y: Any, ilist: Any) -> Variable:
 
 def take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") -> Variable:
     """Elements along one axis, or of the flattened tensor. An index out of range can "raise", "wrap" or "clip"."""
-    a, indices = as_variable(a), as_variable(indices)
-    a, axis = (flatten(a), 0) if axis is None else (a, normalize_axis(axis, a.ndim))
+    (a, axis), indices = along_axis_or_flat(a, axis), as_variable(indices)
     if indices.dtype == "bool":
         indices = cast(indices, "int64")
     if mode == "wrap":
@@ -227,8 +225,7 @@ def take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") -> 
 
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Variable:
     """For each line along `axis`, the elements that the same line of `indices` names."""
-    arr, indices = as_variable(arr), as_variable(indices)
-    arr, axis = (flatten(arr), 0) if axis is None else (arr, normalize_axis(axis, arr.ndim))
+    (arr, axis), indices = along_axis_or_flat(arr, axis), as_variable(indices)
     if indices.ndim != arr.ndim:
         raise ValueError(f"The indices need {arr.ndim} dimensions, as {describe(arr)} has, but have {indices.ndim}.")
 

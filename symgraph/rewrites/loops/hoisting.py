@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from symgraph.analysis.shapes import Axis
 from symgraph.control.bodies import has_effects, is_expensive_function
-from symgraph.graph import Apply, Assume, Constant, Variable, toposort
+from symgraph.graph import Apply, Assume, Constant, Graph, Variable, rebuild, toposort
 from symgraph.ops.gathering import Take
 from symgraph.ops.scalar.transcendental import log, log1p, log2, log10
 from symgraph.ops.scan import Scan
-from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, repeated
+from symgraph.ops.views import Alloc, DimShuffle, Rebroadcast, repeated
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.loops.batching import batched, is_shared_product
 from symgraph.rewrites.loops.editing import ScanParts
@@ -23,12 +22,14 @@ _LOGARITHMS = (log, log1p, log2, log10)
 def fixed_values(loop: ScanParts) -> dict[Variable, Variable]:
     """For each variable of the body that is the same at every step, its value built outside the loop."""
     fixed = dict(loop.invariants)
-    for node in loop.op.body.nodes:
-        if isinstance(node.op, Dim) and (length := loop.outer_length(Axis(node.inputs[0], node.op.axis))) is not None:
-            fixed[node.out] = length
-        elif all(v in fixed or isinstance(v, Constant) for v in node.inputs) and not has_effects(node):
-            outside = node.rebuilt([fixed.get(variable, variable) for variable in node.inputs])
-            fixed.update(zip(node.outputs, outside.outputs, strict=True))
+
+    def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
+        if (measured := node.primitive.measured_axis(node)) and (length := loop.outer_length(measured)) is not None:
+            return [length]
+        is_invariant = all(v in fixed or isinstance(v, Constant) for v in node.inputs) and not has_effects(node)
+        return node.rebuilt(inputs).outputs if is_invariant else []
+
+    rebuild(Graph((), loop.op.body.outputs), visit, new=fixed)
     return fixed
 
 

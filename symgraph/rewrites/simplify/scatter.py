@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from symgraph.analysis.shapes import Axis
@@ -111,7 +110,7 @@ def sum_one_hot(node: Apply[Reduce], context: Context) -> Variable | None:
         if _counts_along(positions, axis) and _is_constant_along(labels, axis) and labels.dtype.kind == "i":
             is_present = (labels >= 0) & (labels < length_of(positions, axis))
             total = only_where(is_present, cast(value, choice.out.dtype))
-            return _without_axis(total, node.op.kept(range(condition.ndim)))
+            return dimshuffle(total, node.op.kept(range(condition.ndim))) if total.ndim else total
     return None
 
 
@@ -122,7 +121,3 @@ def _is_constant_along(x: Variable, axis: int) -> bool:
 def _counts_along(x: Variable, axis: int) -> bool:
     view = made_by(x, DimShuffle)
     return view is not None and made_by(view.inputs[0], Iota) is not None and not x.broadcastable[axis]
-
-
-def _without_axis(x: Variable, kept: Sequence[int]) -> Variable:
-    return dimshuffle(x, kept) if x.ndim else x

@@ -17,7 +17,7 @@ from symgraph.ops.constants import constant
 from symgraph.ops.gathering import Put, Take
 from symgraph.ops.reduction import Cumulative, reduce
 from symgraph.ops.slicing import Slice, along, take_slice
-from symgraph.ops.views import Dim, alloc, iota, length_of, lengths_of, reshape, with_pattern
+from symgraph.ops.views import alloc, iota, length_of, lengths_of, reshape, with_pattern
 from symgraph.rewrites.sizing.regions import Method, Regions, RowRegion, key_of
 from symgraph.tensor.subtensor import take
 
@@ -103,7 +103,7 @@ class _Narrowing:
         elif self.chosen and op.reads_only_shape and node.inputs[0].ndim and node.inputs[0].owner:
             with inheriting(node.origin):
                 lengths = [self._length(node.inputs[0], axis) for axis in range(node.inputs[0].ndim)]
-                result = lengths[op.axis] if isinstance(op, Dim) else stack(lengths)
+                result = lengths[measured.axis] if (measured := op.measured_axis(node)) else stack(lengths)
                 self.whole[node.out] = with_pattern(result, node.out.broadcastable)
         elif node in self.ops or inputs != node.inputs:
             self.whole.update(zip(node.outputs, node.rebuilt(inputs, self.ops.get(node)).outputs, strict=True))
