@@ -4,6 +4,7 @@ The inputs' lengths are drawn from three named ones, so that a program can be ca
 a generator of its own, so that leaving steps out shrinks a program.
 """
 
+import hashlib
 import random
 from typing import NamedTuple
 
@@ -93,7 +94,7 @@ class Program:
     def choose_moves(self):
         moves = [self.scalar, self.operator, self.operator, self.reduction, self.idiom] * 2
         moves += [self.view, self.index, self.write, self.product, self.along_axis, self.join, self.cast]
-        moves += [self.pick([self.loop, self.loop, self.branch, self.given, self.image])]
+        moves += [self.pick([self.loop, self.loop, self.branch, self.given, self.image, self.transformed])]
         moves += self.pick([[self.idiom] * 20, [self.scalar] * 10, [self.view, self.index, self.write] * 4, []])
         return moves
 
@@ -161,7 +162,9 @@ class Program:
         return self.rng.sample([x.variable, *others], count)
 
     def scalar(self, x):
-        op = self.pick(TABLE)
+        # The lowest hash wins, so a function that is added to the table changes only the programs that then pick it.
+        salt = self.rng.randbytes(8)
+        op = min(TABLE, key=lambda op: hashlib.blake2s(op.scalar.name.encode(), salt=salt).digest())
         if op in PRIVATE and not self.private_scalars:
             raise ValueError(f"No user can write {op}.")
         operands = self.operands(x, op.scalar.arity)
@@ -296,6 +299,12 @@ class Program:
     def branch(self, x):
         sides = [T.cast(self.pick(IDIOMS[:20])(x.variable), self.dtype) for _ in range(2)]
         return ifelse(self.pick(self.items).variable.sum() > 0, *sides)
+
+    def transformed(self, x):
+        if self.chance(0.5):
+            return symgraph.checkpoint(self.formula)(x.variable, self.partner(x.value.shape))
+        fixed = self.partner(x.value.shape[1:])
+        return symgraph.vmap(lambda row: self.formula(row, fixed), out_axes=self.axis(x))(x.variable)
 
     def given(self, x):
         stand_in = x.variable.type()

@@ -53,6 +53,10 @@ def test_gammaln_of_a_subnormal_is_finite():
     np.testing.assert_allclose(found, [float(mpmath.loggamma(point).real) for point in points], rtol=1e-15)
 
 
+# The next five are seeds 463, 12681, 7910, 17109 and 9975 of release 03661d6, shrunk. A seed's program changes with the
+# generator, so each is written out.
+
+
 def test_a_negative_power_of_a_zero_weight_is_infinite():
     x, w = T.fvectors("xw")
     found = symgraph.function([x, w], (w * T.exp(x)) ** -4, mode="fast_compile")([80, 0], [0, 2])
