@@ -13,7 +13,7 @@ from symgraph.graph.reads import NOTHING
 from symgraph.ops.elemwise import IRREGULAR, Argument
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import isinf, isnan, switch
-from symgraph.ops.scalar.stable import held, times_exp
+from symgraph.ops.scalar.stable import stop_gradient, times_exp
 from symgraph.ops.scalar.transcendental import exp
 
 # A value that gets further than this many nodes is taken to reach the outputs.
@@ -111,7 +111,7 @@ def _scaffolding(graph: Graph) -> set[Apply]:
     nodes, outputs = set(), set(graph.outputs)
     for node in graph.nodes:
         passes_on = Assume.SCALED in node.assumed or node.primitive.moves_data
-        if node.op == held or (passes_on and not shifted.isdisjoint(node.inputs)):
+        if node.op == stop_gradient or (passes_on and not shifted.isdisjoint(node.inputs)):
             shifted.update(node.outputs)
             # Where the shift is undone, the true value may well overflow.
             readers = graph.readers.get(node.out, ())

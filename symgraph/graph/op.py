@@ -161,6 +161,8 @@ class Primitive(Op):
 
     # The result's elements are copies of those of the data inputs, as in a transpose or an index.
     moves_data = False
+    # It moves the elements of its first input alone, and an elementwise function costs no more before it than after.
+    is_rearrangement = False
     # The result is its first input with other axes or strides, so it takes no time and no memory.
     is_view = False
     # The result is its first input in all but its type or its identity. A message may call it by that input's name.

@@ -43,7 +43,7 @@ def check_lengths(lengths: Sequence[Length]) -> None:
 class Movement(Primitive):
     """An op whose output holds elements of its first input. Any other inputs say which, or in what shape."""
 
-    moves_data = has_finite_slope = is_view = True
+    moves_data = has_finite_slope = is_view = is_rearrangement = True
 
     def L_op(self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]) -> list[Any]:
         x, *others = inputs

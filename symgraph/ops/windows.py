@@ -66,6 +66,8 @@ class Windows(_Sliding, Movement):
     Inputs: the image, then the window's lengths. Only windows that lie wholly inside the image are taken.
     """
 
+    is_rearrangement = False  # a function of the windows is a copy many times the size of the image
+
     def make_node(self, x: Variable, *window: Variable) -> Apply:
         pattern = [*x.broadcastable[: -self.rank], *(scalar_value(n) == 1 for n in window), *[False] * self.rank]
         return self._node([x, *window], x.dtype, pattern)

@@ -4,7 +4,7 @@ import symgraph.tensor as T
 from symgraph.ops.gathering import Put
 from symgraph.ops.reduction import Cumulative
 from symgraph.ops.scalar.arithmetic import mul, pow_, sub
-from symgraph.ops.scalar.stable import settled
+from symgraph.ops.scalar.stable import barrier
 from symgraph.ops.scalar.transcendental import exp, log, sigmoid
 from symgraph.ops.views import Alloc
 from symgraph.rewrites import pipeline
@@ -32,7 +32,7 @@ def one_shift_for_a_running_sum(node, context):
         return None
     x = T.cast(terms.inputs[0], "float64")
     peak = x.max(running.op.axis, keepdims=True)
-    return T.cast(log(settled(running.op(exp(x - peak)))) + peak, node.out.dtype)
+    return T.cast(log(barrier(running.op(exp(x - peak)))) + peak, node.out.dtype)
 
 
 @rule(pow_, tags=())
@@ -41,7 +41,7 @@ def power_through_the_exponent(node, context):
     if not (base := made_by(node.inputs[0], sigmoid)):
         return None
     x, power = base.inputs[0], node.inputs[1]
-    return settled(T.switch(x > 0, exp(settled(-power * T.nnet.softplus(-x))), settled(base.out) ** power))
+    return barrier(T.switch(x > 0, exp(barrier(-power * T.nnet.softplus(-x))), barrier(base.out) ** power))
 
 
 def plant(monkeypatch, fault):

@@ -10,7 +10,8 @@ import symgraph.tensor as T
 from symgraph.ops import normalizers
 from symgraph.ops.scalar import residues, stable
 
-UNARY = "settled held saturating logistic non_negative log1mexp log_cosh sech_squared erfc_hazard log_erfc".split()
+UNARY = "barrier stop_gradient saturating logistic non_negative log1mexp log_cosh sech_squared".split()
+UNARY += ["erfc_hazard", "log_erfc"]
 
 
 def test_scalar_functions_match_the_reference(backend):

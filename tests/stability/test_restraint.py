@@ -14,7 +14,7 @@ from symgraph.ops.reduction import Reduce
 from symgraph.rewrites.engine import rewrite
 from symgraph.rewrites.pipeline import Settings, prepare
 from symgraph.rewrites.stability import STABILITY_RULES
-from symgraph.rewrites.stability.inquiry import Inquiry
+from symgraph.rewrites.stability.queries import Analysis
 
 AS_WRITTEN = symgraph.Mode(optimizer="None")
 
@@ -115,7 +115,7 @@ def test_ordinary_inputs_keep_their_digits(formula):
 
 
 def work(inputs, outputs, excluding=()):
-    """The dear scalar functions and the reductions that run over whole matrices."""
+    """The expensive scalar functions and the reductions that run over whole matrices."""
     graph = prepare(Graph(inputs, outputs), Settings(excluding=excluding)).final
     over_matrices = [node for node in graph.nodes if any(x.broadcastable == (False, False) for x in node.inputs)]
     return Counter(
@@ -160,16 +160,16 @@ def test_everyday_formulas_gain_no_work(formula):
         lambda total, x: total + x * x,
     ],
 )
-def test_deep_graphs_take_a_bounded_number_of_questions_per_node(step, monkeypatch):
-    inquiry = Inquiry()
-    monkeypatch.setattr(Inquiry, "of", lambda context: inquiry)
+def test_deep_graphs_take_a_bounded_number_of_queries_per_node(step, monkeypatch):
+    analysis = Analysis()
+    monkeypatch.setattr(Analysis, "of", lambda context: analysis)
     x = T.fmatrix("x")
     total = T.exp(x)
     for _ in range(400):
         total = step(total, x)
     graph = Graph([x], [T.log(total), T.sqrt(total), 1 - total])
     assert len(rewrite(graph, STABILITY_RULES).nodes) < 30 * len(graph.nodes)
-    assert len(inquiry._answers) < 100 * len(graph.nodes)
+    assert len(analysis._answers) < 100 * len(graph.nodes)
 
 
 def test_a_variable_that_grad_names_is_not_looked_behind():

@@ -17,7 +17,7 @@ from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.logic import clip, switch
-from symgraph.ops.scalar.stable import held, root_scale
+from symgraph.ops.scalar.stable import root_scale, stop_gradient
 from symgraph.ops.scan import Scan
 from symgraph.rewrites.engine import rewrite
 from symgraph.rewrites.pipeline import expand
@@ -106,7 +106,7 @@ def in_sympy(graph, arguments):
 
     for node in graph.nodes:
         op, operands = node.op, [np.asarray(value_of(x), object) for x in node.inputs]
-        if op in (held, clip, root_scale):
+        if op in (stop_gradient, clip, root_scale):
             result = np.frompyfunc(lambda x: sp.Dummy(positive=True), 1, 1)(operands[0])
         elif op == switch and isinstance(operands[0].flat[0], sp.Eq):
             result = np.broadcast_arrays(*operands)[2]  # exact zeros are the sweeps' business

@@ -47,7 +47,7 @@ def _erfcx(x: np.ndarray) -> Any:
 
 def _erfcx_slope(g: Variable, z: Variable, x: Variable) -> Variable:
     # The two terms cancel for a large x, where the asymptotic series of their difference takes over.
-    start = like(5 if x.dtype == "float32" else 12, x)
+    start = like(5 if x.dtype.wider else 12, x)
     step, series = sqr(inv(maximum(x, start))), like(1, x)
     for k in range(12, 0, -1):
         series = 1 - like(k + 0.5, x) * step * series

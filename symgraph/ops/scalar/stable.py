@@ -26,9 +26,9 @@ def _marker(name: str, **facts: Any) -> Elemwise:
 
 
 # A value that is already in its stable form. The rules do not look behind it.
-settled = _marker("settled", derivative=lambda g, z, x: [g])
+barrier = _marker("barrier", derivative=lambda g, z, x: [g])
 # A shift or scale that cancels from the result, and so needs no gradient.
-held = _marker("held")
+stop_gradient = _marker("stop_gradient")
 # The argument of a function that is flat at infinity. Once it has overflowed, it gets no gradient, rather than 0 * inf.
 saturating = _marker(
     "saturating", derivative=lambda g, z, x: [only_where(invert(isinf(x)), g)], selects=lambda x: [invert(isinf(x))]
@@ -36,7 +36,7 @@ saturating = _marker(
 
 
 def _finite_at_zero(g: Variable, z: Variable, x: Variable) -> Sequence[Variable]:
-    largest = float(np.finfo(g.dtype).max)
+    largest = g.dtype.max
     return [switch(eq(x, 0), clip(g, like(-largest, g), like(largest, g)), g)]
 
 
@@ -44,7 +44,7 @@ def _finite_at_zero(g: Variable, z: Variable, x: Variable) -> Sequence[Variable]
 # finite, so that it gives 0 and not NaN when it meets those weights.
 kept_finite = _marker("kept_finite", derivative=_finite_at_zero)
 # Once gradients are taken and the stability rules have run, these do nothing.
-MARKERS = (settled, held, saturating, kept_finite)
+MARKERS = (barrier, stop_gradient, saturating, kept_finite)
 
 # The sigmoid, with a slope that keeps its digits where the value rounds to 1, for the price of a second exp.
 SCALARS["logistic"] = replace(sigmoid.scalar, name="logistic", derivative=lambda g, z, x: [g * (z * logistic(-x))])
@@ -138,7 +138,7 @@ sloped_tanh: Elemwise = Elemwise(SCALARS["sloped_tanh"])
 
 def _erfc_hazard_slope(g: Variable, z: Variable, x: Variable) -> Variable:
     # z - 2 x cancels for a large x, where its asymptotic series takes over.
-    start = like(8 if x.dtype == "float32" else 60, x)
+    start = like(8 if x.dtype.wider else 60, x)
     step = inv(maximum(x, start))
     series = step * (1 - sqr(step) * (1 - sqr(step) * (like(2.5, x) - sqr(step) * like(9.25, x))))
     return g * (z * switch(x > start, series, z - 2 * x))

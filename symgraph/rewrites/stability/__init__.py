@@ -1,11 +1,14 @@
 """Rewrites that give formulas, as people type them, their true values and gradients.
 
-The rules are short because they ask questions, which call one another and remember their answers:
+The rules match few shapes. They rest on queries, which call one another and are memoised by `queries.Analysis`:
 
-    spelling    What is this, whatever the order of its operands and wherever its constants are?
-    gaps        What is 1 minus this?
-    tails       Can this leave the range long before its logarithm does?
-    factoring   What are its mantissa and exponent, and so what is its logarithm? (`scaled` is their arithmetic.)
+    normal_forms    an expression with its constants gathered, whatever the order of its operands
+    complements     1 minus an expression, without the subtraction
+    range_classes   whether an expression can underflow or overflow long before its logarithm does
+    factoring       an expression as a mantissa and an exponent; `scaled` and `shifts` hold the arithmetic on those
+
+The other files hold the rules, by family. A rule wraps what must stay as it is in `barrier`, and a shift that cancels
+from the result in `stop_gradient`. Both are dropped once gradients are taken.
 """
 
 from symgraph.rewrites.engine import Rule

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from symgraph.graph import Apply, Op, Variable, inheriting, is_float
-from symgraph.ops.elemwise import Elemwise
+from symgraph.graph import Apply, Op, Variable, inheriting
 from symgraph.ops.scalar.arithmetic import add, sub, true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import switch
-from symgraph.ops.scalar.stable import log1mexp, non_negative, settled, sloped_tanh
+from symgraph.ops.scalar.stable import barrier, log1mexp, non_negative, sloped_tanh
 from symgraph.ops.scalar.transcendental import (
     arccosh,
     arcsinh,
@@ -26,12 +25,12 @@ from symgraph.ops.scalar.transcendental import (
     softplus,
     tanh,
 )
+from symgraph.rewrites.stability.complements import complement_of, log_from_complement
 from symgraph.rewrites.stability.factoring import factored
-from symgraph.rewrites.stability.gaps import gap, log_from_gap
-from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
+from symgraph.rewrites.stability.normal_forms import affine, as_power, monomial, reduced_axes, scaled, shifted, unmoved
 from symgraph.rewrites.stability.norms import widened
-from symgraph.rewrites.stability.spelling import affine, as_power, monomial, reduced_axes, scaled, shifted, unmoved
-from symgraph.rewrites.stability.tails import tails
+from symgraph.rewrites.stability.queries import Analysis, stability_rule
+from symgraph.rewrites.stability.range_classes import range_class
 
 _BASES: dict[Op, float] = {log: math.e, log2: 2.0, log10: 10.0}
 
@@ -40,96 +39,96 @@ def _in_base(node: Apply, natural: Variable) -> Variable:
     return scaled(natural, 1 / math.log(_BASES[node.op]))
 
 
-def _accurate_near_one(inquiry: Inquiry, x: Variable, elsewhere: Variable) -> Variable:
-    below_one = inquiry.ask(gap, x, 1.0, True)
-    return elsewhere if below_one is None else log_from_gap(below_one, elsewhere)
+def _accurate_near_one(analysis: Analysis, x: Variable, elsewhere: Variable) -> Variable:
+    below_one = analysis.query(complement_of, x, 1.0, True)
+    return elsewhere if below_one is None else log_from_complement(below_one, elsewhere)
 
 
 @stability_rule(*_BASES, tag="logarithm", witness="log(1 - exp(x))", at={"x": -30})
-def log_one_minus_exp(node: Apply, inquiry: Inquiry) -> Variable | None:
+def log_one_minus_exp(node: Apply, analysis: Analysis) -> Variable | None:
     """`log(1 - exp(x))` and `log(exp(x) - 1)` go through `log1mexp`, which is accurate at both ends."""
-    scale, core, offset = inquiry.ask(affine, node.inputs[0])
-    x = inquiry.argument(core, expm1)
-    if x is None or offset or inquiry.ask(tails, core).small:
+    scale, core, offset = analysis.query(affine, node.inputs[0])
+    x = analysis.argument(core, expm1)
+    if x is None or offset or analysis.query(range_class, core).underflows:
         return None
     x = cast(x, node.out.dtype)
     return _in_base(node, shifted(log1mexp(x) if scale < 0 else x + log1mexp(-x), math.log(abs(scale))))
 
 
 @stability_rule(*_BASES, tag="logarithm", witness="log(sum(w * exp(x)))", at={"w": [3, -1], "x": [800, 799]})
-def log_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+def log_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
     """The logarithm of anything built from exponential functions is taken without forming them: log-softmax,
     log-sigmoid, softplus, logsumexp, log-cosh, log-erfc, log-gamma, and their products, powers, sums and differences.
     """
     (x,) = node.inputs
-    found = inquiry.ask(tails, x)
+    found = analysis.query(range_class, x)
     if not found:
         return None
-    number = inquiry.ask(factored, x)
-    result = number.logarithm(may_cancel=found.small and found.large)
+    number = analysis.query(factored, x)
+    result = number.logarithm(may_cancel=found.underflows and found.overflows)
     # A quotient is most often a mean, whose distance from 1 would cost a second pass.
-    if (number.log is None or number.coefficient != 1) and inquiry.op(x) != true_div:
-        result = _accurate_near_one(inquiry, x, result)
+    if (number.log is None or number.coefficient != 1) and analysis.op(x) != true_div:
+        result = _accurate_near_one(analysis, x, result)
     return _in_base(node, result)
 
 
 @stability_rule(log1p, tag="logarithm", witness="log1p(exp(x))", at={"x": 800})
-def log1p_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+def log1p_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
     """`log1p(u)` is treated as `log(1 + u)` if u can overflow, or can round to -1."""
     (x,) = node.inputs
-    if not is_float(x.dtype):
+    if not x.dtype.is_float:
         return None
-    found = inquiry.ask(tails, x)
-    if (found.large and not found.incidental) or inquiry.ask(gap, x, -1.0, False) is not None:
+    found = analysis.query(range_class, x)
+    if (found.overflows and not found.only_scaled) or analysis.query(complement_of, x, -1.0, False) is not None:
         return log(1 + x)
-    return log(1 + x) if found.small and inquiry.ask(tails, 1 + x) else None
+    return log(1 + x) if found.underflows and analysis.query(range_class, 1 + x) else None
 
 
-def _compensated(inquiry: Inquiry) -> set[Variable]:
+def _compensated(analysis: Analysis) -> set[Variable]:
     """Each x for which the graph, as it was before this pass, computes (1 + x) - 1."""
-    if inquiry.compensated is None:
-        sums = (inquiry.ask(affine, node.out) for node in inquiry.nodes if node.op in (add, sub))
-        undone = (inquiry.ask(affine, line.core) for line in sums if line.offset == -line.scale)
-        inquiry.compensated = {line.core for line in undone if line.offset == 1}
-    return inquiry.compensated
+    if analysis.compensated is None:
+        sums = (analysis.query(affine, node.out) for node in analysis.nodes if node.op in (add, sub))
+        undone = (analysis.query(affine, line.core) for line in sums if line.offset == -line.scale)
+        analysis.compensated = {line.core for line in undone if line.offset == 1}
+    return analysis.compensated
 
 
-def _is_compensated(inquiry: Inquiry, x: Variable) -> bool:
-    rewritten = (inquiry.final.get(written, written) for written in _compensated(inquiry))
-    return any(inquiry.ask(affine, now).core is x for now in rewritten)
+def _is_compensated(analysis: Analysis, x: Variable) -> bool:
+    rewritten = (analysis.final.get(written, written) for written in _compensated(analysis))
+    return any(analysis.query(affine, now).core is x for now in rewritten)
 
 
 @stability_rule(*_BASES, tag="cancellation", witness="log(1 + x)", at={"x": 1e-20})
-def log_near_one(node: Apply, inquiry: Inquiry) -> Variable | None:
+def log_near_one(node: Apply, analysis: Analysis) -> Variable | None:
     """`log(1 + x)` is `log1p(x)`. The log of anything else whose distance from 1 is known, such as `cos(x)` or
     `(1 + x) / (1 - x)`, uses `log1p` near 1. A program that corrects for the rounding itself, and so computes
     `(1 + x) - 1`, is left alone."""
     (x,) = node.inputs
-    below_one = inquiry.ask(gap, x, 1.0, True)
+    below_one = analysis.query(complement_of, x, 1.0, True)
     if below_one is None:
         return None
-    line = inquiry.ask(affine, inquiry.ask(unmoved, x))
+    line = analysis.query(affine, analysis.query(unmoved, x))
     if line.offset == 1:
-        return None if _is_compensated(inquiry, line.core) else _in_base(node, log1p(-below_one))
-    return _in_base(node, _accurate_near_one(inquiry, x, log(settled(x))))
+        return None if _is_compensated(analysis, line.core) else _in_base(node, log1p(-below_one))
+    return _in_base(node, _accurate_near_one(analysis, x, log(barrier(x))))
 
 
 @stability_rule(*_BASES, tag="logarithm", witness="log(x ** 2)", at={"x": -1e-30})
-def log_of_power(node: Apply, inquiry: Inquiry) -> Variable | None:
+def log_of_power(node: Apply, analysis: Analysis) -> Variable | None:
     """`log(x ** p)` is `p * log(x)` for a constant p, with `abs(x)` if p is even. A float32 sum of powers is taken
     in float64, unless it has an epsilon."""
     (x,) = node.inputs
-    power = inquiry.ask(as_power, x)
+    power = analysis.query(as_power, x)
     if power is None:
-        wide = inquiry.ask(widened, x) if x.dtype == "float32" and _is_pure_sum(inquiry, x) else None
-        return None if wide is None else node.op(settled(wide))
+        wide = analysis.query(widened, x) if x.dtype.wider and _is_pure_sum(analysis, x) else None
+        return None if wide is None else node.op(barrier(wide))
     base, exponent = cast(power[0], node.out.dtype), power[1]
     return scaled(node.op(abs(base) if exponent % 2 == 0 else base), exponent)
 
 
-def _is_pure_sum(inquiry: Inquiry, x: Variable) -> bool:
+def _is_pure_sum(analysis: Analysis, x: Variable) -> bool:
     """Whether `x` is a multiple of a sum along axes, as a mean is."""
-    factors = [inquiry.node(inquiry.ask(unmoved, factor)) for factor in inquiry.ask(monomial, x).powers]
+    factors = [analysis.node(analysis.query(unmoved, factor)) for factor in analysis.query(monomial, x).powers]
     return any(factor is not None and reduced_axes(factor, "sum") is not None for factor in factors)
 
 
@@ -159,13 +158,13 @@ _COMPOSITIONS: dict[tuple[object, object], Callable[[Variable], Variable]] = {
 
 
 @stability_rule(*dict.fromkeys(f for f, _ in _COMPOSITIONS), tag="inverse", witness="arctanh(tanh(x))", at={"x": 20})
-def inverse_functions(node: Apply, inquiry: Inquiry) -> Variable | None:
+def inverse_functions(node: Apply, analysis: Analysis) -> Variable | None:
     """A function of its inverse, such as `exp(log(x))` or `arctanh(tanh(x))`, is taken in closed form. An argument
     outside the inner function's domain still gives NaN."""
-    inner = inquiry.node(node.inputs[0])
-    if inner is None or not isinstance(inner.op, Elemwise) or (node.op, inner.op) not in _COMPOSITIONS:
+    inner = analysis.node(node.inputs[0])
+    if inner is None or (scalar := inner.primitive.scalar) is None or (node.op, inner.op) not in _COMPOSITIONS:
         return None
     x = cast(inner.inputs[0], inner.out.dtype)
     with inheriting(inner.origin):
-        checked = _above(x, inner.op.scalar.arguments[0].domain[0])
+        checked = _above(x, scalar.arguments[0].domain[0])
     return _COMPOSITIONS[node.op, inner.op](checked)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from symgraph.graph import Apply, Variable
+from symgraph.graph.dtypes import DType
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, true_div
 from symgraph.ops.scalar.logic import only_where
@@ -17,18 +18,18 @@ from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, tanh
 from symgraph.ops.views import broadcast_like
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.stability.factoring import factored, operand
-from symgraph.rewrites.stability.inquiry import Inquiry, stability_rule
+from symgraph.rewrites.stability.normal_forms import affine, as_power, other_terms, reduction_in_place, scaled
 from symgraph.rewrites.stability.norms import widened
+from symgraph.rewrites.stability.queries import Analysis, stability_rule
+from symgraph.rewrites.stability.range_classes import Form, RangeClass, range_class, shifted_by_peak
 from symgraph.rewrites.stability.scaled import Scaled, product
-from symgraph.rewrites.stability.spelling import affine, as_power, other_terms, reduction_in_place, scaled
-from symgraph.rewrites.stability.tails import Purity, Tails, shifted_by_peak, tails
 
 
-def _fraction(node: Apply, inquiry: Inquiry) -> tuple[Variable | None, Variable] | None:
+def _fraction(node: Apply, analysis: Analysis) -> tuple[Variable | None, Variable] | None:
     """The numerator, where None is 1, and the denominator."""
     if node.op == true_div:
         return node.inputs[0], node.inputs[1]
-    power = inquiry.ask(as_power, node.out)
+    power = analysis.query(as_power, node.out)
     return (None, power[0]) if power is not None and power[1] == -1 else None
 
 
@@ -39,39 +40,39 @@ def _share_of(numerator: Scaled, share: Variable) -> Variable:
 
 
 @stability_rule(true_div, tag="quotient", witness="exp(x) / sum(exp(x))", at={"x": [800, 801]})
-def handwritten_softmax(node: Apply, inquiry: Inquiry) -> Variable | None:
+def handwritten_softmax(node: Apply, analysis: Analysis) -> Variable | None:
     """`exp(x) / sum(exp(x))` is a softmax, over any axes, with or without the usual `x - max(x)`."""
-    reduction = reduction_in_place(inquiry, node.inputs[1], "sum")
-    if reduction is None or reduction.terms is not node.inputs[0] or not inquiry.ask(tails, node.inputs[0]):
+    reduction = reduction_in_place(analysis, node.inputs[1], "sum")
+    if reduction is None or reduction.terms is not node.inputs[0] or not analysis.query(range_class, node.inputs[0]):
         return None
-    terms, axes = inquiry.ask(factored, node.inputs[0]), reduction.axes
+    terms, axes = analysis.query(factored, node.inputs[0]), reduction.axes
     if terms.log is None or terms.log.broadcastable != node.out.broadcastable:
         return None
-    peak = shifted_by_peak(inquiry, terms.log)
+    peak = shifted_by_peak(analysis, terms.log)
     return Softmax(axes)(peak.terms if peak is not None and set(peak.axes) >= set(axes) else terms.log)
 
 
-def _two_terms(inquiry: Inquiry, variable: Variable, dtype: str) -> tuple[Scaled, Scaled] | None:
-    scale, core, offset = inquiry.ask(affine, variable)
+def _two_terms(analysis: Analysis, variable: Variable, dtype: DType) -> tuple[Scaled, Scaled] | None:
+    scale, core, offset = analysis.query(affine, variable)
     if offset:
-        return Scaled(dtype).times(offset), inquiry.ask(operand, core, dtype).times(scale)
-    if inquiry.op(core) != add:
+        return Scaled(dtype).times(offset), analysis.query(operand, core, dtype).times(scale)
+    if analysis.op(core) != add:
         return None
-    left, right = (inquiry.ask(operand, term, dtype).times(scale) for term in inquiry.operands(core))
+    left, right = (analysis.query(operand, term, dtype).times(scale) for term in analysis.operands(core))
     return left, right
 
 
 @stability_rule(true_div, inv, pow_, tag="quotient", witness="exp(x) / (1 + exp(x))", at={"x": 800})
-def handwritten_sigmoid(node: Apply, inquiry: Inquiry) -> Variable | None:
+def handwritten_sigmoid(node: Apply, analysis: Analysis) -> Variable | None:
     """`1 / (1 + exp(-x))`, `exp(a) / (exp(a) + exp(b))` and their multiples are sigmoids. So is any
     positive term's share of a sum."""
-    fraction, dtype = _fraction(node, inquiry), node.out.dtype
-    if fraction is None or not inquiry.ask(tails, fraction[1]):
+    fraction, dtype = _fraction(node, analysis), node.out.dtype
+    if fraction is None or not analysis.query(range_class, fraction[1]):
         return None
-    terms = _two_terms(inquiry, fraction[1], dtype)
+    terms = _two_terms(analysis, fraction[1], dtype)
     if terms is None or any(term.mantissa is not None for term in terms):
-        return None if fraction[0] is None else _positive_share(inquiry, fraction[0], fraction[1], dtype)
-    numerator = Scaled(dtype) if fraction[0] is None else inquiry.ask(operand, fraction[0], dtype)
+        return None if fraction[0] is None else _positive_share(analysis, fraction[0], fraction[1], dtype)
+    numerator = Scaled(dtype) if fraction[0] is None else analysis.query(operand, fraction[0], dtype)
     for own, other in (terms, terms[::-1]):
         ratio = own.coefficient / other.coefficient
         if ratio > 0 and numerator.exponent is own.exponent:
@@ -80,11 +81,11 @@ def handwritten_sigmoid(node: Apply, inquiry: Inquiry) -> Variable | None:
     return None
 
 
-def _positive_share(inquiry: Inquiry, term: Variable, total: Variable, dtype: str) -> Variable | None:
-    rest = other_terms(inquiry, total, term)
-    if rest is None or not inquiry.ask(tails, total).small:
+def _positive_share(analysis: Analysis, term: Variable, total: Variable, dtype: DType) -> Variable | None:
+    rest = other_terms(analysis, total, term)
+    if rest is None or not analysis.query(range_class, total).underflows:
         return None
-    own, other = (inquiry.ask(operand, x, dtype) for x in (term, rest))
+    own, other = (analysis.query(operand, x, dtype) for x in (term, rest))
     if not (own.is_positive and other.is_positive):
         return None
     return _share(product(own, other, -1), saturating)
@@ -100,48 +101,48 @@ def _share(odds: Scaled, marked: Callable[[Variable], Variable] = lambda lead: l
     return corrected(share, only_where(lead < -2, residue))
 
 
-def _is_exponential(found: Tails) -> bool:
-    return found.purity == Purity.EXPONENTIAL and not found.incidental
+def _is_exponential(found: RangeClass) -> bool:
+    return found.form == Form.EXPONENTIAL and not found.only_scaled
 
 
 @stability_rule(true_div, tag="quotient", witness="exp(a) / exp(b)", at={"a": -800, "b": -801})
-def ratio_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+def ratio_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
     """A quotient whose denominator can underflow or overflow subtracts exponents."""
-    above, below = (inquiry.ask(tails, x) for x in node.inputs)
-    leave_together = (above.small and below.small) or (above.large and below.large)
+    above, below = (analysis.query(range_class, x) for x in node.inputs)
+    leave_together = (above.underflows and below.underflows) or (above.overflows and below.overflows)
     # Even under an ordinary numerator, the derivative squares the denominator.
-    is_risky = _is_risky_divisor(below) and not inquiry.ask(tails, node.out).incidental
-    return inquiry.ask(factored, node.out).value() if leave_together or is_risky else None
+    is_risky = _is_risky_divisor(below) and not analysis.query(range_class, node.out).only_scaled
+    return analysis.query(factored, node.out).value() if leave_together or is_risky else None
 
 
-def _is_risky_divisor(found: Tails) -> bool:
-    return bool(found) and (_is_exponential(found) or (found.large and found.purity == Purity.WEIGHTED))
+def _is_risky_divisor(found: RangeClass) -> bool:
+    return bool(found) and (_is_exponential(found) or (found.overflows and found.form == Form.WEIGHTED))
 
 
 @stability_rule(mul, tag="quotient", witness="exp(a) * sigmoid(b)", at={"a": 800, "b": -801})
-def product_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+def product_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
     """A product of something that can overflow and something that can underflow adds exponents."""
-    left, right = (inquiry.ask(tails, x) for x in node.inputs)
-    least, most = sorted([left.purity, right.purity])
-    if node.inputs[0] is node.inputs[1] or least == Purity.MIXED or most < Purity.EXPONENTIAL:
+    left, right = (analysis.query(range_class, x) for x in node.inputs)
+    least, most = sorted([left.form, right.form])
+    if node.inputs[0] is node.inputs[1] or least == Form.MIXED or most < Form.EXPONENTIAL:
         return None
-    if any(one.large and not one.incidental and other.small for one, other in ((left, right), (right, left))):
-        return inquiry.ask(factored, node.out).value()
+    if any(one.overflows and not one.only_scaled and other.underflows for one, other in ((left, right), (right, left))):
+        return analysis.query(factored, node.out).value()
     return None
 
 
 @stability_rule(pow_, sqrt, inv, tag="quotient", witness="(1 - sigmoid(x)) ** 0.25", at={"x": 200})
-def power_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
+def power_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
     """A root, or a negative or variable power, of something that can leave the range multiplies its exponent."""
-    base = inquiry.ask(tails, node.inputs[0])
-    power = inquiry.ask(as_power, node.out)
-    if not base or base.incidental or base.purity == Purity.MIXED:
+    base = analysis.query(range_class, node.inputs[0])
+    power = analysis.query(as_power, node.out)
+    if not base or base.only_scaled or base.form == Form.MIXED:
         return None
-    if base.purity == Purity.WEIGHTED and inquiry.ask(widened, node.inputs[0]) is not None:
-        return None  # a norm, which has a cheaper cure
+    if base.form == Form.WEIGHTED and analysis.query(widened, node.inputs[0]) is not None:
+        return None  # a norm, which has a cheaper rule
     if power is not None and power[1] % 1 == 0 and (power[1] > 0 or not _is_risky_divisor(base)):
         return None
-    return inquiry.ask(factored, node.out).value()
+    return analysis.query(factored, node.out).value()
 
 
 @stability_rule(
@@ -158,13 +159,13 @@ def power_of_exponentials(node: Apply, inquiry: Inquiry) -> Variable | None:
     witness="exp(-exp(x))",
     at={"x": 800},
 )
-def saturated_argument(node: Apply, inquiry: Inquiry) -> Variable | None:
+def saturated_argument(node: Apply, analysis: Analysis) -> Variable | None:
     """Where a function is flat at infinity, an argument that has overflowed gets a gradient of 0, not `0 * inf`."""
     (x,) = node.inputs
-    found = inquiry.ask(tails, x)
-    if not found.large or not _is_exponential(found) or inquiry.op(x) == saturating:
+    found = analysis.query(range_class, x)
+    if not found.overflows or not _is_exponential(found) or analysis.op(x) == saturating:
         return None
-    if node.op in (exp, expm1) and inquiry.range(x).lo > -math.inf:
+    if node.op in (exp, expm1) and analysis.range(x).lo > -math.inf:
         return None
     return node.op(saturating(x))
 

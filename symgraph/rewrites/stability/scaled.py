@@ -9,9 +9,8 @@ from decimal import Decimal
 from functools import reduce as fold
 from typing import NamedTuple, overload
 
-import numpy as np
-
 from symgraph.graph import Variable, upcast
+from symgraph.graph.dtypes import DType
 from symgraph.ops.constants import constant, like
 from symgraph.ops.normalizers import Peak, logsumexp
 from symgraph.ops.reduction import reduce, restore_axes
@@ -26,11 +25,11 @@ from symgraph.ops.scalar.residues import (
     product_residue,
     sum_residue,
 )
-from symgraph.ops.scalar.stable import held, logaddexp, non_negative, settled, times_exp, weighted
+from symgraph.ops.scalar.stable import barrier, logaddexp, non_negative, stop_gradient, times_exp, weighted
 from symgraph.ops.scalar.transcendental import exp, expm1, log, softplus
 from symgraph.ops.views import DimShuffle, alloc, length_of, with_pattern
-from symgraph.rewrites.stability.gaps import times_log
-from symgraph.rewrites.stability.spelling import covers, is_moderate, scaled, shifted
+from symgraph.rewrites.stability.complements import times_log
+from symgraph.rewrites.stability.normal_forms import covers, is_moderate, scaled, shifted
 
 # A longer sum of sums is not taken again term by term, which would take quadratic time.
 _MOST_SUMMANDS = 8
@@ -62,7 +61,7 @@ class Scaled:
     positive, and the gradient at a weight of 0 is right. The two tensors broadcast to the value's shape together.
     """
 
-    dtype: str
+    dtype: DType
     mantissa: Variable | None = None
     exponent: Variable | None = None
     coefficient: float = 1.0
@@ -117,7 +116,7 @@ class Scaled:
             return result
         return result.with_residue(sum_residue(self.exponent, scaled(term, sign)))
 
-    def widened(self, dtype: str) -> Scaled:
+    def widened(self, dtype: DType) -> Scaled:
         wider = self.map(lambda part: cast(part, upcast(part.dtype, dtype)))
         return replace(wider, dtype=dtype)
 
@@ -154,10 +153,10 @@ class Scaled:
         if self.mantissa is None:
             return self
         is_zero = eq(self.mantissa, 0)
-        size = log(settled(switch(is_zero, like(1, self.mantissa), abs(self.mantissa))))
+        size = log(barrier(switch(is_zero, like(1, self.mantissa), abs(self.mantissa))))
         result = self.with_exponent_added(size).with_residue(log_residue(self.mantissa, size))
         if self.log is None:
-            unit = settled(switch(is_zero, self.mantissa, sgn(self.mantissa)))
+            unit = barrier(switch(is_zero, self.mantissa, sgn(self.mantissa)))
             return replace(result, mantissa=unit, is_unbounded=False)
         # A logarithm near 0 is more exact than the sum of its parts, and any other takes its residue from that sum.
         assert result.exponent is not None and result.residue is not None
@@ -197,7 +196,7 @@ class Scaled:
                 return constant(size, dtype=self.dtype)
             return shifted(_combined(self.log, self.residue_of_log() if may_cancel else None, 1), size)
         factor = self.factor()
-        of_factor = log(factor if self.is_unbounded else settled(factor))
+        of_factor = log(factor if self.is_unbounded else barrier(factor))
         if self.exponent is None:
             return of_factor
         residue = self.residue if may_cancel else None
@@ -208,7 +207,7 @@ class Scaled:
 
 def log_difference(exact: Variable, rounded: Variable, residue: Variable) -> Variable:
     """The residue of `rounded`, given the same logarithm as `exact` with its `residue`. None is needed near 0."""
-    difference = held(exact - rounded + residue)
+    difference = stop_gradient(exact - rounded + residue)
     return only_where((abs(rounded) > 4) & (abs(difference) < like(LARGEST_RESIDUE, difference)), difference)
 
 
@@ -269,7 +268,7 @@ def power(base: Scaled, exponent: Variable | float) -> Scaled:
     factor = base.factor()
     if isinstance(exponent, float) and not exponent.is_integer():
         factor = non_negative(factor)  # pow gives (-inf) ** 0.5 a value, where sqrt gives NaN
-    return Scaled(base.dtype, settled(settled(factor) ** y), raised, is_unbounded=base.is_unbounded, residue=residue)
+    return Scaled(base.dtype, barrier(barrier(factor) ** y), raised, is_unbounded=base.is_unbounded, residue=residue)
 
 
 def _may_be_masked(term: Scaled) -> bool:
@@ -296,9 +295,9 @@ def relative_to(term: Scaled, peak: Variable) -> Variable:
 
 def _shift(peak: Variable, terms: Sequence[Scaled]) -> Variable:
     """A finite peak. If all terms are masked out it is 0, which leaves their weights the gradients that they had."""
-    largest = float(np.finfo(peak.dtype).max)
+    largest = peak.dtype.max
     peak = clip(peak, like(-largest, peak), like(largest, peak))
-    return held(only_where(~eq(peak, like(-largest, peak)), peak) if any(map(_may_be_masked, terms)) else peak)
+    return stop_gradient(only_where(~eq(peak, like(-largest, peak)), peak) if any(map(_may_be_masked, terms)) else peak)
 
 
 def total(left: Scaled, right: Scaled) -> Scaled:
@@ -310,7 +309,7 @@ def total(left: Scaled, right: Scaled) -> Scaled:
         peak = _shift(maximum(left.exponent_or_zero(), right.exponent_or_zero()), ())
         # One of the two is expm1(0), so that the other keeps its digits.
         first, second = (side.with_exponent_added(peak, -1) for side in (left, right))
-        return Scaled(left.dtype, settled(_minus_one(first) - _minus_one(second)), peak, left.coefficient)
+        return Scaled(left.dtype, barrier(_minus_one(first) - _minus_one(second)), peak, left.coefficient)
     result = sum_of([left, right])
     is_positive = left.coefficient * right.coefficient > 0 and left.has_log and right.has_log
     return replace(result, log=_log_of_sum(left, right)) if is_positive else result
@@ -323,7 +322,7 @@ def _minus_one(term: Scaled) -> Variable:
         return expm1(term.exponent)
     # Far below 0 the residue cannot change the value, but it does change the slope.
     is_near = term.exponent > -1
-    far = settled(term.corrected(exp(term.exponent))) - 1
+    far = barrier(term.corrected(exp(term.exponent))) - 1
     return switch(is_near, expm1(term.exponent + term.residue), far)
 
 
@@ -341,7 +340,7 @@ def _sum(
     terms: Sequence[Scaled], live: Variable, at_shift: Callable[[Variable], Variable], coefficient: float
 ) -> Scaled:
     peak = _shift(live, terms)
-    mantissa = settled(at_shift(peak))
+    mantissa = barrier(at_shift(peak))
     count = sum(1 if (inner := term.own_summands()) is None else inner.terms for term in terms) + (len(terms) == 1)
     is_kept = count <= _MOST_SUMMANDS and any(map(_may_be_masked, terms))
     summands = Summands(mantissa, peak, live, at_shift, count) if is_kept else None
@@ -404,7 +403,7 @@ def joined(choices: Sequence[Scaled], join: Callable[[list[Variable]], Variable]
     else:
         mantissa = join([choice.spread(choice.factor()) for choice in choices])
         exponent = join([choice.spread(choice.exponent_or_zero()) for choice in choices])
-        result = Scaled(dtype, settled(mantissa), exponent, is_unbounded=any(choice.is_unbounded for choice in choices))
+        result = Scaled(dtype, barrier(mantissa), exponent, is_unbounded=any(choice.is_unbounded for choice in choices))
     if all(choice.residue is None for choice in choices):
         return result
     none = constant(0, dtype=dtype)

@@ -7,15 +7,14 @@ import math
 from dataclasses import replace
 from functools import reduce as fold
 
-import numpy as np
-
 from symgraph.graph import Variable
+from symgraph.graph.dtypes import FLOAT64, DType
 from symgraph.ops.constants import like
 from symgraph.ops.normalizers import finite_peak
 from symgraph.ops.products import matmul
 from symgraph.ops.reduction import Cumulative, Recurrence, restore_axes, shifted_along
 from symgraph.ops.scalar.logic import clip, eq, maximum, only_where, switch
-from symgraph.ops.scalar.stable import held, kept_finite, settled
+from symgraph.ops.scalar.stable import barrier, kept_finite, stop_gradient
 from symgraph.ops.scalar.transcendental import log
 from symgraph.ops.views import dimshuffle
 from symgraph.rewrites.stability.scaled import Scaled, exp_of_sum, live_exponent, product, relative_to, sum_of, summed
@@ -24,39 +23,39 @@ from symgraph.rewrites.stability.scaled import Scaled, exp_of_sum, live_exponent
 _SLACK = 4.0
 
 
-def _reach(dtype: str) -> float:
+def _reach(dtype: DType) -> float:
     """The natural exponent of the largest number."""
-    return math.log(float(np.finfo(dtype).max))
+    return math.log(dtype.max)
 
 
 def _sizes(terms: Scaled) -> Variable:
     """The logarithms of the terms' magnitudes, to choose shifts by. A weight can outweigh an exponent."""
     sizes = live_exponent(terms)
     if terms.mantissa is not None and terms.is_unbounded:
-        weight = abs(held(terms.mantissa))
+        weight = abs(stop_gradient(terms.mantissa))
         sizes = sizes + log(switch(eq(weight, 0), like(1, weight), weight))
-    return held(terms.spread(sizes))
+    return stop_gradient(terms.spread(sizes))
 
 
 def _least_shift(peak: Variable, lowest: float, highest: float) -> Variable:
     """The shift that brings a peak between two bounds. It is 0 for a peak that is there, or that is a term of 0."""
-    largest = float(np.finfo(peak.dtype).max)
+    largest = peak.dtype.max
     shift = clip(peak, like(-largest, peak), like(largest, peak)) - clip(peak, like(lowest, peak), like(highest, peak))
-    return held(only_where(~(peak <= like(-largest, peak)), shift))
+    return stop_gradient(only_where(~(peak <= like(-largest, peak)), shift))
 
 
 def running_sum(terms: Scaled, axis: int) -> Scaled:
     """Each sum is shifted by the largest term so far, and the sum before it is rescaled whenever that shift changes."""
     if terms.exponent is None:
-        return Scaled.plain(settled(Cumulative("sum", axis)(terms.factor())))
+        return Scaled.plain(barrier(Cumulative("sum", axis)(terms.factor())))
     peak = Cumulative("max", axis)(_sizes(terms))
     shift = _least_shift(peak, -_SLACK, _reach(peak.dtype) / 2)
     before = shifted_along(shift, axis, 0)
     # The shift falls only after terms that are all 0. Their sum needs no rescaling, but its gradient does.
-    carry = held(clip(exp_of_sum(before, -shift), like(0, shift), like(float(np.finfo(shift.dtype).max), shift)))
+    carry = stop_gradient(clip(exp_of_sum(before, -shift), like(0, shift), like(shift.dtype.max, shift)))
     scaled_terms = relative_to(replace(terms, coefficient=1.0), shift)
-    sums = Recurrence(axis)(settled(carry), settled(scaled_terms))
-    return Scaled(terms.dtype, settled(sums), shift, terms.coefficient, is_unbounded=True)
+    sums = Recurrence(axis)(barrier(carry), barrier(scaled_terms))
+    return Scaled(terms.dtype, barrier(sums), shift, terms.coefficient, is_unbounded=True)
 
 
 def _bands(terms: Scaled, axis: int, against_exponentials: bool) -> list[tuple[Variable, Variable | None]]:
@@ -78,15 +77,15 @@ def _bands(terms: Scaled, axis: int, against_exponentials: bool) -> list[tuple[V
     peak = peak_of(sizes)
     upper = _least_shift(peak, -_SLACK, top)
     if against_exponentials and terms.dtype != sizes.dtype:  # float32 in float64, which has range enough for one band
-        return [(settled(relative_to(terms, upper)), upper)]
+        return [(barrier(relative_to(terms, upper)), upper)]
     floor = upper - like(depth, upper)
     if not against_exponentials:
         floor = switch(upper > 0, maximum(floor, like(top, floor)), floor)
     nothing = like(-math.inf, sizes)
     is_low = (sizes < floor) & (sizes > nothing)
     lower = _least_shift(peak_of(switch(is_low, sizes, nothing)), top if against_exponentials else -_SLACK, top)
-    values = settled(relative_to(terms, switch(is_low, lower, upper)))
-    return [(settled(only_where(~is_low, values)), upper), (settled(only_where(is_low, values)), lower)]
+    values = barrier(relative_to(terms, switch(is_low, lower, upper)))
+    return [(barrier(only_where(~is_low, values)), upper), (barrier(only_where(is_low, values)), lower)]
 
 
 def matrix_product(left: Scaled, right: Scaled, result: Variable) -> Scaled:
@@ -100,12 +99,12 @@ def matrix_product(left: Scaled, right: Scaled, result: Variable) -> Scaled:
     both = left.exponent is not None and right.exponent is not None
     sides = [replace(side, coefficient=1.0, dtype=result.dtype) for side in (left, right)]
     if both:
-        sides = [replace(side.widened("float64"), dtype=result.dtype) for side in sides]
+        sides = [replace(side.widened(FLOAT64), dtype=result.dtype) for side in sides]
     parts = []
     for (a, a_shift), (b, b_shift) in itertools.product(
         _bands(sides[0], rank - 1, both), _bands(sides[1], rank - 2, both)
     ):
-        sums = Scaled.plain(settled(kept_finite(matmul(a, b))))
+        sums = Scaled.plain(barrier(kept_finite(matmul(a, b))))
         shifts = (Scaled.exp(shift) for shift in (a_shift, b_shift) if shift is not None)
         parts.append(fold(product, shifts, sums))
     return (parts[0] if len(parts) == 1 else sum_of(parts)).times(left.coefficient).times(right.coefficient)

@@ -1,32 +1,31 @@
-"""Rules for a mean square minus a squared mean, and its kin."""
+"""Rules for a mean square minus a squared mean, and similar differences."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
-from symgraph.graph import Apply, Variable, is_float
+from symgraph.graph import Apply, Op, Variable
+from symgraph.graph.dtypes import FLOAT64
 from symgraph.ops.constants import constant
-from symgraph.ops.products import MatMul, matmul, transposed
-from symgraph.ops.reduction import Reduce, reduce, restore_axes
+from symgraph.ops.products import matmul, transposed
+from symgraph.ops.reduction import reduce, restore_axes
 from symgraph.ops.scalar.arithmetic import add, mul, sqr, sub, true_div
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.logic import maximum, only_where
-from symgraph.ops.scalar.stable import held, settled
+from symgraph.ops.scalar.stable import barrier, stop_gradient
 from symgraph.ops.views import DimShuffle, length_of
-from symgraph.rewrites.stability.inquiry import Asking, Inquiry, stability_rule
-from symgraph.rewrites.stability.spelling import (
-    MOVES,
+from symgraph.rewrites.stability.normal_forms import (
     affine,
     as_power,
     monomial,
     moved,
     reduced_axes,
+    relabels_axes,
     scaled,
     shifted,
     unmoved,
 )
+from symgraph.rewrites.stability.queries import Analysis, Query, stability_rule
 
 _MOST_TENSORS = 4
 
@@ -37,37 +36,37 @@ class _Sums:
     def __init__(self) -> None:
         self.coefficient = 1.0
         self.counts: list[tuple[Variable, int]] = []
-        self.sums: list[tuple[Apply, DimShuffle | None]] = []
+        self.sums: list[tuple[Apply, Op | None]] = []
 
     def factor(self) -> Variable:
-        result: Variable = constant(self.coefficient, dtype="float64")
+        result: Variable = constant(self.coefficient, dtype=FLOAT64)
         for scalar, power in self.counts:
             for _ in range(abs(power)):
-                result = result * cast(scalar, "float64") if power > 0 else result / cast(scalar, "float64")
+                result = result * cast(scalar, FLOAT64) if power > 0 else result / cast(scalar, FLOAT64)
         return result
 
 
-def _as_sums(inquiry: Inquiry, variable: Variable) -> _Sums | None:
+def _as_sums(analysis: Analysis, variable: Variable) -> _Sums | None:
     found = _Sums()
-    pending: list[tuple[Variable, int, DimShuffle | None]] = [(variable, 1, None)]
+    pending: list[tuple[Variable, int, Op | None]] = [(variable, 1, None)]
     while pending:
         part, outer_power, view = pending.pop()
-        coefficient, powers = inquiry.ask(monomial, part)
+        coefficient, powers = analysis.query(monomial, part)
         found.coefficient *= coefficient**outer_power
         for factor, inner_power in powers.items():
-            node, power = inquiry.node(factor), inner_power * outer_power
-            if node is not None and isinstance(node.op, Reduce) and node.op.kind == "sum" and 0 < power <= 2:
+            node, power = analysis.node(factor), inner_power * outer_power
+            if node is not None and reduced_axes(node, "sum") and 0 < power <= 2:
                 found.sums += [(node, view)] * power
-            elif factor.ndim == 0 and not isinstance(inquiry.op(factor), Reduce):
+            elif factor.ndim == 0 and (node is None or node.primitive.combiner is None):
                 found.counts.append((factor, power))
-            elif node is not None and isinstance(node.op, DimShuffle) and view is None:
+            elif node is not None and relabels_axes(node) and view is None:
                 pending.append((node.inputs[0], power, node.op))
             else:
                 return None
     return found
 
 
-def _as_covariance(inquiry: Inquiry, products: _Sums, means: _Sums) -> Variable | None:
+def _as_covariance(analysis: Analysis, products: _Sums, means: _Sums) -> Variable | None:
     """a * sum(x * y) + b * sum(x) * sum(y), in terms of the centred x and y."""
     if len(products.sums) != 1 or len(means.sums) != 2 or products.coefficient * means.coefficient > 0:
         return None
@@ -75,11 +74,11 @@ def _as_covariance(inquiry: Inquiry, products: _Sums, means: _Sums) -> Variable 
     if any((node.op, other_view) != (joint.op, view) for node, other_view in means.sums):
         return None
     x, y = (node.inputs[0] for node, _ in means.sums)
-    written, wanted = inquiry.ask(monomial, joint.inputs[0]), inquiry.ask(monomial, x * y)
+    written, wanted = analysis.query(monomial, joint.inputs[0]), analysis.query(monomial, x * y)
     if written.powers != wanted.powers or not x.broadcastable == y.broadcastable == joint.inputs[0].broadcastable:
         return None
     axes, dtype = reduced_axes(joint, "sum") or (), joint.out.dtype
-    n = cast(maximum(mul(*(length_of(x, axis) for axis in axes)), 1), "float64")
+    n = cast(maximum(mul(*(length_of(x, axis) for axis in axes)), 1), FLOAT64)
     sum_x, sum_y = (cast(node.out, dtype) for node, _ in means.sums)
     a, b = scaled(products.factor(), written.coefficient / wanted.coefficient), means.factor()
     # If the product of the sums has little weight, centring would bring in large terms that then have to cancel.
@@ -88,7 +87,7 @@ def _as_covariance(inquiry: Inquiry, products: _Sums, means: _Sums) -> Variable 
     spread = reduce("sum", sqr(x - centre_x) if x is y else (x - centre_x) * (y - centre_y), axes)
     # In a variance, a / n + b is 0 but for the rounding of the constants. In anything else it has to stay.
     rest = only_where(is_centred, a / n) + b
-    rest = only_where(~(abs(rest) <= 4 * float(np.finfo(dtype).eps) * abs(b)), rest)
+    rest = only_where(~(abs(rest) <= 4 * dtype.eps * abs(b)), rest)
     result = cast(a, dtype) * spread + cast(rest, dtype) * sum_x * sum_y
     return result if view is None else view(result)
 
@@ -96,20 +95,20 @@ def _as_covariance(inquiry: Inquiry, products: _Sums, means: _Sums) -> Variable 
 @stability_rule(
     add, sub, tag="cancellation", witness="mean(x ** 2) - mean(x) ** 2", at={"x": [10000.25, 10000.5, 9999.75, 10001.5]}
 )
-def one_pass_variance(node: Apply, inquiry: Inquiry) -> Variable | None:
+def one_pass_variance(node: Apply, analysis: Analysis) -> Variable | None:
     """A variance or covariance written as `mean(x * y) - mean(x) * mean(y)`, with sums or means and any divisor, is
     taken about the mean."""
     terms, offset = [], 0.0
     for term, sign in zip(node.inputs, (1, 1 if node.op == add else -1), strict=True):
-        line = inquiry.ask(affine, term)
-        sums = _as_sums(inquiry, line.core) if is_float(term.dtype) else None
+        line = analysis.query(affine, term)
+        sums = _as_sums(analysis, line.core) if term.dtype.is_float else None
         if sums is None or not sums.sums:
             return None
         sums.coefficient *= sign * line.scale
         offset += sign * line.offset
         terms.append(sums)
     for products, means in (terms, terms[::-1]):
-        if (result := _as_covariance(inquiry, products, means)) is not None:
+        if (result := _as_covariance(analysis, products, means)) is not None:
             return shifted(result, offset)
     return None
 
@@ -121,10 +120,10 @@ class _Moment(NamedTuple):
     tensors: frozenset[Variable]
 
 
-def _moment(inquiry: Inquiry, variable: Variable, is_summed: bool) -> Asking[_Moment]:
-    itself = _Moment(cast(variable, "float64"), frozenset([variable] if variable.ndim else []))
-    node = inquiry.node(variable)
-    if node is None or variable.dtype != "float32":
+def _moment(analysis: Analysis, variable: Variable, is_summed: bool) -> Query[_Moment]:
+    itself = _Moment(cast(variable, FLOAT64), frozenset([variable] if variable.ndim else []))
+    node = analysis.node(variable)
+    if node is None or variable.dtype.wider is None:
         return itself
     scale, core, offset = yield affine, variable
     if core is not variable and core.type == variable.type and not offset:
@@ -134,15 +133,15 @@ def _moment(inquiry: Inquiry, variable: Variable, is_summed: bool) -> Asking[_Mo
         inner = yield _moment, power[0], is_summed
         return _Moment(sqr(inner.wide), inner.tensors)
     is_sum = not is_summed and (reduced_axes(node, "sum") is not None or (yield from _is_moment_product(node)))
-    if not (is_sum or isinstance(node.op, MOVES) or node.op in (mul, true_div)):
+    if not (is_sum or node.primitive.is_rearrangement or node.op in (mul, true_div)):
         return itself
     parts = []
-    for operand in node.inputs[: 1 if isinstance(node.op, MOVES) else None]:
+    for operand in node.inputs[: 1 if node.primitive.is_rearrangement else None]:
         parts.append((yield _moment, operand, is_summed or is_sum))
     tensors = frozenset().union(*(part.tensors for part in parts))
     if len(tensors) > _MOST_TENSORS:
         return itself
-    if isinstance(node.op, MatMul) and not any(variable.broadcastable[-2:]):
+    if node.op == matmul and not any(variable.broadcastable[-2:]):
         return _Moment(_centred_product(*node.inputs), tensors)
     wide = moved(node, parts[0].wide) if len(parts) == 1 else node.op(*(part.wide for part in parts))
     return _Moment(wide, tensors)
@@ -151,12 +150,12 @@ def _moment(inquiry: Inquiry, variable: Variable, is_summed: bool) -> Asking[_Mo
 def _centred_product(left: Variable, right: Variable) -> Variable:
     """left @ right in float64, without a float64 copy of either: only the deviations from the means are multiplied."""
     last = left.ndim - 1
-    n = cast(length_of(left, last), "float64")
+    n = cast(length_of(left, last), FLOAT64)
 
     def centred(x: Variable, axis: int) -> list[Variable]:
-        total = reduce("sum", cast(x, "float64"), axis, keepdims=True)
-        centre = held(cast(total / maximum(n, 1), x.dtype))
-        return [settled(x - centre), cast(centre, "float64"), total]
+        total = reduce("sum", cast(x, FLOAT64), axis, keepdims=True)
+        centre = stop_gradient(cast(total / maximum(n, 1), x.dtype))
+        return [barrier(x - centre), cast(centre, FLOAT64), total]
 
     def transposes(x: Variable, y: Variable) -> bool:
         swap = DimShuffle((*range(last - 1), last, last - 1))
@@ -168,12 +167,12 @@ def _centred_product(left: Variable, right: Variable) -> Variable:
     else:
         b, b_centre, b_total = parts = centred(right, last - 1)
         a, a_centre, a_total = map(transposed, parts) if transposes(left, right) else centred(left, last)
-    return cast(matmul(a, b), "float64") + a_centre * (b_total - n * b_centre) + a_total * b_centre
+    return cast(matmul(a, b), FLOAT64) + a_centre * (b_total - n * b_centre) + a_total * b_centre
 
 
-def _is_moment_product(node: Apply) -> Asking[bool]:
+def _is_moment_product(node: Apply) -> Query[bool]:
     """Whether a node is a product with a vector, or of a matrix with itself. A layer's product is left in float32."""
-    if not isinstance(node.op, MatMul):
+    if node.op != matmul:
         return False
     return any(node.out.broadcastable[-2:]) or (yield unmoved, node.inputs[0]) is (yield unmoved, node.inputs[1])
 
@@ -185,25 +184,25 @@ def _is_moment_product(node: Apply) -> Asking[bool]:
     witness="dot(w, x ** 2) - dot(w, x) ** 2",
     at={"x": [10000.25, 10000.5, 9999.75], "w": [0.5, 0.25, 0.25]},
 )
-def moments_in_float64(node: Apply, inquiry: Inquiry) -> Variable | None:
+def moments_in_float64(node: Apply, analysis: Analysis) -> Variable | None:
     """Any other float32 sum of products minus a product of sums of the same tensors, such as a weighted variance or a
     covariance matrix, is computed in float64. A product of matrices stays in float32, and is taken about the means."""
-    if node.out.dtype != "float32" or sorted(inquiry.ask(_sums_multiplied, term) for term in node.inputs) != [1, 2]:
+    if node.out.dtype.wider is None or sorted(analysis.query(_sums_multiplied, term) for term in node.inputs) != [1, 2]:
         return None
-    left, right = (inquiry.ask(_moment, term, False) for term in node.inputs)
+    left, right = (analysis.query(_moment, term, False) for term in node.inputs)
     if left.tensors != right.tensors:
         return None
     return node.op(left.wide, right.wide)
 
 
-def _sums_multiplied(inquiry: Inquiry, variable: Variable) -> Asking[int]:
+def _sums_multiplied(analysis: Analysis, variable: Variable) -> Query[int]:
     """How many sums the variable multiplies together. Unlike `_moment`, this builds no nodes."""
-    node = inquiry.node(variable)
+    node = analysis.node(variable)
     if node is None:
         return 0
     if reduced_axes(node, "sum") is not None or (yield from _is_moment_product(node)):
         return 1
-    if isinstance(node.op, MOVES):
+    if node.primitive.is_rearrangement:
         return (yield _sums_multiplied, node.inputs[0])
     count = 0
     for factor, power in (yield monomial, variable).powers.items():

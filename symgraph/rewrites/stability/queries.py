@@ -1,4 +1,4 @@
-"""How the stability rules are declared, and how they ask questions about the expression behind a variable."""
+"""How the stability rules are declared, and the memoised analysis that they query."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from symgraph.analysis.ranges import Interval, Ranges
-from symgraph.graph import Apply, Assume, Variable, current_origin, inheriting, is_float
+from symgraph.graph import Apply, Assume, Variable, current_origin, inheriting
 from symgraph.ops.elemwise import Elemwise
 from symgraph.rewrites.engine import Context, Replacement, Rule
 
 Answer = TypeVar("Answer")
-# A question is a generator function of (inquiry, variable, ...). It puts a further question by yielding
-# (question, variable, ...), and is sent the answer. So questions read as recursive, but use no stack.
-Asking = Generator[tuple[Any, ...], Any, Answer]
+# A query is a generator function of (analysis, variable, ...). It makes a further query by yielding
+# (query, variable, ...), and is sent the answer. So queries read as recursive, but use no stack.
+Query = Generator[tuple[Any, ...], Any, Answer]
 
 
-class Inquiry:
-    """Answers questions about the variables of one graph, each question once."""
+class Analysis:
+    """Answers queries about the variables of one graph, and remembers each answer."""
 
     def __init__(self, nodes: Sequence[Apply] = (), final: Mapping[Variable, Variable] | None = None) -> None:
         self.nodes = nodes  # as they were before this pass
@@ -28,18 +28,18 @@ class Inquiry:
         self._ranges = Ranges(exact=True)
 
     @classmethod
-    def of(cls, context: Context) -> Inquiry:
+    def of(cls, context: Context) -> Analysis:
         if __name__ not in context.memo:
             context.memo[__name__] = cls(context.graph.nodes, context.final)
         return context.memo[__name__]
 
-    def ask(self, question: Callable[..., Asking[Answer]], variable: Variable, *details: Hashable) -> Answer:
+    def query(self, asked: Callable[..., Query[Answer]], variable: Variable, *details: Hashable) -> Answer:
         """Nodes that an answer builds take the origin of the variable that was asked about."""
-        wanted = (question, variable, *details)
+        wanted = (asked, variable, *details)
         if wanted in self._answers:
             return self._answers[wanted]
         asker = current_origin()
-        stack: list[tuple[tuple[Any, ...], Asking[Any]]] = [(wanted, question(self, variable, *details))]
+        stack: list[tuple[tuple[Any, ...], Query[Any]]] = [(wanted, asked(self, variable, *details))]
         answer = None
         while stack:
             key, steps = stack[-1]
@@ -70,6 +70,11 @@ class Inquiry:
         node = self.node(variable)
         return [] if node is None else node.inputs
 
+    def is_move(self, variable: Variable) -> bool:
+        """Whether the variable only rearranges or picks the elements of its first operand."""
+        node = self.node(variable)
+        return node is not None and node.primitive.is_rearrangement
+
     def argument(self, variable: Variable, function: Elemwise) -> Variable | None:
         """x, if the variable is `function(x)`."""
         return self.operands(variable)[0] if self.op(variable) == function else None
@@ -97,14 +102,14 @@ class StabilityRule(Rule):
 
 def stability_rule(
     *targets: Hashable, tag: str, witness: str, at: Mapping[str, Any]
-) -> Callable[[Callable[[Apply, Inquiry], Replacement]], StabilityRule]:
+) -> Callable[[Callable[[Apply, Analysis], Replacement]], StabilityRule]:
     """Decorator: make a rule for the float nodes that the user wrote. The docstring goes into the manual."""
 
-    def declare(function: Callable[[Apply, Inquiry], Replacement]) -> StabilityRule:
+    def declare(function: Callable[[Apply, Analysis], Replacement]) -> StabilityRule:
         def apply(node: Apply, context: Context) -> Replacement:
-            if Assume.STABLE in node.assumed or not any(is_float(output.dtype) for output in node.outputs):
+            if Assume.STABLE in node.assumed or not any(output.dtype.is_float for output in node.outputs):
                 return None
-            return function(node, Inquiry.of(context))
+            return function(node, Analysis.of(context))
 
         apply.__doc__ = function.__doc__
         return StabilityRule(function.__name__, (tag,), targets, apply, Witness(witness, at))

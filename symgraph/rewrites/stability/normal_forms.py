@@ -9,40 +9,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Variable, evaluate_node, is_float
+from symgraph.graph import Apply, Constant, Variable, evaluate_node, upcast
+from symgraph.graph.dtypes import FLOAT_DTYPES
+from symgraph.graph.reads import Access
 from symgraph.ops.constants import like
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.gathering import Take
 from symgraph.ops.normalizers import LogSumExp
-from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.arithmetic import add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
-from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.casts import CASTS, cast
+from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scalar.residues import corrected, corrected_slope
-from symgraph.ops.slicing import Slice
-from symgraph.ops.views import Alloc, Dim, DimShuffle, Rebroadcast, Reshape, with_pattern
-from symgraph.rewrites.stability.inquiry import Asking, Inquiry
+from symgraph.ops.views import Dim, Reshape, with_pattern
+from symgraph.rewrites.stability.queries import Analysis, Query
 
-# The ops that commute with every elementwise function of their first input.
-MOVES = (DimShuffle, Rebroadcast, Reshape, Alloc, Slice, Take)
-FLOAT_CASTS = (CASTS["float32"], CASTS["float64"])
+FLOAT_CASTS = tuple(CASTS[dtype] for dtype in FLOAT_DTYPES)
 _FIXED_POWERS = {sqr: 2.0, sqrt: 0.5, inv: -1.0}
 _MOST_FACTORS = 8
 
 
-def number(inquiry: Inquiry, variable: Variable) -> Asking[float | None]:
+def number(analysis: Analysis, variable: Variable) -> Query[float | None]:
     """The one value that all elements have, if the graph shows it. Constants are not folded yet."""
     if isinstance(variable, Constant):
         data = variable.data
         return float(data.flat[0]) if data.size and (data == data.flat[0]).all() else None
-    node = inquiry.node(variable)
-    if node is not None and isinstance(node.op, MOVES):
+    node = analysis.node(variable)
+    if node is not None and node.primitive.is_rearrangement:
         return (yield number, node.inputs[0])
-    if node is None or not isinstance(node.op, Elemwise) or node.op.scalar.integer_divisor is not None:
+    if node is None or (scalar := node.primitive.scalar) is None or scalar.integer_divisor is not None:
         return None
     values = []
     for operand in node.inputs:
         value = yield number, operand
-        if value is None or (not is_float(operand.dtype) and abs(value) > 2**53):
+        if value is None or (not operand.dtype.is_float and abs(value) > 2**53):
             return None
         values.append(np.full((1,) * operand.ndim, value, operand.dtype))
     with np.errstate(all="ignore"):
@@ -59,7 +56,7 @@ def covers(operand: Variable, result: Variable) -> bool:
     return operand.broadcastable == result.broadcastable or all(result.broadcastable)
 
 
-def constant_operand(inquiry: Inquiry, node: Apply, position: int) -> Asking[float | None]:
+def constant_operand(analysis: Analysis, node: Apply, position: int) -> Query[float | None]:
     """The value of one operand of a binary node, if it is a number that adds nothing to the shape."""
     if not covers(node.inputs[1 - position], node.out):
         return None
@@ -74,13 +71,13 @@ class Affine(NamedTuple):
     offset: float
 
 
-def affine(inquiry: Inquiry, variable: Variable) -> Asking[Affine]:
+def affine(analysis: Analysis, variable: Variable) -> Query[Affine]:
     """Strips the constants. Two offsets are never joined, since the second may be an epsilon that would round away."""
     itself = Affine(1.0, variable, 0.0)
-    node = inquiry.node(variable)
-    if node is None or not is_float(variable.dtype):
+    node = analysis.node(variable)
+    if node is None or not variable.dtype.is_float:
         return itself
-    step = yield from _affine_step(inquiry, node)
+    step = yield from _affine_step(analysis, node)
     if step is None or not is_moderate(step.scale) or not math.isfinite(step.offset):
         return itself
     inner = yield affine, step.core
@@ -90,42 +87,42 @@ def affine(inquiry: Inquiry, variable: Variable) -> Asking[Affine]:
     return Affine(1.0 if undoes else step.scale * inner.scale, inner.core, step.scale * inner.offset + step.offset)
 
 
-def _affine_step(inquiry: Inquiry, node: Apply) -> Asking[Affine | None]:
+def _affine_step(analysis: Analysis, node: Apply) -> Query[Affine | None]:
     op = node.op
-    if op in (neg, identity, corrected, corrected_slope) or (op in FLOAT_CASTS and is_float(node.inputs[0].dtype)):
+    if op in (neg, identity, corrected, corrected_slope) or (op in FLOAT_CASTS and node.inputs[0].dtype.is_float):
         return Affine(-1.0 if op == neg else 1.0, node.inputs[0], 0.0)
     if op not in (add, sub, mul, true_div):
         return None
     left, right = node.inputs
-    if (value := (yield from constant_operand(inquiry, node, 1))) is not None:
+    if (value := (yield from constant_operand(analysis, node, 1))) is not None:
         if op in (add, sub):
             return Affine(1.0, left, value if op == add else -value)
         return Affine(value if op == mul or not value else 1 / value, left, 0.0)
-    if op != true_div and (value := (yield from constant_operand(inquiry, node, 0))) is not None:
+    if op != true_div and (value := (yield from constant_operand(analysis, node, 0))) is not None:
         return Affine(value, right, 0.0) if op == mul else Affine(1.0 if op == add else -1.0, right, value)
     return None
 
 
-def residue_above(inquiry: Inquiry, variable: Variable, core: Variable) -> Asking[Variable | None]:
+def residue_above(analysis: Analysis, variable: Variable, core: Variable) -> Query[Variable | None]:
     """The residue of a correction that `affine` looked through on its way from the variable to its core."""
-    operands = [] if variable is core else inquiry.operands(variable)
+    operands = [] if variable is core else analysis.operands(variable)
     for inner in operands:
         if inner is core or (yield affine, inner).core is core:
-            return operands[1] if inquiry.op(variable) == corrected else (yield residue_above, inner, core)
+            return operands[1] if analysis.op(variable) == corrected else (yield residue_above, inner, core)
     return None
 
 
-def as_power(inquiry: Inquiry, variable: Variable) -> Asking[tuple[Variable, float] | None]:
+def as_power(analysis: Analysis, variable: Variable) -> Query[tuple[Variable, float] | None]:
     """The base and the exponent, if the variable is a constant power, however it is spelled."""
-    node = inquiry.node(variable)
-    if node is None or not isinstance(node.op, Elemwise) or not is_float(variable.dtype):
+    node = analysis.node(variable)
+    if node is None or node.primitive.scalar is None or not variable.dtype.is_float:
         return None
     if node.op in _FIXED_POWERS:
         return node.inputs[0], _FIXED_POWERS[node.op]
     if node.op == mul and node.inputs[0] is node.inputs[1]:
         return node.inputs[0], 2.0
     if node.op == pow_:
-        exponent = yield from constant_operand(inquiry, node, 1)
+        exponent = yield from constant_operand(analysis, node, 1)
         if exponent and math.isfinite(exponent):
             return node.inputs[0], exponent
     return None
@@ -138,7 +135,7 @@ class Monomial(NamedTuple):
     powers: dict[Variable, int]
 
 
-def monomial(inquiry: Inquiry, variable: Variable) -> Asking[Monomial]:
+def monomial(analysis: Analysis, variable: Variable) -> Query[Monomial]:
     """Multiplies out products, quotients and squares, for matching. A long product counts as one factor."""
     itself = Monomial(1.0, {variable: 1})
     line = yield affine, variable
@@ -148,8 +145,8 @@ def monomial(inquiry: Inquiry, variable: Variable) -> Asking[Monomial]:
         coefficient, parts = line.scale, [(line.core, 1)]
     elif power is not None and power[1] in (-2, -1, 2):
         parts = [(power[0], int(power[1]))]
-    elif is_float(variable.dtype) and (op := inquiry.op(variable)) in (mul, true_div):
-        parts = list(zip(inquiry.operands(variable), (1, 1 if op == mul else -1), strict=True))
+    elif variable.dtype.is_float and (op := analysis.op(variable)) in (mul, true_div):
+        parts = list(zip(analysis.operands(variable), (1, 1 if op == mul else -1), strict=True))
     powers: dict[Variable, int] = {}
     for part, exponent in parts:
         value = (yield number, part) if all(part.broadcastable) else None
@@ -162,40 +159,45 @@ def monomial(inquiry: Inquiry, variable: Variable) -> Asking[Monomial]:
     return Monomial(coefficient, powers) if is_simple and is_moderate(coefficient) else itself
 
 
-def cofactor(inquiry: Inquiry, product: Variable, factor: Variable) -> Asking[Variable | None]:
+def cofactor(analysis: Analysis, product: Variable, factor: Variable) -> Query[Variable | None]:
     """x, if the product is `factor * x`."""
     if (yield as_power, product) == (factor, 2):
         return factor
-    operands = inquiry.operands(product) if inquiry.op(product) == mul else []
+    operands = analysis.operands(product) if analysis.op(product) == mul else []
     return operands[1 - operands.index(factor)] if factor in operands else None
 
 
-def other_terms(inquiry: Inquiry, total: Variable, term: Variable) -> Variable | None:
+def other_terms(analysis: Analysis, total: Variable, term: Variable) -> Variable | None:
     """The sum of the others, if `term` is one of the first few terms that a search of the sum comes to."""
-    unsplit: list[tuple[Variable, list[Variable]]] = [(total, [])] if inquiry.op(total) == add else []
+    unsplit: list[tuple[Variable, list[Variable]]] = [(total, [])] if analysis.op(total) == add else []
     for part, beside in itertools.islice(unsplit, 4 * _MOST_FACTORS):  # grows as it goes
         if part is term:
             return add(*beside) if beside else None
-        if inquiry.op(part) == add:
-            unsplit += [(x, [*beside, y]) for x, y in itertools.permutations(inquiry.operands(part))]
+        if analysis.op(part) == add:
+            unsplit += [(x, [*beside, y]) for x, y in itertools.permutations(analysis.operands(part))]
     return None
 
 
+def relabels_axes(node: Apply) -> bool:
+    """Whether a node only permutes its input's axes, or adds, drops or marks those of length 1."""
+    return node.primitive.is_relabelling and node.primitive.is_rearrangement
+
+
 def moved(node: Apply, x: Variable) -> Variable:
-    """What a node of `MOVES` does to its first input, done to `x`, which has the same shape."""
+    """What a move does to its first input, done to `x`, which has the same shape."""
     return with_pattern(node.op(x, *node.inputs[1:]), node.out.broadcastable)
 
 
-def through_move(node: Apply, question: Callable[..., Asking[Any]], *details: Hashable) -> Asking[Variable | None]:
-    """The answer for a node of `MOVES`: that for its first input, if there is one, moved in the same way."""
-    inner = yield (question, node.inputs[0], *details)
+def through_move(node: Apply, query: Callable[..., Query[Any]], *details: Hashable) -> Query[Variable | None]:
+    """The answer for a move: that for its first input, if there is one, moved in the same way."""
+    inner = yield (query, node.inputs[0], *details)
     return None if inner is None else moved(node, inner)
 
 
-def unmoved(inquiry: Inquiry, variable: Variable) -> Asking[Variable]:
+def unmoved(analysis: Analysis, variable: Variable) -> Query[Variable]:
     """The tensor whose elements the variable holds."""
-    if isinstance(inquiry.op(variable), MOVES):
-        return (yield unmoved, inquiry.operands(variable)[0])
+    if analysis.is_move(variable):
+        return (yield unmoved, analysis.operands(variable)[0])
     return variable
 
 
@@ -204,18 +206,18 @@ class Reduction(NamedTuple):
     axes: tuple[int, ...]
 
 
-def reduction_in_place(inquiry: Inquiry, variable: Variable, kind: str) -> Reduction | None:
+def reduction_in_place(analysis: Analysis, variable: Variable, kind: str) -> Reduction | None:
     """The reduction that the variable is, if it broadcasts against the reduced tensor as with keepdims=True."""
     result, axes = variable, list(range(variable.ndim))  # where each axis of `result` is in `variable`
-    while (node := inquiry.node(result)) is not None and isinstance(node.op, DimShuffle | Rebroadcast | Reshape):
+    while (node := analysis.node(result)) is not None and (relabels_axes(node) or isinstance(node.op, Reshape)):
         source = node.inputs[0]
         long_axes = [axis for axis, unit in zip(axes, result.broadcastable, strict=True) if not unit]
-        if isinstance(node.op, DimShuffle):
-            axes = [axes[node.op.order.index(axis)] if axis in node.op.order else -1 for axis in range(source.ndim)]
-        elif isinstance(node.op, Reshape):
-            if source.ndim != 1 or len(long_axes) != 1:
-                return None
+        if relabels_axes(node):
+            axes = [-1 if axis is None else axes[axis] for axis in node.reads[0].axes]
+        elif source.ndim == len(long_axes) == 1:
             axes = long_axes
+        else:
+            return None
         result = source
     if node is None or (reduced := reduced_axes(node, kind)) is None:
         return None
@@ -228,12 +230,31 @@ def reduced_axes(node: Apply, kind: str) -> tuple[int, ...] | None:
     """The axes, if the node is a reduction of this kind."""
     if isinstance(node.op, LogSumExp):
         return node.op.axes if kind == node.op.name else None
-    return node.op.axes if isinstance(node.op, Reduce) and node.op.kind == kind else None
+    if node.primitive.combiner != kind or (read := node.reads[0]).access is not Access.LANE:
+        return None
+    return tuple(own for own, axis in enumerate(read.axes) if axis is None)
 
 
-def lengths_in(inquiry: Inquiry, variable: Variable) -> Asking[set[tuple[Variable, int]] | None]:
+def choices(node: Apply) -> list[Variable]:
+    """The inputs among which a node chooses each element, as `switch`, `concatenate` and `set_subtensor` do."""
+    if node.op == switch:
+        return node.inputs[1:]
+    reads = node.reads if node.primitive.moves_data and not node.primitive.is_view else ()
+    found = [x for x, read in zip(node.inputs, reads, strict=False) if read.is_data]
+    return found if len(found) > 1 else []
+
+
+def chosen_from(node: Apply, parts: list[Variable]) -> Variable:
+    """The node's choice, made among other tensors of the same shapes."""
+    if node.op == switch:
+        return switch(node.inputs[0], *parts)
+    dtype = upcast(*(part.dtype for part in parts))
+    return node.op(*(cast(part, dtype) for part in parts), *node.inputs[len(parts) :])
+
+
+def lengths_in(analysis: Analysis, variable: Variable) -> Query[set[tuple[Variable, int]] | None]:
     """The tensors and axes, if the variable is a product of different lengths, such as the divisor of a mean."""
-    op, operands = inquiry.op(variable), inquiry.operands(variable)
+    op, operands = analysis.op(variable), analysis.operands(variable)
     if isinstance(op, Dim):
         return {(operands[0], op.axis)}
     if op in FLOAT_CASTS:
