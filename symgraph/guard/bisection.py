@@ -11,12 +11,13 @@ import numpy as np
 from symgraph.analysis.arithmetics import is_sum
 from symgraph.analysis.truth import Truth
 from symgraph.backends import Options, make_executable
-from symgraph.graph import Apply, Constant, Graph, Nested, Origin, all_nodes, evaluate_node
+from symgraph.graph import Apply, Constant, Graph, Origin, all_nodes, evaluate_node
+from symgraph.graph.dtypes import as_dtype
 from symgraph.guard.naming import listing, number, op_name
 from symgraph.guard.options import GuardedFunction
 from symgraph.guard.replay.arithmetic import Native
 from symgraph.guard.replay.blocks import Index, Value
-from symgraph.guard.replay.hosts import HostLog, StandIn
+from symgraph.guard.replay.hosts import HostLog, stand_in_of
 from symgraph.guard.replay.interpreter import Frame, Replay
 from symgraph.rewrites.pipeline import Prepared, prepare
 
@@ -58,11 +59,11 @@ def difference(got: np.ndarray, wanted: np.ndarray, slack: np.ndarray | float) -
 def kernel_difference(got: Value, wanted: Value, operands: Sequence[Value] = ()) -> Difference | None:
     """Compare two results that were computed from the same operands."""
     got, wanted, slack = np.asarray(got), np.asarray(wanted), 0.0
-    if wanted.dtype.kind == "f":
-        # A sum that cancels carries the rounding of its terms, but a huge mask among them excuses nothing.
+    if (dtype := as_dtype(wanted.dtype)).is_float:
+        # A sum that cancels keeps the rounding error of its terms. Huge operands are masks, and do not count.
         sizes = [float(np.abs(x[np.isfinite(x)]).max(initial=0)) for x in map(np.asarray, (wanted, *operands))]
         scale = max(size for position, size in enumerate(sizes) if position == 0 or size <= 1)
-        slack = _KERNEL_EPSILONS * float(np.finfo(wanted.dtype).eps) * scale + float(np.finfo(wanted.dtype).tiny)
+        slack = _KERNEL_EPSILONS * dtype.eps * scale + dtype.tiny
     return difference(got, wanted, slack)
 
 
@@ -97,7 +98,7 @@ def find_kernel(subject: GuardedFunction, reference: Replay, watch: str) -> Culp
         members = set(kernel.nodes)
         nodes = [node for original, node in twin.items() if original in members]
         part = _subgraph(graph, nodes)
-        if not nodes or any(isinstance(node.op, StandIn) for node in all_nodes(part)):
+        if not nodes or any(map(stand_in_of, all_nodes(part))):
             continue
         arguments = [np.array(frame.value(variable)) for variable in part.inputs]
         results, _ = make_executable(part, options, subject.target).run(arguments)
@@ -118,7 +119,7 @@ def _subgraph(graph: Graph, nodes: Sequence[Apply]) -> Graph:
 def _fused_culprit(name: str, nodes: Sequence[Apply], found: Difference, subject: GuardedFunction) -> Culprit:
     ops = listing(list(dict.fromkeys(map(op_name, nodes))), 6)
     text = f"The fused {name} ({ops}) gives {found}. Each of its ops is right when compiled alone."
-    if "fusion" in subject.settings.excluding or all(isinstance(node.op, Nested) for node in nodes):
+    if "fusion" in subject.settings.excluding or all(node.primitive.graphs for node in nodes):
         return Culprit("kernel", text, other_back_end(subject), nodes[-1].origin)
     return Culprit("kernel", text, "Turn fusion off with optimizer_excluding=fusion.", nodes[-1].origin)
 
@@ -128,7 +129,7 @@ def find_op(subject: GuardedFunction, graph: Graph, arguments: Sequence[np.ndarr
     culprits: list[Culprit] = []
 
     def check(frame: Frame, node: Apply, values: Sequence[Value], results: Sequence[Value]) -> None:
-        if culprits or isinstance(node.op, Nested | StandIn):
+        if culprits or node.primitive.graphs or stand_in_of(node):
             return
         operands = [np.asarray(value) for value in values]
         for got, wanted in zip(results, evaluate_node(node, operands), strict=True):

@@ -29,7 +29,7 @@ from symgraph.guard.report import Report, own_stack
 from symgraph.guard.trace.attribution import Expressions, attributed
 from symgraph.guard.trace.birth import CheckedReplay, Fault, kind_of
 from symgraph.guard.trace.sources import regions
-from symgraph.guard.trace.taint import Taint
+from symgraph.guard.trace.taint import TaintedGraph
 from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
@@ -221,16 +221,16 @@ class Diagnoser:
         """For a function that keeps tripping harmlessly, compile the test of whether the loss matters."""
         graph = checked.replay.graph
         if graph is not self.subject.prepared.stabilized or self.options.strict:
-            return  # host steps must not run again, and what strict forbids is not a matter of marks
+            return  # host steps must not run again, and what strict forbids is not a matter of taint
         self._harmless_trips += 1
         is_news = not checked.sites <= self._harmless_sites
         self._harmless_sites |= checked.sites
         if self._checker is not None and not is_news:
             if self._follows_products:
                 return
-            self._follows_products = True  # a mark that reached a product must have called for this replay
+            self._follows_products = True  # a taint that reached a product must have called for this replay
         if self._harmless_trips >= _TRIPS_BEFORE_COMPILING:
-            taint = Taint(graph, self._harmless_sites, self.options, True, self._follows_products)
+            taint = TaintedGraph(graph, self._harmless_sites, self.options, True, self._follows_products)
             settings = replace(
                 self.subject.settings, excluding=(*self.subject.settings.excluding, "stabilize", "epsilon")
             )

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symgraph.analysis.arithmetics import Arithmetic
+from symgraph.analysis.arithmetics import Arithmetic, is_float_cast
 from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Executable
-from symgraph.graph import Apply, Constant, Graph, evaluate_node, is_float
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.reduction import Reduce
-from symgraph.ops.views import ShapeReader
+from symgraph.graph import Apply, Constant, Graph, evaluate_node
+from symgraph.graph.dtypes import FLOAT64, as_dtype
 
 _JITTER_EPSILONS = 4
 
@@ -21,28 +19,28 @@ class Wide(Arithmetic):
     """Every float is a float64, and numbers are as the user typed them."""
 
     def load(self, array: np.ndarray) -> np.ndarray:
-        return array.astype("float64", copy=False) if array.dtype.kind == "f" else array
+        return array.astype(_widened(array.dtype), copy=False)
 
     def constant(self, constant: Constant) -> np.ndarray:
-        if constant.written is not None and is_float(constant.dtype):
+        if constant.written is not None and constant.dtype.is_float:
             return np.full(constant.data.shape, constant.written)
         return self.load(constant.data)
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        op = node.op
-        if not isinstance(op, Elemwise):
-            results = op.evaluate(node, *values)  # type: ignore[attr-defined]
-        elif op.scalar.name.startswith("cast_") and is_float(node.out.dtype):
+        scalar = node.primitive.scalar
+        if scalar is None:
+            results = node.primitive.evaluate(node, *values)
+        elif is_float_cast(node):
             results = values[0]
         else:
-            dtypes = map(_widened, op.operand_dtypes(node))
-            results = op.scalar.numpy(*(v.astype(d, copy=False) for v, d in zip(values, dtypes, strict=True)))
+            dtypes = map(_widened, scalar.operand_dtypes(node))
+            results = scalar.numpy(*(v.astype(d, copy=False) for v, d in zip(values, dtypes, strict=True)))
         listed = results if isinstance(results, list) else [results]
         return [np.asarray(r, _widened(output.dtype)) for r, output in zip(listed, node.outputs, strict=True)]
 
 
-def _widened(dtype: str) -> str:
-    return "float64" if is_float(dtype) else dtype
+def _widened(dtype: str | np.dtype) -> np.dtype:
+    return (FLOAT64 if as_dtype(dtype).is_float else as_dtype(dtype)).storage
 
 
 class Jittered(Wide):
@@ -51,20 +49,13 @@ class Jittered(Wide):
     def __init__(self, seed: int, sign: int = 1) -> None:
         self._random = np.random.default_rng(seed)
         self._sign = sign  # of two runs with one seed and opposite signs, one errs upwards and one downwards
-        self.has_failed = False
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        op, results = node.op, super().evaluate(node, values)
-        picks = getattr(getattr(op, "scalar", None), "selects", None) or (
-            isinstance(op, Reduce) and op.kind in ("max", "min")
-        )
-        if picks or getattr(op, "moves_data", False) or results[0].dtype.kind != "f":
+        op, results = node.primitive, super().evaluate(node, values)
+        selects = op.combiner in ("max", "min") or (op.scalar is not None and op.scalar.selects is not None)
+        if selects or op.moves_data or not node.out.dtype.is_float:
             return results
-        is_new = ~np.isfinite(results[0])
-        for value in values:
-            is_new = is_new & (np.isfinite(value) if isinstance(op, Elemwise) else np.isfinite(value).all())
-        self.has_failed |= bool(is_new.any())
-        size = self._sign * _JITTER_EPSILONS * float(np.finfo(node.out.dtype).eps)
+        size = self._sign * _JITTER_EPSILONS * node.out.dtype.eps
         return [np.asarray(result * (1 + size * self._random.uniform(-1, 1, result.shape))) for result in results]
 
 
@@ -76,7 +67,7 @@ class Native(Arithmetic):
         self._compiled: dict[object, Executable] = {}
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        if isinstance(node.op, ShapeReader) or not any(is_float(v.dtype) for v in (*node.inputs, *node.outputs)):
+        if node.primitive.reads_only_shape or not any(v.dtype.is_float for v in (*node.inputs, *node.outputs)):
             return evaluate_node(node, values)
         key = (node.op, *(variable.type for variable in (*node.inputs, *node.outputs)))
         if key not in self._compiled:

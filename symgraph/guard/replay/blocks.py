@@ -11,11 +11,9 @@ import numpy as np
 from symgraph.graph import Apply
 from symgraph.graph.evaluation import NodeEvaluator, evaluate_past_failure
 from symgraph.graph.reads import Index, Key, stretched
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.reduction import Reduce
-from symgraph.ops.views import ShapeReader
 
-Value = Any  # a NumPy array or a Deferred
+Value = Any  # a NumPy array or a LazyArray
 
 LARGE = 1 << 22  # elements
 _BLOCK = 1 << 18
@@ -23,14 +21,14 @@ _MOST_NODES = 12
 _MOST_LARGE_OPERANDS = 2
 
 
-class Deferred:
+class LazyArray:
     """A large elementwise result that is computed where it is indexed, as a fused kernel would compute it."""
 
     def __init__(self, node: Apply, operands: Sequence[Value], shape: Index, evaluate: NodeEvaluator) -> None:
         self.node, self.operands, self.shape, self.evaluate = node, operands, shape, evaluate
         self.ndim, self.size = len(shape), math.prod(shape)
-        earlier = [part for operand in operands if isinstance(operand, Deferred) for part in (*operand.chain, operand)]
-        self.chain: list[Deferred] = list(dict.fromkeys(earlier))
+        earlier = [part for operand in operands if isinstance(operand, LazyArray) for part in (*operand.chain, operand)]
+        self.chain: list[LazyArray] = list(dict.fromkeys(earlier))
         self.dtype = self[(0,) * self.ndim].dtype
 
     def arrays(self) -> list[np.ndarray]:
@@ -40,9 +38,9 @@ class Deferred:
 
     def __getitem__(self, key: Key) -> np.ndarray:
         spans = [slice(entry, entry + 1) if isinstance(entry, int) else entry for entry in key]
-        done: dict[Deferred, np.ndarray] = {}
+        done: dict[LazyArray, np.ndarray] = {}
         for part in (*self.chain, self):
-            operands = [done[x] if isinstance(x, Deferred) else x[stretched(spans, x.shape)] for x in part.operands]
+            operands = [done[x] if isinstance(x, LazyArray) else x[stretched(spans, x.shape)] for x in part.operands]
             typed = [np.asarray(operand) for operand in operands]
             with np.errstate(all="ignore"):
                 (done[part],) = part.evaluate(part.node, typed)
@@ -110,24 +108,24 @@ def best(value: Value, score: Callable[[np.ndarray], Any], region: Key | None = 
 
 def evaluate_frugally(node: Apply, values: Sequence[Value], evaluate: NodeEvaluator) -> Sequence[Value]:
     """Evaluate a node, leaving a large elementwise result unstored and reducing such a result block by block."""
-    op = node.op
-    if isinstance(op, Elemwise):
+    op = node.primitive
+    if op.scalar is not None:
         shape = np.broadcast_shapes(*(value.shape for value in values))
         if math.prod(shape) >= LARGE:
             # Operands that are stretched are stored, so that all in a chain have one shape.
             operands = [value if value.shape == shape else np.asarray(value) for value in values]
-            result = Deferred(node, operands, shape, evaluate)
+            result = LazyArray(node, operands, shape, evaluate)
             large = sum(array.size >= LARGE for array in result.arrays())
             return [result if len(result.chain) < _MOST_NODES and large <= _MOST_LARGE_OPERANDS else np.asarray(result)]
-    elif values and isinstance(values[0], Deferred):
-        if isinstance(op, ShapeReader):
+    elif values and isinstance(values[0], LazyArray):
+        if op.reads_only_shape:
             return evaluate(node, [np.broadcast_to(0, values[0].shape)])
         if isinstance(op, Reduce):
             return [_reduce_blocks(op, values[0])]
     return evaluate_past_failure(node, [np.asarray(value) for value in values], evaluate)[0]
 
 
-def _reduce_blocks(op: Reduce, value: Deferred) -> np.ndarray:
+def _reduce_blocks(op: Reduce, value: LazyArray) -> np.ndarray:
     combine = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[op.kind]
     is_float = value.dtype.kind == "f"
     accumulator = value.dtype if op.kind in ("max", "min") else np.dtype("float64" if is_float else "int64")

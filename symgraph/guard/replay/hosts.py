@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from symgraph.graph import Apply, Graph, Primitive, Variable, all_nodes, evaluate_node, map_graphs, rebuild
+from symgraph.graph import Apply, Graph, Primitive, Variable, all_nodes, evaluate_node, rebuild
 from symgraph.ops.effects import PassThrough
 from symgraph.ops.scalar.arithmetic import identity
 
@@ -18,7 +18,7 @@ class ReplayError(Exception):
     """A call cannot be run again."""
 
 
-# How a replay may fail once its arithmetic or graph is changed: a length, an index or a divisor comes out otherwise.
+# How a replay may fail once its arithmetic or graph is changed: a length, an index or a divisor comes out differently.
 TRIAL_ERRORS = (ReplayError, ValueError, IndexError, ZeroDivisionError)
 
 
@@ -35,8 +35,8 @@ class StandIn(Primitive):
         return self.label
 
 
-def is_host_step(node: Apply) -> bool:
-    return not isinstance(node.op, Primitive) or node.op.has_effects
+def stand_in_of(node: Apply) -> StandIn | None:
+    return node.op if isinstance(node.op, StandIn) else None
 
 
 def _places(node: Apply) -> set[tuple[object, ...]]:
@@ -65,28 +65,25 @@ class HostLog:
 
     def all_finite(self, graph: Graph) -> bool:
         """Whether the results that `graph` would be handed are finite. If not, no change to it can show a cure."""
-        numbers = {node.op.number for node in all_nodes(graph) if isinstance(node.op, StandIn)}
+        numbers = {op.number for op in map(stand_in_of, all_nodes(graph)) if op is not None}
         return all(np.isfinite(result).all() for n in numbers for results in self.runs[n] for result in results)
 
     def stand_in(self, graph: Graph) -> Graph:
         """`graph`, which is any stage of the function's, with a StandIn for each host step."""
-        return self._replace(graph, set())
+        claimed: set[int] = set()
 
-    def _replace(self, graph: Graph, claimed: set[int]) -> Graph:
-        if not any(map(is_host_step, all_nodes(graph))):
-            return graph
+        def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
+            op = node.primitive
+            if op.graphs or not (op.is_foreign or op.has_effects):
+                return None
+            if isinstance(op, PassThrough):
+                return node.rebuilt(inputs[:1], identity).outputs
+            return node.rebuilt(inputs, StandIn(str(node.op), self._number(node, claimed), op.is_foreign)).outputs
 
-        def visit(node: Apply, inputs: list[Variable]) -> list[Variable]:
-            op = node.op
-            if node.primitive.graphs:
-                op = map_graphs(op, lambda inner: self._replace(inner, claimed))
-            elif isinstance(op, PassThrough) and op.has_effects:
-                op, inputs = identity, inputs[:1]
-            elif is_host_step(node):
-                op = StandIn(str(op), self._number(node, claimed), node.primitive.is_foreign)
-            return node.rebuilt(inputs, op).outputs
+        def replaced(inner: Graph) -> Graph:
+            return rebuild(inner, visit, replaced)
 
-        return rebuild(graph, visit)
+        return replaced(graph)
 
     def _number(self, node: Apply, claimed: set[int]) -> int:
         """Passes rebuild nodes but keep their ops and origins, so those tell which record belongs to `node`."""
@@ -94,7 +91,7 @@ class HostLog:
         alike = [n for n, ran in enumerate(self._nodes) if ran.op == node.op and _places(ran) & places]
         if not alike:
             self.runs.append([])
-            if not isinstance(node.op, Primitive):
+            if node.primitive.is_foreign:
                 self._unrecorded[len(self.runs) - 1] = node
             return len(self.runs) - 1
         number = min(alike, key=lambda n: (self._nodes[n].origin.serials.isdisjoint(node.origin.serials), n in claimed))

@@ -13,7 +13,7 @@ import numpy as np
 from symgraph.graph import Apply, Constant, Graph, Variable, toposort
 from symgraph.graph.reads import Index
 from symgraph.guard.replay.arithmetic import Arithmetic
-from symgraph.guard.replay.blocks import Deferred, Value, evaluate_frugally
+from symgraph.guard.replay.blocks import LazyArray, Value, evaluate_frugally
 from symgraph.guard.replay.hosts import HostLog, StandIn
 from symgraph.ops.branch import Branch
 from symgraph.ops.products import MatMul
@@ -96,7 +96,7 @@ class _Store:
 
 def _weight(value: Value) -> int:
     """The bytes that a value keeps alive."""
-    arrays = value.arrays() if isinstance(value, Deferred) else [value]
+    arrays = value.arrays() if isinstance(value, LazyArray) else [value]
     return sum(getattr(array.base, "nbytes", array.nbytes) for array in arrays)
 
 

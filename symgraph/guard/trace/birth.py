@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Graph, Nested, Variable
+from symgraph.graph import Apply, Constant, Graph, Variable
+from symgraph.graph.dtypes import as_dtype
 from symgraph.graph.reads import Index, stretched
 from symgraph.guard.options import BIG, GuardOptions
 from symgraph.guard.replay import blocks
@@ -17,10 +18,8 @@ from symgraph.guard.replay.blocks import Value
 from symgraph.guard.replay.hosts import HostLog
 from symgraph.guard.replay.interpreter import Element, Frame, Replay
 from symgraph.guard.trace.sources import Region, Test, chosen_operands, copied_from, regions
-from symgraph.guard.trace.taint import Taint, losable_inputs
-from symgraph.ops.elemwise import Elemwise
+from symgraph.guard.trace.taint import TaintedGraph, losable_inputs
 from symgraph.ops.normalizers import Normalizer
-from symgraph.ops.reduction import Reduce
 
 _LONGEST_PATH = 96
 TESTS: dict[str, Test] = {"nan": np.isnan, "inf": np.isinf, "big": lambda x: np.abs(x) > BIG}
@@ -84,7 +83,7 @@ class CheckedReplay:
         }
 
     def _find_forbidden(self, value: Value) -> Index | None:
-        return blocks.find(value, self._options.forbids) if value.dtype.kind == "f" else None
+        return blocks.find(value, self._options.forbids) if as_dtype(value.dtype).is_float else None
 
     def _observe(self, frame: Frame, node: Apply, values: Sequence[Value], results: Sequence[Value]) -> None:
         if node not in self.sites:
@@ -104,15 +103,15 @@ class CheckedReplay:
     def fault(self) -> Fault | None:
         replay = self.replay
         if self._bad:
-            # A fault in the forward pass also spoils the gradients, so outputs that need none are followed first.
+            # A fault in the forward pass also reaches the gradients, so outputs that need none are followed first.
             needs_gradient = _downstream_of_gradients(replay.graph)
             position = min(self._bad, key=lambda position: replay.graph.outputs[position] in needs_gradient)
             start = Element(replay.root, replay.graph.outputs[position], self._bad[position])
             return self._with_masking(Fault(replay, trace(start, self._options), list(self._bad)))
         if self.sites and (tainted := self._tainted()) is not None:
-            taint, replay, reached = tainted
+            copy, replay, reached = tainted
             position, at = next(iter(reached.items()))
-            site, lost = _find_site(Element(replay.root, taint.outputs[position], at), taint, self._options)
+            site, lost = _find_site(Element(replay.root, copy.outputs[position], at), copy, self._options)
             return Fault(replay, trace(lost, self._options), list(reached), site, lost)
         if self._first_bad is not None:
             return Fault(replay, trace(self._first_bad, self._options), [])
@@ -121,31 +120,31 @@ class CheckedReplay:
     def _with_masking(self, fault: Fault) -> Fault:
         is_worthwhile = len(self._bad) < len(self.replay.outputs) and self.replay.largest_size < blocks.LARGE
         if is_worthwhile and any(not site.origin.gradient for site in self.sites) and (tainted := self._tainted()):
-            taint, replay, reached = tainted
+            copy, replay, reached = tainted
             fault.masked = [position for position in reached if position not in self._bad]
             for position in fault.masked[:1]:
-                start = Element(replay.root, taint.outputs[position], reached[position])
-                fault.masking, _ = _find_site(start, taint, self._options)
+                start = Element(replay.root, copy.outputs[position], reached[position])
+                fault.masking, _ = _find_site(start, copy, self._options)
         return fault
 
-    def _tainted(self) -> tuple[Taint, Replay, dict[int, Index]] | None:
+    def _tainted(self) -> tuple[TaintedGraph, Replay, dict[int, Index]] | None:
         graph = self.replay.graph
-        taint = Taint(graph, self.sites, self._options)
-        marks = {position: mark for position, mark in enumerate(taint.output_marks) if mark is not None}
-        if not marks:
+        copy = TaintedGraph(graph, self.sites, self._options)
+        taints = {position: taint for position, taint in enumerate(copy.output_taints) if taint is not None}
+        if not taints:
             return None
-        marked = Graph(graph.inputs, [*taint.outputs, *marks.values()])
-        replay = Replay(marked, self._arguments, self.replay.hosts, self.replay.arithmetic)
-        found = {position: blocks.find(replay.root.value(mark), np.asarray) for position, mark in marks.items()}
+        extended = Graph(graph.inputs, [*copy.outputs, *taints.values()])
+        replay = Replay(extended, self._arguments, self.replay.hosts, self.replay.arithmetic)
+        found = {position: blocks.find(replay.root.value(taint), np.asarray) for position, taint in taints.items()}
         reached = {position: at for position, at in found.items() if at is not None}
-        return (taint, replay, reached) if reached else None
+        return (copy, replay, reached) if reached else None
 
 
 def _is_lost(node: Apply, operand: Value, result: Value, test: Test) -> bool:
     """Whether an operand has elements that pass `test` and that do not show in the result."""
     if blocks.find(operand, test) is None:
         return False
-    if not isinstance(node.op, Elemwise):
+    if node.primitive.scalar is None:
         return True
     pairs = ((operand[stretched(key, operand.shape)], block) for key, block in blocks.blocks(result))
     return any((test(given) & np.isfinite(block)).any() for given, block in pairs)
@@ -159,32 +158,32 @@ def _downstream_of_gradients(graph: Graph) -> set[Variable]:
     return found
 
 
-def _find_site(element: Element, taint: Taint, options: GuardOptions) -> tuple[Element, Element]:
-    """Follow marks back to the result that lost a bad operand. Returns it and that operand."""
+def _find_site(element: Element, copy: TaintedGraph, options: GuardOptions) -> tuple[Element, Element]:
+    """Follow taints back to the result that lost a bad operand. Returns it and that operand."""
 
-    def marked_in(region: Region) -> Element | None:
-        mark = taint.marks.get(region.variable)
-        found = None if mark is None else region._replace(variable=mark).first(np.asarray)
+    def tainted_in(region: Region) -> Element | None:
+        taint = copy.taints.get(region.variable)
+        found = None if taint is None else region._replace(variable=taint).first(np.asarray)
         return None if found is None else found._replace(variable=region.variable)
 
     while True:
-        frame, node, loss = element.frame, element.node, taint.losses.get(element.variable)
+        frame, node, loss = element.frame, element.node, copy.losses.get(element.variable)
         everything = [Region(frame, v, blocks.whole(frame.shape(v))) for v in node.inputs] if node else []
         if node is not None and loss is not None and element._replace(variable=loss).value:
-            near = everything if isinstance(node.op, Nested) else regions(element)
+            near = everything if node.primitive.graphs else regions(element)
             for positions, test in zip(losable_inputs(node, options), (np.isnan, np.isinf), strict=True):
                 for region in near:
                     if region.variable in [node.inputs[i] for i in positions] and (lost := region.first(test)):
                         return element, lost
-        if (copy := copied_from(element)) is not None:
-            candidates = [Region(*copy)]
+        if (source := copied_from(element)) is not None:
+            candidates = [Region(*source)]
         else:
             candidates = [Region(*chosen) for chosen in chosen_operands(element) or ()] + regions(element)
         if node is not None and getattr(node.op, "until", False):
             steps = (frame.enter(node, t) for t in frame.loop(node).times)
             stops = (Region(step, step.graph.outputs[-1], ()) for step in steps)
-            everything += [stop for stop in stops if marked_in(stop)][:1]
-        element = next(filter(None, map(marked_in, [*candidates, *everything])))
+            everything += [stop for stop in stops if tainted_in(stop)][:1]
+        element = next(filter(None, map(tainted_in, [*candidates, *everything])))
 
 
 def trace(start: Element, options: GuardOptions) -> Trail:
@@ -234,11 +233,13 @@ def _follow(element: Element) -> Trail:
 def _bad_operands(element: Element, test: Test) -> list[Element]:
     """The elements that went into this one and pass `test`, those of the forward pass first."""
     assert element.node is not None
-    op, value, chosen = element.node.op, element.value, chosen_operands(element)
+    node, value, chosen = element.node, element.value, chosen_operands(element)
     near = regions(element) if chosen is None else [Region(*operand) for operand in chosen]
-    if isinstance(op, Normalizer) and np.isinf(value) and len(element.at) == element.node.inputs[0].ndim:
-        near = [Region(element.frame, element.node.inputs[0], element.at)]
-    elif isinstance(op, Reduce | Normalizer) and np.isinf(value) and getattr(op, "kind", "") != "prod":
+    is_normalizer = isinstance(node.op, Normalizer)
+    is_reduction = node.primitive.combiner in ("sum", "max", "min") and node.reads[0].reduces
+    if np.isinf(value) and is_normalizer and len(element.at) == node.inputs[0].ndim:
+        near = [Region(element.frame, node.inputs[0], element.at)]
+    elif np.isinf(value) and (is_normalizer or is_reduction):
         test = np.isposinf if value > 0 else np.isneginf
-    found = [region.first(test) for region in near if region.variable.dtype.startswith("float")]
+    found = [region.first(test) for region in near if region.variable.dtype.is_float]
     return sorted(filter(None, found), key=lambda operand: operand.node is not None and operand.node.origin.gradient)

@@ -11,7 +11,6 @@ from symgraph.graph import Apply, Variable
 from symgraph.graph.reads import UNKNOWN, Access, Index, Key, stretched
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.interpreter import Element, Frame
-from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar.arithmetic import identity
 from symgraph.ops.scan import Scan
 
@@ -83,11 +82,11 @@ def regions(element: Element) -> list[Region]:
 
 def chosen_operands(element: Element) -> list[Element] | None:
     """For a function that returns one of its operands, those that it may have returned."""
-    node = element.node
-    if node is None or not isinstance(node.op, Elemwise) or node.op.scalar.selects is None:
+    scalar = element.node.primitive.scalar if element.node else None
+    if scalar is None or scalar.selects is None:
         return None
     given = operands(element)
-    if node.op.scalar.name == "switch":
+    if scalar.name == "switch":
         return [given[1] if given[0].value else given[2]]
     result = element.value
     return [operand for operand in given if np.array_equal(operand.value, result, equal_nan=True)]
