@@ -209,6 +209,9 @@ class _NanGuardFlags(_Section):
         _Kind("a folder, or empty", _to_optional_folder),
         "Where to save each failing call, for `symgraph replay`. Empty or `False` saves nothing.",
     )
+    precision: bool = _flag(
+        False, _BOOL, "Run a sample of the calls again in higher precision, and stop at errors that stay finite."
+    )
     nan_is_error: bool = _flag(True, _BOOL, "NaN trips the guard.")
     inf_is_error: bool = _flag(True, _BOOL, "An infinity trips the guard.")
     big_is_error: bool = _flag(False, _BOOL, "A magnitude above 1e10 trips the guard.")

@@ -48,7 +48,7 @@ PUBLIC_MEMBERS = {
     "TensorType": "clone filter dtype ndim broadcastable",
     "config": "change_flags get set is_set source to_dict",
     "Function": "copy get_shared rewrites epsilons kernels source skipped name mode target maker trust_input",
-    "Function.guard": "history skipped skips report",
+    "Function.guard": "history skipped skips report sampled_calls sample_gap",
     "Function.profile": "summary by_kernel by_line by_scope",
     "Mode": "including excluding",
     "NanGuardError": "report",

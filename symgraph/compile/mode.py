@@ -77,6 +77,8 @@ class Mode:
 class NanGuardMode(Mode):
     """Stops a call in which a NaN or an infinity matters, and explains it. None reads the `nanguard` flag."""
 
+    precision: bool | None = None  # for a mode that was pickled without it
+
     def __init__(
         self,
         nan_is_error: bool | None = None,
@@ -87,17 +89,19 @@ class NanGuardMode(Mode):
         *,
         strict: bool | None = None,
         action: str | None = None,
+        precision: bool | None = None,
     ) -> None:
         super().__init__(linker, optimizer)
         self.nan_is_error = nan_is_error
         self.inf_is_error = inf_is_error
         self.big_is_error = big_is_error
         self.strict = strict
+        self.precision = precision
         self.action = None if action is None else _flag_value("nanguard.action", action, "action")
 
     def options(self) -> GuardOptions:
         """The guard's options that the mode and the flags choose now."""
-        names = ("nan_is_error", "inf_is_error", "big_is_error", "strict", "action")
+        names = ("nan_is_error", "inf_is_error", "big_is_error", "strict", "action", "precision")
         return GuardOptions.from_config(**{name: getattr(self, name) for name in names})
 
 

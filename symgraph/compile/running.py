@@ -181,7 +181,7 @@ class GuardedRunner(Runner):
                 return None
             seen, number = unpack(outputs.pop().tobytes()), next(numbers)
             # With no update there is no history to keep. A NaN makes the comparison false.
-            if not updates and sum(seen) < limit and guard.report is None:
+            if not updates and sum(seen) < limit and guard.report is None and number < guard.next_sample:
                 return outputs
             magnitudes, largest = seen[FIRST_OUTPUT_SLOT:], seen[INTERMEDIATE_SLOT]
             suspicious = isnan(seen[DECISION_SLOT]) or not isfinite(seen[ABSORBED_SLOT])

@@ -7,6 +7,7 @@ diagnosis   runs the later stages on a call that looks suspicious
 replay/     runs the call again, op by op, so that any value in it can be inspected
 trace/      decides whether the bad value matters, and follows it back to its birth
 explain/    finds the causes, tries remedies, and fills in the `report`
+precision/  checks a sample of the clean calls for errors that stay finite
 bundle/     saves a call, so that `command` can explain it on another machine
 
 `growth` records the sizes of results and shared variables over time, and `dropped` notices a program that throws away

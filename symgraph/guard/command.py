@@ -16,6 +16,7 @@ from symgraph.guard.report import Report, wants_colour
 
 def replay_bundle(path: str | os.PathLike[str]) -> Report:
     """Replay a bundle on NumPy and explain it again. Raises BundleError if the file is damaged or beyond a limit."""
+    from symgraph.guard.explain.precision import explain_finding
     from symgraph.guard.explain.reporting import explain
     from symgraph.guard.trace.birth import CheckedReplay
 
@@ -23,6 +24,11 @@ def replay_bundle(path: str | os.PathLike[str]) -> Report:
     try:
         saved = Report.from_dict(data)
         saved.to_html()  # shows that its parts have the right types
+        if snapshot.finding is not None:
+            report = explain_finding(snapshot.finding, snapshot)
+            return replace(
+                report, outcome=saved.outcome, rank=saved.rank, repetition=saved.repetition, evidence=snapshot
+            )
         fault = CheckedReplay(snapshot.graph, snapshot.arguments, snapshot.hosts, snapshot.options).fault()
         if fault is None or set(saved.causes) & {"rule", "kernel", "unknown"}:
             finding = "is clean" if fault is None else "fails too"

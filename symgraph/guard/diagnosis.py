@@ -17,10 +17,12 @@ from symgraph.guard import bisection
 from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.explain.advice import LARGEST_FOR_TRIALS
 from symgraph.guard.explain.causes import KINDS
+from symgraph.guard.explain.precision import explain_finding
 from symgraph.guard.explain.reporting import describe_failure, explain
 from symgraph.guard.growth import Journal, long_history
 from symgraph.guard.naming import Names, assigned_name, input_name, listing
 from symgraph.guard.options import GuardedFunction, GuardOptions
+from symgraph.guard.precision.check import PrecisionCheck
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.arithmetic import Arithmetic, Jittered, Native
 from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog
@@ -116,6 +118,18 @@ class Diagnoser:
         snapshot = self._snapshot(fault.replay.graph, arguments, fault.replay.hosts, call)
         snapshot = replace(snapshot, deadline=time.perf_counter() + _PATIENCE)
         return replace(self._explained(fault, snapshot, {}), evidence=_own_copy(snapshot))
+
+    def check_precision(
+        self, check: PrecisionCheck, given: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int
+    ) -> Report | None:
+        """The report on a sampled call whose results are finite and wrong."""
+        arguments, hosts = [np.asarray(argument) for argument in given], HostLog(watched.host_results)
+        graph, found = hosts.stand_in(self.subject.prepared.stabilized), [np.asarray(output) for output in outputs]
+        if (finding := check.check(self.subject, graph, arguments, hosts, found, call)) is None:
+            return None
+        snapshot = replace(self._snapshot(graph, arguments, hosts, call), finding=finding, sampling=str(check))
+        snapshot = replace(snapshot, deadline=time.perf_counter() + _PATIENCE)
+        return replace(explain_finding(finding, snapshot), evidence=_own_copy(snapshot))
 
     def _replay(self, graph: Graph, snapshot: Snapshot, arithmetic: Arithmetic | None = None) -> CheckedReplay:
         return CheckedReplay(

@@ -22,6 +22,7 @@ from symgraph.guard.naming import factor_text, listing, number
 # Growth is called runaway only above this size, so that ordinary training never pays for the test.
 RUNAWAY_SIZE = 1e6
 _NOTABLE = 10.0  # the least factor of growth, or of a jump, that is mentioned
+_RECENT = 64  # steps
 _MILESTONES_PER_OCTAVE = 8  # how many are kept between one age and twice that age
 _STRIDES = (1, 4, 16, 64, 256, 1024, 4096)  # over a long enough stride, slow growth outweighs its noise
 
@@ -63,6 +64,11 @@ class Journal:
         latest = list(self.entries)
         older = [entry for _, entry in self._milestones if entry[1] < latest[0][1]] if with_milestones else []
         return [(time, Reading(self.function, call, sizes[output])) for time, call, sizes in (*older, *latest)]
+
+    def still(self, outputs: Iterable[int]) -> set[int]:
+        """Those of the outputs whose magnitude was exactly the same in the last few calls."""
+        latest = [self.entries[-n][2] for n in range(1, min(len(self.entries), 4) + 1)]
+        return {o for o in outputs if len(latest) > 1 and all(sizes[o] == latest[0][o] for sizes in latest)}
 
     def readings(self, output: int) -> list[Reading]:
         return [reading for _, reading in self.timed_readings(output, with_milestones=True)]
@@ -190,6 +196,8 @@ def find_growth(readings: Sequence[Reading]) -> Growth | None:
     start, span = rise[0], int(steps[-1] - steps[rise[0]])
     early = float(np.interp(steps[start] + span / 2, steps[rise], logs[rise]) - logs[start])
     late = gain - early
+    if span > _RECENT and late < 0.25 * early and gain < math.log(_NOTABLE**4):
+        return None  # weights that start small, and counters, rise like this in every run
     # Among the many strides, noise alone can rise tenfold for a while.
     is_sustained = len(rise) >= 4 and late >= math.log(3 if stride == 1 else _NOTABLE)
     return Growth(

@@ -27,6 +27,7 @@ from symgraph.guard.report import FactorizationError, NanGuardError, NanGuardWar
 if TYPE_CHECKING:
     from symgraph.guard.diagnosis import Diagnoser
     from symgraph.guard.dropped import DroppedSteps
+    from symgraph.guard.precision.check import PrecisionCheck
 
 _MOST_DUMPS = 10
 # The journal is reviewed after this many calls at first, and ever less often as the run goes on.
@@ -57,7 +58,14 @@ class Guard:
             writers_of(variable).attach(self, self._journal, output)
         self.limit = BIG if options.big_is_error else math.inf
         self._growth_thresholds = dict.fromkeys(self._updated, RUNAWAY_SIZE)
-        self._next_review = 1
+        self._next_milestone = self._next_review = 1  # a review is due at a milestone, and at a sampled call
+        self._precision: PrecisionCheck | None = None
+        self._has_failed_to_sample = False
+        if options.precision:
+            from symgraph.guard.precision import check
+
+            self._precision = check.PrecisionCheck()
+        self.next_sample = 1 if options.precision else sys.maxsize
         self._dropped_steps: DroppedSteps | None = None
         self._pending: tuple[int, int, Sequence[float]] | None = None
         self._call = self._last_skipped = self._skips_in_a_row = self._dumps = 0
@@ -67,6 +75,16 @@ class Guard:
     def skipped(self) -> bool:
         """Whether the latest call's updates were dropped under `action=skip`."""
         return self._last_skipped == self._call > 0
+
+    @property
+    def sampled_calls(self) -> list[int]:
+        """The numbers of the calls that `nanguard.precision` has checked, up to the latest 64."""
+        return [] if self._precision is None else list(self._precision.latest)
+
+    @property
+    def sample_gap(self) -> int | None:
+        """In the long run `nanguard.precision` checks one call in this many. None if it has checked none."""
+        return self._precision.gap if self._precision and self._precision.count else None
 
     def history(self) -> dict[SharedVariable, list[Reading]]:
         """For each float shared variable that the function reads, what guarded functions have lately written to it."""
@@ -108,16 +126,38 @@ class Guard:
                 if self.report is None:  # its NaN is allowed or reached nothing, but without the guard it would raise
                     raise watched.failure
                 self.report = replace(self.report, linalg_error=str(watched.failure).partition("\n")[0])
-            if self.report is not None:
-                self._pending = entry
-                return self.report
+        if self.report is None and call_number >= self.next_sample:
+            self._undo_updates(arguments, outputs, watched)
+            self.report = self._check_precision(subject, arguments, outputs, watched)
+        if self.report is not None:
+            self._pending = entry
+            return self.report
         self._remember(entry)
         self._review_growth(magnitudes)
-        if call_number >= self._next_review:
+        if call_number >= self._next_milestone:
             self._journal.keep_latest()
-            self._next_review = call_number + min(max(call_number // 8, _SHORTEST_REVIEW_GAP), _LONGEST_REVIEW_GAP)
+            self._next_milestone = call_number + min(max(call_number // 8, _SHORTEST_REVIEW_GAP), _LONGEST_REVIEW_GAP)
             self._review_dropped_steps(subject, arguments, outputs, watched, magnitudes)
+            if self._precision is not None:
+                self._precision.notice_still(self._journal.still(self._updated), call_number)
+                self.next_sample = self._precision.next_call
+        self._next_review = min(self._next_milestone, self.next_sample)
         return None
+
+    def _check_precision(
+        self, subject: GuardedFunction, arguments: Sequence[Array], outputs: list[Array], watched: Watched
+    ) -> Report | None:
+        assert self._precision is not None
+        try:
+            return self._diagnoser(subject).check_precision(self._precision, arguments, outputs, watched, self._call)
+        except Exception as error:  # the call itself was sound, so it must not fail for this
+            if not self._has_failed_to_sample:
+                self._has_failed_to_sample = True
+                problem = f"{type(error).__name__}: {shorten(str(error), 160)}"
+                _warn(f"The precision of call {self._call} of {self._function} could not be checked ({problem}).")
+            return None
+        finally:
+            self.next_sample = self._precision.next_call
 
     def _diagnoser(self, subject: GuardedFunction) -> Diagnoser:
         from symgraph.guard.diagnosis import Diagnoser  # most programs never need it
@@ -150,7 +190,7 @@ class Guard:
         subject = self.subject
         name = self._diagnoser(subject).names.inputs[subject.updates[output]]
         text = f"In {self._function}, {growth_text(name, growth, self._function)} It is heading for an overflow."
-        if place := subject.graph.outputs[output].owner and subject.graph.outputs[output].owner.origin.location:
+        if (node := subject.graph.outputs[output].owner) and (place := node.origin.location):
             text += f" Its update is at {place}."
         if any(node.origin.gradient for node in toposort([subject.prepared.stabilized.outputs[output]])):
             text += " Is the learning rate too high?"
@@ -176,13 +216,15 @@ class Guard:
             if report is not None:
                 _warn(str(self._dumped(report)))
             elif self._dropped_steps.is_confirming:
-                self._next_review = self._call + 1
+                self._next_milestone = self._call + 1
 
     def act(self, report: Report) -> bool:
         """Raise, warn, skip or open the debugger. Returns whether the call's updates are to be committed."""
         action, pending, self._pending = self.options.action, self._pending, None
-        if action == "warn":
-            self._warn_of(report.with_outcome("The updates were applied all the same (action=warn)."), "let through")
+        # Skipping only the calls that happen to be sampled would protect nothing.
+        if action == "warn" or (action == "skip" and report.kind == "precision"):
+            outcome = f"The updates were applied all the same (action={action})."
+            self._warn_of(report.with_outcome(outcome), "let through")
             if pending is not None:
                 self._remember(pending)
             return True

@@ -27,8 +27,9 @@ def number(value: Any, exact: bool = False) -> str:
         return str(value)
     if np.isnan(value):
         return "nan"
+    size = abs(float(value))  # float16 cannot hold the limits below
     short = f"{float(value) + 0.0:.4g}"
-    if abs(value) < 1e10 and value == int(value) and (exact or abs(value) < 1e6):
+    if size < 1e10 and value == int(value) and (exact or size < 1e6):
         return str(int(value))
     is_misleading = abs(value) < 10 and float(short).is_integer()
     return str(value) if (exact or is_misleading) and math.isfinite(value) else short

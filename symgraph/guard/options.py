@@ -44,6 +44,7 @@ class GuardOptions:
     dump: str = ""
     max_skips: int = 10
     history: int = 64
+    precision: bool = False
 
     @classmethod
     def from_config(cls, **given: Any) -> GuardOptions:

@@ -53,7 +53,7 @@ class Summary:
 class Report:
     """What the guard found. `str(report)` is the text, at most 50 lines."""
 
-    kind: str  # "nan", "inf" or "big", at birth
+    kind: str  # "nan", "inf" or "big", at birth, or "precision"
     phase: str  # "input", "forward" or "gradient"
     function: str
     call_number: int

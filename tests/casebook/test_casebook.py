@@ -141,3 +141,24 @@ def test_compare_mode_raises_no_false_alarm(path):
     with symgraph.config.change_flags(floatX="float32", mode="compare", cc=""):
         results = load(path).run()
     assert all(np.isfinite(result).all() for result in results)
+
+
+@pytest.mark.parametrize("path", paths("precision"), ids=name)
+@pytest.mark.filterwarnings("ignore:There is no native code for float16")
+def test_finds_finite_errors(path):
+    flags = {"floatX": "float32", "mode": "nanguard", "nanguard.precision": True}
+    with symgraph.config.change_flags(flags), pytest.raises(symgraph.NanGuardError) as raised:
+        load(path).run()
+    report = raised.value.report
+    assert (report.kind, Path(report.filename)) == ("precision", path)
+    assert path.read_text().splitlines()[report.lineno - 1].endswith("# culprit")
+
+
+@pytest.mark.parametrize("path", paths("cure", "clean"), ids=name)
+@pytest.mark.filterwarnings("error::symgraph.guard.NanGuardWarning")
+def test_the_precision_checks_raise_no_false_alarm(path):
+    case = load(path)
+    with symgraph.config.change_flags({"floatX": "float32", "mode": "nanguard", "nanguard.precision": True, "cc": ""}):
+        results = case.run()
+    for result, expected in zip(results, case.expected(), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=case.RTOL, atol=case.ATOL)

@@ -142,6 +142,7 @@ def test_growth_starts_where_the_drift_ends():
     assert (growth.first.call, growth.steps, growth.is_steady, growth.is_runaway) == (500, 8, True, True)
     assert growth.factor_per_step == pytest.approx(20)
     assert find_growth(readings_of(np.linspace(1, 9, 500))) is None
+    assert find_growth(readings_of(np.arange(1.0, 900))) is None
 
 
 def test_a_journal_of_a_long_run_stays_short_and_reaches_the_first_call():

@@ -20,6 +20,7 @@ from symgraph.guard.bundle.archive import Archive, BundleError, write_archive
 from symgraph.guard.growth import Reading
 from symgraph.guard.naming import Names
 from symgraph.guard.options import GuardOptions
+from symgraph.guard.precision.findings import Finding, finding_from_data, finding_to_data
 from symgraph.guard.replay.hosts import HostLog
 
 FORMAT = "symgraph guard bundle"
@@ -45,6 +46,8 @@ class Snapshot:
     deadline: float = math.inf
     source: Graph | None = None  # as the user built it; a bundle holds only what the report said of it
     result_histories: Mapping[int, Sequence[Reading]] = field(default_factory=dict)  # by a scalar output's position
+    finding: Finding | None = None  # if the call is finite and a precision check stopped it
+    sampling: str = ""  # for the report: which calls those checks see
 
     def has_time(self, seconds: float) -> bool:
         return seconds < _NO_TIME or time.perf_counter() + seconds < self.deadline
@@ -79,6 +82,8 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, report: Mapping[str, 
         "updates": list(snapshot.updates.items()),
         "histories": list(snapshot.histories.items()),
         "result_histories": list(snapshot.result_histories.items()),
+        "finding": snapshot.finding and finding_to_data(snapshot.finding),
+        "sampling": snapshot.sampling,
         "report": report,
     }
     write_archive(path, manifest, arrays)
@@ -145,6 +150,8 @@ def _read(bundle: Archive) -> tuple[Snapshot, dict[str, Any]]:
         updates={int(output): int(position) for output, position in manifest["updates"]},
         histories=histories(manifest["histories"]),
         result_histories=histories(manifest.get("result_histories", ())),
+        finding=finding_from_data(manifest["finding"]) if manifest.get("finding") else None,
+        sampling=str(manifest.get("sampling", "")),
     )
     if not all(0 <= o < len(main.outputs) and 0 <= i < len(main.inputs) for o, i in snapshot.updates.items()):
         raise IndexError("an update names no output or no input")

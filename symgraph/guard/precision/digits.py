@@ -1,0 +1,122 @@
+"""Results that have lost their digits.
+
+A large relative error is not enough. A converged gradient, a residual and a chaotic trajectory all have one, and no way
+of writing them would do better: rounding their *inputs* differently moves them as much. So an error counts only if it
+is far larger than what moving the inputs by a unit in the last place does to the true result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from symgraph.graph import Graph, all_nodes
+from symgraph.graph.dtypes import FLOAT32
+from symgraph.guard.precision.findings import LostDigits
+from symgraph.guard.precision.shadow import ShadowedCall
+from symgraph.guard.precision.tracing import ErrorTrail, trace_error
+from symgraph.guard.replay.blocks import block_keys
+from symgraph.guard.replay.hosts import TRIAL_ERRORS
+from symgraph.guard.replay.interpreter import Element
+
+_TOLERANCE = 0.02  # of a result's size
+_LEAST_SHARE = 0.02  # of an array's elements, if each is wrong only beside its own size
+_FEW_ULPS = 16
+_NUDGES, _MARGIN = 6, 8  # an error counts if it is _MARGIN times the largest effect of this many nudges
+_TRACES_PER_OUTPUT, _MOST_TRACES = 3, 9
+
+
+def tolerance(eps: float) -> float:
+    return max(_TOLERANCE, 64 * eps)
+
+
+def _wrong_elements(call: ShadowedCall, output: int, found: np.ndarray, past_size: float) -> np.ndarray:
+    dtype, truth, old = call.graph.outputs[output].dtype, call.truth[output], call.old_value(output)
+    if not dtype.is_float:
+        return np.asarray(found != truth)
+    # What is far smaller than it once was has converged, and is not expected to keep its digits.
+    floor = max(_FEW_ULPS * call.eps * max(past_size, min(call.size(output), 1)), min(dtype.tiny, FLOAT32.tiny))
+    wrong, limit = np.zeros(found.shape, bool), tolerance(call.eps)
+    for key in block_keys(found.shape):
+        errors, start = np.abs(found[key] - truth[key]), 0 if old is None else old[key]
+        if (errors > floor).any():
+            allowed = limit * np.abs(truth[key] - start) + 4 * dtype.eps * np.abs(start)
+            wrong[key] = (errors > floor) & (errors > allowed) & (errors < np.inf)
+    return wrong
+
+
+class _Suspect:
+    """The wrong elements of one output. They matter if they are many, or if one is large beside the whole."""
+
+    def __init__(self, call: ShadowedCall, output: int, found: np.ndarray, wrong: np.ndarray) -> None:
+        self.output, self.effect, self.wrong = output, call.effect(output), wrong
+        self.is_float = call.graph.outputs[output].dtype.is_float
+        self.errors = np.asarray(np.abs(found - call.truth[output]) if self.is_float else wrong.astype(float))
+        self._least = wrong.size * min(max(_LEAST_SHARE, 512 * call.eps), 0.5)
+        self._glaring = self.is_float and self.errors > tolerance(call.eps) * call.size(output)
+
+    @property
+    def stands(self) -> bool:
+        count = np.count_nonzero(self.wrong)
+        return bool(count > 0 and (count >= self._least or (self.wrong & self._glaring).any()))
+
+    def excuse(self, nudged: np.ndarray) -> None:
+        moved = np.abs(nudged - self.effect) if nudged.shape == self.effect.shape else np.inf
+        self.wrong = np.asarray(self.wrong & ~(_MARGIN * moved >= self.errors if self.is_float else moved > 0))
+
+    def examples(self) -> list[tuple[int, ...]]:
+        """The first of the worst elements, then some others."""
+        scores = np.where(self.wrong, self.errors, 0).ravel()
+        others = np.random.default_rng(0).choice(np.flatnonzero(scores), _TRACES_PER_OUTPUT - 1)
+        flat = dict.fromkeys([int(np.argmax(scores >= scores.max() / 2)), *others.tolist()])
+        return [tuple(map(int, np.unravel_index(position, self.wrong.shape))) for position in flat]
+
+
+def find_lost_digits(
+    call: ShadowedCall, found: Sequence[np.ndarray], past_sizes: Mapping[int, float], number: int
+) -> LostDigits | None:
+    """`found` are the call's own outputs, and `past_sizes` the largest that their effects have been."""
+    comparable = [p for p, value in enumerate(found) if value.shape == call.truth[p].shape]
+    masks = ((p, _wrong_elements(call, p, found[p], past_sizes.get(p, 0))) for p in comparable)
+    suspects = [s for p, wrong in masks if wrong.any() and (s := _Suspect(call, p, found[p], wrong)).stands]
+    for seed in range(_NUDGES):
+        if not suspects:
+            return None
+        try:
+            replay = call.nudged(seed)
+        except TRIAL_ERRORS:  # a length or an index hangs on the last digit
+            continue
+        for suspect in suspects:
+            suspect.excuse(call.effect(suspect.output, replay))
+        suspects = [suspect for suspect in suspects if suspect.stands]
+    for suspect, at in [(each, at) for each in suspects for at in each.examples()][:_MOST_TRACES]:
+        if _is_fault(call, suspect, at):
+            return LostDigits(suspect.output, at, int(np.count_nonzero(suspect.wrong)), suspect.wrong.size, number)
+    return None
+
+
+def _is_fault(call: ShadowedCall, suspect: _Suspect, at: tuple[int, ...]) -> bool:
+    try:
+        start = Element(call.narrow.root, call.graph.outputs[suspect.output], at)
+        error = abs(np.longdouble(start.value) - start.within(call.wide).value)
+        # If NumPy does not make this error, a kernel or a later rule did, and that is for `mode=compare` to find.
+        is_repeated = error > (tolerance(call.eps) * abs(suspect.effect[at]) if suspect.is_float else 0)
+        trail = trace_error(start, call) if is_repeated else None
+    except TRIAL_ERRORS:  # the two replays took different paths
+        return False
+    return trail is not None and not _is_small_loss(call, start, float(error), trail)
+
+
+def _is_small_loss(call: ShadowedCall, start: Element, error: float, trail: ErrorTrail) -> bool:
+    """A confident answer's loss or gradient comes out as 0 where it is 1e-9, since 1 - 1e-9 rounds to 1."""
+    nodes = list(all_nodes(Graph(call.graph.inputs, [start.variable])))
+    is_total = start.variable.ndim == 0 and any(node.primitive.combiner == "sum" for node in nodes)
+    is_loss = is_total or any(node.origin.gradient for node in all_nodes(call.graph))
+    origin = trail.origin
+    if not is_loss or error >= _FEW_ULPS * call.eps:
+        return False
+    rounded = np.asarray(origin.frame.value(origin.variable))
+    if origin.node is not None:
+        rounded = origin.node.primitive.error_scale(origin.frame.compute(origin.node.inputs), rounded)
+    return bool(abs(np.asarray(rounded)[origin.at]) > 1e-3)  # not an underflow, nor a program in tiny units
