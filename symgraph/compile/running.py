@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import isfinite, isnan
+from time import perf_counter
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -89,6 +90,8 @@ class Runner:
         if self._resident is not None:
             for container in self.containers.values():
                 container.move(self._resident)
+        for _, _, container in self._updated:
+            container.reclaim()
         borrowed = [position for _, position, container in self._updated if container.is_borrowed()]
         inputs = [*arguments, *map(_stored, self.storages)]
         if borrowed and not all(_can_update_in_place(inputs, position) for position in borrowed):
@@ -143,6 +146,8 @@ class GuardedRunner(Runner):
     def run(self, arguments: Sequence[Array]) -> list[Array]:
         number, watched = next(self.guard.call_numbers), None
         committed = [False]
+        self.guard.call_begins()
+        started = perf_counter()
         try:
             try:
                 inputs = self.with_state(arguments)
@@ -150,7 +155,7 @@ class GuardedRunner(Runner):
                 assert watched is not None
                 if watched.undo is not None:
                     watched = watched._replace(undo=_once(watched.undo))
-                report = self.guard.judge(self.subject, inputs, outputs, watched, number)
+                report = self.guard.judge(self.subject, inputs, outputs, watched, number, started)
             except BaseException as error:
                 self.failed(error)
                 raise
@@ -176,12 +181,13 @@ class GuardedRunner(Runner):
         unpack = struct.Struct(f"{FIRST_OUTPUT_SLOT + self.result_count + len(updates)}d").unpack_from
 
         def run(*arguments: Any) -> list[Array] | None:
+            started = perf_counter()
             outputs = native(*arguments, *map(_stored, storages)) if storages else native(*arguments)
             if outputs is None:
                 return None
             seen, number = unpack(outputs.pop().tobytes()), next(numbers)
             # With no update there is no history to keep. A NaN makes the comparison false.
-            if not updates and sum(seen) < limit and guard.report is None and number < guard.next_sample:
+            if not updates and sum(seen) < limit and guard.latest is None and number < guard.next_sample:
                 return outputs
             magnitudes, largest = seen[FIRST_OUTPUT_SLOT:], seen[INTERMEDIATE_SLOT]
             suspicious = isnan(seen[DECISION_SLOT]) or not isfinite(seen[ABSORBED_SLOT])
@@ -189,7 +195,7 @@ class GuardedRunner(Runner):
                 with state_lock:
                     inputs = [*arguments, *map(_stored, storages)]
                     watched = Watched(np.array(magnitudes), suspicious, largest)
-                    report = guard.judge(self.subject, inputs, outputs, watched, number)
+                    report = guard.judge(self.subject, inputs, outputs, watched, number, started)
                     if report is not None and not act_without_collective(guard, report):
                         return outputs[: self.result_count]
             if updates:

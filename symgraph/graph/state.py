@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,10 +35,13 @@ def _references(storage: list[Any]) -> int:
 
 
 _SOLE_REFERENCE = _references([object()])
+_SMALLEST_LOAN = 1 << 16  # bytes
 
 
 class Container:
     """Holds one array of a given type in `storage[0]`: a NumPy array, or one on the device."""
+
+    _loan: weakref.ref[np.ndarray] | None = None
 
     def __init__(self, type: TensorType, strict: bool = False, allow_downcast: bool | None = None) -> None:
         self.type = type
@@ -48,6 +52,8 @@ class Container:
 
     def get(self, borrow: bool = False, internal: bool = False) -> Any:
         with state_lock:
+            if borrow:
+                self.reclaim()
             array = self.storage[0]
             if is_on_device(array) and not (borrow and internal):
                 return to_host(array)
@@ -74,6 +80,31 @@ class Container:
                 and _references(self.storage) == _SOLE_REFERENCE
             )
         return self._borrowed
+
+    def lend(self, array: Any) -> Any:
+        """An array that keeps the elements which `array` has now. If that is the value, it is copied only on a write.
+
+        The value is read-only for as long as the result lives, so compiled code declines to update it in place.
+        """
+        with state_lock:
+            value, view = self.storage[0], self._loan and self._loan()
+            if view is not None and view.base is value and (array is value or array is view):
+                return view
+            is_own = array is value and isinstance(value, np.ndarray) and value.flags.owndata and not self._borrowed
+            if not is_own or not value.flags.writeable or value.nbytes < _SMALLEST_LOAN:
+                return array.copy()
+            value.flags.writeable = False
+            view = value.view()
+            self._loan = weakref.ref(view)
+            weakref.finalize(view, value.setflags, write=True)
+            return view
+
+    def reclaim(self) -> None:
+        """Before the value is written in place: if it is lent, go on with a copy."""
+        if self._loan is not None:
+            view, self._loan = self._loan(), None
+            if view is not None and view.base is self.storage[0]:
+                self.storage[0] = view.copy()
 
     def move(self, place: Callable[[np.ndarray], Any]) -> None:
         """If the value is on the host, keep `place(value)` instead. That ends any borrowing, as in Theano."""

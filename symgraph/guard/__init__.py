@@ -3,7 +3,7 @@
 A call passes through these stages, and most calls leave at the first:
 
 guard       the cheap verdict on each call, from what the compiled code watched, and the actions (raise, warn, skip)
-diagnosis   runs the later stages on a call that looks suspicious
+diagnosis   runs the later stages on a call that looks suspicious, within `budget`, unless it is one of the `repeats`
 replay/     runs the call again, op by op, so that any value in it can be inspected
 trace/      decides whether the bad value matters, and follows it back to its birth
 explain/    finds the causes, tries remedies, and fills in the `report`

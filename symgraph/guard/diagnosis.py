@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Array, Executable, Watched
 from symgraph.graph import Apply, Graph, Origin, SharedVariable, all_nodes
 from symgraph.graph.forking import cached_property
+from symgraph.graph.relabelling import relabelled
 from symgraph.guard import bisection
+from symgraph.guard.budget import Timing, kept_arguments, make_room, resources_for
 from symgraph.guard.bundle.snapshot import Snapshot
-from symgraph.guard.explain.advice import LARGEST_FOR_TRIALS
 from symgraph.guard.explain.causes import KINDS
 from symgraph.guard.explain.precision import explain_finding
 from symgraph.guard.explain.reporting import describe_failure, explain
@@ -23,25 +25,44 @@ from symgraph.guard.growth import Journal, long_history
 from symgraph.guard.naming import Names, assigned_name, input_name, listing
 from symgraph.guard.options import GuardedFunction, GuardOptions
 from symgraph.guard.precision.check import PrecisionCheck
+from symgraph.guard.repeats import KnownFaults, symptoms_of
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.arithmetic import Arithmetic, Jittered, Native
 from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog
-from symgraph.guard.replay.interpreter import Element
+from symgraph.guard.replay.interpreter import Element, Resources
 from symgraph.guard.report import Report, own_stack
-from symgraph.guard.trace.attribution import Expressions, attributed
-from symgraph.guard.trace.birth import CheckedReplay, Fault, kind_of
+from symgraph.guard.trace.attribution import Expressions, attribute
+from symgraph.guard.trace.birth import CheckedReplay, Fault, Verdict, kind_of
 from symgraph.guard.trace.sources import regions
 from symgraph.guard.trace.taint import TaintedGraph
 from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
 _LARGE_BYTES = 64 << 20
-_PATIENCE = 7.0  # seconds
+_PRECISION_SECONDS = 7.0  # for the trials of a report on finite errors
 _NARROWED = "Only the rows that are selected later were computed, so shapes and positions here count those rows alone."
 _REWRITTEN = "a rewrite changed the rounding. Without it this call is finite, but only just."
 
 # An element, in terms that hold across rewrites: the user's expression, whether it is in the gradient, and its index.
 Place = tuple[object, bool, blocks.Index]
+
+
+class _Call(NamedTuple):
+    """A call that tripped the first stage."""
+
+    number: int
+    arguments: Sequence[Array]
+    hosts: HostLog
+    bad: dict[int, str]  # by position, the kind of bad value in each output that has one
+    is_suspicious: bool
+    timing: Timing
+
+
+class Finding(NamedTuple):
+    """For a repeat of a fault that is to be skipped, `report` is a short one, and `explain` makes the whole one."""
+
+    report: Report
+    explain: Callable[[], Report] | None = None
 
 
 class Diagnoser:
@@ -52,24 +73,54 @@ class Diagnoser:
         self._harmless_sites: set[Apply] = set()
         self._follows_products = False
         self._checker: Executable | None = None
+        self._known = KnownFaults()
+        self._graph: Graph | None = None  # a copy of the stabilised one, which the next report may relabel and keep
 
     def diagnose(
-        self, arguments: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int
-    ) -> Report | None:
-        """The report, or None if nothing bad mattered. If outputs are bad, there is a report whatever else happens."""
+        self,
+        arguments: Sequence[Array],
+        outputs: Sequence[Array],
+        watched: Watched,
+        number: int,
+        timing: tuple[float, float],
+        will_skip: bool = False,
+    ) -> Finding | None:
+        """None if nothing bad mattered. If outputs are bad, there is a finding whatever else happens."""
         bad = self._bad_outputs(outputs, watched)
         if not (bad or watched.suspicious or self.options.strict):
             return None
+        call = _Call(number, arguments, HostLog(watched.host_results), bad, watched.suspicious, Timing(*timing))
         try:
             if not bad and self._checker is not None and not np.asarray(self._checker.run(arguments)[0][0]):
                 return None
-            return self._investigate(arguments, outputs, watched, call, bad)
+            symptoms = None
+            if will_skip and bad:
+                symptoms = symptoms_of(bad, watched.suspicious, arguments[: self.names.first_shared])
+                if (short := self._known.by_symptoms(symptoms, arguments)) is not None:
+                    return self._postponed(short, call)
+            return self._investigate(call, outputs, will_skip, symptoms)
         except Exception as error:
-            problem = f"The guard {describe_failure(error)} while replaying the call, so it cannot say where or why."
-        if not bad:
+            return Finding(self._unexplained(call, error))
+
+    def _unexplained(self, call: _Call, error: Exception) -> Report:
+        problem = f"The guard {describe_failure(error)} while replaying the call, so it cannot say where or why."
+        if not call.bad:
             problem += " A NaN or an Inf was lost in a finite result, and may have tainted it."
-        advice = ["Call the function on a smaller batch that shows the same fault."] * ("memory" in problem)
-        return replace(self._bare_report(bad, call), why=[problem], advice=advice, causes=("unexplained",))
+        advice = ["Call the function on a smaller batch that shows the same fault."] * isinstance(error, MemoryError)
+        return replace(self._bare_report(call.bad, call.number), why=[problem], advice=advice, causes=("unexplained",))
+
+    def _postponed(self, short: Report, call: _Call) -> Finding:
+        call = call._replace(arguments=kept_arguments(self.subject.graph.inputs, call.arguments))
+        short = replace(short, call_number=call.number, reaches=self._bare_report(call.bad, call.number).reaches)
+
+        def explain_now() -> Report:
+            try:
+                finding = self._investigate(call._replace(timing=call.timing._replace(start=time.perf_counter())), ())
+            except Exception as error:
+                return self._unexplained(call, error)
+            return short if finding is None else finding.report
+
+        return Finding(short, explain_now)
 
     def _bad_outputs(self, outputs: Sequence[Array], watched: Watched) -> dict[int, str]:
         """By position, the kind of bad value in each output that has one."""
@@ -83,41 +134,58 @@ class Diagnoser:
                     bad[position] = kind_of(output[at])
         return bad
 
-    def _investigate(
-        self, given: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int, bad: dict[int, str]
-    ) -> Report | None:
-        arguments, hosts = [np.asarray(argument) for argument in given], HostLog(watched.host_results)
-        deadline = time.perf_counter() + _PATIENCE
-        checked = CheckedReplay(hosts.stand_in(self.subject.prepared.stabilized), arguments, hosts, self.options)
+    def _trace(self, call: _Call, arguments: Sequence[np.ndarray]) -> tuple[CheckedReplay, Fault | None]:
+        self._graph = self._graph or relabelled(self.subject.prepared.stabilized, lambda node: None)
+        graph, verdict = call.hosts.stand_in(self._graph), Verdict(list(call.bad), call.is_suspicious)
+        resources = resources_for(self.subject.target, self.options, arguments, call.timing)
+        checked = CheckedReplay(graph, arguments, call.hosts, self.options, None, resources, verdict)
+        if not checked.replay.is_small:
+            make_room(self.subject.target)
         fault = checked.fault()
+        if fault is not None and resources.compiler is not None and not self.options.forbids(fault.trail.birth.value):
+            # A compiled loop made a bad value that NumPy does not make in the same step. The compiler may be at fault.
+            resources = replace(resources, compiler=None)
+            checked = CheckedReplay(graph, arguments, call.hosts, self.options, None, resources, verdict)
+            fault = checked.fault()
+        return checked, fault
+
+    def _investigate(
+        self, call: _Call, outputs: Sequence[Array], will_skip: bool = False, symptoms: Hashable | None = None
+    ) -> Finding | None:
+        arguments, hosts, bad = [np.asarray(argument) for argument in call.arguments], call.hosts, call.bad
+        checked, fault = self._trace(call, arguments)
         if fault is None and not bad and (checked.sites or not _differ(outputs, checked)):
             self._learn(checked)
             return None
-        if fault is not None and (graph := attributed(fault, checked.replay.graph, self.subject.graph)):
-            del checked, fault  # their arrays go before another replay starts
-            checked = CheckedReplay(graph, arguments, hosts, self.options)
-            fault = checked.fault()
-        snapshot = replace(self._snapshot(checked.replay.graph, arguments, hosts, call), deadline=deadline)
+        self._graph, self._harmless_sites = None, set()
+        if fault is not None:
+            attribute(fault, checked.replay.graph, self.subject.graph)
+            if will_skip and (short := self._known.by_birth(fault, symptoms)) is not None:
+                return self._postponed(short, call)
+        snapshot = self._snapshot(checked.replay.graph, arguments, hosts, call.number)
+        snapshot = replace(snapshot, deadline=call.timing.deadline(checked.replay))
         if fault is not None and fault.trail.birth.node is not None and self._with_epsilons is not None:
             snapshot = replace(snapshot, with_epsilons=hosts.stand_in(self._with_epsilons))
         del checked  # its arrays go before another replay starts
         if fault is None:
             report = self._look_closer(snapshot, outputs, bad)
         else:
-            fault, snapshot, culprit = self._as_written(fault, snapshot)
-            report = self._explained(fault, snapshot, bad)
+            told, snapshot, culprit = self._as_written(fault, snapshot, Verdict(list(bad), call.is_suspicious))
+            report = self._explained(told, snapshot, bad)
             if culprit is not None and self._is_fragile(self.subject.prepared.written, snapshot):
                 report = _on_last_digit(report, _REWRITTEN)
             elif culprit is not None:
                 report = self._blaming(report, "The formula as you wrote it is finite on this call.", culprit)
-            del fault
-        return None if report is None else replace(report, evidence=_own_copy(snapshot))
+            if will_skip:
+                self._known.add(fault, symptoms, report)
+            del fault, told
+        return None if report is None else Finding(replace(report, evidence=self._evidence(snapshot, call.arguments)))
 
     def report_on(self, fault: Fault, arguments: Sequence[np.ndarray], call: int) -> Report:
         """The report on a fault that another check has found, in a replay of the stabilised graph."""
         snapshot = self._snapshot(fault.replay.graph, arguments, fault.replay.hosts, call)
-        snapshot = replace(snapshot, deadline=time.perf_counter() + _PATIENCE)
-        return replace(self._explained(fault, snapshot, {}), evidence=_own_copy(snapshot))
+        snapshot = replace(snapshot, deadline=Timing(time.perf_counter(), fault.replay.work).deadline(fault.replay))
+        return replace(self._explained(fault, snapshot, {}), evidence=self._evidence(snapshot, arguments))
 
     def check_precision(
         self, check: PrecisionCheck, given: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int
@@ -128,13 +196,30 @@ class Diagnoser:
         if (finding := check.check(self.subject, graph, arguments, hosts, found, call)) is None:
             return None
         snapshot = replace(self._snapshot(graph, arguments, hosts, call), finding=finding, sampling=str(check))
-        snapshot = replace(snapshot, deadline=time.perf_counter() + _PATIENCE)
-        return replace(explain_finding(finding, snapshot), evidence=_own_copy(snapshot))
+        snapshot = replace(snapshot, deadline=time.perf_counter() + _PRECISION_SECONDS)
+        return replace(explain_finding(finding, snapshot), evidence=self._evidence(snapshot, given))
 
-    def _replay(self, graph: Graph, snapshot: Snapshot, arithmetic: Arithmetic | None = None) -> CheckedReplay:
-        return CheckedReplay(
-            snapshot.hosts.stand_in(graph), snapshot.arguments, snapshot.hosts, self.options, arithmetic
-        )
+    def _evidence(self, snapshot: Snapshot, given: Sequence[Array]) -> Snapshot | None:
+        """The caller may reuse its arrays, and later calls change the state, before the report is saved."""
+        if sum(argument.nbytes for argument in snapshot.arguments) > _LARGE_BYTES:
+            gc.collect()  # a replay's frames refer to one another, so its arrays would otherwise outlive it
+        inputs = zip(self.subject.graph.inputs, snapshot.arguments, given, strict=True)
+        try:  # what was fetched from a device is a copy already
+            kept = [kept_arguments([v], [x])[0] if isinstance(own, np.ndarray) else x for v, x, own in inputs]
+        except MemoryError:
+            return None
+        return replace(snapshot, arguments=kept)
+
+    def _replay(
+        self,
+        graph: Graph,
+        snapshot: Snapshot,
+        arithmetic: Arithmetic | None = None,
+        resources: Resources | None = None,
+        verdict: Verdict | None = None,
+    ) -> CheckedReplay:
+        graph = snapshot.hosts.stand_in(graph)
+        return CheckedReplay(graph, snapshot.arguments, snapshot.hosts, self.options, arithmetic, resources, verdict)
 
     def _explained(self, fault: Fault, snapshot: Snapshot, bad: dict[int, str]) -> Report:
         try:
@@ -159,7 +244,9 @@ class Diagnoser:
             return report
         return replace(report, why=[*report.why, _NARROWED])
 
-    def _as_written(self, fault: Fault, snapshot: Snapshot) -> tuple[Fault, Snapshot, bisection.Culprit | None]:
+    def _as_written(
+        self, fault: Fault, snapshot: Snapshot, verdict: Verdict
+    ) -> tuple[Fault, Snapshot, bisection.Culprit | None]:
         """Replay without the stability rules. If that is clean, a rule is to blame.
 
         If it fails at the same element, it tells the story in the user's ops rather than in their stable form.
@@ -168,10 +255,10 @@ class Diagnoser:
         has_rules = birth.node is not None and any(node.origin.rules for node in all_nodes(snapshot.graph))
         if self.subject.prepared.decisions:  # the graph as written is far larger than the one that was replayed
             return fault, snapshot, None
-        if not has_rules or replay.largest_size > LARGEST_FOR_TRIALS or not snapshot.has_time(replay.seconds):
+        if not has_rules or replay.largest_size >= blocks.LARGE or not replay.has_time(1.5 * replay.seconds):
             return fault, snapshot, None
         try:
-            written = self._replay(self.subject.prepared.written, snapshot)
+            written = self._replay(self.subject.prepared.written, snapshot, None, replay.resources, verdict)
             if written.is_clean:
                 culprit = bisection.find_rule(
                     self.subject, lambda other: self._replay(other.stabilized, snapshot).is_clean
@@ -234,7 +321,7 @@ class Diagnoser:
     def _learn(self, checked: CheckedReplay) -> None:
         """For a function that keeps tripping harmlessly, compile the test of whether the loss matters."""
         graph = checked.replay.graph
-        if graph is not self.subject.prepared.stabilized or self.options.strict:
+        if graph is not self._graph or self.options.strict:
             return  # host steps must not run again, and what strict forbids is not a matter of taint
         self._harmless_trips += 1
         is_news = not checked.sites <= self._harmless_sites
@@ -332,13 +419,3 @@ def _on_last_digit(report: Report, reason: str) -> Report:
 def _differ(outputs: Sequence[Array], checked: CheckedReplay) -> bool:
     """Whether finite outputs are not the replay's: a kernel may have made a NaN and then lost it."""
     return any(map(bisection.kernel_difference, outputs, checked.replay.outputs))
-
-
-def _own_copy(snapshot: Snapshot) -> Snapshot | None:
-    """The caller may reuse its arrays before the report is saved."""
-    if sum(argument.nbytes for argument in snapshot.arguments) > _LARGE_BYTES:
-        gc.collect()  # a replay's frames refer to one another, so its arrays would otherwise outlive it
-    try:
-        return replace(snapshot, arguments=[argument.copy() for argument in snapshot.arguments])
-    except MemoryError:
-        return None

@@ -9,9 +9,9 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from time import perf_counter_ns
+from time import perf_counter, perf_counter_ns
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,6 +19,7 @@ import numpy as np
 from symgraph.backends.interface import Array, Watched
 from symgraph.graph import SharedVariable, current_origin, toposort
 from symgraph.graph.origin import user_stacklevel
+from symgraph.graph.state import state_lock
 from symgraph.guard.growth import RUNAWAY_SIZE, Growth, Journal, Reading, find_growth, growth_text, writers_of
 from symgraph.guard.naming import assigned_name, shorten
 from symgraph.guard.options import BIG, GuardedFunction, GuardOptions
@@ -35,11 +36,13 @@ _SHORTEST_REVIEW_GAP, _LONGEST_REVIEW_GAP = 32, 256
 
 
 class Guard:
-    """`report` is that of the latest call, or None if it was clean. `skips` counts the calls skipped so far."""
+    """`skips` counts the calls skipped so far."""
 
     def __init__(self, subject: GuardedFunction, options: GuardOptions) -> None:
         self.subject, self.options = subject, options
-        self.report: Report | None = None
+        self.latest: Report | None = None
+        # If `latest` is the short report on a repeat: its text, by which it is known, and how to make the whole one.
+        self._postponed: tuple[Sequence[str], Callable[[], Report]] | None = None
         self.skips = 0
         self.call_numbers = itertools.count(1)
         self._diagnosers: dict[object, Diagnoser] = {}
@@ -72,6 +75,20 @@ class Guard:
         self._repeats: dict[object, int] = {}
 
     @property
+    def report(self) -> Report | None:
+        """That of the latest call, or None if it was clean. A skipped repeat is explained only when this is read."""
+        with state_lock:
+            short, postponed, self._postponed = self.latest, self._postponed, None
+            if short is not None and postponed is not None and short.why is postponed[0]:
+                whole = postponed[1]()
+                self.latest = replace(whole, outcome=short.outcome, rank=short.rank, linalg_error=short.linalg_error)
+            return self.latest
+
+    def call_begins(self) -> None:
+        """Let go of the state that the last report holds, so that this call need not copy it."""
+        self.latest = self._postponed = None
+
+    @property
     def skipped(self) -> bool:
         """Whether the latest call's updates were dropped under `action=skip`."""
         return self._last_skipped == self._call > 0
@@ -95,7 +112,7 @@ class Guard:
         """Whether a call that is not suspicious needs no closer look. It is then remembered."""
         # A NaN makes the first comparison false.
         if sum(magnitudes, largest_intermediate) < RUNAWAY_SIZE and call_number < self._next_review:
-            self._call, self.report = call_number, None
+            self._call, self.latest = call_number, None
             self._remember((perf_counter_ns(), call_number, magnitudes))
             return True
         return False
@@ -107,9 +124,11 @@ class Guard:
         outputs: list[Array],
         watched: Watched,
         call_number: int,
+        started: float,
     ) -> Report | None:
         """The report on a call, or None if nothing bad mattered. `subject` is the variant of the function that ran.
 
+        `started` is when the call began, on the performance counter.
         To replay, it undoes the updates that were made in place, and puts copies of their results in `outputs`.
         """
         magnitudes = watched.magnitudes.tolist()
@@ -117,21 +136,29 @@ class Guard:
             watched = watched._replace(suspicious=True)
         if not watched.suspicious and self.passes(magnitudes, watched.largest_intermediate, call_number):
             return None
-        self._call, self.report = call_number, None
+        self._call, self.latest = call_number, None
         entry = (perf_counter_ns(), call_number, magnitudes)
         if watched.suspicious or not all(size < self.limit for size in (*magnitudes, watched.largest_intermediate)):
+            step = perf_counter() - started
             self._undo_updates(arguments, outputs, watched)
-            self.report = self._diagnoser(subject).diagnose(arguments, outputs, watched, call_number)
+            in_a_row = self._skips_in_a_row if self._last_skipped == call_number - 1 else 0
+            will_skip = self.options.action == "skip" and in_a_row < self.options.max_skips
+            finding = self._diagnoser(subject).diagnose(
+                arguments, outputs, watched, call_number, (started, step), will_skip
+            )
+            if finding is not None:
+                self.latest = finding.report
+                self._postponed = finding.explain and (finding.report.why, finding.explain)
             if watched.failure is not None:
-                if self.report is None:  # its NaN is allowed or reached nothing, but without the guard it would raise
+                if self.latest is None:  # its NaN is allowed or reached nothing, but without the guard it would raise
                     raise watched.failure
-                self.report = replace(self.report, linalg_error=str(watched.failure).partition("\n")[0])
-        if self.report is None and call_number >= self.next_sample:
+                self.latest = replace(self.latest, linalg_error=str(watched.failure).partition("\n")[0])
+        if self.latest is None and call_number >= self.next_sample:
             self._undo_updates(arguments, outputs, watched)
-            self.report = self._check_precision(subject, arguments, outputs, watched)
-        if self.report is not None:
+            self.latest = self._check_precision(subject, arguments, outputs, watched)
+        if self.latest is not None:
             self._pending = entry
-            return self.report
+            return self.latest
         self._remember(entry)
         self._review_growth(magnitudes)
         if call_number >= self._next_milestone:
@@ -236,7 +263,7 @@ class Guard:
                 return False
             run = f"The {self.options.max_skips} calls before it were skipped, the most that nanguard.max_skips allows."
             report = report.with_outcome(f"{report.outcome} {run}" if self.options.max_skips else report.outcome)
-        self.report = report = self._dumped(report)
+        self.latest = report = self._dumped(report)
         if action == "pdb":
             _debug(report)
         raise (FactorizationError if report.linalg_error else NanGuardError)(report)
@@ -245,9 +272,9 @@ class Guard:
         """The whole report once for each place of birth, then one line at the 2nd, 10th, 100th... time."""
         place = (report.kind, report.phase, report.variable, report.filename, report.lineno)
         count = self._repeats[place] = self._repeats.get(place, 0) + 1
-        self.report = self._dumped(report) if count == 1 else report
+        self.latest = self._dumped(report) if count == 1 else report
         if count == 1:
-            _warn(str(self.report))
+            _warn(str(self.latest))
         elif count == 2 or re.fullmatch("10+", str(count)):
             source = f" at {report.stack[0]}" if report.stack and report.variable is None else ""
             again = f"{report.headline}{source} again in {self._function}, call {report.call_number}"

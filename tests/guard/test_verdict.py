@@ -9,7 +9,8 @@ import symgraph
 import symgraph.tensor as T
 from symgraph.control import ifelse
 from symgraph.guard import diagnosis
-from symgraph.guard.replay import blocks, interpreter
+from symgraph.guard.replay import blocks, cache
+from symgraph.guard.replay.interpreter import Resources
 from symgraph.tensor.signal.pool import pool_2d
 
 NAN, INF = np.float32(np.nan), np.float32(np.inf)
@@ -185,8 +186,8 @@ def test_a_replay_that_may_keep_nothing_finds_the_same(monkeypatch, report_of):
     f = symgraph.function([x], (states[-1] - states[-2]).sum())
     data = np.ones((60, 3), "float32")
     roomy = report_of(f, data)
-    monkeypatch.setattr(interpreter, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(interpreter, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(cache, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(diagnosis, "resources_for", lambda *_: Resources(room=0))
     frugal = report_of(f, data)
     assert frugal.scan_steps == (26,) and (frugal.why, frugal.subgraph) == (roomy.why, roomy.subgraph)
 

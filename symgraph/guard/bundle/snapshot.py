@@ -25,7 +25,6 @@ from symgraph.guard.replay.hosts import HostLog
 
 FORMAT = "symgraph guard bundle"
 VERSION = 2
-_NO_TIME = 0.5  # seconds
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Snapshot:
     sampling: str = ""  # for the report: which calls those checks see
 
     def has_time(self, seconds: float) -> bool:
-        return seconds < _NO_TIME or time.perf_counter() + seconds < self.deadline
+        return time.perf_counter() + seconds < self.deadline
 
 
 def save(path: str | os.PathLike[str], snapshot: Snapshot, report: Mapping[str, Any]) -> None:

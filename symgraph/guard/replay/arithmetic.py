@@ -9,8 +9,10 @@ import numpy as np
 from symgraph.analysis.arithmetics import Arithmetic, is_float_cast
 from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Executable
-from symgraph.graph import Apply, Constant, Graph, evaluate_node
+from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_node, map_graphs, rebuild
 from symgraph.graph.dtypes import FLOAT64, as_dtype
+from symgraph.ops.scalar.casts import cast
+from symgraph.ops.views import conform
 
 _JITTER_EPSILONS = 4
 
@@ -41,6 +43,24 @@ class Wide(Arithmetic):
 
 def _widened(dtype: str | np.dtype) -> np.dtype:
     return (FLOAT64 if as_dtype(dtype).is_float else as_dtype(dtype)).storage
+
+
+def widened(graph: Graph) -> Graph:
+    """A graph on inputs of its own that computes what `Wide` does, so that it can be compiled."""
+    wide = Wide()
+    new = {variable: variable.type.clone(_widened(variable.dtype).name)() for variable in graph.inputs}
+    for leaf in (*graph.readers, *graph.outputs):
+        if isinstance(leaf, Constant) and leaf not in new:
+            new[leaf] = Constant(leaf.type.clone(_widened(leaf.dtype).name), wide.constant(leaf))
+
+    def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        if (scalar := node.primitive.scalar) is not None and not is_float_cast(node):
+            inputs = [cast(x, _widened(d).name) for x, d in zip(inputs, scalar.operand_dtypes(node), strict=True)]
+        results = inputs if is_float_cast(node) else map_graphs(node.op, widened).make_node(*inputs).outputs
+        pairs = zip(results, node.outputs, strict=True)
+        return [conform(result, old.type.clone(_widened(old.dtype).name)) for result, old in pairs]
+
+    return rebuild(graph, visit, new=new)
 
 
 class Jittered(Wide):

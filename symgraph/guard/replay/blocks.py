@@ -17,7 +17,7 @@ Value = Any  # a NumPy array or a LazyArray
 
 LARGE = 1 << 22  # elements
 _BLOCK = 1 << 18
-_MOST_NODES = 12
+_MOST_NODES = 24
 _MOST_LARGE_OPERANDS = 2
 
 
@@ -30,11 +30,6 @@ class LazyArray:
         earlier = [part for operand in operands if isinstance(operand, LazyArray) for part in (*operand.chain, operand)]
         self.chain: list[LazyArray] = list(dict.fromkeys(earlier))
         self.dtype = self[(0,) * self.ndim].dtype
-
-    def arrays(self) -> list[np.ndarray]:
-        """The arrays that this keeps alive."""
-        held = [operand for part in (*self.chain, self) for operand in part.operands]
-        return list({id(operand): operand for operand in held if isinstance(operand, np.ndarray)}.values())
 
     def __getitem__(self, key: Key) -> np.ndarray:
         spans = [slice(entry, entry + 1) if isinstance(entry, int) else entry for entry in key]
@@ -51,6 +46,15 @@ class LazyArray:
         for key in block_keys(self.shape):
             result[key] = self[key]
         return result
+
+
+def buffers(value: Value) -> dict[int, np.ndarray]:
+    """By identity, the arrays whose memory a value keeps alive."""
+    if not isinstance(value, LazyArray):
+        owner = value.base if isinstance(value.base, np.ndarray) else value
+        return {id(owner): owner}
+    held = [x for part in (*value.chain, value) for x in part.operands if not isinstance(x, LazyArray)]
+    return {key: buffer for operand in held for key, buffer in buffers(operand).items()}
 
 
 def whole(shape: Index) -> Key:
@@ -106,16 +110,24 @@ def best(value: Value, score: Callable[[np.ndarray], Any], region: Key | None = 
     return place
 
 
-def evaluate_frugally(node: Apply, values: Sequence[Value], evaluate: NodeEvaluator) -> Sequence[Value]:
-    """Evaluate a node, leaving a large elementwise result unstored and reducing such a result block by block."""
+def evaluate_frugally(
+    node: Apply,
+    values: Sequence[Value],
+    evaluate: NodeEvaluator,
+    held: Callable[[Value], dict[int, np.ndarray]] = buffers,
+) -> Sequence[Value]:
+    """Evaluate a node, leaving a large elementwise result unstored and reducing such a result block by block.
+
+    `held` gives the memory that is alive only for the sake of a value. A result that would hold much of it is stored.
+    """
     op = node.primitive
     if op.scalar is not None:
-        shape = np.broadcast_shapes(*(value.shape for value in values))
-        if math.prod(shape) >= LARGE:
+        may_be_large = math.prod(value.size for value in values) >= LARGE
+        if may_be_large and math.prod(shape := np.broadcast_shapes(*(value.shape for value in values))) >= LARGE:
             # Operands that are stretched are stored, so that all in a chain have one shape.
             operands = [value if value.shape == shape else np.asarray(value) for value in values]
             result = LazyArray(node, operands, shape, evaluate)
-            large = sum(array.size >= LARGE for array in result.arrays())
+            large = sum(array.size >= LARGE for array in held(result).values())
             return [result if len(result.chain) < _MOST_NODES and large <= _MOST_LARGE_OPERANDS else np.asarray(result)]
     elif values and isinstance(values[0], LazyArray):
         if op.reads_only_shape:

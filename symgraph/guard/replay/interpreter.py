@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
+import math
 import time
-import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Graph, Variable, toposort
-from symgraph.graph.reads import Index
+from symgraph.graph.forking import cached_property
+from symgraph.graph.reads import Access, Index
 from symgraph.guard.replay.arithmetic import Arithmetic
 from symgraph.guard.replay.blocks import LazyArray, Value, evaluate_frugally
-from symgraph.guard.replay.hosts import HostLog, StandIn
-from symgraph.ops.branch import Branch
-from symgraph.ops.products import MatMul
-from symgraph.ops.scan import Scan
+from symgraph.guard.replay.cache import ValueCache
+from symgraph.guard.replay.compiled import LoopCompiler
+from symgraph.guard.replay.costs import COMPILE_SECONDS, NODE_SECONDS, Costs
+from symgraph.guard.replay.hosts import HostLog, StandIn, stand_in_of
+from symgraph.guard.replay.nested import NESTED_REPLAYS, BranchReplay, ScanReplay
 
-_SMALL_BYTES = 1 << 14
-_SPARE_BYTES = 224 << 20
 _OPEN_FRAMES = 4
+_SMALL_WORK = 0.06  # seconds
+_SHARE_FOR_INNER_FRAME = 0.25  # of its parent's memory
 
 Observer = Callable[["Frame", Apply, Sequence[Value], Sequence[Value]], None]
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What the replays of one call may use."""
+
+    room: int = 224 << 20  # bytes, for values that might be asked for again
+    compiler: LoopCompiler | None = None  # for long loops
+    # For a replay of the call: by when, on the performance counter, tracing must have left time for the trials.
+    deadline: Callable[[Replay], float] = lambda replay: math.inf
+
+
 class Replay:
-    """One run of a graph whose host steps are StandIns. `observe` sees each node once, in running order."""
+    """One run of a graph whose host steps are StandIns. `observe` sees each node once, when it first runs.
+
+    A `lazy` replay runs only what the values that are asked for depend on, and raises its errors only then.
+    """
 
     def __init__(
         self,
@@ -36,23 +52,104 @@ class Replay:
         hosts: HostLog,
         arithmetic: Arithmetic | None = None,
         observe: Observer | None = None,
+        resources: Resources | None = None,
+        lazy: bool = False,
     ) -> None:
-        start = time.perf_counter()
-        self.graph, self.hosts, self.arithmetic = graph, hosts, arithmetic or Arithmetic()
-        self.largest_size = max((argument.size for argument in arguments), default=0)
+        self.graph, self.arguments, self.hosts = graph, arguments, hosts
+        self.arithmetic, self.resources = arithmetic or Arithmetic(), resources or Resources()
+        # The nodes of compiled loops that may have lost a bad value, where no observer could see it.
+        self.unobserved: set[Apply] = set()
+        self._measured: dict[Apply, float] = {}
+        self._largest_seen = max((argument.size for argument in arguments), default=0)
         self._host_runs: dict[tuple[Any, ...], int] = {}
-        self._host_counts: Counter[Apply] = Counter()
-        self.root = Frame(self, graph, [self.arithmetic.load(argument) for argument in arguments])
-        self.outputs = self.root.compute(graph.outputs, observe)
-        self.seconds = time.perf_counter() - start
+        self._host_counts: Counter[tuple[Apply, ...]] = Counter()
+        self._is_lazy = lazy
+        self.root = Frame(self, graph, arguments, observe=observe)
+        self.outputs: Sequence[Value] = _Outputs(self.root) if lazy else self.root.compute(graph.outputs)
 
-    def host_results(self, frame: Frame, node: Apply, values: Sequence[Value]) -> list[np.ndarray]:
-        assert isinstance(node.op, StandIn)
-        place = (*frame.path, node)
+    def edited(self, graph: Graph) -> Replay:
+        """A lazy replay of another graph on the same inputs. What the two graphs share is not computed again."""
+        other = Replay(graph, self.arguments, self.hosts, self.arithmetic, resources=self.resources, lazy=True)
+        other._host_runs, other._host_counts, other._measured = self._host_runs, self._host_counts, self._measured
+        other.root.share_values(self.root)
+        return other
+
+    def with_arithmetic(self, arithmetic: Arithmetic, arguments: Sequence[np.ndarray] | None = None) -> Replay:
+        """A lazy replay of the same graph in another arithmetic, or on other arguments."""
+        resources = replace(self.resources, room=self.resources.room // 2)
+        return Replay(self.graph, arguments or self.arguments, self.hosts, arithmetic, resources=resources, lazy=True)
+
+    # Costs.
+
+    @cached_property
+    def costs(self) -> Costs:
+        return Costs(self.graph, self.arguments)
+
+    @property
+    def largest_size(self) -> int:
+        """The number of elements in the call's largest value."""
+        return max(self._largest_seen, self.costs.largest_size if self._is_lazy else 0)
+
+    @property
+    def work(self) -> float:
+        """What a whole replay costs, in seconds of a nominal machine. It does not depend on the clock."""
+        return sum(map(self._estimate, self.graph.nodes))
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the call can be replayed dozens of times within the time that any report may take."""
+        return self.work <= _SMALL_WORK
+
+    def has_time(self, seconds: float) -> bool:
+        """Whether there is time for work that finding the birth can do without."""
+        return time.perf_counter() + seconds < self.resources.deadline(self)
+
+    @property
+    def seconds(self) -> float:
+        """What a whole replay costs here: measured for the nodes that have run, and estimated for the others."""
+        return self._seconds(self.graph.nodes)
+
+    def seconds_of(self, variables: Iterable[Variable]) -> float:
+        """What these values cost from the arguments on."""
+        return self._seconds(toposort(variables, stop=self.root.arguments))
+
+    def seconds_for(self, variables: Iterable[Variable]) -> float:
+        """What these values would still cost, given those that are at hand."""
+        return self._seconds(toposort(variables, stop=self.root))
+
+    def _seconds(self, nodes: Iterable[Apply]) -> float:
+        return sum(self._measured[node] if node in self._measured else self._estimate(node) for node in nodes)
+
+    def _estimate(self, node: Apply) -> float:
+        arithmetic, overhead = self.costs.arithmetic[node], NODE_SECONDS * self.costs.evaluations[node]
+        if node not in self.costs.steps:
+            return arithmetic + overhead
+        loop, compiler = self.root.loop(node), self.resources.compiler
+        scale = len(loop.times) / self.costs.steps[node] if loop.has_run else 1
+        if scale * overhead > COMPILE_SECONDS and compiler and compiler.can_compile(loop.op, self.arithmetic):
+            return scale * arithmetic + COMPILE_SECONDS
+        return scale * (arithmetic + overhead)
+
+    def steps_worth_interpreting(self, node: Apply) -> float:
+        """How many steps of a scan take as long to interpret as the scan takes to compile."""
+        if self.resources.compiler is None:
+            return math.inf
+        (body,) = node.primitive.graphs
+        has_loops = any(inner.primitive.graphs for inner in body.nodes) and node in self.costs.steps
+        evaluations = self.costs.evaluations[node] / self.costs.steps[node] if has_loops else 1 + len(body.nodes)
+        return int(COMPILE_SECONDS / (NODE_SECONDS * evaluations))
+
+    def note_run(self, frame: Frame, node: Apply, results: Sequence[Value], seconds: float) -> None:
+        self._largest_seen = max(self._largest_seen, *(result.size for result in results))
+        if frame.parent is None and not isinstance(results[0], LazyArray):  # whose work is still to come
+            self._measured.setdefault(node, seconds)
+
+    def host_results(self, frame: Frame, node: Apply, op: StandIn, values: Sequence[Value]) -> list[np.ndarray]:
+        place, nodes = (*frame.path, node), (*(outer for outer, _ in frame.path), node)
         if place not in self._host_runs:
-            self._host_runs[place] = self._host_counts[node]
-            self._host_counts[node] += 1
-        results = self.hosts.results(node.op, self._host_runs[place], [np.asarray(value) for value in values])
+            self._host_runs[place] = self._host_counts[nodes]
+            self._host_counts[nodes] += 1
+        results = self.hosts.results(op, self._host_runs[place], [np.asarray(value) for value in values])
         return [self.arithmetic.load(result) for result in results]
 
     def frame_like(self, other: Frame) -> Frame:
@@ -63,41 +160,18 @@ class Replay:
         return frame
 
 
-class _Store:
-    """Small values, as many of the others as a budget allows, and any that something else keeps alive."""
+class _Outputs(Sequence[Value]):
+    """The outputs of a lazy replay, each computed when it is read."""
 
-    def __init__(self, budget: int) -> None:
-        self._small: dict[Variable, Value] = {}
-        # What is cheap to compute again goes first, and within each kind the oldest.
-        self._cheap: OrderedDict[Variable, tuple[Value, int]] = OrderedDict()
-        self._expensive: OrderedDict[Variable, tuple[Value, int]] = OrderedDict()
-        self._alive: weakref.WeakValueDictionary[Variable, Value] = weakref.WeakValueDictionary()
-        self._room = self._budget = budget
+    def __init__(self, root: Frame) -> None:
+        self._root = root
 
-    def __contains__(self, variable: object) -> bool:
-        return variable in self._small or variable in self._alive
+    def __len__(self) -> int:
+        return len(self._root.graph.outputs)
 
-    def get(self, variable: Variable) -> Value:
-        return self._small[variable] if variable in self._small else self._alive[variable]
-
-    def put(self, variable: Variable, value: Value, is_expensive: bool) -> None:
-        weight = _weight(value)
-        if weight <= _SMALL_BYTES:
-            self._small[variable] = value
-            return
-        self._alive[variable] = value
-        kept = self._expensive if is_expensive else self._cheap
-        if weight <= self._budget and variable not in kept:
-            kept[variable] = value, weight
-            self._room -= weight
-            while self._room < 0:
-                self._room += (self._cheap or self._expensive).popitem(last=False)[1][1]
-
-
-def _weight(value: Value) -> int:
-    """The bytes that a value keeps alive."""
-    arrays = value.arrays() if isinstance(value, LazyArray) else [value]
-    return sum(getattr(array.base, "nbytes", array.nbytes) for array in arrays)
+    def __getitem__(self, position: Any) -> Any:
+        wanted = self._root.graph.outputs[position]
+        return self._root.compute(wanted) if isinstance(position, slice) else self._root.value(wanted)
 
 
 class Frame:
@@ -110,140 +184,112 @@ class Frame:
         arguments: Sequence[Value],
         parent: Frame | None = None,
         place: tuple[Apply, int] | None = None,
+        observe: Observer | None = None,
     ) -> None:
-        self.replay, self.graph, self.parent = replay, graph, parent
+        self.replay, self.graph, self.parent, self._observe = replay, graph, parent, observe
         self.path: tuple[tuple[Apply, int], ...] = () if parent is None or place is None else (*parent.path, place)
         self.arguments = dict(zip(graph.inputs, arguments, strict=True))
-        self._store = _Store(_SPARE_BYTES)
+        self.room: int = replay.resources.room if parent is None else int(_SHARE_FOR_INNER_FRAME * parent.room)
+        self._cache = ValueCache(self.room, arguments)
         self._shapes: dict[Variable, Index] = {}
         self._latest: Value = None
-        self._loops: dict[Apply, ScanReplay] = {}
+        self._nested: dict[Apply, BranchReplay | ScanReplay] = {}
         self._open: OrderedDict[tuple[Apply, int], Frame] = OrderedDict()
 
+    def child(
+        self, node: Apply, step: int, graph: Graph, arguments: Sequence[Value], observe: Observer | None = None
+    ) -> Frame:
+        return Frame(self.replay, graph, arguments, self, (node, step), observe)
+
+    def share_values(self, other: Frame) -> None:
+        """Take up the work of a frame that has the same arguments and arithmetic, and use one budget with it."""
+        self._cache, self._shapes = other._cache, other._shapes
+        loops = {node: loop for node, loop in other._nested.items() if isinstance(loop, ScanReplay)}
+        self._nested = {node: loop.moved_to(self) for node, loop in loops.items()}
+
     def __contains__(self, variable: Any) -> bool:
-        return variable in self.arguments or variable.owner is None or variable in self._store
+        return variable in self.arguments or variable.owner is None or variable in self._cache
 
     def _known(self, variable: Variable) -> Value:
-        if variable in self.arguments:
-            return self.arguments[variable]
-        return (
-            self.replay.arithmetic.constant(variable) if isinstance(variable, Constant) else self._store.get(variable)
-        )
+        if variable in self._cache:
+            return self._cache.get(variable)
+        if variable not in self.arguments:
+            return self.replay.arithmetic.constant(cast(Constant, variable))
+        value = given = self.arguments[variable]
+        # The call's arguments are converted one at a time, since all of them in float64 might not fit.
+        if self.parent is None and (value := self.replay.arithmetic.load(given)) is not given:
+            self._cache.put(variable, value, is_expensive=False)
+        return value
 
     def value(self, variable: Variable) -> Value:
         value = self._known(variable) if variable in self else self.compute([variable])[0]
-        if value.size * value.dtype.itemsize > _SMALL_BYTES and variable not in self.arguments:
+        if value.size > 4096 and variable not in self.arguments:
             self._latest = value  # the next question is likely to be about it or its operands
         return value
 
     def shape(self, variable: Variable) -> Index:
+        if variable in self.arguments:
+            return self.arguments[variable].shape
         return self._shapes[variable] if variable in self._shapes else self.value(variable).shape
 
-    def compute(self, variables: Sequence[Variable], observe: Observer | None = None) -> list[Value]:
-        nodes = toposort(variables, stop=self)
-        uses = Counter([*variables, *(variable for node in nodes for variable in node.inputs)])
-        live = {variable: self._known(variable) for variable in uses if variable in self}
+    def compute(self, variables: Sequence[Variable]) -> list[Value]:
+        found: dict[Variable, Value] = {}
+        self.visit(variables, found.__setitem__)
+        return [found[variable] for variable in variables]
+
+    def visit(self, variables: Sequence[Variable], receive: Callable[[Variable, Value], None]) -> None:
+        """Hand over each variable's value as soon as it is ready, so that they need not all be held at once."""
+        nodes, wanted = toposort(variables, stop=self), set(variables)
+        uses = Counter([variable for node in nodes for variable in node.inputs])
+        live = {v: self._known(v) for v in (*uses, *wanted) if v in self._cache}
         with np.errstate(all="ignore"):
+            for variable in [variable for variable in dict.fromkeys(variables) if variable in self]:
+                receive(variable, self._known(variable))
             for node in nodes:
-                self._run(node, live, observe)
+                values = [live[variable] if variable in live else self._known(variable) for variable in node.inputs]
+                for variable, result in zip(node.outputs, self.run_node(node, values), strict=True):
+                    live[variable] = result
+                    if variable in wanted:
+                        receive(variable, result)
                 uses.subtract(node.inputs)
                 for variable in (*node.inputs, *node.outputs):
                     if uses[variable] <= 0:
                         live.pop(variable, None)
-        return [live[variable] for variable in variables]
 
-    def _run(self, node: Apply, live: dict[Variable, Value], observe: Observer | None) -> None:
-        op, values = node.op, [live[variable] for variable in node.inputs]
+    def run_node(self, node: Apply, values: Sequence[Value]) -> Sequence[Value]:
+        op, replay, start = node.primitive, self.replay, time.perf_counter()
+        observe = None if node.out in self._shapes else self._observe
         results: Sequence[Value]
-        if isinstance(op, Scan):
-            results = self.run_scan(node, values, observe)
-        elif isinstance(op, Branch):
-            side = self._side(node, values)
-            results = side.compute(side.graph.outputs, observe)
-        elif isinstance(op, StandIn):
-            results = self.replay.host_results(self, node, values)
+        if op.graphs:
+            results = self.nested(node).run(values, observe)
+        elif (host_step := stand_in_of(node)) is not None:
+            results = replay.host_results(self, node, host_step, values)
         else:
-            results = evaluate_frugally(node, values, self.replay.arithmetic.evaluate)
+            results = evaluate_frugally(node, values, replay.arithmetic.evaluate, self._cache.own_buffers)
+        replay.note_run(self, node, results, time.perf_counter() - start)
         if observe is not None:
             observe(self, node, values, results)
+        is_expensive = bool(op.graphs or (op.combiner and node.reads[0].access is Access.FACTOR))
         for variable, result in zip(node.outputs, results, strict=True):
-            live[variable], self._shapes[variable] = result, result.shape
-            self._store.put(variable, result, is_expensive=isinstance(op, MatMul | Scan | Branch))
-            self.replay.largest_size = max(self.replay.largest_size, result.size)
+            self._shapes[variable] = result.shape
+            self._cache.put(variable, result, is_expensive)
+        return results
 
-    def _side(self, node: Apply, values: Sequence[Value]) -> Frame:
-        graph = node.op.graphs[0 if values[0] else 1]  # type: ignore[attr-defined]
-        return Frame(self.replay, graph, values[1:], self, (node, 0))
-
-    def run_scan(
-        self, node: Apply, values: Sequence[Value], observe: Observer | None, loop: ScanReplay | None = None
-    ) -> list[Value]:
-        op: Any = node.op
-        times = iter(_times(op, int(values[0])))
-
-        def step(arguments: list[Value]) -> list[np.ndarray]:
-            t = next(times)
-            if loop is not None:
-                loop.note(op.split_inputs(arguments)[1])
-            frame = Frame(self.replay, op.body, arguments, self, (node, t))
-            return [np.asarray(result) for result in frame.compute(op.body.outputs, observe)]
-
-        return op.run(node, [np.asarray(value) for value in values], step)
+    def nested(self, node: Apply) -> BranchReplay | ScanReplay:
+        if node not in self._nested:
+            self._nested[node] = NESTED_REPLAYS[type(node.op)](self, node)
+        return self._nested[node]
 
     def loop(self, node: Apply) -> ScanReplay:
-        if node not in self._loops:
-            self._loops[node] = ScanReplay(self, node)
-        return self._loops[node]
+        return cast(ScanReplay, self.nested(node))
 
     def enter(self, node: Apply, step: int = 0) -> Frame:
         """The frame for step `step` of a scan, or for the side that a branch took."""
         if (node, step) not in self._open:
-            is_scan = isinstance(node.op, Scan)
-            inner = self.loop(node).frame(step) if is_scan else self._side(node, self.compute(node.inputs))
-            self._open[node, step] = inner
+            self._open[node, step] = self.nested(node).frame(step)
             if len(self._open) > _OPEN_FRAMES:
                 self._open.popitem(last=False)
         return self._open[node, step]
-
-
-def _times(op: Scan, steps: int) -> range:
-    return range(steps)[::-1] if op.reverse else range(steps)
-
-
-class ScanReplay:
-    """A scan that can be entered at any step. It keeps the states of as many steps as the budget allows."""
-
-    def __init__(self, frame: Frame, node: Apply) -> None:
-        self._frame, self._node = frame, node
-        self._values = [np.asarray(value) for value in frame.compute(node.inputs)]
-        self._kept: dict[int, Sequence[np.ndarray]] = {}
-        self._stride = 1
-        self.magnitudes: list[list[float]] = []  # per step that ran, the largest magnitude in each state before it
-        with np.errstate(all="ignore"):
-            frame.run_scan(node, self._values, None, self)
-        self.times = _times(node.op, int(self._values[0]))[: len(self.magnitudes)]  # type: ignore[arg-type]
-
-    def note(self, states: Sequence[np.ndarray]) -> None:
-        turn = len(self.magnitudes)
-        self.magnitudes.append([float(np.abs(state).max(initial=0)) for state in states])
-        if turn % self._stride == 0:
-            self._kept[turn] = states
-            if len(self._kept) > 8 and len(self._kept) * sum(state.nbytes for state in states) > _SPARE_BYTES:
-                self._stride *= 2
-                self._kept = {earlier: kept for earlier, kept in self._kept.items() if earlier % self._stride == 0}
-
-    def frame(self, step: int) -> Frame:
-        op: Any = self._node.op
-        sequences, _, invariants = op.split_inputs(self._values[1:])
-        turn = self.times.index(step)
-        start = turn - turn % self._stride
-        states = self._kept[start]
-        for t in self.times[start : turn + 1]:
-            arguments = [*(sequence[t, ...] for sequence in sequences), *states, *invariants]
-            frame = Frame(self._frame.replay, op.body, arguments, self._frame, (self._node, t))
-            if t != step:
-                states = [np.asarray(state) for state in frame.compute(op.body.outputs)[: op.n_states]]
-        return frame
 
 
 class Element(NamedTuple):

@@ -17,8 +17,7 @@ from collections.abc import Container, Iterator
 
 import numpy as np
 
-from symgraph.graph import Apply, Graph, Origin, SharedVariable, Variable, all_nodes, toposort
-from symgraph.graph.relabelling import relabelled
+from symgraph.graph import Graph, Origin, SharedVariable, Variable, all_nodes, toposort
 from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.trace.birth import Fault
 from symgraph.guard.trace.sources import copied_from, regions
@@ -88,13 +87,16 @@ class Expressions:
         return next((name for name in names if name not in shared), None)
 
 
-def attributed(fault: Fault, graph: Graph, source: Graph) -> Graph | None:
-    """`graph` with the origins on the fault's path first, or None if they are. `source` is as the user built it."""
+def attribute(fault: Fault, graph: Graph, source: Graph) -> None:
+    """Put the origins on the fault's path first, in `graph` and in the fault's. `source` is as the user built it.
+
+    The nodes are changed, so they must be the guard's own copies. That spares a second replay.
+    """
     birth = fault.trail.birth
     path = [element for element in (fault.lost_at, *fault.trail.path) if element is not None and element.node]
     shown = [*(element.node for element in path if element.node), *toposort([birth.variable])]
     if not any(node.origin.merged for node in shown):
-        return None
+        return
     expressions, outputs = Expressions(source), fault.replay.graph.outputs
     # The path starts at one of the outputs that it reached, unless it is too long to have been kept whole.
     starts = [position for position in fault.reached if path and outputs[position] is path[0].variable]
@@ -121,13 +123,13 @@ def attributed(fault: Fault, graph: Graph, source: Graph) -> Graph | None:
         first, *others = sorted(origin.alternatives, key=lambda other: ranks.get(other.serial, len(ranks)))
         return origin if first.serial == origin.serial else first._replace(merged=tuple(others))
 
-    def relabel(node: Apply) -> None:
+    if all(reordered(node.origin) is node.origin for node in shown):
+        return
+    for node in dict.fromkeys([*all_nodes(graph), *all_nodes(fault.replay.graph)]):
         if (origin := reordered(node.origin)) is not node.origin:
             node.origin = origin
             for output in node.outputs:
                 output.name = expressions.names.get((origin.serial, type(node.op), output.index))
-
-    return None if all(reordered(node.origin) is node.origin for node in shown) else relabelled(graph, relabel)
 
 
 def _gradient_sources(element: Element) -> list[Element]:

@@ -1,10 +1,16 @@
-"""Deciding whether a bad value matters, and following it back to its birth."""
+"""Deciding whether a bad value matters, and following it back to its birth.
+
+For `log(x * y).sum()` with a NaN result, the trail goes from the sum to its first NaN term, say `log(x * y)[3]`. That
+term's operand is finite, so the term is the birth. If a NaN was made from an infinity, the trail goes on to where the
+infinity was born.
+"""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +22,16 @@ from symgraph.guard.replay import blocks
 from symgraph.guard.replay.arithmetic import Arithmetic
 from symgraph.guard.replay.blocks import Value
 from symgraph.guard.replay.hosts import HostLog
-from symgraph.guard.replay.interpreter import Element, Frame, Replay
-from symgraph.guard.trace.sources import Region, Test, chosen_operands, copied_from, regions
+from symgraph.guard.replay.interpreter import Element, Frame, Replay, Resources
+from symgraph.guard.replay.nested import ScanReplay
+from symgraph.guard.trace.sources import Region, Test, chosen_operands, copied_from, regions, start_of_run
 from symgraph.guard.trace.taint import TaintedGraph, losable_inputs
 from symgraph.ops.normalizers import Normalizer
 
 _LONGEST_PATH = 96
+# After following this many elements one by one, tracing skips the steps of a scan that only carry a bad value along.
+_LONGEST_EXACT_WALK = 300
+_TAINT_COST = 3  # in plain replays
 TESTS: dict[str, Test] = {"nan": np.isnan, "inf": np.isinf, "big": lambda x: np.abs(x) > BIG}
 
 
@@ -61,8 +71,18 @@ def kind_of(value: float) -> str:
     return "nan" if np.isnan(value) else "inf" if np.isinf(value) else "big"
 
 
+class Verdict(NamedTuple):
+    """What the compiled code found."""
+
+    bad: Sequence[int]  # the positions of the outputs that are bad
+    is_suspicious: bool  # whether a bad value may have been lost on the way
+
+
 class CheckedReplay:
-    """A replay, and the verdict on it."""
+    """A replay, and whether a bad value matters in it.
+
+    Given the compiled code's `verdict`, it replays only as much of a large call as it needs to find the birth.
+    """
 
     def __init__(
         self,
@@ -71,25 +91,45 @@ class CheckedReplay:
         hosts: HostLog,
         options: GuardOptions,
         arithmetic: Arithmetic | None = None,
+        resources: Resources | None = None,
+        verdict: Verdict | None = None,
     ) -> None:
-        self._arguments, self._options = arguments, options
-        self.sites: set[Apply] = set()
+        self._options, self._sites, self._seeks_sites = options, set[Apply](), True
         self._first_bad: Element | None = None
-        self.replay = Replay(graph, arguments, hosts, arithmetic, self._observe)
-        self._bad = {
-            position: at
-            for position, value in enumerate(self.replay.outputs)
-            if (at := self._find_forbidden(value)) is not None
-        }
+        self._bad: dict[int, Index] = {}
+        self._unchecked = set(range(len(graph.outputs)))
+        self.replay = replay = Replay(
+            graph, arguments, hosts, arithmetic, self._observe, resources, verdict is not None
+        )
+        self._verdict = None if verdict is None or replay.is_small else verdict
+        if self._verdict is None:
+            self._check(self._unchecked)
+        elif self._verdict.bad:  # sites then only tell whether other outputs hide the fault
+            self._seeks_sites = self._verdict.is_suspicious and replay.largest_size < blocks.LARGE
+
+    @property
+    def sites(self) -> set[Apply]:
+        """The nodes that have lost a bad value so far, and those in compiled loops that may have."""
+        return self._sites | {node for node in self.replay.unobserved if any(losable_inputs(node, self._options))}
+
+    def _check(self, positions: Iterable[int]) -> None:
+        """Look for bad values in these outputs."""
+        outputs, new = self.replay.graph.outputs, sorted(self._unchecked.intersection(positions))
+        found: dict[Variable, Index | None] = {}
+        self.replay.root.visit(
+            [outputs[p] for p in new], lambda v, value: found.update({v: self._find_forbidden(value)})
+        )
+        self._bad.update({position: at for position in new if (at := found[outputs[position]]) is not None})
+        self._unchecked = self._unchecked.difference(new)
 
     def _find_forbidden(self, value: Value) -> Index | None:
         return blocks.find(value, self._options.forbids) if as_dtype(value.dtype).is_float else None
 
     def _observe(self, frame: Frame, node: Apply, values: Sequence[Value], results: Sequence[Value]) -> None:
-        if node not in self.sites:
+        if self._seeks_sites and node not in self._sites:
             for positions, test in zip(losable_inputs(node, self._options), (np.isnan, np.isinf), strict=True):
                 if any(_is_lost(node, values[position], results[0], test) for position in positions):
-                    self.sites.add(node)
+                    self._sites.add(node)
         if self._options.strict and self._first_bad is None:
             made_first = [*zip(node.inputs, values, strict=True), *zip(node.outputs, results, strict=True)]
             for variable, value in sorted(made_first, key=lambda pair: isinstance(pair[0], Constant)):
@@ -98,46 +138,79 @@ class CheckedReplay:
 
     @property
     def is_clean(self) -> bool:
-        return not self._bad and self._first_bad is None and (not self.sites or self._tainted() is None)
+        self._check(self._likeliest(self._verdict.bad if self._verdict else ())[:1])
+        if not self._bad:
+            self._check(self._unchecked)
+        return not self._bad and self._first_bad is None and self._tainted(self._positions) is None
+
+    @property
+    def _positions(self) -> range:
+        return range(len(self.replay.graph.outputs))
+
+    def _likeliest(self, positions: Iterable[int]) -> list[int]:
+        """A fault in the forward pass also reaches the gradients, so outputs that need none come first."""
+        graph = self.replay.graph
+        needs_gradient = _downstream_of_gradients(graph)
+        return sorted(positions, key=lambda position: (graph.outputs[position] in needs_gradient, position))
 
     def fault(self) -> Fault | None:
-        replay = self.replay
-        if self._bad:
-            # A fault in the forward pass also reaches the gradients, so outputs that need none are followed first.
+        replay, verdict = self.replay, self._verdict
+        if verdict is not None and verdict.bad:
+            self._check(self._likeliest(verdict.bad)[:1])
+            if self._bad:
+                return self._from_output(list(verdict.bad))
+        elif verdict is not None and not replay.has_time((1 + _TAINT_COST) * replay.seconds):
+            # A tainted result of the forward pass settles the matter, at a fraction of the cost.
             needs_gradient = _downstream_of_gradients(replay.graph)
-            position = min(self._bad, key=lambda position: replay.graph.outputs[position] in needs_gradient)
-            start = Element(replay.root, replay.graph.outputs[position], self._bad[position])
-            return self._with_masking(Fault(replay, trace(start, self._options), list(self._bad)))
-        if self.sites and (tainted := self._tainted()) is not None:
-            copy, replay, reached = tainted
-            position, at = next(iter(reached.items()))
-            site, lost = _find_site(Element(replay.root, copy.outputs[position], at), copy, self._options)
-            return Fault(replay, trace(lost, self._options), list(reached), site, lost)
-        if self._first_bad is not None:
-            return Fault(replay, trace(self._first_bad, self._options), [])
-        return None
+            forward = [p for p in self._positions if replay.graph.outputs[p] not in needs_gradient]
+            self._check(forward)
+            if not self._bad and self._unchecked and (fault := self._from_taint(forward)) is not None:
+                return fault
+        self._check(self._unchecked)
+        if self._bad:
+            return self._from_output(sorted(self._bad))
+        if (fault := self._from_taint(self._positions)) is not None:
+            return fault
+        return None if self._first_bad is None else Fault(replay, trace(self._first_bad, self._options), [])
 
-    def _with_masking(self, fault: Fault) -> Fault:
-        is_worthwhile = len(self._bad) < len(self.replay.outputs) and self.replay.largest_size < blocks.LARGE
-        if is_worthwhile and any(not site.origin.gradient for site in self.sites) and (tainted := self._tainted()):
-            copy, replay, reached = tainted
-            fault.masked = [position for position in reached if position not in self._bad]
-            for position in fault.masked[:1]:
-                start = Element(replay.root, copy.outputs[position], reached[position])
-                fault.masking, _ = _find_site(start, copy, self._options)
+    def _from_output(self, reached: list[int]) -> Fault:
+        replay, position = self.replay, self._likeliest(self._bad)[0]
+        start = Element(replay.root, replay.graph.outputs[position], self._bad[position])
+        fault = Fault(replay, trace(start, self._options), reached)
+        others = [position for position in self._positions if position not in reached]
+        if not others or not self._seeks_sites or replay.largest_size >= blocks.LARGE:
+            return fault
+        if not replay.has_time((1 + _TAINT_COST) * replay.seconds_of([replay.graph.outputs[p] for p in others])):
+            return fault
+        self._check(others)
+        if any(not site.origin.gradient for site in self.sites) and (tainted := self._tainted(others)):
+            copy, starts = tainted
+            fault.masked = list(starts)
+            fault.masking, _ = _find_site(starts[fault.masked[0]], copy, self._options)
         return fault
 
-    def _tainted(self) -> tuple[TaintedGraph, Replay, dict[int, Index]] | None:
-        graph = self.replay.graph
-        copy = TaintedGraph(graph, self.sites, self._options)
-        taints = {position: taint for position, taint in enumerate(copy.output_taints) if taint is not None}
-        if not taints:
+    def _from_taint(self, positions: Sequence[int]) -> Fault | None:
+        if (tainted := self._tainted(positions)) is None:
             return None
-        extended = Graph(graph.inputs, [*copy.outputs, *taints.values()])
-        replay = Replay(extended, self._arguments, self.replay.hosts, self.replay.arithmetic)
-        found = {position: blocks.find(replay.root.value(taint), np.asarray) for position, taint in taints.items()}
-        reached = {position: at for position, at in found.items() if at is not None}
-        return (copy, replay, reached) if reached else None
+        copy, starts = tainted
+        start = next(iter(starts.values()))
+        site, lost = _find_site(start, copy, self._options)
+        return Fault(start.frame.replay, trace(lost, self._options), list(starts), site, lost)
+
+    def _tainted(self, positions: Sequence[int]) -> tuple[TaintedGraph, dict[int, Element]] | None:
+        """The first tainted element of each of these outputs that has one."""
+        if not (sites := self.sites):
+            return None
+        graph = self.replay.graph
+        copy = TaintedGraph(graph, sites, self._options, wanted=[graph.outputs[position] for position in positions])
+        taints = {position: taint for position in positions if (taint := copy.output_taints[position]) is not None}
+        root = self.replay.edited(Graph(graph.inputs, [*copy.outputs, *taints.values()])).root
+        found: dict[Variable, Index | None] = {}
+        root.visit(list(taints.values()), lambda taint, value: found.update({taint: blocks.find(value, np.asarray)}))
+        starts = {
+            p: Element(root, copy.outputs[p], at) for p, taint in taints.items() if (at := found[taint]) is not None
+        }
+        return (copy, starts) if starts else None
 
 
 def _is_lost(node: Apply, operand: Value, result: Value, test: Test) -> bool:
@@ -166,7 +239,11 @@ def _find_site(element: Element, copy: TaintedGraph, options: GuardOptions) -> t
         found = None if taint is None else region._replace(variable=taint).first(np.asarray)
         return None if found is None else found._replace(variable=region.variable)
 
+    walked = 0
     while True:
+        walked += 1
+        if walked > _LONGEST_EXACT_WALK and (taint := copy.taints.get(element.variable)) is not None:
+            element = element._replace(frame=start_of_run(element._replace(variable=taint), np.asarray).frame)
         frame, node, loss = element.frame, element.node, copy.losses.get(element.variable)
         everything = [Region(frame, v, blocks.whole(frame.shape(v))) for v in node.inputs] if node else []
         if node is not None and loss is not None and element._replace(variable=loss).value:
@@ -179,11 +256,19 @@ def _find_site(element: Element, copy: TaintedGraph, options: GuardOptions) -> t
             candidates = [Region(*source)]
         else:
             candidates = [Region(*chosen) for chosen in chosen_operands(element) or ()] + regions(element)
-        if node is not None and getattr(node.op, "until", False):
-            steps = (frame.enter(node, t) for t in frame.loop(node).times)
-            stops = (Region(step, step.graph.outputs[-1], ()) for step in steps)
-            everything += [stop for stop in stops if tainted_in(stop)][:1]
+        if node is not None and node.primitive.graphs:
+            everything += [Region(*stop) for stop in _tainted_stop(frame, node)]
         element = next(filter(None, map(tainted_in, [*candidates, *everything])))
+
+
+def _tainted_stop(frame: Frame, node: Apply) -> list[Element]:
+    """For a scan with `until`, the first decision to stop that was tainted if any was, and otherwise the last."""
+    loop = frame.nested(node)
+    if not isinstance(loop, ScanReplay) or not loop.op.until or not loop.times:
+        return []
+    # The last state of a tainted scan tells whether that has happened yet.
+    step = frame.enter(node, loop.times[np.count_nonzero(loop.magnitudes[:, -1] == 0) - 1])
+    return [Element(step, step.graph.outputs[-1], ())]
 
 
 def trace(start: Element, options: GuardOptions) -> Trail:
@@ -220,7 +305,10 @@ def has_overflowed(element: Element) -> bool:
 def _follow(element: Element) -> Trail:
     trail = Trail()
     test = TESTS[kind_of(element.value)]
+    walked = 0
     while True:
+        walked += 1
+        element = start_of_run(element, test) if walked > _LONGEST_EXACT_WALK else element
         trail.path.append(element)
         earlier = copied_from(element)
         if earlier is None and element.node is not None:

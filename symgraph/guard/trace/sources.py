@@ -7,14 +7,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from symgraph.graph import Apply, Variable
+from symgraph.graph import Variable
 from symgraph.graph.reads import UNKNOWN, Access, Index, Key, stretched
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.interpreter import Element, Frame
 from symgraph.ops.scalar.arithmetic import identity
-from symgraph.ops.scan import Scan
 
 Test = Callable[[np.ndarray], Any]
+
+_FEWEST_STEPS_SKIPPED = 32
 
 
 class Region(NamedTuple):
@@ -52,10 +53,13 @@ def copied_from(element: Element) -> Element | None:
     """The element of which this is a mere copy: through a view, an index, or the boundary of a scan or a branch."""
     frame, node, at = element.frame, element.node, element.at
     if node is None:
-        return _outside(element) if frame.parent is not None and element.variable in frame.arguments else None
+        if frame.parent is None or element.variable not in frame.arguments:
+            return None
+        outer, step = frame.path[-1]
+        return Element(*frame.parent.nested(outer).outside(step, frame.graph.inputs.index(element.variable), at))
     op = node.primitive
     if op.graphs:
-        return _inside(element, node)
+        return Element(*frame.nested(node).inside(element.variable.index, at))
     is_routed = any(read.access is Access.ROUTED for read in node.reads)
     sources = op.sources(node, at, frame) if op.moves_data or op == identity or is_routed else []
     return Element(frame, node.inputs[sources[0][0]], cast(Index, sources[0][1])) if len(sources) == 1 else None
@@ -92,34 +96,23 @@ def chosen_operands(element: Element) -> list[Element] | None:
     return [operand for operand in given if np.array_equal(operand.value, result, equal_nan=True)]
 
 
-def _inside(element: Element, node: Apply) -> Element:
-    frame, position, at = element.frame, element.variable.index, element.at
-    if not isinstance(node.op, Scan):
-        inner = frame.enter(node)
-    elif position >= node.op.n_states:
-        inner, at = frame.enter(node, at[0]), at[1:]
-    elif times := frame.loop(node).times:
-        inner = frame.enter(node, times[-1])
-    else:
-        return Element(frame, node.inputs[1 + node.op.n_sequences + position], at)
-    return Element(inner, inner.graph.outputs[position], at)
-
-
 def state_number(frame: Frame, variable: Variable) -> int | None:
     """Which state of its scan a variable is, if it is one."""
-    op = frame.path[-1][0].op if frame.path else None
-    states = list(op.split_inputs(frame.graph.inputs)[1]) if isinstance(op, Scan) else []
-    return states.index(variable) if variable in states else None
+    if frame.parent is None or variable not in frame.arguments:
+        return None
+    return frame.parent.nested(frame.path[-1][0]).state_number(frame.graph.inputs.index(variable))
 
 
-def _outside(element: Element) -> Element:
-    frame, at = element.frame, element.at
-    assert frame.parent is not None
-    (node, step), position = frame.path[-1], frame.graph.inputs.index(element.variable)
-    if isinstance(node.op, Scan) and position < node.op.n_sequences:
-        at = (step, *at)
-    elif (state := state_number(frame, element.variable)) is not None:
-        times = frame.parent.loop(node).times
-        if step != times[0]:
-            return Element(frame.parent.enter(node, step - times.step), frame.graph.outputs[state], at)
-    return Element(frame.parent, node.inputs[1 + position], at)
+def start_of_run(element: Element, test: Test) -> Element:
+    """For a scan's state that has long passed `test` without a break, the same element where that began.
+
+    Otherwise it is the element itself. Tracing takes such a state to have carried its bad value all the way.
+    """
+    frame, variable, at = element
+    if frame.parent is None or (state := state_number(frame, variable)) is None:
+        return element
+    node, step = frame.path[-1]
+    first = frame.parent.loop(node).start_of_run(step, state, at, test)
+    return (
+        element if abs(step - first) < _FEWEST_STEPS_SKIPPED else Element(frame.parent.enter(node, first), variable, at)
+    )

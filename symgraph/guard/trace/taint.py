@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Graph, Origin, Variable, inheriting, rebuild
-from symgraph.graph.dtypes import FLOAT32, FLOAT64, DType
+from symgraph.graph import Apply, Constant, Graph, Origin, Variable, all_nodes, inheriting, rebuild, toposort
+from symgraph.graph.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from symgraph.graph.reads import Access, Read
 from symgraph.guard.options import GuardOptions
 from symgraph.guard.replay.hosts import stand_in_of
@@ -56,6 +56,10 @@ def tests_finiteness(node: Apply) -> bool:
     return node.inputs[0] is node.inputs[1] or (against_infinity and scalar.name not in ("eq", "neq"))
 
 
+def _false() -> Variable:
+    return constant(False, dtype=BOOL)
+
+
 def _union(taints: Iterable[Taint]) -> Taint:
     present = [taint for taint in taints if taint is not None]
     return fold(lambda a, b: a | b, present) if present else None
@@ -69,7 +73,7 @@ def _spread(taint: Taint, model: Variable) -> Variable:
     """`taint` with the shape and broadcast pattern of `model`."""
     if taint is not None and taint.broadcastable == model.broadcastable:
         return taint
-    return broadcast_like(constant(False) if taint is None else taint, model)
+    return broadcast_like(_false() if taint is None else taint, model)
 
 
 class _Copy(NamedTuple):
@@ -79,8 +83,9 @@ class _Copy(NamedTuple):
 
 
 class TaintedGraph:
-    """Builds a copy of a graph that also computes taints for the given sites.
+    """Builds a graph that also computes taints for the given sites. It shares the nodes that it need not change.
 
+    With `wanted`, only those outputs get a taint.
     With `alarms`, it also computes one boolean: whether any other node lost a non-finite operand.
     Without `follows_products`, a taint that reaches a matrix product sets that alarm, which is far cheaper.
     """
@@ -92,24 +97,28 @@ class TaintedGraph:
         options: GuardOptions,
         alarms: bool = False,
         follows_products: bool = True,
+        wanted: Iterable[Variable] | None = None,
     ) -> None:
         self._sites, self._options, self._alarms = sites, options, alarms
         self._follows_products = follows_products
         self._given = set(graph.inputs)
+        self._unwanted = set() if wanted is None else set(graph.nodes).difference(toposort(wanted, self._given))
         self._estimates: dict[Variable, Variable] = {}
         self.taints: dict[Variable, Variable] = {}  # keyed by the variables of the copy
         self.losses: dict[Variable, Variable] = {}  # for a site's output, the elements tainted at the site itself
         with inheriting(Origin()):
             self.outputs, self.output_taints, alarm = self._copy(graph, graph.inputs)
-            self.verdict = _spread(_union([alarm, *map(_anywhere, self.output_taints)]), constant(False))
+            self.verdict = _spread(_union([alarm, *map(_anywhere, self.output_taints)]), _false())
 
     def _copy(self, graph: Graph, inputs: Sequence[Variable]) -> _Copy:
         alarm: Taint = None
 
-        def visit(original: Apply, operands: list[Variable]) -> Sequence[Variable]:
+        def visit(original: Apply, operands: list[Variable]) -> Sequence[Variable] | None:
             nonlocal alarm
-            node = original.rebuilt(operands)
-            given = [self.taints.get(variable) for variable in node.inputs]
+            given = [self.taints.get(variable) for variable in operands]
+            if original in self._unwanted or not (any(t is not None for t in given) or self._can_lose(original)):
+                return None
+            node = original if operands == original.inputs else original.rebuilt(operands)
             outputs: Sequence[Variable] = node.outputs
             taints: Sequence[Taint]
             if node.primitive.graphs:
@@ -132,6 +141,10 @@ class TaintedGraph:
         outputs = list(rebuild(graph, visit, new=dict(zip(graph.inputs, inputs, strict=True))).outputs)
         return _Copy(outputs, [self.taints.get(output) for output in outputs], alarm)
 
+    def _can_lose(self, node: Apply) -> bool:
+        inner = (member for graph in node.primitive.graphs for member in all_nodes(graph))
+        return self._alarms or node in self._sites or any(member in self._sites for member in inner)
+
     def _lost(self, node: Apply, refine: bool) -> Taint:
         op, (nans, infinities) = node.primitive, losable_inputs(node, self._options)
         if op.scalar is None:
@@ -143,9 +156,8 @@ class TaintedGraph:
         if absorbed is not None and refine:
             # 1 / (2 + exp(200)) is rightly 0. Only a result that a larger float would have changed is wrong.
             truth = op(*(self._estimate(x, _ESTIMATE_DEPTH) for x in node.inputs))
-            absorbed &= abs(truth - node.out) > like(node.out.dtype.tiny / node.out.dtype.eps, truth) + 1e-3 * abs(
-                node.out
-            )
+            floor = like(node.out.dtype.tiny / node.out.dtype.eps, truth)
+            absorbed &= abs(truth - node.out) > floor + 1e-3 * abs(node.out)
         lost = _union([lost, absorbed])
         if lost is not None and op.scalar.name == "switch":
             return lost & neq(*node.inputs[1:])
@@ -194,13 +206,13 @@ class TaintedGraph:
             return [_spread(taint, model) for taint, model in zip(taints, models, strict=True)]
 
         # Two more states: whether an alarm has been raised, and whether the decision to stop has been tainted.
-        flags = [constant(False).type(), constant(False).type()]
+        flags = [_false().type(), _false().type()]
         new_flags = [_union([flags[0], body.alarm]), _union([flags[1], body.taints[-1] if op.until else None])]
         body_inputs = [*with_taints(inner[0]), *with_taints(inner[1]), *flags, *with_taints(inner[2])]
         new_states: list[Any] = [*states, *spread(state_taints, states), *new_flags]
         graph = Graph(body_inputs, [*new_states, *rows, *spread(row_taints, rows), *stop])
         longer = replace(op, body=graph, n_sequences=len(with_taints(inner[0])), n_states=len(new_states))
-        initial = [*outer[1], *spread(op.split_inputs(given[1:])[1], outer[1]), constant(False), constant(False)]
+        initial = [*outer[1], *spread(op.split_inputs(given[1:])[1], outer[1]), _false(), _false()]
         with inheriting(node.origin):
             results = longer.make_node(node.inputs[0], *with_taints(outer[0]), *initial, *with_taints(outer[2])).outputs
         n, first_row = op.n_states, len(new_states)
@@ -215,9 +227,7 @@ class TaintedGraph:
             inputs, input_taints = self._inner_inputs(side, [taint is not None for taint in given[1:]])
             copy = self._copy(side, inputs)
             taints = [_spread(taint, output) for taint, output in zip(copy.taints, copy.outputs, strict=True)]
-            graphs.append(
-                Graph([*inputs, *input_taints], [*copy.outputs, *taints, _spread(copy.alarm, constant(False))])
-            )
+            graphs.append(Graph([*inputs, *input_taints], [*copy.outputs, *taints, _spread(copy.alarm, _false())]))
         with inheriting(node.origin):
             results = (
                 Branch(*graphs).make_node(*node.inputs, *(taint for taint in given[1:] if taint is not None)).outputs
@@ -282,7 +292,7 @@ def _propagate_elementwise(name: str, inputs: Sequence[Variable], given: Sequenc
     if name in ("isnan", "isinf"):
         return None
     if name == "switch":
-        sides = [constant(False) if taint is None else taint for taint in given[1:]]
+        sides = [_false() if taint is None else taint for taint in given[1:]]
         if given[0] is None:
             return switch(inputs[0], *sides)
         return switch(given[0], neq(*inputs[1:]) | sides[0] | sides[1], switch(inputs[0], *sides))

@@ -179,6 +179,13 @@ abs_ = define(
 
 
 def _power(x: np.ndarray, y: np.ndarray) -> Any:
+    if x.dtype.kind == "f" and y.size == 1 and y.ndim <= x.ndim and y.item() in (2, 3):
+        # NumPy's power is tens of times slower for a negative base.
+        return x * x if y.item() == 2 else np.copysign(_power_of_arrays(np.abs(x), y), x)
+    return _power_of_arrays(x, y)
+
+
+def _power_of_arrays(x: np.ndarray, y: np.ndarray) -> Any:
     if x.dtype.kind == "f":
         # Full arrays, because NumPy takes shortcuts for a scalar exponent that differ at -inf and -0.
         return np.power(*(np.array(operand, ndmin=1) for operand in np.broadcast_arrays(x, y))).reshape(

@@ -41,6 +41,8 @@ static void release_idle_above(size_t bytes) {
     while (idle_bytes > bytes) release(remove_idle(0));
 }
 
+void sg_release_idle(void) { release_idle_above(0); }
+
 /* Eight sizes to each doubling, so that similar shapes share blocks. */
 static size_t size_class(size_t bytes) {
     if (bytes <= PAGE) return PAGE;

@@ -43,10 +43,16 @@ static PyObject *use_variant(PyObject *module, PyObject *argument) {
 
 static PyObject *idle_bytes(PyObject *module, PyObject *unused) { return PyLong_FromSize_t(sg_idle_bytes()); }
 
+static PyObject *release_idle(PyObject *module, PyObject *unused) {
+    sg_release_idle();
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"variants", variants, METH_NOARGS, "The instruction sets that this CPU can run. The first is used."},
     {"use_variant", use_variant, METH_O, "For tests: switches instruction set. No program may be running."},
     {"idle_bytes", idle_bytes, METH_NOARGS, "How much memory is waiting to be recycled."},
+    {"release_idle", release_idle, METH_NOARGS, "Gives that memory back to the system."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -28,6 +28,7 @@ void *sg_take(size_t bytes);
 void sg_give_back(void *data);
 size_t sg_capacity(const void *data);
 size_t sg_idle_bytes(void);
+void sg_release_idle(void);
 
 /* Matrix products. product.c cuts one into blocks, and a variant computes each. */
 

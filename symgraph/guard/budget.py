@@ -1,0 +1,68 @@
+"""The time and the memory that explaining one call may take, measured against the call itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from symgraph.backends.interface import Array
+from symgraph.flags import config
+from symgraph.graph import SharedVariable, Variable
+from symgraph.guard.options import GuardOptions
+from symgraph.guard.replay.compiled import LoopCompiler
+from symgraph.guard.replay.interpreter import Replay, Resources
+
+# A failing call, with its report, takes at most this many steps and seconds.
+_STEPS, _SECONDS = 5, 2.0
+_SHARE_BEFORE_TRIALS = 0.6
+_SHARE_BEFORE_WRITING = 0.85
+# Compiled code is at least about this much faster than a replay. A step that seemed slower included its compilation.
+_LEAST_SPEED_UP = 3
+_SHARE_OF_MEMORY = 0.12
+_INTERPRETER_BYTES = 64 << 20
+
+
+class Timing(NamedTuple):
+    """When a call began, on the performance counter, and how long its step took."""
+
+    start: float
+    step: float
+
+    def deadline(self, replay: Replay, share: float = _SHARE_BEFORE_WRITING) -> float:
+        """When that share of the call's time is used up. A small program has no limit, so that its report repeats."""
+        if replay.is_small:
+            return np.inf
+        step = self.step if self.step < replay.work else replay.work / _LEAST_SPEED_UP
+        return self.start + self.step - step + share * (_STEPS * step + _SECONDS)
+
+
+def resources_for(target: str, options: GuardOptions, arguments: Sequence[np.ndarray], timing: Timing) -> Resources:
+    given = sum(argument.nbytes for argument in arguments)
+    if target == "c":
+        idle = _runtime().idle_bytes()  # what the step worked in; see `make_room`
+        room = int(idle / 2 + _SHARE_OF_MEMORY * (_INTERPRETER_BYTES + given + idle))
+    else:
+        room = max(Resources().room, int(_SHARE_OF_MEMORY * given))
+    compiler = LoopCompiler(options) if target != "numpy" and config.cc else None
+    return Resources(room, compiler, lambda replay: timing.deadline(replay, _SHARE_BEFORE_TRIALS))
+
+
+def make_room(target: str) -> None:
+    """Hand back the memory that compiled code keeps between calls, so that a replay can use it."""
+    if target == "c":
+        _runtime().release_idle()
+
+
+def _runtime() -> ModuleType:
+    from symgraph.backends.c.runtime import load_runtime
+
+    return load_runtime()
+
+
+def kept_arguments(inputs: Sequence[Variable], arguments: Sequence[Array]) -> list[Array]:
+    """A call's arguments, safe from later writes. Large shared variables are copied only if they are then written."""
+    pairs = zip(inputs, arguments, strict=True)
+    return [v.container.lend(x) if isinstance(v, SharedVariable) else x.copy() for v, x in pairs]

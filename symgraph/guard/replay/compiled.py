@@ -1,0 +1,84 @@
+"""Long loops, compiled. Interpreting a step costs about 10 microseconds a node, however small its tensors are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from symgraph.backends import Options, make_executable
+from symgraph.backends.interface import Executable
+from symgraph.backends.plan.partition import is_native
+from symgraph.graph import Graph, TensorType
+from symgraph.guard.options import GuardOptions
+from symgraph.guard.replay.arithmetic import Arithmetic, Wide, widened
+from symgraph.ops.constants import constant
+from symgraph.ops.scan import Scan
+from symgraph.rewrites.engine import rewrite
+from symgraph.rewrites.pipeline import expand
+
+_LONGEST_CHUNK = 256
+_CHUNK_BYTES = 1 << 20
+
+
+class Chunk(NamedTuple):
+    """Some steps of a loop. Each array has one row for each step, in running order."""
+
+    states: Sequence[np.ndarray]  # after the step
+    rows: Sequence[np.ndarray] = ()
+    stops: np.ndarray | None = None
+    # A NaN reached a decision, or a value that is not finite was absorbed.
+    is_suspicious: bool = False
+    # The guard is strict, and forbids some value in these steps.
+    is_forbidden: bool = False
+
+
+class CompiledSteps:
+    """Runs `length` steps of a loop's body from any state. One fixed length means that it is compiled only once."""
+
+    def __init__(self, op: Scan, executable: Executable, length: int, options: GuardOptions) -> None:
+        self._op, self._executable, self.length, self._options = op, executable, length, options
+
+    def run(self, times: range, arguments: Sequence[np.ndarray]) -> Chunk:
+        """`arguments` are whole sequences, the states and the invariants. A short chunk repeats its last row."""
+        op, rows = self._op, times.start + times.step * np.arange(self.length).clip(max=len(times) - 1)
+        sequences, states, invariants = op.split_inputs(arguments)
+        results, watched = self._executable.run([*(sequence[rows] for sequence in sequences), *states, *invariants])
+        assert watched is not None
+        stacks = [result[: len(times)] for result in results]
+        is_forbidden = self._options.strict and bool(self._options.forbids(watched.largest_intermediate))
+        return Chunk(*op.split_outputs(stacks), stacks[-1] if op.until else None, watched.suspicious, is_forbidden)
+
+
+class LoopCompiler:
+    """Compiles for the processor, whatever the function's device: a GPU's compiler takes seconds."""
+
+    def __init__(self, options: GuardOptions) -> None:
+        self._options = options
+        self._compiled: dict[tuple[Graph, type], CompiledSteps] = {}
+        self._is_native: dict[Graph, bool] = {}
+
+    def can_compile(self, op: Scan, arithmetic: Arithmetic) -> bool:
+        """Whether the body holds nothing that only Python can run, and the arithmetic has a form as a graph."""
+        if op.body not in self._is_native:
+            self._is_native[op.body] = all(map(is_native, _chunk_graph(op, op.body, 1).nodes))
+        return type(arithmetic) in (Arithmetic, Wide) and self._is_native[op.body]
+
+    def compile(self, op: Scan, arithmetic: Arithmetic, step_bytes: int) -> CompiledSteps | None:
+        key = op.body, type(arithmetic)
+        if key not in self._compiled and self.can_compile(op, arithmetic):
+            length = min(_CHUNK_BYTES // (step_bytes + 1) + 1, _LONGEST_CHUNK)
+            graph = _chunk_graph(op, widened(op.body) if type(arithmetic) is Wide else op.body, length)
+            executable = make_executable(graph, Options(watch=self._options.watch), "c")
+            self._compiled[key] = CompiledSteps(op, executable, length, self._options)
+        return self._compiled.get(key)
+
+
+def _chunk_graph(op: Scan, body: Graph, length: int) -> Graph:
+    """A forward loop that never stops early, and stacks every output of the body, the states too."""
+    sequences, states, invariants = op.split_inputs(body.inputs)
+    inputs = [TensorType(row.dtype, (False, *row.broadcastable))() for row in sequences]
+    inputs += [variable.type() for variable in (*states, *invariants)]
+    stacking = Scan(Graph(body.inputs, [*body.outputs[: op.n_states], *body.outputs]), op.n_sequences, op.n_states)
+    return rewrite(Graph(inputs, stacking.make_node(constant(length), *inputs).outputs[op.n_states :]), [expand])
