@@ -154,6 +154,13 @@ def normal_equations():
     once([x, y], fit, design, design @ np.float32([500, 2]))
 
 
+@wrong("ill-conditioned")
+def positions_in_half_precision():
+    positions = T.lvector("positions")
+    waves = T.cos(positions.astype("float16") * np.float16([[1], [0.5]]))  # culprit
+    once([positions], waves, np.arange(4000, 4100))
+
+
 @wrong("stall")
 def counter_at_two_to_the_24():
     count = state(2**24 - 20, "count")
@@ -200,6 +207,19 @@ def norm_floor_above_the_data():
     x = T.matrix("x")
     norm = T.sqrt((x**2).sum(1, keepdims=True))
     once([x], x / T.switch(norm > 1e-6, norm, 1e-6), normal(10, 3) * 1e-9)  # culprit
+
+
+@wrong("bound")
+def variance_floor_that_a_rule_rebuilds():
+    x = T.matrix("x")
+    once([x], (x - x.mean(0)) / T.sqrt(T.maximum(x.var(0), 1e-5)), normal(40, 6) * 1e-5)  # culprit
+
+
+@wrong("bound")
+def cap_before_an_exponential():
+    x = T.matrix("x")
+    raised = T.exp(T.minimum(x, 30))  # culprit
+    once([x], raised / raised.sum(1, keepdims=True), normal(4, 6) + 80)
 
 
 @wrong("bound")
@@ -307,6 +327,13 @@ def residuals_and_identities():
     q, centred = T.nlinalg.qr(a)[0], b - b.mean()
     outputs = [T.dot(a, T.slinalg.solve(a, b)) - b, T.dot(q.T, q), centred.sum(), T.nnet.softmax(a).sum(1) - 1]
     once([a, b], outputs, normal(6, 6), normal(6))
+
+
+@right
+def divergence_between_equal_distributions():
+    a, b = T.matrices("a", "b")
+    p, q = T.nnet.softmax(a), T.nnet.softmax(b)
+    once([a, b], (p * (T.log(p) - T.log(q))).sum(1), normal(9, 5), normal(9, 5) + 1)
 
 
 @right

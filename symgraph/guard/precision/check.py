@@ -91,7 +91,7 @@ class PrecisionCheck:
         self.latest.append(number)
         self.next_call = 2 * number  # in case the replay fails
         if self._clamps is None or self._clamps[0] is not graph:
-            self._clamps = graph, Clamps(graph)
+            self._clamps = graph, Clamps(graph, subject.graph)
         clamps = self._clamps[1]
         clamps.tallies.clear()
         call = ShadowedCall(graph, arguments, hosts, subject.updates, clamps.observe)

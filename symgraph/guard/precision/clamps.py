@@ -25,6 +25,8 @@ from symgraph.guard.replay.blocks import Value
 from symgraph.guard.replay.hosts import TRIAL_ERRORS
 from symgraph.guard.replay.interpreter import Element, Frame
 from symgraph.guard.trace.sources import operands
+from symgraph.ops.constants import scalar_value
+from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.scalar.arithmetic import add
 from symgraph.ops.scalar.logic import clip, ge, gt, le, lt, maximum, minimum, switch
 from symgraph.ops.scalar.transcendental import log
@@ -64,7 +66,7 @@ def bounds_of(node: Apply) -> list[Bound]:
         found = [Bound(node, k, inputs[3 - k], (inputs[3 - k] is larger) == (k == 2)) for k in sides]
     else:
         return []
-    return [b for b in found if b.clamped.dtype.is_float and all(b.variable.broadcastable) and b.clamped.owner]
+    return [b for b in found if b.clamped.dtype.is_float and all(b.variable.broadcastable)]
 
 
 @dataclass
@@ -78,10 +80,15 @@ class Tally:
 
 
 class Clamps:
-    """The bounds in a graph's forward pass, and what they hold in a replay that `observe` watches."""
+    """The bounds in a graph's forward pass, and what they hold in a replay that `observe` watches.
 
-    def __init__(self, graph: Graph) -> None:
+    A rule may rebuild the user's bound, or bring its own. `source`, the graph as the user built it, tells them apart.
+    """
+
+    def __init__(self, graph: Graph, source: Graph) -> None:
         self._graph = graph
+        written = (bound.variable for node in all_nodes(source) for bound in bounds_of(node) if node.op != add)
+        self._written_limits = [limit for limit in map(scalar_value, written) if limit is not None]
         nodes = list(all_nodes(graph))
         self._readers: dict[Variable, list[Apply]] = {}
         for node in nodes:
@@ -93,7 +100,7 @@ class Clamps:
         self.tallies: dict[Bound, Tally] = {}
 
     def _written_bounds(self, node: Apply) -> list[Bound]:
-        if node.origin.gradient or node.origin.rules or not (found := bounds_of(node)):
+        if node.origin.gradient or not (found := bounds_of(node)):
             return []
         if node.op == add and all(reader.op != log for reader in self._readers.get(node.out, ())):
             return []
@@ -103,6 +110,8 @@ class Clamps:
         for bound in self._bounds.get(node, ()):
             limit, clamped = float(np.asarray(values[bound.operand]).flat[0]), values[node.inputs.index(bound.clamped)]
             if limit == 0 or not np.isfinite(limit) or (node.op == add and not 0 < limit < _NEAR):
+                continue
+            if node.origin.rules and not np.isclose(limit, self._written_limits, rtol=1e-6, atol=0).any():
                 continue
             if bound not in self.tallies:
                 self.tallies[bound] = Tally(bound, limit, self._is_safety(bound, limit), Counter())
@@ -116,8 +125,7 @@ class Clamps:
     def _is_safety(self, bound: Bound, limit: float) -> bool:
         if _is_epsilon(bound, limit):
             return True
-        readers = [reader.primitive.scalar for reader in self._readers.get(bound.node.out, ())]
-        return abs(limit) >= _LARGE and any(scalar is not None and scalar.is_library for scalar in readers)
+        return abs(limit) >= _LARGE and any(map(_is_like_exp, self._readers.get(bound.node.out, ())))
 
     def suspects(self) -> Iterator[Tally]:
         """Each bound that held most values. The two ends of a clip count together, under the one that held more."""
@@ -132,7 +140,8 @@ class Clamps:
 
     def finding(self, tally: Tally, output: int, at: Index, since: int) -> HeldByBound:
         bound, counts = tally.bound, tally.counts
-        return HeldByBound(output, at, counts["held"], counts["given"], since, self._numbers[bound.node], bound.operand)
+        place = self._numbers[bound.node], bound.operand
+        return HeldByBound(output, at, counts["held"], counts["given"], since, *place, tally.is_safety)
 
     def dead_output(self, call: ShadowedCall, tally: Tally) -> int | None:
         """A gradient or an update that is all 0, and that passed through the derivative of the bound."""
@@ -144,6 +153,10 @@ class Clamps:
         return None
 
 
+def _is_like_exp(node: Apply) -> bool:
+    return node.primitive.scalar.is_library if node.primitive.scalar else isinstance(node.op, Normalizer)
+
+
 def _is_epsilon(bound: Bound, limit: float) -> bool:
     return 0 < (limit if bound.is_floor else 1 - limit) < _NEAR
 
@@ -151,7 +164,8 @@ def _is_epsilon(bound: Bound, limit: float) -> bool:
 def _is_computed_from_data(variable: Variable) -> bool:
     """A schedule is computed from scalars alone, and what follows from a gradient is the optimiser's business."""
     nodes = toposort([variable])
-    return any(x.ndim for node in nodes for x in node.inputs) and not any(node.origin.gradient for node in nodes)
+    has_arrays = variable.ndim > 0 or any(x.ndim for node in nodes for x in node.inputs)
+    return has_arrays and not any(node.origin.gradient for node in nodes)
 
 
 class Unbounded(Shadow):
@@ -223,21 +237,20 @@ class Held(NamedTuple):
 def locate_held(call: ShadowedCall, finding: HeldByBound) -> Held:
     node = list(all_nodes(call.graph))[finding.node]
     bound = {bound.operand: bound for bound in bounds_of(node)}[finding.operand]
-    position, clamps = node.inputs.index(bound.clamped), Clamps(call.graph)
-    places: list[Element] = []
+    position = node.inputs.index(bound.clamped)
+    places: list[tuple[Element, float]] = []
 
     def observe(frame: Frame, seen: Apply, values: Sequence[Value], results: Sequence[Value]) -> None:
         if seen is node and not places:
-            clamps.observe(frame, seen, values, results)
-            limit = clamps.tallies[bound].limit
+            limit = float(np.asarray(values[bound.operand]).flat[0])
             if (at := blocks.find(values[position], lambda block: bound.holds(block, limit))) is not None:
-                places.append(Element(frame, node.out, at))
+                places.append((Element(frame, node.out, at), limit))
 
     call.replay(Shadow(), observe=observe)
-    tally, wide = clamps.tallies[bound], places[0]
+    wide, limit = places[0]
     element, unbounded = wide.within(call.narrow), None
-    if tally.is_safety:
+    if finding.is_safety:
         unbounded = np.float64(call.effect(finding.output, call.replay(Unbounded(bound)))[finding.at])
     truth = np.float64(operands(wide)[position].value)
-    limit, bounded = np.float64(tally.limit), np.float64(call.effect(finding.output)[finding.at])
-    return Held(element, operands(element)[position], truth, limit, bound.is_floor, bounded, unbounded)
+    bounded = np.float64(call.effect(finding.output)[finding.at])
+    return Held(element, operands(element)[position], truth, np.float64(limit), bound.is_floor, bounded, unbounded)

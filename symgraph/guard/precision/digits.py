@@ -11,10 +11,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from symgraph.graph import Graph, all_nodes
+from symgraph.graph import toposort
 from symgraph.graph.dtypes import FLOAT32
 from symgraph.guard.precision.findings import LostDigits
-from symgraph.guard.precision.shadow import ShadowedCall
+from symgraph.guard.precision.shadow import ShadowedCall, converts_integers
 from symgraph.guard.precision.tracing import ErrorTrail, trace_error
 from symgraph.guard.replay.blocks import block_keys
 from symgraph.guard.replay.hosts import TRIAL_ERRORS
@@ -80,6 +80,9 @@ def find_lost_digits(
     comparable = [p for p, value in enumerate(found) if value.shape == call.truth[p].shape]
     masks = ((p, _wrong_elements(call, p, found[p], past_sizes.get(p, 0))) for p in comparable)
     suspects = [s for p, wrong in masks if wrong.any() and (s := _Suspect(call, p, found[p], wrong)).stands]
+    # An integer, such as a position, is exact. Nothing about the inputs excuses an error that comes from rounding it.
+    if call.shadow.rounds_integers and (finding := _first_fault(call, suspects, number, only_integers=True)):
+        return finding
     for seed in range(_NUDGES):
         if not suspects:
             return None
@@ -90,13 +93,20 @@ def find_lost_digits(
         for suspect in suspects:
             suspect.excuse(call.effect(suspect.output, replay))
         suspects = [suspect for suspect in suspects if suspect.stands]
+    return _first_fault(call, suspects, number)
+
+
+def _first_fault(
+    call: ShadowedCall, suspects: Sequence[_Suspect], number: int, only_integers: bool = False
+) -> LostDigits | None:
     for suspect, at in [(each, at) for each in suspects for at in each.examples()][:_MOST_TRACES]:
-        if _is_fault(call, suspect, at):
+        trail = _trail_of_fault(call, suspect, at)
+        if trail and (not only_integers or (trail.origin.node and converts_integers(trail.origin.node))):
             return LostDigits(suspect.output, at, int(np.count_nonzero(suspect.wrong)), suspect.wrong.size, number)
     return None
 
 
-def _is_fault(call: ShadowedCall, suspect: _Suspect, at: tuple[int, ...]) -> bool:
+def _trail_of_fault(call: ShadowedCall, suspect: _Suspect, at: tuple[int, ...]) -> ErrorTrail | None:
     try:
         start = Element(call.narrow.root, call.graph.outputs[suspect.output], at)
         error = abs(np.longdouble(start.value) - start.within(call.wide).value)
@@ -104,17 +114,20 @@ def _is_fault(call: ShadowedCall, suspect: _Suspect, at: tuple[int, ...]) -> boo
         is_repeated = error > (tolerance(call.eps) * abs(suspect.effect[at]) if suspect.is_float else 0)
         trail = trace_error(start, call) if is_repeated else None
     except TRIAL_ERRORS:  # the two replays took different paths
-        return False
-    return trail is not None and not _is_small_loss(call, start, float(error), trail)
+        return None
+    return None if trail is None or _is_negligible(call, start, float(error), trail) else trail
 
 
-def _is_small_loss(call: ShadowedCall, start: Element, error: float, trail: ErrorTrail) -> bool:
-    """A confident answer's loss or gradient comes out as 0 where it is 1e-9, since 1 - 1e-9 rounds to 1."""
-    nodes = list(all_nodes(Graph(call.graph.inputs, [start.variable])))
-    is_total = start.variable.ndim == 0 and any(node.primitive.combiner == "sum" for node in nodes)
-    is_loss = is_total or any(node.origin.gradient for node in all_nodes(call.graph))
-    origin = trail.origin
-    if not is_loss or error >= _FEW_ULPS * call.eps:
+def _is_negligible(call: ShadowedCall, start: Element, error: float, trail: ErrorTrail) -> bool:
+    """A loss, a gradient or a divergence comes out as 0 where it is 1e-9, since 1 - 1e-9 rounds to 1.
+
+    Only an elementwise formula, such as the tail of a distribution, is expected to do better.
+    """
+    nodes, origin = toposort([start.variable]), trail.origin
+    is_formula = all(
+        (node.primitive.scalar or node.primitive.moves_data) and not node.origin.gradient for node in nodes
+    )
+    if is_formula or error >= _FEW_ULPS * call.eps:
         return False
     rounded = np.asarray(origin.frame.value(origin.variable))
     if origin.node is not None:

@@ -34,6 +34,7 @@ class HeldByBound(Finding):
 
     node: int  # its position in `all_nodes`
     operand: int  # which input of the node is the bound
+    is_safety: bool  # it keeps values off a singular point or an overflow, and is not meant to hold
 
 
 _KINDS = {kind.__name__: kind for kind in (LostDigits, StalledUpdate, HeldByBound)}
@@ -44,5 +45,5 @@ def finding_to_data(finding: Finding) -> dict[str, Any]:
 
 
 def finding_from_data(data: Mapping[str, Any]) -> Finding:
-    numbers = {name: int(value) for name, value in data.items() if name not in ("kind", "at")}
+    numbers: dict[str, Any] = {name: int(value) for name, value in data.items() if name not in ("kind", "at")}
     return _KINDS[data["kind"]](at=tuple(map(int, data["at"])), **numbers)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from symgraph.analysis.arithmetics import Arithmetic, Precise, wider
+from symgraph.analysis.arithmetics import Arithmetic, Precise, is_float_cast, wider
 from symgraph.graph import Apply, Constant, DType, Graph, all_nodes, as_dtype
 from symgraph.graph.dtypes import FLOAT64
 from symgraph.graph.forking import cached_property
@@ -36,6 +36,7 @@ class Shadow(Precise):
     def __init__(self, work: Work | None = None) -> None:
         super().__init__()
         self.work = work or Work()
+        self.rounds_integers = False  # whether the program gave an integer to a float that cannot hold it
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         is_product = not node.primitive.scalar and any(read.access is Access.FACTOR for read in node.reads)
@@ -46,12 +47,18 @@ class Shadow(Precise):
             results = super().evaluate(node, [value.astype(FLOAT64) for value in values])
         else:
             results = super().evaluate(node, values)
+        if converts_integers(node):
+            self.rounds_integers |= bool((values[0].astype(node.out.dtype) != results[0]).any())
         self.work.nodes += 1
         if not node.primitive.is_view:
             self.work.elements += sum(result.size for result in results)
         if is_product:
             self.work.multiplications += _multiplications(*values)
         return results
+
+
+def converts_integers(node: Apply) -> bool:
+    return (is_float_cast(node) or isinstance(node.op, ToHalf)) and node.inputs[0].dtype.is_integer
 
 
 def _multiplications(left: np.ndarray, right: np.ndarray) -> int:
@@ -126,7 +133,8 @@ class ShadowedCall:
         self.graph, self.arguments, self.hosts, self.updates = graph, arguments, hosts, updates
         self.work = Work()
         self.replays = 0
-        self.wide = self.replay(Shadow(self.work), observe=observe)
+        self.shadow = Shadow(self.work)
+        self.wide = self.replay(self.shadow, observe=observe)
         self.truth = [np.asarray(output) for output in self.wide.outputs]
         self._sizes: dict[int, float] = {}
 
@@ -147,8 +155,10 @@ class ShadowedCall:
         return self.replay(Nudged(Work(), 0, size=_FAR))
 
     def nudged(self, seed: int) -> Replay:
+        # A loop that is given no floats starts from its constants, so those stand for its data.
         has_data = any(variable.dtype.is_float for variable in self.graph.inputs)
-        return self.replay(Nudged(Work(), seed, together=seed % 3 == 2, scalars=not has_data))
+        scalars = not has_data and any(node.primitive.graphs for node in self.graph.nodes)
+        return self.replay(Nudged(Work(), seed, together=seed % 3 == 2, scalars=scalars))
 
     @cached_property
     def eps(self) -> float:
