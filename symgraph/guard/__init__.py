@@ -6,7 +6,8 @@ guard       the cheap verdict on each call, from what the compiled code watched,
 diagnosis   runs the later stages on a call that looks suspicious, within `budget`, unless it is one of the `repeats`
 replay/     runs the call again, op by op, so that any value in it can be inspected
 trace/      decides whether the bad value matters, and follows it back to its birth
-explain/    finds the causes, tries remedies, and fills in the `report`
+explain/    finds the causes, as `facts`, and fills in the `report`
+remedies/   tries edits to the program, and compares their results with the true ones
 precision/  checks a sample of the clean calls for errors that stay finite
 bundle/     saves a call, so that `command` can explain it on another machine
 
@@ -21,7 +22,7 @@ from symgraph.guard.compare import CompareError, Comparer
 from symgraph.guard.growth import Reading, history
 from symgraph.guard.guard import Guard
 from symgraph.guard.options import GuardedFunction, GuardOptions
-from symgraph.guard.report import FactorizationError, NanGuardError, NanGuardWarning, Report
+from symgraph.guard.report import FactorizationError, NanGuardError, NanGuardWarning, Remedy, Report
 
 __all__ = [
     "BundleError",
@@ -30,6 +31,7 @@ __all__ = [
     "NanGuardError",
     "NanGuardWarning",
     "Reading",
+    "Remedy",
     "Report",
     "history",
     "replay_bundle",

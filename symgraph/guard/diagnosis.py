@@ -18,9 +18,9 @@ from symgraph.graph.relabelling import relabelled
 from symgraph.guard import bisection
 from symgraph.guard.budget import Timing, kept_arguments, make_room, resources_for
 from symgraph.guard.bundle.snapshot import Snapshot
-from symgraph.guard.explain.causes import KINDS
 from symgraph.guard.explain.precision import explain_finding
 from symgraph.guard.explain.reporting import describe_failure, explain
+from symgraph.guard.explain.sentences import KINDS
 from symgraph.guard.growth import Journal, long_history
 from symgraph.guard.naming import Names, assigned_name, input_name, listing
 from symgraph.guard.options import GuardedFunction, GuardOptions
@@ -164,8 +164,6 @@ class Diagnoser:
                 return self._postponed(short, call)
         snapshot = self._snapshot(checked.replay.graph, arguments, hosts, call.number)
         snapshot = replace(snapshot, deadline=call.timing.deadline(checked.replay))
-        if fault is not None and fault.trail.birth.node is not None and self._with_epsilons is not None:
-            snapshot = replace(snapshot, with_epsilons=hosts.stand_in(self._with_epsilons))
         del checked  # its arrays go before another replay starts
         if fault is None:
             report = self._look_closer(snapshot, outputs, bad)
@@ -346,13 +344,6 @@ class Diagnoser:
         return Names(names, is_shared.count(False))
 
     @cached_property
-    def _with_epsilons(self) -> Graph | None:
-        if self.subject.settings.epsilon_size != "off":
-            return None
-        trial = prepare(self.subject.graph, replace(self.subject.settings, epsilon="auto"))
-        return trial.stabilized if trial.insertions else None
-
-    @cached_property
     def _output_labels(self) -> list[str]:
         """The function's labels, with the names that the source gives where the variables have none."""
         subject, labels = self.subject, list(self.subject.output_labels)
@@ -371,7 +362,6 @@ class Diagnoser:
             context=self._context,
             call_number=call,
             graph=graph,
-            with_epsilons=None,
             arguments=arguments,
             hosts=hosts,
             options=self.options,
@@ -380,6 +370,7 @@ class Diagnoser:
             updates=self.subject.updates,
             histories={position: long_history(v) for position, v in floats if isinstance(v, SharedVariable)},
             source=self.subject.graph,
+            settings=self.subject.settings,
             result_histories={
                 position: self._journal.readings(position)
                 for position, result in enumerate(self.subject.graph.outputs)

@@ -6,18 +6,49 @@ import ast
 import math
 from collections import Counter
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
 from symgraph.graph import Apply, Constant, Graph, Location, Origin, Variable
 from symgraph.guard.replay.interpreter import Element, Frame
-from symgraph.guard.trace.sources import state_number
-from symgraph.ops.products import MatMul
+from symgraph.guard.trace.sources import copies, state_number
+from symgraph.ops.scalar.casts import CASTS
 
-GRADIENT_TERM = "a gradient term"
 _LONGEST_NAME = 48
-_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
+_OPERATORS = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "true_div", ast.Pow: "pow", ast.MatMult: "dot"},
+    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+}
+
+
+class Wording(Enum):
+    """What kind of words stand for a variable."""
+
+    NAME = auto()  # the user's own name for it, or a number
+    EXPRESSION = auto()  # its source text
+    DESCRIPTION = auto()  # such as "the sum in `x.mean()`"
+    GRADIENT = auto()  # it is a term of a derivative
+
+
+class Name(str):
+    """Words for a variable, which know what kind they are."""
+
+    wording: Wording
+
+    def __new__(cls, text: str, wording: Wording = Wording.NAME) -> Name:
+        name = super().__new__(cls, text)
+        name.wording = wording
+        return name
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it is an intermediate result that the user never wrote."""
+        return self.wording in (Wording.DESCRIPTION, Wording.GRADIENT)
+
+
+_GRADIENT_TERM = Name("a gradient term", Wording.GRADIENT)
 
 
 def number(value: Any, exact: bool = False) -> str:
@@ -84,35 +115,39 @@ def assigned_name(origin: Origin) -> str:
     return statement.targets[0].id if ast.unparse(statement.value) == ast.unparse(ast.parse(expression)) else ""
 
 
-def _name_at_use(graph: Graph, variable: Variable) -> str:
+def name_at_use(graph: Graph, variable: Variable) -> str:
     """The Python name under which the source passes a variable to an operator or a function."""
     views = [variable]
     for view in views:
         for node in graph.readers.get(view, ()):
             if node.primitive.is_relabelling:
                 views += node.outputs if node.origin.call != "dimshuffle" else ()
-            elif (
-                (node.primitive.scalar or isinstance(node.op, MatMul))
-                and not node.origin.gradient
-                and not node.origin.rules
-            ):
-                written = _written_operands(node)
-                if len(written) == len(node.inputs) and isinstance(name := written[node.inputs.index(view)], ast.Name):
+            elif not node.origin.gradient and not node.origin.rules and (written := operand_trees(node)):
+                if isinstance(name := written[node.inputs.index(view)], ast.Name):
                     return name.id
     return ""
 
 
-def _written_operands(node: Apply) -> Sequence[ast.expr]:
+def operand_trees(node: Apply) -> Sequence[ast.expr]:
+    """The source of each operand, if the node is just the operator or the call that its source shows."""
+    name, found = op_name(node), []
     match getattr(_parse(source_of(node.origin.location)), "value", None):
-        case ast.BinOp(left, operator, right) if (scalar := node.primitive.scalar) is not None:
-            return [left, right] if _OPERATORS.get(type(operator)) == scalar.symbol else []
-        case ast.Call(ast.Attribute(attr=function) | ast.Name(id=function), arguments) if function == str(node.op):
-            return arguments
-    return []
+        case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
+            found = [left, right] if _OPERATORS.get(type(operator)) == name else []
+        case ast.Call(ast.Attribute(attr=function) | ast.Name(id=function), arguments):
+            found = arguments if _SYNONYMS.get(function, function) == name else []
+    return found if len(found) == len(node.inputs) else []
+
+
+_SYNONYMS = {"where": "switch", "power": "pow", "logsoftmax": "log_softmax", "matrix_inverse": "inverse"}
+
+
+def written_operands(node: Apply) -> list[str]:
+    return [ast.unparse(tree) for tree in operand_trees(node)]
 
 
 def input_name(graph: Graph, position: int, given: Variable, is_shared: bool) -> str:
-    name = given.name or assigned_name(given.origin) or _name_at_use(graph, graph.inputs[position])
+    name = given.name or assigned_name(given.origin) or name_at_use(graph, graph.inputs[position])
     if name or not is_shared:
         return name or f"argument {position}"
     return f"shared variable at {given.origin.location}" if given.origin.frames else f"shared variable {position}"
@@ -143,47 +178,63 @@ class Names:
         if (position := self.input_position(frame, variable)) is not None:
             return self.inputs[position]
         if variable in frame.arguments:
-            return shorten(_name_at_use(frame.graph, variable) or variable.name or self._outer_name(frame, variable))
+            return shorten(name_at_use(frame.graph, variable) or variable.name or self._outer_name(frame, variable))
         node = variable.owner
         if variable.name or node is None:
             is_array = node is None and variable.ndim > 0
-            return shorten(variable.name or (_name_at_use(frame.graph, variable) if is_array else ""))
+            return shorten(variable.name or (name_at_use(frame.graph, variable) if is_array else ""))
         if node.origin.gradient:
-            return _name_at_use(frame.graph, variable)
+            return name_at_use(frame.graph, variable)
         if _ends_expression(frame.graph, node) and len(node.outputs) == 1:
-            return assigned_name(node.origin) or _name_at_use(frame.graph, variable)
-        return _name_at_use(frame.graph, variable) if len(node.outputs) > 1 else ""
+            return assigned_name(node.origin) or name_at_use(frame.graph, variable)
+        return name_at_use(frame.graph, variable) if len(node.outputs) > 1 else ""
 
     def _outer_name(self, frame: Frame, variable: Variable) -> str:
         if frame.parent is None or state_number(frame, variable) is not None:
             return ""
         return self.short(frame.parent, frame.path[-1][0].inputs[1 + frame.graph.inputs.index(variable)])
 
-    def of(self, frame: Frame, variable: Variable) -> str:
+    def of(self, frame: Frame, variable: Variable) -> Name:
         """A name, or failing that the expression or a description."""
         while not (name := self.short(frame, variable)):
             node = None if variable in frame.arguments else variable.owner
             if node is None and isinstance(variable, Constant):
-                return number(variable.data.flat[0]) if variable.data.size == 1 else "a constant array"
+                is_number = variable.data.size == 1
+                return (
+                    Name(number(variable.data.flat[0])) if is_number else Name("a constant array", Wording.EXPRESSION)
+                )
             if node is None and state_number(frame, variable) is not None:
-                return GRADIENT_TERM if frame.path[-1][0].origin.gradient else "the scan's state"
+                is_gradient = frame.path[-1][0].origin.gradient
+                return _GRADIENT_TERM if is_gradient else Name("the scan's state", Wording.EXPRESSION)
             if node is None:
-                return "an input of the inner graph"
+                return Name("an input of the inner graph", Wording.DESCRIPTION)
             if not is_plumbing(frame.graph, node):
                 return self._describe(frame.graph, node)
             variable = node.inputs[0]
-        return name
+        return Name(name)
 
-    def _describe(self, graph: Graph, node: Apply) -> str:
+    def _describe(self, graph: Graph, node: Apply) -> Name:
         text = shorten(source_of(node.origin.location))
         expression = f"`{text}`" if text else f"the expression at {node.origin.location or 'an unknown line'}"
         if node.origin.gradient:
-            return GRADIENT_TERM
+            return _GRADIENT_TERM
         if text and _ends_expression(graph, node):
-            return expression
-        return f"the {_NOUNS.get(op_name(node), op_name(node))} in {expression}"
+            return Name(expression, Wording.EXPRESSION)
+        return Name(f"the {_NOUNS.get(op_name(node), op_name(node))} in {expression}", Wording.DESCRIPTION)
 
-    def element(self, element: Element) -> str:
+    def label(self, element: Element) -> Name:
+        """The first name that the user gave to this element or to one that it copies."""
+        chain = copies(element)
+        named = [copy for copy in chain if self.short(copy.frame, copy.variable)]
+        labels = [self.element(copy) for copy in named[:1] or reversed(chain)]
+        return next((name for name in labels if not name.is_hidden), labels[0])
+
+    def given_as(self, element: Element) -> Name:
+        """Where an element stands in the function's inputs. Empty if it is no copy of one of theirs."""
+        source = copies(element)[-1]
+        return Name("") if self.input_position(source.frame, source.variable) is None else self.element(source)
+
+    def element(self, element: Element) -> Name:
         """Such as `ratio[1, 0]`."""
         frame, variable, at = element
         # Broadcasting adds axes that the user's variable does not have.
@@ -196,7 +247,7 @@ class Names:
         name = self.of(frame, variable)
         if not at or (isinstance(variable, Constant) and variable.data.size == 1):
             return name
-        return f"{name}{' at ' if ' ' in name else ''}{key_text(at)}"
+        return Name(f"{name}{' at ' if ' ' in name else ''}{key_text(at)}", name.wording)
 
 
 _NOUNS = {
@@ -220,7 +271,7 @@ def _ends_expression(graph: Graph, node: Apply) -> bool:
 
 
 def is_plumbing(graph: Graph, node: Apply) -> bool:
-    is_neutral = node.primitive.is_relabelling or op_name(node).startswith("cast_float")
+    is_neutral = node.primitive.is_relabelling or (node.op in CASTS.values() and node.out.dtype.is_float)
     return is_neutral and not _ends_expression(graph, node)
 
 

@@ -37,7 +37,7 @@ def fragment(report: Report) -> str:
         "Subgraph": _preformatted(report.subgraph.splitlines()),
         "Reaches": _paragraphs([report.reaches]),
         "History": _paragraphs(report.history),
-        "Try": _paragraphs(report.advice),
+        **{heading: _paragraphs(texts) for heading, texts in report.advice_by_heading().items()},
     }
     rows = "\n".join(f"<tr><th>{heading}</th><td>{cell}</td></tr>" for heading, cell in cells.items() if cell)
     top = f"<style>{_STYLE}</style><h1>{escape(report.title)}</h1>{_preformatted(report.source_lines())}"

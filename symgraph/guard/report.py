@@ -9,7 +9,7 @@ import textwrap
 import traceback
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 import numpy as np
 
@@ -20,8 +20,9 @@ from symgraph.guard.naming import shorten
 
 WIDTH = 118
 _MARGIN = 9
-# The most lines for each section. With the headline and the source they come to 50.
-_ROOM = {"Why": 13, "Inputs": 4, "Subgraph": 10, "Reaches": 2, "History": 4, "Try": 6}
+_MOST_LINES = 50
+# The most lines for each section. "Why" gets what the others leave.
+_ROOM = {"Inputs": 4, "Reaches": 2, "History": 4, "Fix": 5, "Try": 6, "Not": 3}
 _CALLERS = 4
 _BOLD, _RED, _CYAN, _PLAIN = "\x1b[1m", "\x1b[1;31m", "\x1b[1;36m", "\x1b[0m"
 HERE = "<-- here"
@@ -46,6 +47,39 @@ class Summary:
 
     def __str__(self) -> str:
         return self.text
+
+
+Verdict = Literal["right", "wrong", "fails", "untried"]
+
+
+@stored_as("Remedy")
+@dataclass(frozen=True)
+class Remedy:
+    """A change to the program, and what came of running the failing call with it.
+
+    The `verdict` is "right" if the results are the true ones, "wrong" if they are finite but not, and "fails" if they
+    are still bad. It is "untried" if there was no edit to run, or no true result to compare with. `outputs` are the
+    function's outputs with the edit made, or None if the whole call was not run.
+    """
+
+    text: str
+    verdict: Verdict = "untried"
+    outputs: Sequence[np.ndarray] | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"outputs": None}
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def shown_remedies(remedies: Sequence[Remedy]) -> dict[str, list[str]]:
+    """The few that the text has room for, under their headings."""
+    right, untried = ([r.text for r in remedies if r.verdict == verdict] for verdict in ("right", "untried"))
+    warnings = [
+        r.text for r in remedies if r.verdict == "wrong" or (r.verdict == "fails" and not right and len(untried) < 2)
+    ]
+    return {"Fix": right[:2], "Try": untried[: 1 if right else 3], "Not": warnings[:1]}
 
 
 @stored_as("Report")
@@ -81,6 +115,7 @@ class Report:
     scope: str = ""  # from `name_scope`, such as "blocks.3.attention"
     repetition: str = ""  # if the code built several parts of the graph, as a loop of layers does, which one this is
     linalg_error: str = ""  # if a factorisation failed in the call, what LinAlgError said
+    remedies: Sequence[Remedy] = ()  # best first; `advice` starts with the texts of those that are shown
 
     @property
     def filename(self) -> str | None:
@@ -94,13 +129,15 @@ class Report:
         """The report in JSON's types. A non-finite number is the string "nan", "inf" or "-inf"."""
         data = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "evidence"}
         data.update(stack=[place._asdict() for place in self.stack], inputs=[asdict(item) for item in self.inputs])
+        data.update(remedies=[{"text": remedy.text, "verdict": remedy.verdict} for remedy in self.remedies])
         return _plain({**data, "filename": self.filename, "lineno": self.lineno, "text": str(self)})
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
         known = {item.name: data[item.name] for item in fields(cls) if item.name != "evidence" and item.name in data}
         stack, inputs = [Location(**row) for row in data["stack"]], [Summary(**row) for row in data["inputs"]]
-        return cls(**{**known, "stack": stack, "inputs": inputs})
+        remedies = [Remedy(**row) for row in data.get("remedies", ())]
+        return cls(**{**known, "stack": stack, "inputs": inputs, "remedies": remedies})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, the inputs and the state to a bundle, for `symgraph replay`. It holds your data."""
@@ -151,14 +188,18 @@ class Report:
 
     def sections(self) -> dict[str, list[str]]:
         found = {
-            "Why": _wrapped(self.why, _ROOM["Why"]),
             "Inputs": _cut([summary.text for summary in self.inputs], _ROOM["Inputs"]),
             "Subgraph": self.subgraph.splitlines(),
             "Reaches": _wrapped([self.reaches], _ROOM["Reaches"]),
             "History": _wrapped(self.history, _ROOM["History"]),
-            "Try": _wrapped(self.advice, _ROOM["Try"]),
+            **{heading: _wrapped(texts, _ROOM[heading]) for heading, texts in self.advice_by_heading().items()},
         }
-        return {heading: rows for heading, rows in found.items() if rows}
+        room = _MOST_LINES - 3 - len(self.source_lines()) - sum(map(len, found.values()))
+        return {heading: rows for heading, rows in {"Why": _wrapped(self.why, room), **found}.items() if rows}
+
+    def advice_by_heading(self) -> dict[str, list[str]]:
+        shown = shown_remedies(self.remedies)
+        return shown | {"Try": [*shown["Try"], *self.advice[sum(map(len, shown.values())) :]]}
 
     def to_html(self) -> str:
         """One self-contained page, with the graph drawn and the bad value's path marked."""
@@ -232,10 +273,12 @@ def _cut(rows: list[str], room: int) -> list[str]:
 
 def _wrapped(sentences: Sequence[str], room: int) -> list[str]:
     """Each sentence on lines of its own. If they do not fit, the middle ones go."""
-    options: dict[str, Any] = {"subsequent_indent": "  ", "max_lines": min(room, 3), "break_on_hyphens": False}
-    # An index, a shape or a line number stays in one piece.
+    options: dict[str, Any] = {"subsequent_indent": "  ", "max_lines": min(room, 4), "break_on_hyphens": False}
+    # An index, a shape, a line number or a piece of code stays on one line.
     texts = [
-        re.sub(r"\[[\d:, ]+\]|\([\d, ]+\)|\(line \d+", lambda m: m[0].replace(" ", "\0"), shorten(s, 1000))
+        re.sub(
+            r"`[^`]{1,100}`|\[[\d:, ]+\]|\([\d, ]+\)|\(line \d+", lambda m: m[0].replace(" ", "\0"), shorten(s, 1000)
+        )
         for s in sentences
         if s
     ]

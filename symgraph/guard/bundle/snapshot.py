@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph import Graph, Variable
+from symgraph.graph import Graph, Variable, all_nodes
 from symgraph.graph.serial import GraphTooLargeError, from_data, to_data
 from symgraph.guard.bundle.archive import Archive, BundleError, write_archive
 from symgraph.guard.growth import Reading
@@ -22,6 +22,7 @@ from symgraph.guard.naming import Names
 from symgraph.guard.options import GuardOptions
 from symgraph.guard.precision.findings import Finding, finding_from_data, finding_to_data
 from symgraph.guard.replay.hosts import HostLog
+from symgraph.rewrites.pipeline import Settings
 
 FORMAT = "symgraph guard bundle"
 VERSION = 2
@@ -33,7 +34,6 @@ class Snapshot:
     context: Sequence[tuple[str, int]]  # the files and lines of the callers of the code that compiled it
     call_number: int
     graph: Graph  # stabilised, with StandIns for its host steps
-    with_epsilons: Graph | None  # the same under epsilon=auto, if that changes anything
     arguments: Sequence[np.ndarray]  # with the state, as they were before the call
     hosts: HostLog
     options: GuardOptions
@@ -43,7 +43,10 @@ class Snapshot:
     histories: Mapping[int, Sequence[Reading]]  # by the position of the shared variable
     # By when, on the performance counter, the user should have the report. Replays that it can do without must fit.
     deadline: float = math.inf
-    source: Graph | None = None  # as the user built it; a bundle holds only what the report said of it
+    source: Graph | None = (
+        None  # as the user built it, for remedies to edit; a bundle has it unless it holds Python ops
+    )
+    settings: Settings = field(default_factory=Settings)
     result_histories: Mapping[int, Sequence[Reading]] = field(default_factory=dict)  # by a scalar output's position
     finding: Finding | None = None  # if the call is finite and a precision check stopped it
     sampling: str = ""  # for the report: which calls those checks see
@@ -64,6 +67,10 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, report: Mapping[str, 
         data, constants = to_data(graph)
         return {"data": data, "arrays": stored(constants)}
 
+    source = snapshot.source
+    has_python_ops = source and any(
+        node.primitive.is_foreign or node.primitive.has_effects for node in all_nodes(source)
+    )
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -71,7 +78,8 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, report: Mapping[str, 
         "context": snapshot.context,
         "call_number": snapshot.call_number,
         "graph": stored_graph(snapshot.graph),
-        "with_epsilons": snapshot.with_epsilons and stored_graph(snapshot.with_epsilons),
+        "source": stored_graph(source) if source and not has_python_ops else None,
+        "settings": asdict(replace(snapshot.settings, sizes=None)),
         "arguments": stored(snapshot.arguments),
         "host_results": [[stored(results) for results in runs] for runs in snapshot.hosts.runs],
         "options": asdict(replace(snapshot.options, dump="")),
@@ -140,7 +148,8 @@ def _read(bundle: Archive) -> tuple[Snapshot, dict[str, Any]]:
         context=[(str(filename), int(line)) for filename, line in manifest["context"]],
         call_number=int(manifest["call_number"]),
         graph=main,
-        with_epsilons=manifest["with_epsilons"] and graph(manifest["with_epsilons"]),
+        source=graph(manifest["source"]) if manifest.get("source") else None,
+        settings=Settings(**manifest.get("settings", {})),
         arguments=[argument(variable, number) for variable, number, _ in given],
         hosts=hosts,
         options=GuardOptions(**manifest["options"]),

@@ -12,7 +12,7 @@ import numpy as np
 from symgraph.graph import Apply
 from symgraph.graph.dtypes import FLOAT64
 from symgraph.guard.bundle.snapshot import Snapshot
-from symgraph.guard.explain.reporting import _picture, subgraph, summarize_inputs
+from symgraph.guard.explain.excerpts import picture, subgraph, summarize_inputs
 from symgraph.guard.naming import Names, formula, key_text, number, op_name, where
 from symgraph.guard.precision.clamps import Held, locate_held
 from symgraph.guard.precision.findings import Finding, HeldByBound, StalledUpdate
@@ -50,7 +50,7 @@ def explain_finding(finding: Finding, snapshot: Snapshot) -> Report:
     origin = _node(birth).origin
     stack = own_stack(origin.stack, snapshot.context)
     own_file = f"({os.path.basename(stack[0].filename)}:" if stack else "(line "
-    boxes, arrows = _picture(Fault(call.narrow, story.trail, [finding.output]), birth, snapshot)
+    boxes, arrows = picture(Fault(call.narrow, story.trail, [finding.output]), birth, snapshot)
     return Report(
         kind="precision",
         phase="gradient" if origin.gradient else "forward",

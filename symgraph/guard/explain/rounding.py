@@ -1,44 +1,56 @@
-"""Where a value lost its digits: follows the gap between a replay and the same replay in float64."""
+"""Where a value lost its digits: follows the gap between a replay and the same replay in float64.
+
+At each op the error has two parts: what its operands brought, and what its own rounding added. The walk goes to the
+operand that brought the most, into earlier steps of a scan too, and ends at the op whose own rounding is the larger
+part. On the way it notes the subtraction that magnified the error most.
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
-from symgraph.guard.explain.upstream import Step, follow, label, rounded_constant
-from symgraph.guard.naming import Names, formula, number, op_name, where
+from symgraph.graph.reads import Access
+from symgraph.guard.explain.upstream import SUMS, follow, has_access, rounded_constant
+from symgraph.guard.facts import Cause, Fact, Link
 from symgraph.guard.replay.interpreter import Element, Replay
-from symgraph.guard.trace.sources import chosen_operands, copies, operands, regions
-from symgraph.ops.elemwise import Elemwise
+from symgraph.guard.trace.sources import Region, chosen_operands, copies, operands, regions
 
 _MOST_STEPS = 2000
+_CANCELS = 1e3  # how many times smaller than its terms a result has to be
+_LOCAL = (Cause.UNDERFLOW, Cause.VANISHED, Cause.SATURATED, Cause.CONSTANT, Cause.WRAPPED)
 
 
-def follow_error(element: Element, wide: Replay, names: Names) -> list[Step]:
-    """Go to the operand whose own error accounts for most of the result's, until an op's own rounding does."""
-    steps: list[Step] = []
-    for turn in range(_MOST_STEPS):
-        name, element = label(element, names), copies(element)[-1]
-        node = element.node
-        if node is None:
-            return [*steps, *filter(None, [rounded_constant(element)])]
-        with np.errstate(all="ignore"):
-            culprit = _worst_operand(element, wide) if isinstance(node.op, Elemwise) else _worst_term(element, wide)
-        if culprit is None:
-            return [*steps, *_own_rounding(element, name, wide, names)]
-        if isinstance(node.op, Elemwise) and node.op.scalar.name in ("add", "sub"):
-            values = [operand.value for operand in operands(element)]
-            if abs(element.value) < 1e-3 * abs(float(values[0])):
-                working = formula(node, [number(value, exact=True) for value in values])
-                text = f"{name if turn else 'It'} is {working} = {number(element.value)}{where(element)}"
-                text += f", and should be {number(element.within(wide).value)}" if turn else ""
-                steps = [Step(f"{text}: nearly equal numbers cancel, which leaves only their error.", "cancellation")]
-        if chosen_operands(element) and rounded_constant(culprit):
-            working = formula(node, [number(operand.value) for operand in operands(element)])
-            steps.append(
-                Step(f"{name} is {working} = {number(element.value)}{where(element)}: the bound lets it through.")
-            )
-        element = culprit
-    return steps
+def follow_error(element: Element, wide: Replay) -> list[Fact]:
+    facts: list[Fact] = []
+    worst: list[Fact] = []
+    magnified = _CANCELS
+    with np.errstate(all="ignore"):
+        for _ in range(_MOST_STEPS):
+            met, element = element, copies(element)[-1]
+            if (node := element.node) is None:
+                return [*worst, *facts, *filter(None, [rounded_constant(element)])]
+            truth = float(element.within(wide).value)
+            if (factor := _largest_term(element) / max(abs(truth), abs(float(element.value)))) > magnified:
+                worst, magnified = [Fact(Cause.CANCELLATION, met, truth=truth)], factor
+            culprit = _worst_operand(element, wide) if node.primitive.scalar else _worst_term(element, truth, wide)
+            if culprit is None:
+                own = _own_rounding(met, element, wide)
+                return [*worst, *facts, *([] if worst and worst[0].at == met else own)]
+            if chosen_operands(element) and rounded_constant(culprit):
+                facts.append(Fact(Link.LET_THROUGH, met))
+            element = culprit
+    return [*worst, *facts]
+
+
+def _largest_term(element: Element) -> np.float64:
+    """The size of the largest term, for a sum of any kind. Otherwise 0."""
+    assert element.node is not None
+    op = element.node.primitive
+    if op.combiner != "sum" and (op.scalar is None or op.scalar.name not in SUMS):
+        return np.float64(0)
+    terms = [region.values.astype("float64") for region in regions(element) if region.variable.dtype.is_float]
+    terms = [terms[0] * terms[-1]] if has_access(element.node, Access.FACTOR) and terms else terms
+    return np.float64(max((np.abs(part).max(initial=0) for part in terms), default=0))
 
 
 def _worst_operand(element: Element, wide: Replay) -> Element | None:
@@ -52,38 +64,45 @@ def _worst_operand(element: Element, wide: Replay) -> Element | None:
         return float(wide.arithmetic.evaluate(node, values)[0])
 
     own = abs(float(element.value) - result(narrow))
-    shares = np.nan_to_num(
-        [abs(result([*true[:i], narrow[i], *true[i + 1 :]]) - result(true)) for i in range(len(given))]
-    )
-    return given[int(shares.argmax())] if shares.max() > own else None
+    shares = [abs(result([*true[:i], narrow[i], *true[i + 1 :]]) - result(true)) for i in range(len(given))]
+    shares = np.nan_to_num(shares, nan=np.inf)
+    return given[int(shares.argmax())] if shares.max() > np.nan_to_num(own) else None
 
 
-def _worst_term(element: Element, wide: Replay) -> Element | None:
-    """The input element with the largest error, unless that is too small to account for the result's."""
-    truth = float(element.within(wide).value)
-    worst, culprit = 0.0, None
-    for region in regions(element):
-        true = region._replace(frame=wide.frame_like(region.frame)).values.astype("float64")
-        if true.size and region.variable.dtype.startswith("float"):
-            errors = np.nan_to_num(np.abs(region.values - true))
-            if errors.max() > worst:
-                free = iter(np.unravel_index(errors.argmax(), errors.shape))
-                at = tuple(int(next(free)) + (i.start or 0) if isinstance(i, slice) else i for i in region.key)
-                worst, culprit = errors.max() * errors.size, Element(region.frame, region.variable, at)
+def _worst_term(element: Element, truth: float, wide: Replay) -> Element | None:
+    """The input element whose error counts most, unless those errors are too small to account for the result's."""
     assert element.node is not None
-    is_additive = op_name(element.node) in ("sum", "cumsum", "max", "min", "inc_slice", "inc_take")
-    return culprit if is_additive and worst >= 0.5 * abs(float(element.value) - truth) else None
+    near = [region for region in regions(element) if region.variable.dtype.is_float and region.count()]
+    trues = [region._replace(frame=wide.frame_like(region.frame)).values.astype("float64") for region in near]
+    shares = [np.nan_to_num(np.abs(region.values - true)) for region, true in zip(near, trues, strict=True)]
+    error = abs(float(element.value) - truth)
+    if has_access(element.node, Access.FACTOR) and len(near) == 2:
+        shares = [share * np.abs(other) for share, other in zip(shares, reversed(trues), strict=True)]
+    elif element.node.primitive.combiner not in ("sum", "max", "min"):
+        # How such an op passes errors on is not known, so go on only to an element that has itself lost many digits.
+        shares = [np.nan_to_num(share / np.abs(true)) for share, true in zip(shares, trues, strict=True)]
+        shares, error = [np.where(share > 1e3 * element.variable.dtype.eps, share, 0) for share in shares], 0
+    if not near or not sum(share.sum() for share in shares) > 0.5 * error:
+        return None
+    region, share = max(zip(near, shares, strict=True), key=lambda pair: pair[1].max())
+    return _element_in(region, np.unravel_index(share.argmax(), share.shape))
 
 
-def _own_rounding(element: Element, name: str, wide: Replay, names: Names) -> list[Step]:
-    node, dtype = element.node, element.variable.dtype
-    assert node is not None
-    local = follow(element, "exact", names)
-    if local and local[0].cause in ("underflow", "vanished", "saturated", "constant"):
+def _element_in(region: Region, place: tuple) -> Element:
+    free = iter(place)
+    at = tuple(int(next(free)) + (i.start or 0) if isinstance(i, slice) else i for i in region.key)
+    return Element(region.frame, region.variable, at)
+
+
+def _own_rounding(met: Element, element: Element, wide: Replay) -> list[Fact]:
+    assert element.node is not None
+    local = follow(met, "exact")
+    if local and local[0].kind in _LOCAL:
         return local
-    working = ""
-    if isinstance(node.op, Elemwise):
-        working = formula(node, [number(operand.value, exact=True) for operand in operands(element)]) + " = "
-    truth = f"{float(element.within(wide).value):.12g}"
-    text = f"{name} is {working}{number(element.value, exact=True)}{where(element)}: {dtype} cannot hold {truth}."
-    return [Step(text, "absorbed" if local and local[0].cause == "absorbed" else "rounding")]
+    exact = element.within(wide).value
+    if element.node.primitive.scalar is not None:  # what the op would give, on the operands that it really had
+        values = [wide.arithmetic.load(np.asarray(operand.value)) for operand in operands(element)]
+        (exact,) = wide.arithmetic.evaluate(element.node, values)
+    return [
+        Fact(Cause.ABSORBED if local and local[0].kind is Cause.ABSORBED else Cause.ROUNDING, met, truth=float(exact))
+    ]

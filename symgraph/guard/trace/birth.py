@@ -43,7 +43,7 @@ class Trail:
     path: deque[Element] = field(default_factory=lambda: deque(maxlen=_LONGEST_PATH))
     # Where an infinity became a NaN, if the birth is that infinity's.
     turned: Element | None = None
-    # If the birth is a NaN made from an infinity that is no fault in itself, the way back from that.
+    # If the birth was made from an infinity that is no fault in itself, the way back from that.
     infinity: Trail | None = None
 
     @property
@@ -150,7 +150,7 @@ class CheckedReplay:
     def _likeliest(self, positions: Iterable[int]) -> list[int]:
         """A fault in the forward pass also reaches the gradients, so outputs that need none come first."""
         graph = self.replay.graph
-        needs_gradient = _downstream_of_gradients(graph)
+        needs_gradient = downstream_of_gradients(graph)
         return sorted(positions, key=lambda position: (graph.outputs[position] in needs_gradient, position))
 
     def fault(self) -> Fault | None:
@@ -161,7 +161,7 @@ class CheckedReplay:
                 return self._from_output(list(verdict.bad))
         elif verdict is not None and not replay.has_time((1 + _TAINT_COST) * replay.seconds):
             # A tainted result of the forward pass settles the matter, at a fraction of the cost.
-            needs_gradient = _downstream_of_gradients(replay.graph)
+            needs_gradient = downstream_of_gradients(replay.graph)
             forward = [p for p in self._positions if replay.graph.outputs[p] not in needs_gradient]
             self._check(forward)
             if not self._bad and self._unchecked and (fault := self._from_taint(forward)) is not None:
@@ -223,7 +223,7 @@ def _is_lost(node: Apply, operand: Value, result: Value, test: Test) -> bool:
     return any((test(given) & np.isfinite(block)).any() for given, block in pairs)
 
 
-def _downstream_of_gradients(graph: Graph) -> set[Variable]:
+def downstream_of_gradients(graph: Graph) -> set[Variable]:
     found: set[Variable] = set()
     for node in graph.nodes:
         if node.origin.gradient or not found.isdisjoint(node.inputs):
@@ -276,17 +276,37 @@ def trace(start: Element, options: GuardOptions) -> Trail:
     trail = _follow(start)
     birth = trail.birth
     if kind_of(birth.value) != "nan" or birth.node is None:
-        return trail
+        return _to_leak(trail)
     is_normalizer = isinstance(birth.node.op, Normalizer)
     tests = [np.isposinf] if is_normalizer and _bad_operands(birth, np.isposinf) else [np.isposinf, np.isneginf]
     for operand in [operand for test in tests for operand in _bad_operands(birth, test)]:
         earlier = _follow(operand)
         # A -inf that goes into a softmax is a mask, unless it overflowed.
-        is_mask = is_normalizer and operand.value < 0 and not has_overflowed(earlier.birth)
+        is_score = (is_normalizer and operand.value < 0) or any(map(_is_masked_share, earlier.path))
+        is_mask = is_score and not has_overflowed(earlier.birth)
         if options.inf_is_error and not is_mask and not is_written_infinity(earlier.birth):
             trail.path.extend(earlier.path)
             return Trail(trail.path, turned=birth)
         trail.infinity = trail.infinity or earlier
+    return trail
+
+
+def _is_masked_share(element: Element) -> bool:
+    """Whether this is the -inf that a log-softmax gives for a masked score."""
+    node = element.node
+    has_mask = node is not None and any(hazard.kind == "masked" for hazard in node.primitive.hazards)
+    return has_mask and bool(np.isneginf(element.value))
+
+
+def _to_leak(trail: Trail) -> Trail:
+    """A mask's -inf is meant, up to its log-softmax. The fault is that of the op that then sums or selects it."""
+    path = list(trail.path)
+    masked = next((k for k, element in enumerate(path) if _is_masked_share(element)), 0)
+    if masked and not has_overflowed(trail.birth):
+        for k in reversed(range(masked)):
+            op = path[k].node and path[k].node.primitive  # type: ignore[union-attr]
+            if op and op.scalar is None and not op.is_view and not op.graphs:
+                return Trail(deque(path[: k + 1]), infinity=Trail(deque(path[k + 1 :])))
     return trail
 
 

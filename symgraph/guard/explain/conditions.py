@@ -1,0 +1,48 @@
+"""Why a condition is true or false: follows it through `&`, `|`, `~`, `all` and `any` to the tests that decided it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from symgraph.guard.facts import Cause, Fact
+from symgraph.guard.replay.interpreter import Element
+from symgraph.guard.trace.sources import copies, operands, regions
+from symgraph.ops.scalar.casts import CASTS
+
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "neq")
+_CONNECTIVES = ("and", "or", "and_", "or_", "mul", "minimum", "maximum")
+_MOST_VISITS = 200
+
+
+def deciding_tests(condition: Element) -> list[Fact]:
+    """The comparisons, or the elements of a given mask, without which the condition would have come out otherwise."""
+    pending, found = [condition], {}
+    for _ in range(_MOST_VISITS):
+        if not pending:
+            break
+        element = copies(pending.pop())[-1]
+        if deciders := _deciders(element):
+            pending += reversed(deciders)
+        else:
+            found[element.variable] = Fact(Cause.CONDITION, element)
+    return list(found.values())
+
+
+def _deciders(element: Element) -> list[Element]:
+    node, is_true = element.node, bool(element.value)
+    if node is None:
+        return []
+    scalar = node.primitive.scalar
+    if scalar is None:
+        if node.primitive.combiner is None or node.out.dtype.is_float:
+            return []
+        return [found for r in regions(element) if (found := r.first(lambda x: np.asarray(x, bool) == is_true))]
+    given = operands(element)
+    if scalar.name in COMPARISONS:
+        # A count of truth values that is compared with 0 is how `all` and `any` are spelled.
+        tested = copies(given[0])[-1]
+        is_count = tested.node is not None and [v.dtype for v in tested.node.inputs] == ["bool"]
+        return [tested] if given[1].value == 0 and (is_count or tested.variable.dtype == "bool") else []
+    if scalar.name == "invert" or node.op in CASTS.values():
+        return given
+    return [operand for operand in given if bool(operand.value) == is_true] if scalar.name in _CONNECTIVES else []

@@ -1,0 +1,134 @@
+"""What to advise where there is no edit to try, because the fault is in the data, the model or an earlier call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from symgraph.guard.bundle.snapshot import Snapshot
+from symgraph.guard.facts import Cause, Fact, Link, MatrixFault
+from symgraph.guard.growth import Growth, find_growth
+from symgraph.guard.naming import factor_text, op_name, where
+from symgraph.guard.trace.birth import Fault, downstream_of_gradients
+from symgraph.guard.trace.sources import copies
+
+# These are faults whatever an edit makes of this one call, so their advice comes before any edit's.
+_ROOT_CAUSES = {
+    Cause.TRUNCATED: "Convert to float before dividing or scaling{line}.",
+    Cause.BAD_DATA: "Check where {name} is loaded. If such values are meant, leave those elements out or replace them.",
+    Cause.INFINITE_DATA: "Check where {name} is loaded. If such values are meant, bound them first with T.clip.",
+    Cause.BAD_STATE: "Check how {name} is initialised or loaded, and any unguarded function that updates it.",
+    Cause.HOST: "Look inside that op: its inputs are shown above.",
+    Cause.LITERAL: "Use a constant that the dtype can hold.",
+    Cause.LOOP: "Scale down what every step multiplies by, or bound what grows (T.tanh, gradient.grad_clip) inside the "
+    "step. A wider dtype would only postpone the overflow.",
+    Cause.LARGE_DATA: "Rescale {name}, or clean out its extreme values.",
+    Cause.SINGLE: "Statistics along that axis need two elements or more, so skip or merge such batches.",
+    Cause.EMPTY: "Skip batches where {name} is empty.",
+    Cause.MASK_LEAK: "Leave the masked elements out at this line, or if the data point at one, correct the mask or the "
+    "data. The mask itself is sound.",
+    Cause.MASKED_ROW: "Find out why a whole row is masked: usually it is padding, or the mask is inverted.",
+    Cause.WRITTEN: "Correct the value that fails the test above, or the call that passed it in. If it may fail, leave "
+    "such elements out of the result.",
+    Cause.DOMAIN: "Correct the value where it arises: it is too far outside the domain for a rounding error.",
+}
+# Of those found, the earliest here is the most useful to hear of.
+_HINTS = {
+    Cause.WRAPPED: "Widen the operands before that arithmetic{line}, with `.astype('int64')` or a cast to float.",
+    Cause.ZERO_MASK: "0 * nan and 0 * inf are nan. Select, rather than multiply: T.switch(T.eq(m, 0), 0, m * x).",
+    Cause.CONSTANT: "Use an epsilon that survives in this dtype: at least {eps:.0e} beside 1.",
+    Cause.CANCELLATION: "Rearrange the formula{line} so that it does not subtract nearly equal numbers.",
+    Cause.ABSORBED: "Use an epsilon that is large enough to count, or add it after the subtraction.",
+    Cause.INFINITY: "Apply an infinite mask last, and with T.switch rather than by arithmetic.",
+    Cause.UNDERFLOW: "Work with logarithms (logsoftmax, logsumexp, sums of logs) instead of taking them afterwards.",
+    Cause.SATURATED: "Compute from the scores before they are squashed, or clip the result away from its limit.",
+    Cause.STEEP: "Keep the argument just off that point: add a small epsilon, or clip a little inside.",
+    Cause.SINGULAR_GRADIENT: "Keep the arguments off that point with an epsilon, or select them away with T.switch.",
+    Cause.BARELY: "Clip just before the call, or a little inside the domain if you need the gradient.",
+    Cause.POLE: "Find out why the argument is exactly at the pole. If it may be, treat that case apart with T.switch.",
+    Cause.ZERO_DIVISOR: "Find out why the divisor is exactly 0. If it may be, treat that case apart with T.switch.",
+    Cause.OVERFLOW: "Keep the operands of {op} smaller: rescale them, or work with logarithms.",
+    Cause.UNDEFINED: "Make the inputs shown above meet what the op needs.",
+}
+_GROWS_INTO = (Cause.OVERFLOW, Cause.UNDERFLOW, Cause.SATURATED, Cause.LARGE_STATE)
+
+
+class Advice(NamedTuple):
+    text: str
+    is_root_cause: bool = False
+    is_divergence: bool = False  # values grow without end, so a wider dtype would only look like a cure
+
+
+def advise(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Advice | None:
+    found = {fact.kind: fact for fact in reversed(facts) if not fact.is_of_numerator}
+    names, source = snapshot.names, updated_source(facts, snapshot)
+    if not found.keys().isdisjoint(_GROWS_INTO) and (text := _divergence(fault, snapshot)):
+        return Advice(text, True, True)
+    if isinstance(birth := facts[0], MatrixFault):
+        return _matrix(birth)
+    if birth.kind is Cause.BAD_STATE:
+        position = names.input_position(*birth.at[:2]) or 0
+        if not all(np.isfinite(reading.magnitude) for reading in snapshot.histories.get(position, ())):
+            text = f"Correct the call that first gave '{names.inputs[position]}' a bad value."
+            return Advice(f"{text} nanguard.action=skip or raise keeps bad values out of the state.", True)
+    if found.keys() & {Link.ONLY_ROUNDING, Cause.CANCELLATION, Cause.WRAPPED}:
+        found.pop(Cause.DOMAIN, None)
+    if source is not None and found.keys() & {Cause.DOMAIN, Cause.CONDITION}:
+        text = f"Nothing keeps '{names.inputs[source]}' in range: clip its update, or train a free variable"
+        return Advice(f"{text} and map that (softplus, exp).", True)
+    if Cause.WRITTEN in found and Cause.CONDITION not in found:
+        return Advice("Use a finite constant, or select this value away with T.switch before it reaches a result.")
+    given = found.get(Cause.GIVEN)
+    if birth.kind in (Cause.POLE, Cause.ZERO_DIVISOR) and given and given.at.value == 0 and Cause.EMPTY not in found:
+        name = names.of(*given.at[:2])
+        return Advice(f"Treat the case where '{name}' is 0 apart, with T.switch or ifelse, or keep that 0 out of it.")
+    for table in (_ROOT_CAUSES, _HINTS):
+        for cause in filter(found.__contains__, table):
+            fact = found[cause]
+            element = fact.others[0] if cause is Cause.EMPTY else copies(fact.at)[-1]
+            name = names.of(element.frame, element.variable)
+            words = {
+                "name": f"'{name}'" if element.node is None else name,
+                "line": where(element),
+                "eps": element.variable.dtype.eps,
+                "op": element.node and op_name(element.node),
+            }
+            return Advice(table[cause].format(**words), table is _ROOT_CAUSES, cause is Cause.LOOP)
+    return None
+
+
+def _matrix(fact: MatrixFault) -> Advice | None:
+    if fact.kind is Cause.SINGULAR:
+        text = "Remove the rows or columns that repeat others, add a ridge to the diagonal, or use T.nlinalg.pinv."
+        return Advice(text)
+    if fact.is_within_rounding or fact.truth is not None:
+        return Advice("Add a small multiple of the identity (jitter) to the matrix, or build it in float64.")
+    text = "Correct how the matrix is built, so that it is positive definite by construction, as `L @ L.T` is."
+    return Advice(f"{text} Jitter would have to be above {-fact.smallest:.2g}, and would only hide the fault.", True)
+
+
+def _divergence(fault: Fault, snapshot: Snapshot) -> str:
+    grown: dict[int, Growth] = {p: g for p, past in snapshot.histories.items() if (g := find_growth(past))}
+    position = max(grown, key=lambda position: grown[position].last.magnitude, default=None)
+    if position is None or grown[position].last.magnitude <= 100:
+        return ""
+    graph, name = fault.replay.graph, snapshot.names.inputs[position]
+    update = next((graph.outputs[o] for o, p in snapshot.updates.items() if p == position), None)
+    stored_gradients = len(snapshot.histories) > 1 and not grown[position].has_one_writer
+    ending = "A wider dtype would only postpone the overflow."
+    if update is None or update.owner is None or stored_gradients or update in downstream_of_gradients(graph):
+        return (
+            f"Lower the learning rate or clip the gradients: this only ends a divergence that began earlier. {ending}"
+        )
+    growth = grown[position]
+    rate = f"multiplies it by about {factor_text(growth.factor_per_step)}" if growth.is_steady else "makes it larger"
+    place = f" ({update.owner.origin.location})" * bool(update.owner.origin.frames)
+    return f"Check the signs and the step size in the update of '{name}'{place}, which {rate} at each call. {ending}"
+
+
+def updated_source(facts: Sequence[Fact], snapshot: Snapshot) -> int | None:
+    """The position of the shared variable at which the explanation ends, if guarded updates have written it."""
+    ends = (snapshot.names.input_position(*fact.at[:2]) for fact in facts if fact.kind is Cause.GIVEN)
+    return next((position for position in ends if position is not None and snapshot.histories.get(position)), None)

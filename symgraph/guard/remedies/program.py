@@ -1,0 +1,202 @@
+"""What remedies are tried on: the whole call, or a window of it around the birth."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import networkx
+import numpy as np
+
+from symgraph.analysis.arithmetics import Arithmetic, run
+from symgraph.gradient import grad
+from symgraph.graph import (
+    Apply,
+    Constant,
+    Graph,
+    Location,
+    Variable,
+    all_nodes,
+    inheriting,
+    leaves,
+    rebuild,
+    substitute,
+    toposort,
+)
+from symgraph.graph.forking import cached_property
+from symgraph.graph.reads import Access, Axis
+from symgraph.guard.bundle.snapshot import Snapshot
+from symgraph.guard.replay.hosts import TRIAL_ERRORS
+from symgraph.guard.replay.interpreter import Element
+from symgraph.guard.trace.birth import Fault, downstream_of_gradients
+from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.views import conform
+from symgraph.rewrites.pipeline import Settings, prepare
+
+_WINDOW_NODES = 48
+_WINDOW_ELEMENTS = 1 << 20
+_LOCAL = (Access.ELEMENT, Access.LANE, Access.PREFIX)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph as the user built it, so that an edit changes its gradients too, and the arguments of one call."""
+
+    graph: Graph
+    arguments: Sequence[np.ndarray]
+    settings: Settings
+    labels: Sequence[str]  # of the outputs
+    updates: dict[int, int]
+    suspects: frozenset[int]  # the positions of the inputs that the birth depends on
+    is_whole: bool = True
+    unwrapped: Location | None = None  # an expression whose integers are made wide enough not to wrap around
+
+    @cached_property
+    def expanded(self) -> Graph:
+        """As the compiler would run it."""
+        return prepare(self.graph, self.settings).stabilized
+
+    @cached_property
+    def reads_gradient(self) -> list[bool]:
+        """For each output."""
+        derived = downstream_of_gradients(self.expanded)
+        return [output in derived for output in self.expanded.outputs]
+
+    def run(self, arithmetic: Arithmetic | None = None) -> list[np.ndarray] | None:
+        """The outputs, or None if the program raises an error."""
+        arithmetic = arithmetic or Arithmetic()
+        if self.unwrapped is not None:
+            arithmetic = _Unwrapped(arithmetic, self.unwrapped)
+        try:
+            return [np.asarray(output) for output in run(self.expanded, self.arguments, arithmetic)]
+        except TRIAL_ERRORS:
+            return None
+
+    def stabilized(self) -> Program:
+        """With all the stability rules on."""
+        settings = replace(self.settings, optimizer="fast_run", excluding=())
+        is_same = self.settings.optimizer != "none" and not self.settings.excluding
+        return self if is_same else replace(self, settings=settings)
+
+    def written_at(self, node: Apply) -> list[Apply]:
+        """The user's nodes for the expression that a node of the replay came from, last first."""
+        own = [n for n in all_nodes(self.graph) if n.origin.frames and not n.origin.gradient and not n.primitive.graphs]
+        same = [n for n in own if n.origin.serial == node.origin.serial and n.origin.location == node.origin.location]
+        return same[::-1]
+
+    def edited(self, site: Apply, change: Callable[[Apply], Variable]) -> Program:
+        """`change` replaces the node wherever its source text built one, as an edit to that text would."""
+        location = site.origin.location
+
+        def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
+            if node.op != site.op or node.origin.location != location or node.origin.gradient:
+                return None
+            with inheriting(node.origin):
+                return [conform(change(node.rebuilt(inputs)), node.out.type)]
+
+        def everywhere(graph: Graph) -> Graph:
+            return rebuild(graph, visit, everywhere)
+
+        return replace(self, graph=everywhere(self.graph))
+
+
+class _Unwrapped(Arithmetic):
+    """`base`, but one expression's integers are int64, and so by promotion are those that are computed from them."""
+
+    def __init__(self, base: Arithmetic, location: Location) -> None:
+        self._base, self._location = base, location
+        self.load, self.constant = base.load, base.constant  # type: ignore[method-assign]
+
+    def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        scalar, pairs = node.primitive.scalar, zip(node.inputs, values, strict=True)
+        is_promoted = any(x.dtype.is_integer and value.dtype != x.dtype for x, value in pairs)
+        if not node.out.dtype.is_integer or not (is_promoted or node.origin.location == self._location):
+            return self._base.evaluate(node, values)
+        if node.op in CASTS.values():
+            return [values[0].astype("int64")]
+        dtype = "int64" if node.out.dtype.itemsize < 8 else "float64"
+        wide = [x.astype(dtype) if read.is_data else x for x, read in zip(values, node.reads, strict=True)]
+        return [np.asarray(scalar.numpy(*wide) if scalar else node.primitive.evaluate(node, *wide))]
+
+
+def whole_call(fault: Fault, snapshot: Snapshot) -> Program:
+    assert snapshot.source is not None
+    frame, born, _ = fault.trail.birth
+    graph, outer = fault.replay.graph, frame.path[0][0].inputs if frame.path else [born]
+    read = set(leaves(outer, set(graph.inputs)))
+    suspects = frozenset(position for position, variable in enumerate(graph.inputs) if variable in read)
+    labels, updates = snapshot.output_labels, dict(snapshot.updates)
+    return Program(snapshot.source, snapshot.arguments, snapshot.settings, labels, updates, suspects)
+
+
+def window(end: Element, snapshot: Snapshot) -> Program | None:
+    """The last few ops before `end`, on just the rows of their operands that it needs, and perhaps their gradient.
+
+    It starts from values that the call has already rounded, so a verdict on it says nothing of earlier errors.
+    """
+    frame, node = end.frame, end.node
+    if node is None:
+        return None
+    is_gradient = node.origin.gradient
+    if is_gradient:
+        forward = (n for n in reversed(frame.graph.nodes) if n.origin.serial == node.origin.serial)
+        node = next((n for n in forward if not n.origin.gradient and n.out.ndim == len(end.at)), None)
+        if node is None or frame.shape(node.out) != frame.shape(end.variable):
+            return None
+        end = end._replace(variable=node.out)
+    nodes = _nearby(node, set(frame.arguments))
+    made = {output for inner in nodes for output in inner.outputs}
+    cut = list({v: None for n in nodes for v in n.inputs if v not in made and not _is_number(v)})
+    rows = _rows(nodes, end)
+    keys = [tuple(rows.get(Axis(v, axis), slice(None)) for axis in range(v.ndim)) for v in cut]
+    sizes = (np.broadcast_to(0, frame.shape(v))[key].size for v, key in zip(cut, keys, strict=True))
+    if not nodes or sum(sizes) > _WINDOW_ELEMENTS:
+        return None
+    inputs = [variable.type(variable.name) for variable in cut]
+    outputs = substitute([end.variable], dict(zip(cut, inputs, strict=True)))
+    labels: list[str] = [snapshot.names.of(frame, end.variable)]
+    if is_gradient:
+        with inheriting(node.origin):
+            outputs += grad(outputs[0].sum(), [v for v in inputs if v.dtype.is_float], disconnected_inputs="ignore")
+        labels += ["its gradient"] * (len(outputs) - 1)
+    arguments = [np.array(frame.value(variable)[key]) for variable, key in zip(cut, keys, strict=True)]
+    settings = replace(snapshot.settings, sizes=None)
+    return Program(Graph(inputs, outputs), arguments, settings, labels, {}, frozenset(range(len(inputs))), False)
+
+
+def _is_number(variable: Variable) -> bool:
+    return isinstance(variable, Constant) and variable.data.size == 1
+
+
+def _nearby(last: Apply, given: set[Variable]) -> list[Apply]:
+    """The node and its nearest ancestors, as far as they work on rows."""
+    if not all(read.access in (*_LOCAL, Access.FACTOR) for read in last.reads):
+        return []
+    nodes = [last]
+    for node in nodes:
+        for owner in (variable.owner for variable in node.inputs if variable not in given):
+            is_local = owner and owner.inputs and all(read.access in _LOCAL for read in owner.reads)
+            if owner and is_local and not owner.origin.gradient and owner not in nodes and len(nodes) < _WINDOW_NODES:
+                nodes.append(owner)
+    inside = {output for node in nodes for output in node.outputs}
+    return toposort(last.outputs, {v for node in nodes for v in node.inputs if v not in inside})
+
+
+def _rows(nodes: Sequence[Apply], end: Element) -> dict[Axis, slice]:
+    """The axes along which every node reads only its own position, each cut down to that of `end`."""
+    linked, needed = networkx.Graph(), set()
+    linked.add_nodes_from(Axis(end.variable, axis) for axis in range(len(end.at)))
+    for node in nodes:
+        for x, read in zip(node.inputs, node.reads, strict=True):
+            for own, axis in enumerate(read.axes):
+                if axis is not None and not x.broadcastable[own]:
+                    linked.add_edges_from((Axis(x, own), Axis(output, axis)) for output in node.outputs)
+            needed.update(
+                Axis(x, own) for own in range(x.ndim) if own not in read.parallel() and not x.broadcastable[own]
+            )
+    rows = {}
+    for axis, position in enumerate(end.at):
+        same = networkx.node_connected_component(linked, Axis(end.variable, axis))
+        if needed.isdisjoint(same):
+            rows.update(dict.fromkeys(same, slice(position, position + 1)))
+    return rows

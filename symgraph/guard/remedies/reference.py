@@ -1,0 +1,248 @@
+"""The true results of a failing call, to which a remedy's are held. Finite is not enough.
+
+The truth is the stabilised program in float64. Where that fails too, it is the limit as the inputs approach those of
+the call. The inputs are nudged in a few directions, by 1e-4, 1e-6 and 1e-8 of their size, and each element is followed:
+
+    sin(x) / x at x = 0     every direction settles at 1, so the truth is 1
+    x / y at x = y = 0      each direction settles somewhere else, so there is no truth
+    log(x) at x = 0         it grows without end, so the truth is infinite, and every finite answer is wrong
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from symgraph.graph import Apply
+from symgraph.guard.remedies.program import Program
+from symgraph.guard.replay.arithmetic import Wide
+from symgraph.ops.scalar.logic import isinf, isnan, switch
+
+_SIZES = (1e-4, 1e-6, 1e-8)
+# A direction is a seed, the sign by which zeros move, and the sign by which other numbers grow. 0 is a random sign.
+# The first two stay inside the usual domains. The others come in opposite pairs.
+_DIRECTIONS = ((0, 1, -1), (1, 1, -1), (1, -1, 1), (2, 0, 0), (-2, 0, 0))
+MOST_RUNS = 2 + len(_SIZES) * len(_DIRECTIONS)
+# An element is right if it is this near to the truth, relative to itself and to the largest element of its array.
+_RELATIVE, _OF_LARGEST = 5e-4, 4e-6
+# Of a large array, a few elements may be ill-conditioned, as Adam's step is for a gradient near 0.
+_LARGE, _STRAYS, _NORMWISE = 1000, 0.005, 1e-2
+
+
+class _Recording(Wide):
+    """Float64, keeping each discrete decision that was made on finite numbers."""
+
+    def __init__(self) -> None:
+        self.decisions: dict[Apply, list[tuple[np.ndarray, np.ndarray]]] = {}
+
+    def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        results = super().evaluate(node, values)
+        if node.op == switch and node.inputs[0].dtype.is_float:
+            self.decisions.setdefault(node, []).append((values[0], np.isfinite(values[0])))
+        elif _is_decision(node):
+            is_sound: np.ndarray = np.asarray(True)
+            for value in values if node.op not in (isnan, isinf) and len(set(node.inputs)) == len(values) else ():
+                is_sound = is_sound & (np.isfinite(value) if node.primitive.scalar else np.isfinite(value).all())
+            self.decisions.setdefault(node, []).append((results[0], is_sound))
+        return results
+
+
+def _is_decision(node: Apply) -> bool:
+    """Whether the node turns floats into something that changes by steps, such as a truth value or an index."""
+    if len(node.outputs) > 1 or not any(x.dtype.is_float and read.is_data for x, read in zip(node.inputs, node.reads)):  # noqa: B905
+        return False
+    return not node.out.dtype.is_float or (
+        node.primitive.scalar is not None and node.primitive.scalar.derivative is None
+    )
+
+
+class _Nudged(Wide):
+    """Float64 on nudged inputs. Decisions stay as they were, or a mask that is given as floats would change sides.
+
+    What is singular however the inputs move, such as the distance from a point to itself, is nudged where it is met.
+    What leaves even float64's range gets an arbitrary value, so that the directions disagree if it matters.
+    """
+
+    def __init__(self, base: _Recording, size: float, seed: int, patches: bool) -> None:
+        self._decisions = {node: iter(made) for node, made in base.decisions.items()}
+        self._size, self._random, self._patches = size, np.random.default_rng([1, seed + 2]), patches
+        self.nan_decided = False
+
+    def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        decided = next(self._decisions[node], None) if node in self._decisions else None
+        if decided is not None and node.op == switch:
+            return super().evaluate(node, [np.where(decided[1], decided[0], values[0]), *values[1:]])
+        flags: list[str] = []
+        with np.errstate(under="call", over="call", call=lambda flag, _: flags.append(flag)):
+            results = super().evaluate(node, values)
+        self.nan_decided |= any(np.isnan(values[i]).any() for i in node.primitive.deciding_inputs(node))
+        if decided is not None:
+            return [decided[0] if decided[1].all() else np.where(decided[1], decided[0], results[0])]
+        if len(results) > 1 or results[0].dtype.kind != "f" or node.primitive.moves_data:
+            return results
+        result = self._in_range(node, values, results[0], flags) if flags else results[0]
+        if self._patches and not np.isfinite(result).all():
+            result = np.where(np.isfinite(result), result, self._patched(node, values, result))
+        return [result]
+
+    def _in_range(self, node: Apply, values: Sequence[np.ndarray], result: np.ndarray, flags: list[str]) -> np.ndarray:
+        is_lost = (result == 0) & ("underflow" in flags) | np.isinf(result) & ("overflow" in flags)
+        for value in values if node.primitive.scalar else ():
+            is_lost &= np.isfinite(value) & (value != 0)
+        huge = 10 ** self._random.uniform(200, 300, result.shape)
+        return np.where(is_lost, np.copysign(np.where(result == 0, 1 / huge, huge), result), result)
+
+    def _patched(self, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        scalar, moved = node.primitive.scalar, list(values)
+        is_pole: np.ndarray = np.asarray(False)
+        if scalar is not None:
+            moved = list(np.broadcast_arrays(*values))
+            for argument, value in zip(scalar.arguments, values, strict=False):
+                is_pole = is_pole | argument.is_pole(value)
+        for position, value in enumerate(moved):
+            if value.dtype.kind != "f" and (scalar is None or value.dtype.kind == "b"):
+                continue
+            step = self._size * self._random.uniform(0.5, 1.5, value.shape)
+            # An infinity stays one unless it makes a NaN. A zero stays one beside it, so a masked term is 0.
+            is_large = np.isinf(value) & (np.isnan(result) if scalar else np.isnan(result).any())
+            is_shift = scalar is None or scalar.name in ("add", "sub")  # only differences between infinities count
+            large = (1 + step) / self._size if is_shift else 1 / step
+            value = np.where(is_large, np.sign(value) * large, np.where(is_pole & (value == 0), step, value))
+            if scalar is not None and scalar.arguments:
+                # A value that only the rounding of the data has put outside the domain goes back in.
+                (low, high), eps = scalar.arguments[position].domain, node.out.dtype.eps
+                for edge, inward in ((low, 1), (high, -1)):
+                    slack = 100 * eps if edge or node.origin.gradient else 1e-12
+                    is_near = (inward * (edge - value) >= 0) & (inward * (edge - value) < slack)
+                    value = np.where(is_near, edge + inward * step * self._size**0.5, value)
+            moved[position] = value
+        return super().evaluate(node, moved)[0]
+
+
+def _nudged(program: Program, size: float, direction: tuple[int, int, int]) -> list[np.ndarray]:
+    seed, of_zeros, of_others = direction
+    random, arguments = np.random.default_rng(abs(seed)), list(program.arguments)
+    for position, given in enumerate(arguments):
+        if given.dtype.kind == "f" and (
+            np.isnan(given).any() or (position in program.suspects and not _is_mask(given))
+        ):
+            x, steps = given.astype("float64"), random.uniform(0.5, 1.5, given.shape)
+            signs = random.choice([-1, 1], x.shape) * (-1 if seed < 0 else 1)
+            scale = min(np.abs(x[np.isfinite(x)]).max(initial=0) or 1, 1)
+            moved = x + size * steps * np.where(x == 0, scale * (of_zeros or signs), x * (of_others or signs))
+            # A missing value could have been anything.
+            arguments[position] = np.where(np.isnan(x), steps, np.where(np.isinf(x), x, moved))
+    return arguments
+
+
+def _is_mask(given: np.ndarray) -> bool:
+    """Zeros and ones are labels or a mask, which have no values nearby."""
+    return bool(given.size > 2 and given.any() and not given.all() and np.isin(given, (0, 1)).all())
+
+
+class Truth(NamedTuple):
+    """One output. `value` is NaN where it is not determined, and infinite where it grows without end."""
+
+    value: np.ndarray
+    slack: np.ndarray | float = 0.0  # how far off `value` may be
+    # Where it is not determined, the range of what was seen nearby.
+    low: np.ndarray | float = -np.inf
+    high: np.ndarray | float = np.inf
+
+    @property
+    def tolerance(self) -> np.ndarray:
+        size = np.abs(np.where(np.isfinite(self.value), self.value, 0))
+        return _RELATIVE * size + _OF_LARGEST * size.max(initial=0) + self.slack + 1e-37
+
+
+class Mismatch(NamedTuple):
+    output: int
+    at: tuple[int, ...]
+    excess: float  # the error, in tolerances
+
+
+@dataclass(frozen=True)
+class Reference:
+    truths: Sequence[Truth]
+    is_limit: bool = False
+
+    def mismatches(self, outputs: Sequence[np.ndarray], excused: Sequence[bool]) -> Iterator[Mismatch]:
+        """The worst element of each output that is not true. An `excused` output need not reach an infinite truth."""
+        for position, (got, truth) in enumerate(zip(outputs, self.truths, strict=True)):
+            if got.shape != truth.value.shape:
+                yield Mismatch(position, (), np.inf)
+                continue
+            with np.errstate(all="ignore"):
+                error, tolerance = np.abs(got - truth.value), truth.tolerance
+                if excused[position]:
+                    outside = np.maximum(truth.low - got, got - truth.high)
+                    width = _RELATIVE * np.abs(got) + np.subtract(truth.high, truth.low)
+                    error = np.where(np.isfinite(truth.value), error, np.where(outside > width, outside, 0))
+                excess = np.where(got == truth.value, 0, np.nan_to_num(error / tolerance, nan=0, posinf=np.inf))
+                excess = np.where(np.isfinite(got) | np.isnan(truth.value) | (got == truth.value), excess, np.inf)
+                is_few = got.size >= _LARGE and np.mean(excess > 1) <= _STRAYS and np.isfinite(excess).all()
+                is_small = np.nansum(error**2) <= _NORMWISE**2 * np.sum(truth.value[np.isfinite(truth.value)] ** 2)
+            if excess.max(initial=0) > 1 and not (is_few and is_small):
+                at = np.unravel_index(excess.argmax(), excess.shape)
+                yield Mismatch(position, tuple(map(int, at)), float(excess.max()))
+
+
+def find_reference(program: Program, nan_decides: bool = False) -> Reference | None:
+    """With `nan_decides`, the fault is a NaN that a comparison lost, so a run in which that happens is no truth."""
+    program, base = program.stabilized(), _Recording()
+    exact = program.run(base)
+    if exact is None:
+        return None
+
+    def nudged_run(size: float, direction: tuple[int, int, int], patches: bool = True) -> list[np.ndarray] | None:
+        arithmetic, nudged = _Nudged(base, size, direction[0], patches), replace(program)
+        vars(nudged).update(expanded=program.expanded, arguments=_nudged(program, size, direction))
+        outputs = nudged.run(arithmetic)
+        is_alike = outputs is not None and [x.shape for x in outputs] == [x.shape for x in exact or ()]
+        return outputs if is_alike and not (nan_decides and arithmetic.nan_decided) else None
+
+    exact = [output.astype("float64") for output in exact]
+    if all(np.isfinite(output).all() for output in exact):
+        # float64 may have lost its digits too. Then a nudge in the last few of them changes the result.
+        reference, again = Reference(list(map(Truth, exact))), nudged_run(1e-13, _DIRECTIONS[3], patches=False)
+        if again is not None and not any(reference.mismatches(again, [False] * len(exact))):
+            return reference
+    series = []
+    for direction in _DIRECTIONS:
+        runs = [nudged_run(size, direction) for size in _SIZES]
+        series.append([run or [np.full(output.shape, np.nan) for output in exact] for run in runs])
+    with np.errstate(all="ignore"):
+        values = (np.array([[run[k] for run in runs] for runs in series], "float64") for k in range(len(exact)))
+        return Reference(list(map(_limit, values)), is_limit=True)
+
+
+def _limit(values: np.ndarray) -> Truth:
+    """`values` has an axis for the directions and one for the sizes, before the output's own."""
+    far, middle, near = values.swapaxes(0, 1)
+    first, second = middle - far, near - middle
+    ratio = second / first
+    is_notable = np.abs(first) > 1e-4 * np.abs(far) + 1e-9
+    is_endless = np.isinf(near) & (near == middle) | is_notable & (ratio > 0.9) & (np.abs(near) > np.abs(middle))
+    # Where the gaps shrink by a factor, the rest of the way is a geometric series. Otherwise the last run is noise.
+    is_geometric = (ratio >= 0) & (ratio < 0.9)
+    rest = np.where(is_geometric, second * ratio / (1 - ratio), 0)
+    ends = np.where(is_geometric, near + rest, middle)
+    slack = np.where(is_geometric, np.abs(rest) * np.maximum(ratio, 0.05) * 2, np.abs(first))
+    is_settled = np.isfinite(ends) & (slack <= 1e-2 * np.maximum(np.abs(ends), 1)) & ~is_endless
+
+    def extreme(pick: np.ufunc, x: np.ndarray) -> np.ndarray:
+        return pick.reduce(np.where(is_settled, x, np.nan))
+
+    low, high, slack = extreme(np.fmin, ends), extreme(np.fmax, ends), np.nan_to_num(extreme(np.fmax, slack))
+    truth = Truth((low + high) / 2, 2 * slack + 1e-7)
+    is_seen = ~np.isnan(middle) & ~np.isnan(far)
+    agrees = (is_settled.sum(0) >= 2) & (is_settled == is_seen).all(0) & (high - low <= truth.tolerance)
+    diverges = is_endless.any(0) & (is_endless == is_seen).all(0)
+    sign = np.sign(np.where(is_endless, near, 0).sum(0) + 1e-300)
+    value = np.where(agrees, truth.value, np.where(diverges, sign * np.inf, np.nan))
+    is_bounded = is_settled.any(0) & ~is_endless.any(0) & (is_settled.sum(0) > 2)
+    slack = np.where(agrees, truth.slack, 1e-7)
+    return Truth(value, slack, np.where(is_bounded, low, -np.inf), np.where(is_bounded, high, np.inf))

@@ -1,0 +1,240 @@
+"""Runs each proposed edit, holds its results to the reference, and words the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from symgraph.graph import all_nodes
+from symgraph.guard.bundle.snapshot import Snapshot
+from symgraph.guard.facts import Cause, Fact
+from symgraph.guard.naming import key_text, listing, number, shorten
+from symgraph.guard.remedies.advice import Advice, advise
+from symgraph.guard.remedies.edits import Edit, Proposer
+from symgraph.guard.remedies.program import Program, whole_call, window
+from symgraph.guard.remedies.reference import MOST_RUNS, Mismatch, find_reference
+from symgraph.guard.remedies.widening import fewest_lines
+from symgraph.guard.replay.arithmetic import Wide
+from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog, StandIn
+from symgraph.guard.report import Remedy, Verdict
+from symgraph.guard.trace.birth import CheckedReplay, Fault, downstream_of_gradients, kind_of
+from symgraph.guard.trace.sources import copies
+
+# The reference keeps all its runs' outputs, in float64.
+_MOST_ELEMENTS = 1 << 20
+_USUAL_EDITS = 4
+_SECONDS_PER_NODE = 3e-4  # to stabilise and differentiate an edited graph
+# A result that is off by fewer tolerances than this is not right, but is no trap to warn of either.
+_NOTABLY_WRONG = 20
+
+
+def find_remedies(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> list[Remedy]:
+    """Best first: the right ones, those that could not be judged, the wrong ones, and those that fail."""
+    advice = advise(facts, fault, snapshot)
+    program = _affordable(facts, fault, snapshot)
+    tried = [] if program is None else _Trials(program, facts, fault, snapshot).run(advice)
+    right, untried, wrong, failing = (
+        [r for r in tried if r.verdict == v] for v in ("right", "untried", "wrong", "fails")
+    )
+    is_meant = right and facts[0].kind in (Cause.BAD_DATA, Cause.INFINITE_DATA)  # the results do not depend on it
+    if advice is not None and not is_meant and (advice.is_root_cause or not (right or untried)):
+        untried.insert(0, Remedy(advice.text))
+    return [*right, *untried, *wrong, *failing]
+
+
+def _affordable(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Program | None:
+    replay, trail = fault.replay, fault.trail
+    if not fault.reached or (kind_of(trail.birth.value) == "big" and snapshot.options.big_is_error):
+        return None  # the outputs are sound, so there is nothing to compare
+    nodes = list(all_nodes(replay.graph))
+    # What a host step returned is on record only for the program as it ran.
+    can_change = snapshot.source is not None and not any(isinstance(node.op, StandIn) for node in nodes)
+    seconds = (MOST_RUNS + 2 * _USUAL_EDITS) * replay.seconds + _USUAL_EDITS * _SECONDS_PER_NODE * len(nodes)
+    size = max(replay.largest_size // 4, sum(output.size for output in replay.outputs))
+    if can_change and size <= _MOST_ELEMENTS and snapshot.has_time(seconds):
+        return whole_call(fault, snapshot)
+    ends = [*(fact.at for fact in facts if fact.kind is Cause.ZERO_MASK), trail.birth]
+    return window(ends[0], snapshot)
+
+
+class _Outcome(NamedTuple):
+    verdict: Verdict
+    outputs: list[np.ndarray] | None
+    mismatch: Mismatch | None = None
+
+
+class _Trials:
+    def __init__(self, program: Program, facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> None:
+        self.program, self.facts, self.fault, self.snapshot = program, facts, fault, snapshot
+        self.scope = "this call" if program.is_whole else "the values at this line"
+        self.before = program.run()
+        self.tried: list[tuple[Edit, _Outcome]] = []
+        wrapped = [node for fact in facts if fact.kind is Cause.WRAPPED and (node := copies(fact.at)[-1].node)]
+        exact = replace(program, unwrapped=wrapped[0].origin.location) if wrapped else program
+        self.reference = find_reference(exact, nan_decides=fault.lost is not None and np.isnan(fault.lost.value))
+        # A kink or a cusp leaves a gradient with no true value, and any stand-in will do. A fault in what is then done
+        # with the gradient, as in an optimiser, has no such excuse.
+        frame, variable, _ = birth = fault.trail.birth
+        is_gradient = birth.node is not None and birth.node.origin.gradient
+        outer = frame.path[0][0].out if frame.path else variable
+        is_in_model = is_gradient or outer not in downstream_of_gradients(fault.replay.graph)
+        self.excused = [is_in_model and reads for reads in program.reads_gradient]
+        limits = self.reference.truths if self.reference is not None and self.reference.is_limit else []
+        if limits and self._still([truth.value for truth in limits], [truth.slack for truth in limits]):
+            self.reference = None  # in the limit nothing is learnt, and that is not what a remedy should match
+        truths = [truth.value for truth in self.reference.truths] if self.reference else []
+        strict = [value for value, is_excused in zip(truths, self.excused, strict=False) if not is_excused]
+        self.is_complete = all(np.isfinite(value).all() for value in truths) and bool(truths)
+        has_bounds = self.reference is not None and not any(np.isinf(value).any() for value in truths)
+        self.has_truth = all(np.isfinite(v).all() for v in strict) and bool(strict or has_bounds)
+        if fault.trail.birth.node is None:  # a missing value that matters at all is no kink
+            self.has_truth = self.is_complete
+
+    def run(self, advice: Advice | None) -> list[Remedy]:
+        if not self.program.is_whole and self.before is not None and self._is_clean(self.before):
+            return []  # the window does not show the fault
+        proposer = Proposer(self.facts, self.fault, self.snapshot, self.program, self.has_truth)
+        self._try(proposer.edits())
+        if all(outcome.verdict == "fails" for _, outcome in self.tried):
+            self._try(proposer.everywhere())
+        is_exact = self.reference is not None and not self.reference.is_limit
+        if is_exact and not self._has_right() and not (advice and advice.is_divergence):
+            self._try(self._widenings())
+        self.tried.sort(key=lambda pair: bool(pair[1].outputs and self._still(pair[1].outputs)))
+        return [self._remedy(edit, outcome) for edit, outcome in self.tried]
+
+    def _has_right(self) -> bool:
+        return any(outcome.verdict == "right" for _, outcome in self.tried)
+
+    def _try(self, edits: Iterable[Edit]) -> None:
+        """Keeps the outcomes that are worth telling."""
+        for edit in edits:
+            if edit.is_speculative and self._has_right():
+                continue
+            outcome = self._judge(edit)
+            is_nearly_right = outcome.mismatch is not None and outcome.mismatch.excess <= _NOTABLY_WRONG
+            if not (edit.is_false if outcome.verdict == "right" else edit.is_speculative or is_nearly_right):
+                self.tried.append((edit, outcome))
+
+    def _widenings(self) -> Iterable[Edit]:
+        elements = [*(copies(fact.at)[-1] for fact in self.facts), *list(self.fault.trail.path)[-3:]]
+        suspects = [element.node for element in elements if element.node is not None]
+
+        def is_right(edit: Edit) -> bool:
+            has_time = not self.program.is_whole or self.snapshot.has_time(self.fault.replay.seconds)
+            return has_time and self._judge(edit).verdict == "right"
+
+        if (edit := fewest_lines(self.program, suspects, is_right)) is not None:
+            yield edit
+        elif self.program.is_whole and any(
+            v.dtype.wider for node in all_nodes(self.program.expanded) for v in node.outputs
+        ):
+            action = "Run the whole function in float64, with floatX=float64 and inputs of that dtype"
+            yield Edit(action, "float64", self.program, arithmetic=Wide(), is_speculative=True)
+
+    def _judge(self, edit: Edit) -> _Outcome:
+        outputs = edit.program.run(edit.arithmetic)
+        if outputs is not None and edit.arithmetic is not None:
+            with np.errstate(
+                all="ignore"
+            ):  # state keeps its dtype, and so do the results of lines that are not widened
+                kept = self.program.updates if type(edit.arithmetic) is Wide else range(len(outputs))
+                dtypes = [variable.dtype for variable in self.program.graph.outputs]
+                outputs = [x.astype(dtypes[k]) if k in kept else x for k, x in enumerate(outputs)]
+        if outputs is None or not self._is_clean(outputs):
+            return _Outcome("fails", outputs)
+        if self.reference is not None and not edit.changes_formula:
+            mismatches = list(self.reference.mismatches(outputs, self.excused))
+            if not self.has_truth:  # then only an infinite truth is firm enough to call anything wrong
+                mismatches = [m for m in mismatches if m.excess == np.inf]
+            if mismatches:
+                notable = [m for m in mismatches if m.excess > _NOTABLY_WRONG] or mismatches
+                return _Outcome("wrong", outputs, min(notable, key=lambda m: outputs[m.output].ndim))
+            if self.has_truth:
+                return _Outcome("right", outputs)
+        return _Outcome("fails" if self._still_loses_it(edit) else "untried", outputs)
+
+    def _is_clean(self, outputs: Sequence[np.ndarray]) -> bool:
+        return not any(self.snapshot.options.forbids(x).any() for x in outputs if x.dtype.kind == "f")
+
+    def _still_loses_it(self, edit: Edit) -> bool:
+        """Finite outputs prove nothing if they were finite before, with the bad value hidden in them."""
+        if self.fault.lost_at is None:
+            return False
+        try:
+            graph, options = edit.program.expanded, self.snapshot.options
+            return not CheckedReplay(graph, edit.program.arguments, HostLog(), options).is_clean
+        except TRIAL_ERRORS:
+            return True
+
+    def _still(self, outputs: Sequence[np.ndarray], slacks: Sequence[np.ndarray | float] = ()) -> list[str]:
+        """The variables that training should move, if with these outputs one of them does not move at all."""
+        names, still = self.snapshot.names.inputs, []
+        for output, position in self.program.updates.items():
+            old, new = self.program.arguments[position], outputs[output]
+            if self.program.reads_gradient[output] and old.shape == new.shape and old.any():
+                with np.errstate(all="ignore"):
+                    is_still = np.abs(new - old) <= (slacks[output] if slacks else 0)
+                still += [f"'{names[position]}'"] * bool(is_still.all())
+        return still
+
+    def _remedy(self, edit: Edit, outcome: _Outcome) -> Remedy:
+        verdict, outputs, mismatch = outcome
+        example = f", as in `{edit.code}`," if edit.code else ""
+        if outputs is None or verdict == "fails":
+            text = f"{edit.noun}{example} is not enough: tried on {self.scope}, it still fails."
+        elif mismatch is not None and self.reference is not None:
+            truth = self.reference.truths[mismatch.output].value
+            wanted = truth[mismatch.at] if truth.shape == outputs[mismatch.output].shape else np.nan
+            should = f"and should be {number(wanted)}" if np.isfinite(wanted) else "unlike any value nearby"
+            should = (
+                "a number that only reflects the constant, since the true one is infinite"
+                if np.isinf(wanted)
+                else should
+            )
+            reading = self._reading(outputs, *mismatch[:2])
+            text = f"{edit.noun}{example} makes {self.scope} finite but wrong: {reading}, {should}."
+        else:
+            reading = self._reading(outputs, *self._focus(outputs))
+            text = f"{edit.action}. Tried on {self.scope}: {reading}{self._basis(edit, verdict)}."
+            if still := self._still(outputs):
+                text += f" But {listing(still)} {'does' if len(still) == 1 else 'do'} not move at all."
+        results = outputs and [x for k, x in enumerate(outputs) if k not in self.program.updates]
+        return Remedy(text, verdict, results if self.program.is_whole else None)
+
+    def _basis(self, edit: Edit, verdict: Verdict) -> str:
+        if verdict != "right":
+            reason = "it changes the formula" if edit.changes_formula else "the formula has no true value here"
+            return f". All is finite, but unchecked: {reason}"
+        assert self.reference is not None
+        if not self.reference.is_limit:
+            return ", as in float64"
+        is_given = self.fault.trail.birth.node is None
+        basis = ", whatever the missing values were" if is_given else ", as in the limit from nearby inputs"
+        return (
+            basis if self.is_complete else f"{basis}. The gradient has no true value at this point, and is now finite"
+        )
+
+    def _focus(self, outputs: Sequence[np.ndarray]) -> tuple[int, tuple[int, ...]]:
+        """The element to quote: one that was bad, in a scalar such as the loss if there is one."""
+        before = self.before or outputs
+        changed, is_hidden = [], self._is_clean(before) and [x.shape for x in before] == [x.shape for x in outputs]
+        for position, (old, new) in enumerate(zip(before, outputs, strict=True)):
+            with np.errstate(all="ignore"):
+                is_changed = ~np.isclose(old, new, 1e-3, 0) if is_hidden else ~np.isfinite(old)
+                is_changed = is_changed if old.shape == new.shape else np.ones(new.shape, bool)
+            changed += [(position, tuple(map(int, at))) for at in np.argwhere(is_changed)[:1]]
+        if not self.is_complete and self.has_truth and self.reference is not None:
+            truths = self.reference.truths
+            changed = [(k, at) for k, at in changed if np.isfinite(truths[k].value[at])]
+        first = [(k, (0,) * x.ndim) for k, x in enumerate(outputs) if x.size][:1]
+        return min(changed or first, key=lambda place: (place[0] in self.program.updates, bool(place[1])))
+
+    def _reading(self, outputs: Sequence[np.ndarray], position: int, at: tuple[int, ...]) -> str:
+        label, output = shorten(self.program.labels[position], 60), outputs[position]
+        if len(at) != output.ndim:
+            return f"{label} has shape {output.shape}"
+        return f"{label} is {number(output[at])}" + f" at {key_text(at)}" * (bool(at) and self.program.is_whole)
