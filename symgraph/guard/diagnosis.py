@@ -312,6 +312,7 @@ class Diagnoser:
             scope=culprit.origin.scope if culprit.origin.frames else report.scope,
             repetition=Expressions(self.subject.graph).repetition(culprit.origin),
             causes=(culprit.cause,),
+            remedies=(),
             why=[finding, culprit.text],
             advice=[culprit.advice, f"{bisection.PLEASE_REPORT} report.save(path) writes what is needed."],
         )

@@ -261,7 +261,7 @@ def _underlined(place: Location) -> list[str]:
     if place.start_column is None or place.end_column is None:
         return [shorten_row("      " + text[indent:])]
     start, end = (len(raw[:column].decode(errors="ignore")) for column in (place.start_column, place.end_column))
-    left = indent if end - indent <= WIDTH - 10 else max(indent, start - 20)
+    left = indent if len(text) - indent <= WIDTH - 6 else max(indent, start - 20)  # of a long line, what is near
     shown = shorten_row("      " + ("... " if left > indent else "") + text[left:])
     offset = 6 + 4 * (left > indent) + max(start - left, 0)
     return [shown, " " * offset + "^" * max(min(end - start, len(shown) - offset), 1)]

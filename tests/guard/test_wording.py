@@ -61,7 +61,7 @@ def test_state_that_was_let_through_is_not_blamed_on_its_initialisation():
     with pytest.warns(NanGuardWarning):
         step(-1)
         step(1)
-    assert step.guard.report.advice[0].startswith("Mend the call that first spoilt 'w'")
+    assert step.guard.report.advice[0].startswith("Correct the call that first gave 'w'")
 
 
 def test_a_library_functions_own_arithmetic_is_not_passed_off_as_the_users(report_of):

@@ -110,6 +110,8 @@ class _Unwrapped(Arithmetic):
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         scalar, pairs = node.primitive.scalar, zip(node.inputs, values, strict=True)
         is_promoted = any(x.dtype.is_integer and value.dtype != x.dtype for x, value in pairs)
+        if is_promoted and node.op in CASTS.values() and not node.out.dtype.is_integer:
+            return [self.load(values[0].astype(node.out.dtype))]
         if not node.out.dtype.is_integer or not (is_promoted or node.origin.location == self._location):
             return self._base.evaluate(node, values)
         if node.op in CASTS.values():
