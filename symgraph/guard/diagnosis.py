@@ -397,11 +397,23 @@ def _is_same_story(stable: Fault, written: Fault) -> bool:
     if birth.node is None or original.node is None:
         return False
     if birth.node.origin.rules:
-        return _place(birth) in map(_place, written.trail.path)
+        return _place(birth) in map(_place, written.trail.path) or _is_uncured(original, stable)
     if (_place(birth), birth.node.op, stable.reached) != (_place(original), original.node.op, written.reached):
         return False
     pairs = zip(regions(birth), regions(original), strict=True)
     return not any(bisection.kernel_difference(a.values, b.values) for a, b in pairs)
+
+
+def _is_uncured(original: Element, stable: Fault) -> bool:
+    """Whether the stable form has the written program's first bad value too, and only hides it for a while."""
+    frame, node = stable.replay.root, original.node
+    assert node is not None
+    for twin in frame.graph.nodes if original.frame.parent is None else ():
+        element = Element(frame, twin.out, original.at)
+        if twin.op == node.op and _place(element) == _place(original) and not twin.origin.rules:
+            if frame.shape(twin.out) == original.frame.shape(original.variable) and not np.isfinite(element.value):
+                return True
+    return False
 
 
 def _on_last_digit(report: Report, reason: str) -> Report:

@@ -13,7 +13,13 @@ HERE = Path(__file__).parent
 
 # What each report must say, so that a change cannot keep the line and lose the cause.
 TELLS = {
-    "adadelta_no_epsilon": ["0 / 0", "'grad_acc' is all zeros", "x[:, 1] is all zeros", "does not move", "(move_acc + 1e-06) /"],
+    "adadelta_no_epsilon": [
+        "0 / 0",
+        "'grad_acc' is all zeros",
+        "x[:, 1] is all zeros",
+        "does not move",
+        "(move_acc + 1e-06) /",
+    ],
     "adam_step_zero": ["1 - 1 = 0", "'t' is 0"],
     "arccos_just_over_one": ["1.0000006", "from -1 to 1"],
     "arctan2_gradient_at_origin": ["derivative", "'spectrum' is all zeros in [1, :]"],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,8 @@ from symgraph.guard.facts import Cause, Fact, Link, MatrixFault, Singularity
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.arithmetic import Wide
 from symgraph.guard.replay.hosts import StandIn
-from symgraph.guard.replay.interpreter import Element, Replay
+from symgraph.guard.replay.interpreter import Element
+from symgraph.guard.shadowing import WideReplay
 from symgraph.guard.trace.birth import Fault, Trail, has_overflowed, is_written_infinity, kind_of
 from symgraph.guard.trace.sources import copies, operands, regions
 from symgraph.ops.elemwise import Scalar
@@ -36,8 +36,8 @@ def blamed(trail: Trail) -> Element:
     return next(iter(written or holders), trail.birth)
 
 
-def find_causes(fault: Fault, first_shared: int, wide: Callable[[], Replay | None]) -> list[Fact]:
-    """The birth's fact comes first. `wide` gives the same call replayed in float64, if that can be had."""
+def find_causes(fault: Fault, first_shared: int, wide: WideReplay) -> list[Fact]:
+    """The birth's fact comes first."""
     finder = _Finder(wide)
     facts = [*finder.birth(fault.trail), *finder.aftermath(fault)]
     for position, fact in enumerate(facts):
@@ -55,7 +55,7 @@ _AS_STATE: dict[Cause | Link, Cause] = {
 
 
 class _Finder:
-    def __init__(self, wide: Callable[[], Replay | None]) -> None:
+    def __init__(self, wide: WideReplay) -> None:
         self._wide = wide
 
     def birth(self, trail: Trail) -> list[Fact]:
@@ -109,20 +109,10 @@ class _Finder:
 
     def why(self, operand: Element, concern: Concern, bound: float = 0.0) -> list[Fact]:
         """Why an operand is at a bad point: by rounding, if float64 puts it elsewhere."""
-        truth, wide = self._in_float64(operand), self._wide
+        truth = self._wide.value(operand)
         if truth is None or not {"low": truth >= bound, "high": truth <= bound}.get(concern, truth != operand.value):
             return follow(operand, concern)
-        replay = wide()
-        assert replay is not None
-        return [Fact(Link.ONLY_ROUNDING, operand, truth=truth), *follow_error(operand, replay)]
-
-    def _in_float64(self, element: Element) -> float | None:
-        wide = self._wide() if element.variable.dtype.wider else None
-        try:
-            value = None if wide is None else element.within(wide).value
-        except (ValueError, IndexError):  # a loop or a selection came out with another length
-            return None
-        return float(value) if value is not None and np.isfinite(value) else None
+        return [Fact(Link.ONLY_ROUNDING, operand, truth=truth), *follow_error(operand, self._wide.replay)]
 
     def _matrix(self, birth: Element, fault: Fact) -> list[Fact]:
         assert isinstance(fault, MatrixFault)
@@ -133,7 +123,7 @@ class _Finder:
             return [fault, *follow(entry._replace(at=(*entry.at[:-2], fault.zero_row, fault.zero_row)), "exact")]
         if fault.kind is Cause.SINGULAR and fault.pivot is not None:
             return [fault, *self.why(entry, "exact")]
-        return [replace(fault, truth=self._in_float64(birth))]
+        return [replace(fault, truth=self._wide.value(birth))]
 
     def _is_overflow(self, birth: Element, node: Apply) -> bool:
         """Whether the true result is finite: the processor flags an overflow, or a wider dtype holds the result."""
@@ -154,7 +144,7 @@ class _Finder:
         return bool(np.isinf(birth.value)) and all(np.isfinite(result).all() for result in results)
 
     def _overflow(self, birth: Element, node: Apply) -> list[Fact]:
-        truth = self._in_float64(birth)
+        truth = self._wide.value(birth)
         if has_access(node, Access.FACTOR):
             factors = largest_term(birth)
             return [Fact(Cause.OVERFLOW, birth, factors, truth), *follow(factors[0], "large")]
@@ -173,7 +163,7 @@ class _Finder:
                 facts.append(Fact(Cause.ZERO_MASK, element, (zeros[0],)))
                 break
         if fault.lost_at is not None and fault.lost is not None and fault.lost_at.node is not None:
-            facts.append(Fact(Link.LOST, fault.lost_at, (fault.lost,), self._in_float64(fault.lost_at)))
+            facts.append(Fact(Link.LOST, fault.lost_at, (fault.lost,), self._wide.value(fault.lost_at)))
         if fault.masking is not None and fault.masking.node is not None:
             facts.append(Fact(Link.HIDDEN, fault.masking))
         return facts

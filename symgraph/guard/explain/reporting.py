@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 
 from symgraph.graph import Apply, Location
 from symgraph.guard.bundle.snapshot import Snapshot
@@ -19,30 +18,26 @@ from symgraph.guard.naming import listing, number, shorten
 from symgraph.guard.remedies.advice import updated_source
 from symgraph.guard.remedies.trials import find_remedies
 from symgraph.guard.replay import blocks
-from symgraph.guard.replay.arithmetic import Wide
-from symgraph.guard.replay.hosts import TRIAL_ERRORS
-from symgraph.guard.replay.interpreter import Element, Replay
+from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.report import Remedy, Report, own_stack, shown_remedies
+from symgraph.guard.shadowing import WideReplay
 from symgraph.guard.trace.attribution import Expressions
 from symgraph.guard.trace.birth import TESTS, Fault, kind_of
 from symgraph.guard.trace.sources import copied_from
 from symgraph.ops.scan import Scan
 
-# Above this many elements in one array, a second replay would need too much memory beside the step's own.
-LARGEST_FOR_TRIALS = 1 << 24
-_WIDE_COST = 2.5  # in plain replays
-
 
 def explain(fault: Fault, snapshot: Snapshot, facts: Sequence[Fact] | None = None) -> Report:
     """`facts` are given for a fault that is no NaN or Inf. The first of them is about the birth."""
     names, trail = snapshot.names, fault.trail
+    wide = WideReplay(fault.replay, snapshot)
     remedies: list[Remedy] = []
     why: list[str] = []
     # If one stage fails, the rest of the report is still worth having.
     try:
-        facts = facts or find_causes(fault, names.first_shared, cache(lambda: _in_float64(fault, snapshot)))
+        facts = facts or find_causes(fault, names.first_shared, wide)
         why = tell(facts, names)
-        remedies = find_remedies(facts, fault, snapshot)
+        remedies = find_remedies(facts, fault, snapshot, wide)
     except Exception as error:
         why.append(f"The guard {describe_failure(error)} while {'trying remedies' if why else 'finding out why'}.")
         facts = [*(facts or ()), Fact(Cause.UNEXPLAINED, trail.birth)]
@@ -90,15 +85,6 @@ def describe_failure(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "ran out of memory"
     return f"failed ({type(error).__name__}: {shorten(str(error), 160)})"
-
-
-def _in_float64(fault: Fault, snapshot: Snapshot) -> Replay | None:
-    if fault.replay.largest_size > LARGEST_FOR_TRIALS or not snapshot.has_time(_WIDE_COST * fault.replay.seconds):
-        return None
-    try:
-        return Replay(fault.replay.graph, snapshot.arguments, snapshot.hosts, Wide())
-    except (MemoryError, *TRIAL_ERRORS):
-        return None
 
 
 def _sentence(text: str, stack: Sequence[Location]) -> str:

@@ -18,24 +18,33 @@ from symgraph.guard.remedies.program import Program, whole_call, window
 from symgraph.guard.remedies.reference import MOST_RUNS, Mismatch, find_reference
 from symgraph.guard.remedies.widening import fewest_lines
 from symgraph.guard.replay.arithmetic import Wide
+from symgraph.guard.replay.costs import NODE_SECONDS
 from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog, StandIn
+from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.report import Remedy, Verdict
+from symgraph.guard.shadowing import WideReplay
 from symgraph.guard.trace.birth import CheckedReplay, Fault, downstream_of_gradients, kind_of
 from symgraph.guard.trace.sources import copies
 
 # The reference keeps all its runs' outputs, in float64.
 _MOST_ELEMENTS = 1 << 20
 _USUAL_EDITS = 4
+_MOST_SECONDS = 60
 _SECONDS_PER_NODE = 3e-4  # to stabilise and differentiate an edited graph
 # A result that is off by fewer tolerances than this is not right, but is no trap to warn of either.
 _NOTABLY_WRONG = 20
 
 
-def find_remedies(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> list[Remedy]:
+def find_remedies(
+    facts: Sequence[Fact], fault: Fault, snapshot: Snapshot, wide: WideReplay | None = None
+) -> list[Remedy]:
     """Best first: the right ones, those that could not be judged, the wrong ones, and those that fail."""
     advice = advise(facts, fault, snapshot)
     program = _affordable(facts, fault, snapshot)
     tried = [] if program is None else _Trials(program, facts, fault, snapshot).run(advice)
+    is_local = program is None or not program.is_whole
+    if wide is not None and is_local and not (advice and advice.is_divergence):
+        tried += _in_float64(facts, fault, snapshot, wide)
     right, untried, wrong, failing = (
         [r for r in tried if r.verdict == v] for v in ("right", "untried", "wrong", "fails")
     )
@@ -52,12 +61,31 @@ def _affordable(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Prog
     nodes = list(all_nodes(replay.graph))
     # What a host step returned is on record only for the program as it ran.
     can_change = snapshot.source is not None and not any(isinstance(node.op, StandIn) for node in nodes)
-    seconds = (MOST_RUNS + 2 * _USUAL_EDITS) * replay.seconds + _USUAL_EDITS * _SECONDS_PER_NODE * len(nodes)
-    size = max(replay.largest_size // 4, sum(output.size for output in replay.outputs))
-    if can_change and size <= _MOST_ELEMENTS and snapshot.has_time(seconds):
+    # Where float64 is sound, no limit has to be taken.
+    runs = 2 * _USUAL_EDITS + (4 if _is_sound_in_float64(facts) else MOST_RUNS)
+    one_run = max(replay.seconds, NODE_SECONDS * sum(replay.costs.evaluations.values()))  # loops are interpreted
+    seconds = runs * one_run + _USUAL_EDITS * _SECONDS_PER_NODE * len(nodes)
+    state = sum(snapshot.arguments[position].size for position in snapshot.updates.values())
+    fits = max(replay.largest_size, state) <= _MOST_ELEMENTS
+    if can_change and fits and (replay.is_small or (seconds < _MOST_SECONDS and snapshot.has_time(seconds))):
         return whole_call(fault, snapshot)
     ends = [*(fact.at for fact in facts if fact.kind is Cause.ZERO_MASK), trail.birth]
     return window(ends[0], snapshot)
+
+
+def _is_sound_in_float64(facts: Sequence[Fact]) -> bool:
+    return any(fact.truth is not None for fact in facts[:2] if fact.kind is not Cause.CONSTANT)
+
+
+def _in_float64(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot, wide: WideReplay) -> list[Remedy]:
+    """For a call that is too large to try edits on: what float64 gives for the first output that went wrong."""
+    root = fault.replay.root
+    for position in [p for p in fault.reached if p not in snapshot.updates and _is_sound_in_float64(facts)][:1]:
+        output = root.graph.outputs[position]
+        if output.ndim == 0 and (value := wide.value(Element(root, output, ()))) is not None:
+            action = "Run the function in float64, with floatX=float64 and inputs of that dtype"
+            return [Remedy(f"{action}. Tried on {snapshot.output_labels[position]}: it is {number(value)}.", "right")]
+    return []
 
 
 class _Outcome(NamedTuple):
@@ -116,7 +144,8 @@ class _Trials:
                 continue
             outcome = self._judge(edit)
             is_nearly_right = outcome.mismatch is not None and outcome.mismatch.excess <= _NOTABLY_WRONG
-            if not (edit.is_false if outcome.verdict == "right" else edit.is_speculative or is_nearly_right):
+            is_luck = edit.is_false and outcome.verdict in ("right", "untried")
+            if not is_luck and (outcome.verdict == "right" or not (edit.is_speculative or is_nearly_right)):
                 self.tried.append((edit, outcome))
 
     def _widenings(self) -> Iterable[Edit]:
