@@ -84,7 +84,7 @@ def backpropagate(
         else:
             read = recomputation.copies.get(node, node)
             with inheriting(origin), assuming(node.assumed | Assume.DERIVATIVE):
-                parts = _through(read, [shown.get(output, output) for output in read.outputs], totals, wanted)
+                parts = _through(read, [shown.get(output, output) for output in read.outputs], totals, wanted, active)
                 if isinstance(node.op, Spectral) and parts[0] is not None:
                     parts = [Masked(ties.with_limit(node, node.op, parts[0].gradient, totals, terms_of, leaving))]
         for variable, part in zip(node.inputs, parts, strict=True):
@@ -118,27 +118,28 @@ def _total(terms: dict[Variable, list[_Term]], variable: Variable) -> Masked | N
     return own[0].part
 
 
-def _through(node: Apply, outputs: Sequence[Variable], totals: Gradients, wanted: Sequence[bool]) -> Gradients:
+def _through(
+    node: Apply, outputs: Sequence[Variable], totals: Gradients, wanted: Sequence[bool], active: Container[Variable]
+) -> Gradients:
     """The gradient for each input that is wanted."""
     op = node.op
     if type(op) in _THROUGH_GRAPHS:
         return _THROUGH_GRAPHS[type(op)](node, totals, wanted, backpropagate)
     grads = [None if total is None else total.gradient for total in totals]
-    mask = None if totals[0] is None else totals[0].mask
+    total = totals[0]
     if isinstance(op, Elemwise):
-        assert grads[0] is not None
-        gradient = cast(grads[0], node.out.dtype)
+        assert total is not None
+        gradient = cast(total.gradient, node.out.dtype)
         parts = _wanted_values(op.elementwise_gradients(node.inputs, outputs[0], gradient), wanted, node)
-        return [None if part is None else masks.through_elemwise(node, i, part, mask) for i, part in enumerate(parts)]
+        return [None if part is None else masks.through_elemwise(node, i, part, total) for i, part in enumerate(parts)]
     wanted = [
         is_wanted and any(linked and gradient is not None for linked, gradient in zip(links, grads, strict=True))
         for is_wanted, links in zip(wanted, op.connection_pattern(node), strict=True)
     ]
     if not any(wanted):
         return [None] * len(wanted)
-    parts = _wanted_values(call_l_op(node, outputs, grads), wanted, node)
-    pairs = masks.through_tensor_op(node, parts, mask)
-    return [None if part is None else Masked(part, part_mask) for part, part_mask in pairs]
+    parts = _wanted_values(call_l_op(masks.without_dropped_data(node, total, wanted), outputs, grads), wanted, node)
+    return masks.through_tensor_op(node, parts, total, active)
 
 
 def _wanted_values(parts: Sequence[Variable | None], wanted: Sequence[bool], node: Apply) -> list[Variable | None]:

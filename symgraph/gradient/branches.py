@@ -17,7 +17,7 @@ def branch_gradient(
     node: Apply[Branch], grads: Gradients, wanted: Sequence[bool], backpropagate: Backpropagate
 ) -> Gradients:
     given = {position: part for position, part in enumerate(grads) if part is not None}
-    seeds = {p: Masked(g.type(), None if mask is None else mask.type()) for p, (g, mask) in given.items()}
+    seeds = {p: Masked(g.type(), None if mask is None else mask.type()) for p, (g, mask, _) in given.items()}
     positions = [position for position, is_wanted in enumerate(wanted[1:]) if is_wanted]
     found = [
         backpropagate([(side.outputs[p], seed) for p, seed in seeds.items()], [side.inputs[p] for p in positions])
@@ -39,4 +39,4 @@ def branch_gradient(
 
 
 def _flat(parts: dict[int, Masked]) -> list[Variable]:
-    return [variable for part in parts.values() for variable in part if variable is not None]
+    return [variable for part in parts.values() for variable in (part.gradient, part.mask) if variable is not None]

@@ -59,7 +59,7 @@ class _Backward:
         found = {variable: Masked(*(next(results) for _ in pair)) for variable, pair in held.items()}
         if start is not None:
             reached = {state: found[state] for state in states if state in found}
-            found |= {state: Masked(only_where(eq(start, 0), g), mask) for state, (g, mask) in reached.items()}
+            found |= {state: Masked(only_where(eq(start, 0), g), mask) for state, (g, mask, _) in reached.items()}
         for row, pair in stacked.items():
             found[row] = Masked(*(_padded(next(results), self.outer[row], start, steps) for _ in pair))
         return found

@@ -3,33 +3,41 @@
 Beside a gradient travels a mask: a bool variable that broadcasts against it, and is false only where the gradient is
 zero because of a selection downstream. Wherever that zero could meet an infinite factor, the mask is applied again.
 A mask that is never applied is dead code, so a relu after a product and a bias costs nothing.
+
+A mask goes through a matrix product only if it drops data, since that costs a copy of an operand. In
+`((dot(x, w) - y) ** 2)[valid]`, the index gives the mask, and the square applies it. The gradient for `w` is then
+`dot(x.T, g)`, in which a NaN in a dropped row of `x` would meet the zeros of `g`. So those rows of `x` are set to 0.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from symgraph.gradient.step import call_l_op
-from symgraph.graph import Apply, Constant, Variable, substitute
+from symgraph.graph import Apply, Assume, Constant, Variable, substitute
 from symgraph.graph.reads import Access, Read
 from symgraph.ops.composites import expansion_graph, is_composite
-from symgraph.ops.constants import constant
+from symgraph.ops.constants import as_size, constant
+from symgraph.ops.gathering import Take
 from symgraph.ops.reduction import Cumulative, reduce, sum_to
 from symgraph.ops.scalar import arithmetic
 from symgraph.ops.scalar.casts import CASTS, cast
-from symgraph.ops.scalar.logic import and_, neq, only_where, or_
-from symgraph.ops.slicing import flip
-from symgraph.ops.views import broadcast_like, dimshuffle, pad_left
+from symgraph.ops.scalar.logic import and_, eq, invert, isinf, isnan, neq, only_where, or_, switch
+from symgraph.ops.searching import Nonzero
+from symgraph.ops.slicing import Slice, flip
+from symgraph.ops.views import Iota, Movement, alloc, broadcast_like, dimshuffle, length_of, pad_left, with_pattern
 
 Mask = Variable | None  # None where nothing is known
+_LOOKED_AT = 24  # how many variables a search behind a condition or an index may meet
 
 
 class Masked(NamedTuple):
     gradient: Variable
     mask: Mask = None
+    drops_data: bool = False  # the mask comes from a choice among rows, or from a test of the program's inputs
 
 
 def full_mask(part: Masked | None, model: Variable) -> Variable:
@@ -41,17 +49,53 @@ def full_mask(part: Masked | None, model: Variable) -> Variable:
 _LINEAR = frozenset([arithmetic.identity, arithmetic.add, arithmetic.sub, arithmetic.neg, *CASTS.values()])
 
 
-def through_elemwise(node: Apply, position: int, part: Variable, mask: Mask) -> Masked:
-    """An operand's gradient and mask, given `part`, its gradient in the output's shape, and the output's mask."""
-    scalar = node.primitive.scalar
+def either(parts: Sequence[Masked]) -> Mask:
+    """The mask of a sum of gradients."""
+    masks = dict.fromkeys(part.mask for part in parts)
+    if None in masks or any(
+        m is not None and m.owner and m.owner.op == invert and m.owner.inputs[0] in masks for m in masks
+    ):
+        return None
+    return or_(*masks)
+
+
+def through_elemwise(node: Apply, position: int, part: Variable, total: Masked) -> Masked:
+    """An operand's gradient and mask, given `part`, its gradient in the output's shape, and the output's `total`."""
+    scalar, (_, mask, drops_data) = node.primitive.scalar, total
     if scalar is not None and scalar.selects is not None:
         chosen = scalar.selects(*node.inputs)[position]
         if chosen is not None:
             mask = chosen if mask is None else and_(mask, chosen)
+            drops_data = drops_data or (node.op == switch and _tests_data(node.inputs[0]))
     elif mask is not None and not _has_finite_slope(node, position):
         part = only_where(mask, part)
     operand = node.inputs[position]
-    return Masked(sum_to(part, operand), None if mask is None else _any_to(mask, operand))
+    return Masked(sum_to(part, operand), None if mask is None else _any_to(mask, operand), drops_data)
+
+
+def _behind(variable: Variable, passes: Callable[[Apply], bool]) -> list[Variable]:
+    """The variable, and the nearest few that it is made from by nodes that `passes` accepts."""
+    found = [variable]
+    for x in found:  # grows as it goes
+        if x.owner is not None and len(found) < _LOOKED_AT and passes(x.owner):
+            found += [operand for operand, read in zip(x.owner.inputs, x.owner.reads, strict=True) if read.is_data]
+    return found
+
+
+def _tests_data(condition: Variable) -> bool:
+    """Whether a condition looks for NaN or Inf, or reads an input tensor, rather than activations or random numbers."""
+
+    def is_logic(node: Apply) -> bool:
+        primitive = node.primitive
+        is_plain = primitive.moves_data or primitive.is_relabelling or node.op in (*CASTS.values(), arithmetic.abs_)
+        return is_plain or not node.outputs[0].dtype.is_float
+
+    for x in () if all(condition.broadcastable) else _behind(condition, is_logic):
+        if x.owner is None and x.ndim and not isinstance(x, Constant):
+            return True
+        if x.owner and (x.owner.op in (isnan, isinf) or (x.owner.op in (eq, neq) and len(set(x.owner.inputs)) == 1)):
+            return True
+    return False
 
 
 def _has_finite_slope(node: Apply, position: int) -> bool:
@@ -75,22 +119,113 @@ def _any(mask: Variable, axes: Sequence[int]) -> Variable:
     return neq(reduce("sum", cast(mask, "float32"), axes, keepdims=True), 0) if axes else mask
 
 
-def through_tensor_op(node: Apply, parts: Sequence[Variable | None], mask: Mask) -> list[tuple[Variable | None, Mask]]:
-    """The inputs' gradients and masks, for an op that is not elementwise."""
-    if mask is None or len(node.outputs) > 1:
-        return [(part, None) for part in parts]
-    pairs = list(zip(parts, _input_masks(node, pad_left(mask, node.out.ndim)), strict=True))
-    if node.primitive.has_finite_slope:
-        return pairs
-    return [(part if part is None or own is None else only_where(own, part), own) for part, own in pairs]
+def without_dropped_data(node: Apply, total: Masked | None, wanted: Sequence[bool]) -> Apply:
+    """The node whose gradient to take. For a product, its operands are 0 in the rows or columns that are dropped."""
+    if total is None or total.mask is None or not total.drops_data or not _is_product(node):
+        return node
+    operands = list(node.inputs)
+    for position, own in enumerate(_input_masks(node, pad_left(total.mask, node.out.ndim), True)):
+        viewed = _behind(operands[position], lambda inner: inner.primitive.is_view or inner.primitive.is_relabelling)
+        is_parameter = wanted[position] and viewed[-1].owner is None and hasattr(viewed[-1], "get_value")
+        # A copy of a convolution's windows would be many times the size of its image.
+        is_windows = any(
+            x.owner and x.owner.primitive.is_view and not x.owner.primitive.is_rearrangement for x in viewed
+        )
+        if own is not None and not is_parameter and not is_windows:
+            operands[position] = only_where(own, operands[position])
+    return node.rebuilt(operands)
 
 
-def _input_masks(node: Apply, mask: Variable) -> Sequence[Mask]:
+def _is_product(node: Apply) -> bool:
+    return any(read.access is Access.FACTOR for read in node.reads)
+
+
+def through_tensor_op(
+    node: Apply, parts: Sequence[Variable | None], total: Masked | None, active: Container[Variable]
+) -> list[Masked | None]:
+    """The inputs' gradients and masks, for an op that is not elementwise. `active` holds what needs a gradient."""
+    mask, drops_data = (None, False) if total is None or len(node.outputs) > 1 else total[1:]
+    masks: Sequence[Mask] = [None] * len(parts)
+    if mask is not None:
+        masks = _input_masks(node, pad_left(mask, node.out.ndim), drops_data)
+    if total is not None and not drops_data and _is_index(node):
+        drops_data = _picks_rows(node, total.gradient)
+        if mask is None and _can_leak(node.inputs[0], drops_data, active):
+            masks = [_picked(node), *masks[1:]]
+    is_safe = node.primitive.has_finite_slope or _is_product(node)
+    return [
+        None if part is None else Masked(part if is_safe or own is None else only_where(own, part), own, drops_data)
+        for part, own in zip(parts, masks, strict=True)
+    ]
+
+
+def _is_index(node: Apply) -> bool:
+    return isinstance(node.op, Take | Slice)
+
+
+def _picks_rows(node: Apply, gradient: Variable) -> bool:
+    """Whether an index leaves out examples. One that takes some features, or an element of each row, does not. Nor
+    does one whose result goes on into a product or a scatter, as a graph's edges do, unless it comes from a test."""
+    x, *indices = node.inputs
+    if node.primitive.is_view:
+        is_cut = [axis is None for axis in node.reads[0].axes]
+        if node.out.ndim != x.ndim or is_cut != [True, *[False] * (x.ndim - 1)]:
+            return False
+    else:
+        sources = _behind(indices[0], lambda inner: bool(inner.primitive.scalar or inner.primitive.is_view))
+        makers = [source.owner.op for source in sources if source.owner is not None]
+        if Nonzero() in makers:
+            return True
+        if Iota() in makers or not indices[0].ndim or (len(indices) > 1 and isinstance(indices[0], Constant)):
+            return False
+
+    def is_local(inner: Apply) -> bool:
+        is_gradient = Assume.STABLE in inner.assumed and inner.outputs[0].dtype.is_float
+        return is_gradient and bool(inner.primitive.scalar or inner.primitive.is_view)
+
+    later = [v.owner for v in _behind(gradient, is_local) if v.owner and Assume.STABLE in v.owner.assumed]
+    return not any(inner.op == Take() or _is_product(inner) for inner in later)
+
+
+def _can_leak(x: Variable, drops_data: bool, active: Container[Variable]) -> bool:
+    """Whether a mask for the elements of `x` that an index leaves out is worth its cost."""
+
+    def is_harmless(node: Apply) -> bool:
+        scalar = node.primitive.scalar
+        if scalar is None:
+            return node.primitive.has_finite_slope
+        is_free_of_data = node.op == arithmetic.mul and all(operand in active for operand in node.inputs)
+        return is_free_of_data or bool(scalar.selects) or any(_has_finite_slope(node, k) for k in range(scalar.arity))
+
+    found = _behind(x, lambda node: is_harmless(node) and not (_is_index(node) and not node.out.ndim))
+    for node in (variable.owner for variable in found if variable in active):
+        if node is not None and not is_harmless(node) and not node.primitive.graphs:
+            arguments = node.primitive.scalar.arguments if node.primitive.scalar else ()
+            if drops_data or node.op == arithmetic.sqr or any(each.poles or each.steep for each in arguments):
+                return True
+    return False
+
+
+def _picked(node: Apply[Movement]) -> Mask:
+    """The elements that an index reads. The mask broadcasts along the axes that it takes whole."""
+    x, axes = node.inputs[0], node.reads[0].axes
+    if None not in axes:
+        return None
+    lengths = [length_of(x, own) if axis is None else as_size(1) for own, axis in enumerate(axes)]
+    one = constant(1, dtype="float32")
+    pattern = [axis is not None or is_unit for axis, is_unit in zip(axes, x.broadcastable, strict=True)]
+    return neq(with_pattern(node.op.move_back(one, alloc(one, lengths), *node.inputs[1:]), pattern), 0)
+
+
+def _input_masks(node: Apply, mask: Variable, drops_data: bool = False) -> Sequence[Mask]:
     """For each input, the elements that some selected element of the result reads."""
     if is_composite(node):
         return _through_expansion(node, mask)
     accesses = {read.access for read in node.reads}
-    # Past a product a mask is seldom false, and it would cost a pass over every layer's activations.
+    if Access.FACTOR in accesses and drops_data:
+        lanes = [_along_lanes(mask, x, read) for x, read in zip(node.inputs, node.reads, strict=True)]
+        return [None if all(own.broadcastable) else own for own in lanes]
+    # Past a product any other mask is seldom false, and it would cost a pass over every layer's activations.
     if Access.UNKNOWN in accesses or Access.FACTOR in accesses:
         return [None] * len(node.inputs)
     if Access.ROUTED in accesses:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from symgraph.gradient.masks import Masked
+from symgraph.gradient.masks import Masked, either
 from symgraph.graph import Apply, Constant, Variable, upcast
 from symgraph.graph.dtypes import FLOAT64
 from symgraph.ops.gathering import Put
 from symgraph.ops.scalar.arithmetic import add
-from symgraph.ops.scalar.logic import or_
 from symgraph.ops.slicing import SetSlice
 from symgraph.ops.views import Alloc, Rebroadcast, conform, zeros_like
 
@@ -39,8 +38,7 @@ def in_own_type(part: Masked | None, variable: Variable) -> Variable:
 
 
 def sum_masked(parts: Sequence[Masked]) -> Masked:
-    masks = dict.fromkeys(part.mask for part in parts)
-    return Masked(sum_terms([part.gradient for part in parts]), None if None in masks else or_(*masks))
+    return Masked(sum_terms([part.gradient for part in parts]), either(parts), all(part.drops_data for part in parts))
 
 
 def sum_terms(terms: Sequence[Variable]) -> Variable:

@@ -67,6 +67,8 @@ class Context:
     uses: Counter[Variable] = field(default_factory=Counter)
     # What each variable that the pass has finished with became.
     final: dict[Variable, Variable] = field(default_factory=dict)
+    # The node that the rules are being tried on, as it was before its inputs were rewritten.
+    visited: Apply | None = None
     # For analyses to keep their results in, each under a key of its own.
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -140,6 +142,7 @@ class _Pass:
         unchanged = op is node.op and all(new is old for new, old in zip(inputs, node.inputs, strict=True))
         current = node if unchanged else node.rebuilt(inputs, op)
         seen = self.merged[signature] = _Expression(current, current.outputs)
+        self.context.visited = node
         replacement = self._apply_rules(current) if generation < _MAX_GENERATION and self.budget > 0 else None
         if replacement is None:
             self._settle(node.outputs, current.outputs)

@@ -19,7 +19,7 @@ from symgraph.rewrites.loops import EXPOSING_RULES, LOOP_RULES, optimize_loops
 from symgraph.rewrites.selection import Settings
 from symgraph.rewrites.simplify import CANONICAL_RULES, SPECIAL_RULES
 from symgraph.rewrites.sizing import SIZING_RULES, Decisions, Sizer
-from symgraph.rewrites.stability import AFTER_GRADIENT_RULES, STABILITY_RULES
+from symgraph.rewrites.stability import AFTER_GRADIENT_RULES, FOR_GRADIENT_ONLY, STABILITY_RULES
 
 if TYPE_CHECKING:
     from symgraph.rewrites.epsilon import Insertion
@@ -28,7 +28,7 @@ __all__ = ["Prepared", "Settings", "prepare"]
 
 _BEFORE_GRADIENT = [*STABILITY_RULES, *EXPOSING_RULES]
 # The outputs themselves are stabilised in this pass.
-_AFTER_GRADIENT = list(dict.fromkeys([*_BEFORE_GRADIENT, *AFTER_GRADIENT_RULES]))
+_AFTER_GRADIENT = [*(each for each in _BEFORE_GRADIENT if each not in FOR_GRADIENT_ONLY), *AFTER_GRADIENT_RULES]
 # The rules that `symgraph.extend.rule` has added, by phase and name. They are tried before our own.
 ADDED_RULES: dict[str, dict[str, Rule]] = {"stabilize": {}, "specialize": {}}
 
@@ -42,7 +42,7 @@ def expand(node: Apply, context: Context) -> Sequence[Variable] | None:
 def all_rules() -> list[Rule]:
     """Every rule that can be named in `optimizer_including` and `optimizer_excluding`."""
     added = [rule for rules in ADDED_RULES.values() for rule in rules.values()]
-    return [*added, *SIZING_RULES, *_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
+    return [*added, *SIZING_RULES, *FOR_GRADIENT_ONLY, *_AFTER_GRADIENT, *CANONICAL_RULES, *SPECIAL_RULES, *LOOP_RULES]
 
 
 @contextmanager

@@ -29,6 +29,7 @@ from symgraph.ops.scalar.arithmetic import (
     trunc,
 )
 from symgraph.ops.scalar.arithmetic import pow_ as pow
+from symgraph.ops.scalar.bessel_scaled import i0e, i1e, ive, kve
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.scalar.gamma import (
     gamma,
@@ -102,6 +103,7 @@ __all__ = [
     "erf", "erfc", "erfcx", "erfinv", "erfcinv",
     "gamma", "gammaln", "psi", "digamma", "tri_gamma", "polygamma",
     "gammainc", "gammaincc", "gammal", "gammau", "chi2sf", "j0", "j1", "jv", "i0", "i1", "iv",
+    "i0e", "i1e", "ive", "kve",
     "sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "deg2rad", "rad2deg",
     "sinh", "cosh", "tanh", "arcsinh", "arccosh", "arctanh", "real", "imag", "conj",
 ]  # fmt: skip

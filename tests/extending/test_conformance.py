@@ -13,6 +13,7 @@ from symgraph.extend import check
 from symgraph.graph import Graph, Primitive
 from symgraph.ops import (
     assembly,
+    determinants,
     effects,
     fourier,
     gathering,
@@ -85,6 +86,11 @@ EXAMPLES = [
     *((kind(), DEFINITE) for kind in (linalg.Cholesky, linalg.Eigh)),
     *((kind(), TALL) for kind in (linalg.PseudoInverse, linalg.SVD, linalg.QR)),
     (linalg.Eig(), SQUARES / 3 + np.diag([3, 6, 9])),
+    *(
+        (kind(), scale * SQUARES)
+        for kind in (determinants.FactoredDet, determinants.FactoredCofactors)
+        for scale in (1, 1e3)
+    ),
     (linalg.CofactorSlope(), SQUARES, DEFINITE),
     *((linalg.Solve(structure), DEFINITE, TALL) for structure in ("general", "lower")),
     (linalg.SpanOnly(), TALL[..., :1], CUBE[..., :1]),

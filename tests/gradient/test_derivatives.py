@@ -15,7 +15,18 @@ from symgraph.ops.windows import OverlapAdd, Windows
 
 # Differences need float64, and `no_derivative` stands for a derivative that is not implemented.
 SMOOTH = [name for name, s in SCALARS.items() if s.derivative and name not in ("cast_float32", "no_derivative")]
-FIRST_IS_A_PARAMETER = ("polygamma", "gammainc", "gammaincc", "jv", "iv", "switch")
+FIRST_IS_A_PARAMETER = (
+    "polygamma",
+    "gammainc",
+    "gammaincc",
+    "jv",
+    "iv",
+    "ive",
+    "kve",
+    "shifted_iv",
+    "shifted_kve",
+    "switch",
+)
 OPERANDS = [np.array([0.35, 0.62, 0.81]), np.array([0.5, 0.27, 0.7]), np.array([0.9, 0.55, 0.75])]
 
 

@@ -49,10 +49,23 @@ def _exact_assign(x, index, value):
     return result
 
 
+BESSEL = {
+    "iv": mp.besseli,
+    "ive": lambda v, x: mp.besseli(v, x) * mp.exp(-abs(x)),
+    "kve": lambda v, x: mp.besselk(v, x) * mp.exp(x),
+}
 EXACT = {
+    **{name: np.frompyfunc(function, 2, 1) for name, function in BESSEL.items()},
+    "i0": np.frompyfunc(lambda x: mp.besseli(0, x), 1, 1),
+    "i1": np.frompyfunc(lambda x: mp.besseli(1, x), 1, 1),
+    "gammaln": np.frompyfunc(mp.loggamma, 1, 1),
+    "det": lambda a: mp.det(mp.matrix(a.tolist())),
+    "logsoftmax": lambda x: EXACT["log"](_exact_softmax(x)),
+    "logsumexp": lambda x, axis=None, keepdims=False: EXACT["log"](EXACT["exp"](x).sum(axis, keepdims=keepdims)),
+    "isnan": lambda x: np.isnan(np.asarray(x, float)),
     **{name: np.frompyfunc(function, 1, 1) for name, function in EXACT_SCALARS.items()},
     **{name: getattr(np, name) for name in "sum prod max min cumsum cumprod dot maximum minimum concatenate".split()},
-    **{name: getattr(np, name) for name in "stack arange clip ones_like".split()},
+    **{name: getattr(np, name) for name in "stack arange clip ones_like eye tri tril".split()},
     "mean": _exact_mean,
     "softmax": _exact_softmax,
     "switch": np.where,
@@ -64,6 +77,8 @@ EXACT = {
 SYMBOLIC = {
     **{name: getattr(T.nnet if name in ("sigmoid", "softplus") else T, name, None) for name in EXACT},
     "softmax": lambda x: symgraph.ops.normalizers.softmax(x),
+    "logsoftmax": lambda x: symgraph.ops.normalizers.log_softmax(x),
+    "det": T.nlinalg.det,
     "assign": lambda x, index, value: T.set_subtensor(x[index], value),
     "map": lambda step, xs: symgraph.map(step, xs)[0],
     "scan": lambda step, xs, start: symgraph.scan(step, xs, start)[0],
@@ -95,9 +110,9 @@ def weights_for(value):
     return (1 + np.arange(np.size(value)) % 3).reshape(np.shape(value)) / 2
 
 
-def true_results(formula, inputs, order):
+def true_results(formula, inputs, order, digits=DIGITS):
     """The value; the gradient of its weighted sum for each input; and the first input's weighted Hessian rows."""
-    with mp.workdps(DIGITS):
+    with mp.workdps(digits):
         point = {name: to_exact(value) for name, value in inputs.items()}
         value = exact(formula, point)
 
@@ -143,13 +158,16 @@ def computed_results(formula, inputs, dtype, order, mode=None):
         return symgraph.function(variables, outputs, mode=mode)(*arguments)
 
 
-def assert_right(formula, inputs, dtype="float32", atol=1e-6, order=2, mode=None):
+def assert_right(formula, inputs, dtype="float32", atol=1e-6, order=2, mode=None, digits=DIGITS):
     """Three digits in float32 and nine in float64, wherever the truth fits the dtype.
 
     `atol` is for the value and the gradient. A second derivative may always be off by what rounds away beside them.
     """
     inputs = {name: np.asarray(value, dtype) for name, value in inputs.items()}
-    truths, results = true_results(formula, inputs, order), computed_results(formula, inputs, dtype, order, mode)
+    truths, results = (
+        true_results(formula, inputs, order, digits),
+        computed_results(formula, inputs, dtype, order, mode),
+    )
     labels = ["value", *(f"gradient for {name}" for name in inputs), "second derivative"]
     limits, shrink = np.finfo(dtype), 1 if dtype == "float32" else 1e-6
     for label, truth, result in zip(labels, truths, results, strict=False):

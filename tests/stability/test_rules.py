@@ -16,8 +16,9 @@ from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Reduce
-from symgraph.ops.scalar.logic import clip, switch
-from symgraph.ops.scalar.stable import root_scale, stop_gradient
+from symgraph.ops.scalar.gamma_rises import log_gamma_rise
+from symgraph.ops.scalar.logic import and_, clip, gt, lt, switch
+from symgraph.ops.scalar.stable import masked, root_scale, stop_gradient
 from symgraph.ops.scan import Scan
 from symgraph.rewrites.engine import rewrite
 from symgraph.rewrites.pipeline import expand
@@ -35,8 +36,9 @@ def test_witness(name):
         assert_right(formula, inputs, atol=0, order=1, mode=symgraph.Mode(optimizer="None"))
     variables, result = symbolic(formula, inputs, "float32")
     mode = symgraph.get_mode("fast_compile")
+    outputs = [result, T.grad(result.sum(), variables[0])]
     fired = [
-        [firing.rule for firing in symgraph.function(variables, result, mode=m).rewrites()]
+        [firing.rule for firing in symgraph.function(variables, outputs, mode=m).rewrites()]
         for m in (mode, mode.excluding(name))
     ]
     assert name in fired[0] and name not in fired[1]
@@ -44,11 +46,16 @@ def test_witness(name):
 
 # Rule -> formulas that it rewrites. x and y are real, p and q positive, and u and v vectors of two reals.
 IDENTITIES = {
+    "log_probability_near_zero": [],  # SymPy cannot decide the cases: see test_each_case_is_an_identity
+    "sum_of_log_gammas": [],  # the same
+    "overflow_times_mask": [],  # the same
+    "smooth_function_of_norm": ["cos(sqrt(sum(u * u)))"],
     "log_one_minus_exp": ["log(1 - exp(-p))", "log(exp(p) - 1)"],
     "log_of_exponentials": [
         *["log(exp(x))", "log(1 + exp(x))", "log(sigmoid(x))", "log(cosh(x))", "log(erfc(x))", "log(softmax(u))"],
         *["log(exp(x) + exp(y))", "log(sum(exp(u)))", "log(sum(v * exp(u)))", "log(y * exp(x))", "log(sinh(p))"],
         *["log(exp(x) - exp(y))", "log(prod(sigmoid(u)))", "log(1 - tanh(x) ** 2)", "log(y + exp(x))"],
+        *["log(i0(p))", "log(iv(q, p))", "log(kve(q, p))"],
     ],
     "log1p_of_exponentials": ["log1p(exp(x))", "log1p(-sigmoid(x))"],
     "log_near_one": ["log(1 + x)", "log(1 - x)"],
@@ -95,8 +102,11 @@ SYMBOLS = {
 }
 
 
-def in_sympy(graph, arguments):
-    """The graph's outputs as arrays of SymPy expressions. A shift or a scale becomes a free symbol: any must do."""
+def in_sympy(graph, arguments, point=None):
+    """The graph's outputs as arrays of SymPy expressions. A shift or a scale becomes a free symbol: any must do.
+
+    With a `point`, each comparison has the outcome that it has there.
+    """
     values = dict(zip(graph.inputs, arguments, strict=True))
 
     def value_of(variable):
@@ -110,6 +120,17 @@ def in_sympy(graph, arguments):
             result = np.frompyfunc(lambda x: sp.Dummy(positive=True), 1, 1)(operands[0])
         elif op == switch and isinstance(operands[0].flat[0], sp.Eq):
             result = np.broadcast_arrays(*operands)[2]  # exact zeros are the sweeps' business
+        elif point and op in (lt, gt):
+            lead = np.frompyfunc(lambda x: x.subs({**dict.fromkeys(x.free_symbols, 1), **point}), 1, 1)(
+                np.subtract(*operands)
+            )
+            result = np.frompyfunc(lambda x, sign=1 if op == gt else -1: int(bool(sign * x > 0)), 1, 1)(lead)
+        elif point and op == and_:
+            result = np.multiply(*operands)
+        elif point and op == log_gamma_rise:
+            result = op.scalar.sympy(sp, *(x.item() for x in operands)).args[0].expr  # for where it is selected
+        elif point and op in (switch, masked):
+            result = np.where(*(operands if op == switch else [operands[1], operands[0], 0]))
         elif isinstance(op, Elemwise):
             function = op.scalar.sympy or dict.fromkeys(["isinf", "isnan"], lambda sp, x: sp.false)[str(op)]
             result = np.frompyfunc(lambda *xs, f=function: f(sp, *map(sp.S, xs)), len(operands), 1)(*operands)
@@ -159,6 +180,27 @@ def test_identity(name, formula):
         assert is_zero(old - new)
 
 
+@pytest.mark.parametrize(
+    ("name", "formula"),
+    [
+        ("overflow_times_mask", "y * (exp(x) - exp(y)) * (x < y)"),
+        ("log_probability_near_zero", "1 / logsoftmax(stack([x, y]))[0]"),
+        ("complement", "1 - p / (p + q)"),
+        ("sum_of_log_gammas", "gammaln(p) - (gammaln(p + q + 1) - gammaln(q)) - log(q)"),
+    ],
+)
+def test_each_case_is_an_identity(name, formula):
+    """For a rule that selects: the identity holds in each region where its comparisons have fixed outcomes."""
+    variables, written = symbolic(formula, SYMBOLS, "float64")
+    graph, log = Graph(variables, [written]), []
+    rewritten = rewrite(rewrite(graph, STABILITY_RULES, log), [expand])
+    assert name in [firing.rule for firing in log]
+    for inside in itertools.product([sp.Rational(1, 2), 4], repeat=2):
+        point = dict(zip([SYMBOLS[letter] for letter in "xypq"], [*inside, *(25 * k for k in inside)], strict=True))
+        old, new = (in_sympy(g, list(SYMBOLS.values()), point)[0].item() for g in (graph, rewritten))
+        assert is_zero(sp.exp(1 / old) - sp.exp(1 / new) if "logsoftmax" in formula else old - new)
+
+
 @pytest.mark.parametrize("function", [T.arctanh, T.arcsin, T.arccos])
 def test_half_angles(function):
     x = T.dvector("x")
@@ -186,12 +228,20 @@ def log1mexp(x):
     return mp.log1p(-mp.exp(x)) if x < -1 else mp.log(-mp.expm1(x))
 
 
+def rising(x, count):
+    return mp.fprod(x + k for k in range(count))
+
+
 def log_cosh(x):
     return mp.log1p(2 * mp.sinh(x / 2) ** 2)
 
 
 # Rule -> formula in a vector x -> its true value, spelled so that mpmath needs few digits.
 SWEEPS = {
+    "log_probability_near_zero": {"log(1 - exp(logsoftmax(stack([x, 0 * x]).T)[:, 0]))": lambda x: -softplus(x)},
+    "sum_of_log_gammas": {"gammaln(abs(x) + 3.5) - gammaln(abs(x) + 0.5)": lambda x: mp.log(rising(abs(x) + 0.5, 3))},
+    "overflow_times_mask": {"exp(x) * (x < 1)": lambda x: mp.exp(x) if x < 1 else mp.mpf(0)},
+    "smooth_function_of_norm": {"1 / cosh(sqrt(x ** 2 + (x / 2) ** 2) / 4)": lambda x: mp.sech(x * mp.sqrt(1.25) / 4)},
     "log_one_minus_exp": {"log(1 - exp(x))": log1mexp, "log(exp(x) - 1)": lambda x: mp.log(mp.expm1(x))},
     "log_of_exponentials": {
         "log(1 + exp(x))": softplus,
@@ -199,6 +249,8 @@ SWEEPS = {
         "log(cosh(x))": log_cosh,
         "log(erfc(x))": log_erfc,
         "log(softplus(x))": lambda x: mp.log(softplus(x)),
+        "log(3 * i0(x))": lambda x: mp.log(3 * mp.besseli(0, x)),
+        "log(abs(i1(x)))": lambda x: mp.log(abs(mp.besseli(1, x))),
         "log(3 + exp(x))": lambda x: mp.log(3 + mp.exp(x)),
         "log(sum(exp(stack([x, x / 2])), axis=0))": lambda x: mp.log(mp.exp(x) + mp.exp(x / 2)),
     },
@@ -208,6 +260,7 @@ SWEEPS = {
     "inverse_functions": {"arctanh(tanh(x))": lambda x: x, "exp(log(x))": lambda x: x if x >= 0 else mp.nan},
     "complement": {
         "exp(x) - 1": mp.expm1,
+        "1 - 0.5 ** x": lambda x: -mp.expm1(-x * mp.log(2)),
         "1 - sigmoid(x)": lambda x: sigmoid(-x),
         "1 - tanh(x) ** 2": lambda x: mp.sech(x) ** 2,
         "1 + erf(x)": lambda x: mp.exp(log_erfc(-x)) if x > -1e6 else mp.mpf(0),

@@ -201,7 +201,6 @@ FROM_PAPERS = [
 NOT_CURED = [
     case("log(1 - max(softmax(x), axis=1))", x=[[120, -30, 5]]),
     case("log(1 - exp(x) / (1 + sum(exp(x))))", x=[40, 1]),
-    case("log(-log(softmax(x)))", x=[30, 0, 1]),
     case("log(x + sqrt(x ** 2 + 1))", x=[-1e4, 1]),
     case("y - 1 + exp(-y)", y=[1e-3, 2], atol=0, order=1),
     case("log(1 - softmax(x)[:, 0] - softmax(x)[:, 1])", x=[[30, 31, 0], [1, 2, 3]]),

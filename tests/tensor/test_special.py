@@ -16,6 +16,16 @@ def erfcinv(y):
         return mpmath.erfinv(1 - mpmath.mpf(y))
 
 
+def scaled_i(v):
+    points = [*(POSITIVE[1:] if abs(v) < 5 else [15, 20]), 31, 400, 1e5, 1e30]
+    return lambda x: T.ive(v, x), lambda x: mpmath.besseli(v, x) / mpmath.exp(x), points
+
+
+def scaled_k(v):
+    points = [*POSITIVE[0 if abs(v) < 5 else 2 :], 21.5, 31, 400, 1e30]
+    return lambda x: T.kve(v, x), lambda x: mpmath.besselk(v, x) * mpmath.exp(x), points
+
+
 NATIVE = {
     "gamma": (T.gamma, mpmath.gamma, REAL),
     "gammaln": (T.gammaln, lambda x: mpmath.log(abs(mpmath.gamma(x))), REAL),
@@ -24,6 +34,10 @@ NATIVE = {
     "erfinv": (T.erfinv, mpmath.erfinv, [-0.999999, -0.86, -0.3, 0, 1e-20, 0.84, 0.99]),
     "erfcinv": (T.erfcinv, erfcinv, [1e-30, 1e-11, 1e-3, 0.2, 1, 1.0001, 1.99]),
     "erfcx": (T.erfcx, lambda x: mpmath.erfc(x) * mpmath.exp(x * x), [-3, *POSITIVE]),
+    "i0e": (T.i0e, lambda x: mpmath.besseli(0, x) / mpmath.exp(abs(x)), [*REAL, 0, 29.9, 30, 1e30]),
+    "i1e": (T.i1e, lambda x: mpmath.besseli(1, x) / mpmath.exp(abs(x)), [*REAL, 0, 29.9, -30, 1e30]),
+    **{f"ive {v}": scaled_i(v) for v in (-40.25, -3, -0.5, 2.5, 29, 60)},
+    **{f"kve {v}": scaled_k(v) for v in (0, -0.25, 3, 20.5)},
 }
 HOST = {
     "polygamma": (lambda x: T.polygamma(3, x), lambda x: mpmath.psi(3, x), POSITIVE),
@@ -109,7 +123,7 @@ def test_poles_and_domains_on_each_back_end(backend):
     assert_same(run(build, edges, mode="fast_run"), run(build, edges), 1e-13, 1e-15)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if " " not in name or name[-3:] in ("2.5", "e 0")])
 def test_first_and_second_derivative(name):
     ours, at = FUNCTIONS[name][0], np.array([0.3, 0.55, 0.8])
     check_gradient(lambda x: [ours(x), T.grad(ours(x).sum(), x)], at)

@@ -1,5 +1,29 @@
 """The table of scalar functions. Importing it fills `elemwise.SCALARS`."""
 
-from symgraph.ops.scalar import arithmetic, casts, gamma, logic, random, special, stable, transcendental
+from symgraph.ops.scalar import (
+    arithmetic,
+    bessel_scaled,
+    casts,
+    gamma,
+    gamma_rises,
+    logic,
+    norm_slopes,
+    random,
+    special,
+    stable,
+    transcendental,
+)
 
-__all__ = ["arithmetic", "casts", "gamma", "logic", "random", "special", "stable", "transcendental"]
+__all__ = [
+    "arithmetic",
+    "bessel_scaled",
+    "casts",
+    "gamma",
+    "gamma_rises",
+    "logic",
+    "norm_slopes",
+    "random",
+    "special",
+    "stable",
+    "transcendental",
+]

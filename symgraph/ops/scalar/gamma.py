@@ -18,19 +18,19 @@ from symgraph.ops.scalar.transcendental import UNIT, exp, log, real_function
 
 def _refuse(*operands: np.ndarray) -> Any:
     raise NotImplementedError(
-        "gammainc, gammaincc, polygamma, jv and iv have no derivative in their first argument. "
+        "gammainc, gammaincc, polygamma, jv, iv, ive and kve have no derivative in their first argument. "
         "Wrap it in disconnected_grad."
     )
 
 
-_no_derivative: Elemwise = define("no_derivative", 1, _refuse, "", derivative=lambda g, z, x: [_no_derivative(g)])
+no_derivative: Elemwise = define("no_derivative", 1, _refuse, "", derivative=lambda g, z, x: [no_derivative(g)])
 
 
 def _family(name: str, numpy: Callable[..., Any], slope: Callable[..., Variable], sympy: Any, **facts: Any) -> Elemwise:
     """A function of an order and an argument. `slope` takes both, and is the derivative in the argument."""
 
     def derivative(g: Variable, z: Variable, order: Variable, x: Variable) -> Sequence[Variable]:
-        return [_no_derivative(g), g * slope(order, x)]
+        return [no_derivative(g), g * slope(order, x)]
 
     return define(name, 2, numpy, "", derivative=derivative, result=to_float, sympy=sympy, cost=200, **facts)
 
@@ -59,7 +59,7 @@ _SLOW: dict[str, Any] = {"monotone": None, "cost": 150}
 _POLES: dict[str, Any] = {"poles": (0.0,), "negative_poles": True}
 _BOTH_NON_NEGATIVE = (Argument(None, NON_NEGATIVE, poles=(0.0,)), Argument(None, NON_NEGATIVE))
 _COUNT = Argument(None, (0.0, 0.0), negative_poles=True, unless_whole=0, name="order")  # 0, 1, 2, ...
-_BESSEL = (IRREGULAR, Argument(None, NON_NEGATIVE, poles=(0.0,), unless_whole=0))  # a pole for negative orders
+BESSEL_ARGUMENTS = (IRREGULAR, Argument(None, NON_NEGATIVE, poles=(0.0,), unless_whole=0))  # a pole for negative orders
 
 polygamma: Elemwise = _family(
     "polygamma",
@@ -130,14 +130,14 @@ jv: Elemwise = _family(
     bessel_values.jv,
     lambda v, x: (jv(v - 1, x) - jv(v + 1, x)) / 2,
     lambda sp, v, x: sp.besselj(v, x),
-    arguments=_BESSEL,
+    arguments=BESSEL_ARGUMENTS,
 )
 iv: Elemwise = _family(
     "iv",
     bessel_values.iv,
     lambda v, x: (iv(v - 1, x) + iv(v + 1, x)) / 2,
     lambda sp, v, x: sp.besseli(v, x),
-    arguments=_BESSEL,
+    arguments=BESSEL_ARGUMENTS,
 )
 j0: Elemwise = real_function(
     "j0", bessel_values.j0, "", lambda g, z, x: -(g * j1(x)), lambda sp, x: sp.besselj(0, x), image=UNIT, **_SLOW

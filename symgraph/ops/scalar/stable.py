@@ -10,10 +10,22 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph import Variable
+from symgraph.graph.interval import point
 from symgraph.ops.constants import like
-from symgraph.ops.elemwise import EXACT, INCREASING, PIECEWISE, ROUNDED, SCALARS, Argument, Elemwise, define, to_float
+from symgraph.ops.elemwise import (
+    EXACT,
+    INCREASING,
+    IRREGULAR,
+    PIECEWISE,
+    ROUNDED,
+    SCALARS,
+    Argument,
+    Elemwise,
+    define,
+    to_float,
+)
 from symgraph.ops.scalar.arithmetic import NON_NEGATIVE, inv, sqr
-from symgraph.ops.scalar.logic import clip, eq, invert, isinf, maximum, only_where, switch
+from symgraph.ops.scalar.logic import clip, eq, invert, isinf, isnan, maximum, neq, only_where, switch
 from symgraph.ops.scalar.special import erfcx, from_scipy
 from symgraph.ops.scalar.transcendental import exp, expm1, real_function, sigmoid, tanh
 
@@ -245,6 +257,27 @@ weighted = define(
     ulps=ROUNDED,
     arguments=(PIECEWISE, PIECEWISE),
     keeps_nonzero=True,
+)
+
+
+def _is_kept(x: Variable, mask: Variable) -> Variable:
+    return (mask if mask.dtype == "bool" else neq(mask, 0)) | isnan(x)
+
+
+# x where the mask is not 0, and 0 elsewhere, even for an infinite x. As in a product with the mask, a NaN stays.
+masked = define(
+    "masked",
+    2,
+    lambda x, keep: np.where(keep | (x != x), x, x.dtype.type(0)),
+    "($1 | ($0 != $0)) ? $0 : 0",
+    derivative=lambda g, z, x, mask: [only_where(_is_kept(x, mask), g), None],
+    selects=lambda x, mask: [_is_kept(x, mask), None],
+    result=lambda x, mask: to_float(x),
+    operands=lambda given, result: [result, "bool"],
+    sympy=lambda sp, x, c: sp.Piecewise((x, c if c.is_Boolean or c.is_Relational else sp.Ne(c, 0)), (0, True)),
+    ulps=EXACT,
+    arguments=(INCREASING, IRREGULAR),
+    bounds=lambda numbers, x, mask: x.join(point(0.0)),
 )
 
 # A power of two to divide by before squaring, given the float64 sum of squares without it. It is 1 unless that sum has

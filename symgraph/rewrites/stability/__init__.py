@@ -12,18 +12,30 @@ from the result in `stop_gradient`. Both are dropped once gradients are taken.
 """
 
 from symgraph.rewrites.engine import Rule
-from symgraph.rewrites.stability import boundaries, cancellation, logarithms, norms, quotients, variances
+from symgraph.rewrites.stability import (
+    boundaries,
+    cancellation,
+    log_gammas,
+    log_probabilities,
+    logarithms,
+    masking,
+    norms,
+    quotients,
+    variances,
+)
 
-__all__ = ["AFTER_GRADIENT_RULES", "STABILITY_RULES"]
+__all__ = ["AFTER_GRADIENT_RULES", "FOR_GRADIENT_ONLY", "STABILITY_RULES"]
 
 # Of two rules that fit a node, the earlier fires.
 STABILITY_RULES: list[Rule] = [
+    log_probabilities.log_probability_near_zero,
     logarithms.log_one_minus_exp,
     logarithms.log_of_exponentials,
     logarithms.log1p_of_exponentials,
     logarithms.log_near_one,
     logarithms.log_of_power,
     logarithms.inverse_functions,
+    log_gammas.sum_of_log_gammas,
     cancellation.complement,
     cancellation.difference_of_softplus,
     cancellation.steep_near_one,
@@ -36,9 +48,13 @@ STABILITY_RULES: list[Rule] = [
     quotients.product_of_exponentials,
     quotients.power_of_exponentials,
     quotients.saturated_argument,
+    masking.overflow_times_mask,
     norms.norm_without_overflow,
     norms.inner_product_over_norms,
+    norms.smooth_function_of_norm,
     boundaries.exponential_out_of_scan,
     boundaries.exponential_into_scan,
 ]
-AFTER_GRADIENT_RULES: list[Rule] = [norms.norm_gradient_in_float32, quotients.drop_slope_corrections]
+AFTER_GRADIENT_RULES: list[Rule] = [norms.norm_gradient_in_float32, norms.plain_root, quotients.drop_slope_corrections]
+# These change only a gradient, so they have nothing to do once it is taken.
+FOR_GRADIENT_ONLY: list[Rule] = [norms.smooth_function_of_norm]

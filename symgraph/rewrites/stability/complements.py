@@ -35,6 +35,7 @@ from symgraph.rewrites.stability.normal_forms import (
     covers,
     lengths_in,
     number,
+    other_terms,
     reduced_axes,
     relabels_axes,
     residue_above,
@@ -376,8 +377,7 @@ def _of_power(analysis: Analysis, node: Apply) -> Query[Variable | None]:
         return _from_logarithm(variable, times_log(exponent, log(base)))
     value = yield number, base
     if value is not None:
-        # A base below 1 is a rate of decay, as in Adam's 1 - beta**t, whose exponent is a count.
-        if not 1 < value < math.inf:
+        if value == 1 or not 0 < value < math.inf:
             return None
         return _where_close(variable, 0 - expm1(scaled(exponent, math.log(value))))
     inner = yield complement_of, base, 1.0, True
@@ -408,8 +408,18 @@ def times_log(exponent: Variable, logarithm: Variable) -> Variable:
     return left * right
 
 
+def _other_terms(analysis: Analysis, total: Variable, term: Variable) -> Query[Variable | None]:
+    """total - term, if the term is part of the total, or the constant in it."""
+    scale, core, offset = yield affine, total
+    if offset and (yield number, term) == offset:
+        return scaled(core, scale)
+    return like(offset, total) if offset and scale == 1 and core is term else other_terms(analysis, total, term)
+
+
 def _of_product(analysis: Analysis, node: Apply) -> Query[Variable | None]:
     left, right = node.inputs
+    if node.op == true_div and (others := (yield from _other_terms(analysis, right, left))) is not None:
+        return _where_close(node.out, others / right)
     rests = []
     for factor in node.inputs:
         rests.append(like(0, node.out) if (yield number, factor) == 1 else (yield complement_of, factor, 1.0, True))

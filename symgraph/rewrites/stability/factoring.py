@@ -14,14 +14,17 @@ from dataclasses import replace
 from symgraph.graph import Apply, Op, Variable
 from symgraph.graph.dtypes import FLOAT64, DType
 from symgraph.ops.constants import constant, like
+from symgraph.ops.determinants import FactoredDet
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.linalg import Det
 from symgraph.ops.normalizers import LogSoftmax, Softmax
 from symgraph.ops.products import matmul
 from symgraph.ops.reduction import Cumulative
-from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, round_half_to_even, sqr, sub, true_div
+from symgraph.ops.scalar.arithmetic import abs_, add, floor, mul, pow_, round_half_to_even, sqr, sub, true_div
+from symgraph.ops.scalar.bessel_scaled import ive, kve, shifted_iv, shifted_kve
 from symgraph.ops.scalar.casts import cast
-from symgraph.ops.scalar.gamma import gamma, gammaln
-from symgraph.ops.scalar.logic import ge, isnan, le, maximum, minimum, only_where, switch
+from symgraph.ops.scalar.gamma import gamma, gammaln, i0, i1, iv
+from symgraph.ops.scalar.logic import eq, ge, isinf, isnan, le, maximum, minimum, neq, only_where, switch
 from symgraph.ops.scalar.residues import log_residue, product_residue
 from symgraph.ops.scalar.special import erfc, erfcx
 from symgraph.ops.scalar.stable import (
@@ -29,12 +32,25 @@ from symgraph.ops.scalar.stable import (
     log_cosh,
     log_erfc,
     logistic,
+    masked,
     saturating,
     sech_squared,
     stop_gradient,
     times_exp,
 )
-from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log, sigmoid, sinh, softplus, tanh
+from symgraph.ops.scalar.transcendental import (
+    arcsinh,
+    cosh,
+    exp,
+    exp2,
+    expm1,
+    hypot,
+    log,
+    sigmoid,
+    sinh,
+    softplus,
+    tanh,
+)
 from symgraph.ops.views import DimShuffle, pad_left
 from symgraph.rewrites.stability.complements import as_sum, complement_of, log_from_complement, without_cancellation
 from symgraph.rewrites.stability.normal_forms import (
@@ -42,6 +58,7 @@ from symgraph.rewrites.stability.normal_forms import (
     as_power,
     choices,
     chosen_from,
+    covers,
     is_moderate,
     moved,
     number,
@@ -84,6 +101,23 @@ def _gamma(x: Variable) -> Scaled:
     return Scaled(x.dtype, barrier(mantissa), gammaln(large), is_unbounded=True, residue=residue)
 
 
+def _bessel(function: Op, order: Variable, given: Variable) -> Scaled:
+    """Any exponent will do, since the mantissa is computed to fit it. This is the one in Debye's expansion."""
+    v, x = (cast(operand, FLOAT64) for operand in (order, given))
+    size, reach = abs(stop_gradient(x)), abs(stop_gradient(v))
+    lag = reach * (reach / (hypot(reach, size) + size) - arcsinh(reach / size))  # about log(ive), and -log(kve)
+    lag = only_where((abs(lag) > 8) & ~isinf(lag), lag)
+    if function == kve:
+        return Scaled(given.dtype, barrier(shifted_kve(v, x, -lag)), -lag)
+    # A negative fractional order brings in a multiple of K, which is large where I is small.
+    shift = only_where((size + lag > 8) | ((size + lag < 0) & ((v >= 0) | eq(v, floor(v)))), size + lag)
+    shift = stop_gradient(only_where(~isinf(size), shift))
+    if function == iv:
+        return Scaled(given.dtype, barrier(shifted_iv(v, x, shift)), shift)
+    exponent = only_where(~eq(lag, 0), shift - size)
+    return Scaled(given.dtype, barrier(shifted_iv(v, x, barrier(abs(x) + exponent))), exponent)
+
+
 def _measured(function: Elemwise, x: Variable, logarithm: Variable) -> Scaled:
     """function(x), given its logarithm. Wherever the function is in range, it says how that was rounded."""
     return Scaled.exp(logarithm, log_residue(function(stop_gradient(x)), logarithm))
@@ -100,6 +134,8 @@ _FUNCTIONS: dict[Op, Callable[[Variable], Scaled]] = {
     sech_squared: lambda x: _measured(sech_squared, x, scaled(log_cosh(x), -2)),
     erfc: _erfc,
     gamma: _gamma,
+    i0: lambda x: _bessel(iv, like(0, x), x),
+    i1: lambda x: _bessel(iv, like(1, x), x),
 }
 
 
@@ -157,6 +193,8 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[Scaled]:
     op, first, dtype = node.op, node.inputs[0], node.out.dtype
     if op in _FUNCTIONS:
         return _FUNCTIONS[op](cast(first, dtype))
+    if op in (iv, ive, kve):
+        return _bessel(op, first, cast(node.inputs[1], dtype))
     if op in SLOPES_AT_ZERO:
         return (yield from _of_function_through_zero(node))
     if (fixed := (yield as_power, node.out)) is not None:
@@ -166,8 +204,10 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[Scaled]:
     if op in (add, sub) and (difference := (yield from saturating_difference(analysis, node))) is not None:
         return (yield from _of_saturating_difference(*difference[1:], dtype)).times(difference[0])
     left = yield operand, first, dtype
-    if op == saturating:
+    if op == saturating or (op == masked and covers(first, node.out)):  # the mask is a factor of the product too
         return left
+    if op == masked:
+        return product(left, Scaled(dtype, cast(neq(node.inputs[1], 0), dtype)))
     if op == abs_:
         mantissa = left.mantissa if left.mantissa is None or left.log is not None else abs(left.mantissa)
         return replace(left, mantissa=mantissa, coefficient=abs(left.coefficient))
@@ -256,6 +296,8 @@ def _of_tensor_op(analysis: Analysis, node: Apply) -> Query[Scaled]:
     op, dtype = node.op, node.out.dtype
     if isinstance(op, Softmax):
         return Scaled.exp(LogSoftmax(op.axes)(node.inputs[0]))  # with no residue, since a softmax rounds its shift too
+    if op == Det():
+        return Scaled(dtype, *FactoredDet()(node.inputs[0]))
     first = yield factored, node.inputs[0]
     if isinstance(op, DimShuffle):
         return shuffled(first, op, node.inputs[0])

@@ -58,8 +58,8 @@ def log_one_minus_exp(node: Apply, analysis: Analysis) -> Variable | None:
 @stability_rule(*_BASES, tag="logarithm", witness="log(sum(w * exp(x)))", at={"w": [3, -1], "x": [800, 799]})
 def log_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
     """The logarithm of anything built from exponential functions is taken without forming them: log-softmax,
-    log-sigmoid, softplus, logsumexp, log-cosh, log-erfc, log-gamma, and their products, powers, sums and differences.
-    """
+    log-sigmoid, softplus, logsumexp, log-cosh, log-erfc, log-gamma, log-determinant, the logs of Bessel functions,
+    and their products, powers, sums and differences."""
     (x,) = node.inputs
     found = analysis.query(range_class, x)
     if not found:
@@ -87,14 +87,14 @@ def log1p_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
 def _compensated(analysis: Analysis) -> set[Variable]:
     """Each x for which the graph, as it was before this pass, computes (1 + x) - 1."""
     if analysis.compensated is None:
-        sums = (analysis.query(affine, node.out) for node in analysis.nodes if node.op in (add, sub))
+        sums = (analysis.query(affine, node.out) for node in analysis.context.graph.nodes if node.op in (add, sub))
         undone = (analysis.query(affine, line.core) for line in sums if line.offset == -line.scale)
         analysis.compensated = {line.core for line in undone if line.offset == 1}
     return analysis.compensated
 
 
 def _is_compensated(analysis: Analysis, x: Variable) -> bool:
-    rewritten = (analysis.final.get(written, written) for written in _compensated(analysis))
+    rewritten = (analysis.context.final.get(written, written) for written in _compensated(analysis))
     return any(analysis.query(affine, now).core is x for now in rewritten)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Apply, Constant, Variable, evaluate_node, upcast
+from symgraph.graph import Apply, Constant, Op, Variable, evaluate_node, upcast
 from symgraph.graph.dtypes import FLOAT_DTYPES
 from symgraph.graph.reads import Access
 from symgraph.ops.constants import like
@@ -17,12 +17,13 @@ from symgraph.ops.normalizers import LogSumExp
 from symgraph.ops.scalar.arithmetic import add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
 from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import switch
+from symgraph.ops.scalar.norm_slopes import norm_root
 from symgraph.ops.scalar.residues import corrected, corrected_slope
 from symgraph.ops.views import Dim, Reshape, with_pattern
 from symgraph.rewrites.stability.queries import Analysis, Query
 
 FLOAT_CASTS = tuple(CASTS[dtype] for dtype in FLOAT_DTYPES)
-_FIXED_POWERS = {sqr: 2.0, sqrt: 0.5, inv: -1.0}
+_FIXED_POWERS = {sqr: 2.0, sqrt: 0.5, norm_root: 0.5, inv: -1.0}
 _MOST_FACTORS = 8
 
 
@@ -181,6 +182,22 @@ def other_terms(analysis: Analysis, total: Variable, term: Variable) -> Variable
 def relabels_axes(node: Apply) -> bool:
     """Whether a node only permutes its input's axes, or adds, drops or marks those of length 1."""
     return node.primitive.is_relabelling and node.primitive.is_rearrangement
+
+
+Views = tuple[Op, ...]  # ops that relabel axes, in the order in which they are applied
+
+
+def behind_views(analysis: Analysis, variable: Variable) -> tuple[Variable, Views]:
+    views: Views = ()
+    while (node := analysis.node(variable)) is not None and relabels_axes(node):
+        variable, views = node.inputs[0], (node.op, *views)
+    return variable, views
+
+
+def viewed(x: Variable, views: Views) -> Variable:
+    for view in views:
+        x = view(x)
+    return x
 
 
 def moved(node: Apply, x: Variable) -> Variable:

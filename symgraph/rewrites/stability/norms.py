@@ -13,6 +13,7 @@ from symgraph.ops.products import matmul
 from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqr, sqrt, true_div
 from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import maximum, switch
+from symgraph.ops.scalar.norm_slopes import norm_root
 from symgraph.ops.scalar.stable import barrier, non_negative, root_scale
 from symgraph.ops.views import Alloc, DimShuffle, Rebroadcast, conform, dimshuffle
 from symgraph.rewrites.engine import Context, rule
@@ -122,7 +123,7 @@ def rescaled(analysis: Analysis, variable: Variable, scale: Variable) -> Query[V
 
 def _root(node: Apply, radicand: Variable) -> Variable:
     """The node's function of another argument."""
-    return sqrt(radicand) if node.op == sqrt else radicand ** cast(node.inputs[1], radicand.dtype)
+    return node.op(radicand) if len(node.inputs) == 1 else radicand ** cast(node.inputs[1], radicand.dtype)
 
 
 @stability_rule(sqrt, pow_, tag="norm", witness="sqrt(sum(x ** 2))", at={"x": [3e20, -4e20]})
@@ -155,7 +156,7 @@ def _wide_norms(analysis: Analysis, variable: Variable) -> Query[Variable | None
     """The variable in float64, if it is a product of norms that were taken in float64."""
     node = analysis.node(variable)
     if node is not None and node.op in FLOAT_CASTS and node.out.dtype.wider:
-        return node.inputs[0] if analysis.op(node.inputs[0]) in (sqrt, pow_) else None
+        return node.inputs[0] if analysis.op(node.inputs[0]) in (sqrt, norm_root, pow_) else None
     if node is not None and node.primitive.is_rearrangement:
         return (yield from through_move(node, _wide_norms))
     if node is None or node.op != mul:
@@ -228,6 +229,36 @@ def power_of_root(node: Apply, analysis: Analysis) -> Variable | None:
     the gradient. A negative argument still gives NaN."""
     power = analysis.query(as_power, node.out)
     return None if power is None or not 2 <= power[1] <= 16 else analysis.query(raised, *power)
+
+
+def _is_at_minimum_when_zero(analysis: Analysis, variable: Variable) -> Query[bool]:
+    """Whether the variable cannot be negative, or is a sum of such terms, each with a divisor of its own."""
+    node = analysis.node(variable)
+    if analysis.range(variable).lo >= 0 or node is None:
+        return analysis.range(variable).lo >= 0
+    scale, core, offset = yield affine, variable
+    if core is not variable:
+        return scale > 0 and not offset and (yield _is_at_minimum_when_zero, core)
+    if node.op == add:
+        return (yield _is_at_minimum_when_zero, node.inputs[0]) and (yield _is_at_minimum_when_zero, node.inputs[1])
+    passes = node.op in (true_div, barrier) or node.primitive.is_rearrangement or reduced_axes(node, "sum")
+    return bool(passes) and (yield _is_at_minimum_when_zero, node.inputs[0])
+
+
+@stability_rule(sqrt, pow_, tag="norm", witness="cos(sqrt(sum(x ** 2)))", at={"x": [0, 0]})
+def smooth_function_of_norm(node: Apply, analysis: Analysis) -> Variable | None:
+    """A function that is flat in a norm where that is 0, such as a Matern kernel or `v * norm(v)`, has a gradient of 0
+    there, and not `0 / 0`. One that has a kink, such as the norm itself, still has none."""
+    power = analysis.query(as_power, node.out)
+    if power is None or power[1] != 0.5 or analysis.range(power[0]).lo > 0:
+        return None
+    return norm_root(cast(power[0], node.out.dtype)) if analysis.query(_is_at_minimum_when_zero, power[0]) else None
+
+
+@rule(norm_root, tags=["arithmetic"])
+def plain_root(node: Apply, context: Context) -> Variable:
+    """Once its gradient is taken, the root of a norm is an ordinary square root again."""
+    return sqrt(*node.inputs)
 
 
 def _operands(variable: Variable, op: Elemwise) -> list[Variable]:

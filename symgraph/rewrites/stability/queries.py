@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from symgraph.analysis.ranges import Interval, Ranges
-from symgraph.graph import Apply, Assume, Variable, current_origin, inheriting
+from symgraph.graph import Apply, Assume, Graph, Variable, current_origin, inheriting
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scalar.arithmetic import add, sub
 from symgraph.rewrites.engine import Context, Replacement, Rule
 
 Answer = TypeVar("Answer")
@@ -20,9 +21,8 @@ Query = Generator[tuple[Any, ...], Any, Answer]
 class Analysis:
     """Answers queries about the variables of one graph, and remembers each answer."""
 
-    def __init__(self, nodes: Sequence[Apply] = (), final: Mapping[Variable, Variable] | None = None) -> None:
-        self.nodes = nodes  # as they were before this pass
-        self.final = {} if final is None else final  # what each of their variables has become so far
+    def __init__(self, context: Context | None = None) -> None:
+        self.context = context or Context(Graph([], []))
         self.compensated: set[Variable] | None = None  # see logarithms._compensated
         self._answers: dict[tuple[Any, ...], Any] = {}
         self._ranges = Ranges(exact=True)
@@ -30,7 +30,7 @@ class Analysis:
     @classmethod
     def of(cls, context: Context) -> Analysis:
         if __name__ not in context.memo:
-            context.memo[__name__] = cls(context.graph.nodes, context.final)
+            context.memo[__name__] = cls(context)
         return context.memo[__name__]
 
     def query(self, asked: Callable[..., Query[Answer]], variable: Variable, *details: Hashable) -> Answer:
@@ -78,6 +78,14 @@ class Analysis:
     def argument(self, variable: Variable, function: Elemwise) -> Variable | None:
         """x, if the variable is `function(x)`."""
         return self.operands(variable)[0] if self.op(variable) == function else None
+
+    def is_partial_sum(self) -> bool:
+        """Whether the node that a rule is being tried on only goes into longer sums."""
+        graph, node = self.context.graph, self.context.visited
+        if node is None or node.out in graph.outputs:
+            return False
+        readers = [reader for reader in graph.readers.get(node.out, ()) if not reader.primitive.reads_only_shape]
+        return bool(readers) and all(reader.op in (add, sub) for reader in readers)
 
     def range(self, variable: Variable) -> Interval:
         """The range of the real-number function, whatever rounding does to it."""

@@ -16,14 +16,16 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from symgraph.graph import Apply, Op, Variable
-from symgraph.ops.normalizers import LogSoftmax, Softmax
+from symgraph.ops.linalg import Det
+from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import matmul
 from symgraph.ops.reduction import Cumulative, Reduce
 from symgraph.ops.scalar.arithmetic import abs_, add, mul, pow_, sub, true_div
-from symgraph.ops.scalar.gamma import gamma
+from symgraph.ops.scalar.bessel_scaled import ive, kve
+from symgraph.ops.scalar.gamma import gamma, i0, i1, iv
 from symgraph.ops.scalar.logic import clip, maximum, minimum
 from symgraph.ops.scalar.special import erf, erfc
-from symgraph.ops.scalar.stable import logistic, saturating, sech_squared, sloped_tanh, times_exp
+from symgraph.ops.scalar.stable import logistic, masked, saturating, sech_squared, sloped_tanh, times_exp
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log1p, sigmoid, sinh, softplus, tanh
 from symgraph.ops.views import conform
 from symgraph.rewrites.stability.complements import LEVELS, is_one_minus, without_cancellation
@@ -36,7 +38,6 @@ from symgraph.rewrites.stability.normal_forms import (
     number,
     reduced_axes,
     reduction_in_place,
-    through_move,
 )
 from symgraph.rewrites.stability.queries import Analysis, Query
 
@@ -81,6 +82,7 @@ class RangeClass(NamedTuple):
 
 ORDINARY = RangeClass()
 _SMALL, _LARGE = RangeClass(underflows=True), RangeClass(overflows=True)
+_BOTH = RangeClass(underflows=True, overflows=True)
 _POWER = RangeClass(underflows=True, overflows=True, form=Form.POWER)
 
 
@@ -103,30 +105,12 @@ def range_class(analysis: Analysis, variable: Variable) -> Query[RangeClass]:
 
 
 def equivalent(analysis: Analysis, variable: Variable) -> Query[Variable | None]:
-    """An equal expression that shows how it nears 0: without an idle floor, or in probabilities for their logs."""
+    """An equal expression that shows how it nears 0, because it lacks a floor that does nothing."""
     op, operands = analysis.op(variable), analysis.operands(variable)
-    if op == expm1:
-        shares = yield _as_softmax, operands[0]
-        return None if shares is None else shares - 1
     for x, floor in itertools.permutations(operands) if op == maximum else [operands[:2]] if op == clip else []:
         if (yield number, floor) == 0 and covers(x, variable) and (yield range_class, x) and analysis.range(x).lo >= 0:
             return conform(minimum(x, operands[2]) if op == clip else x, variable.type)
     return None
-
-
-def _as_softmax(analysis: Analysis, logs: Variable) -> Query[Variable | None]:
-    """exp(logs), if they are elements of a log-softmax."""
-    node = analysis.node(logs)
-    scale, core, offset = yield affine, logs
-    if node is None or (scale, offset) != (1, 0) or core.dtype != logs.dtype:
-        return None
-    if core is not logs:
-        return (yield _as_softmax, core)
-    if node.primitive.is_rearrangement:
-        return (yield from through_move(node, _as_softmax))
-    if node.op == sub and (total := reduction_in_place(analysis, node.inputs[1], "logsumexp")) is not None:
-        return Softmax(total.axes)(total.terms) if total.terms is node.inputs[0] else None
-    return Softmax(node.op.axes)(node.inputs[0]) if isinstance(node.op, LogSoftmax) else None
 
 
 def _of_constant_plus(variable: Variable, term: Variable) -> Query[RangeClass]:
@@ -143,10 +127,14 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[RangeClass]:
         return _of_exp(analysis, first)._replace(form=Form.EXPONENTIAL if op == exp else Form.POWER)
     if op == times_exp:
         return _of_exp(analysis, node.inputs[1])._replace(weighted=True)
-    if op in (sigmoid, logistic, softplus, erfc, sech_squared):
+    if op in (sigmoid, logistic, softplus, erfc, sech_squared, ive):
         return _SMALL
-    if op in (cosh, sinh, gamma):
+    if op in (cosh, sinh, gamma, i0, i1, kve):
         return _LARGE
+    if op == iv:
+        return _BOTH
+    if op == masked:
+        return (yield range_class, first)._replace(weighted=True)
     if op in SLOPES_AT_ZERO:
         inner = yield range_class, first
         small = inner.underflows and inner.form >= Form.POWER and not inner.only_scaled
@@ -171,11 +159,11 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[RangeClass]:
 
 
 def _of_two_terms(analysis: Analysis, node: Apply) -> Query[RangeClass]:
-    for masked, filler in itertools.permutations(node.inputs):
+    for product, filler in itertools.permutations(node.inputs):
         # In mask * p + (1 - mask), the second term is 0 where the first counts.
-        for mask in analysis.operands(masked) if analysis.op(masked) == mul else ():
+        for mask in analysis.operands(product) if analysis.op(product) == mul else ():
             if (yield from is_one_minus(analysis, filler, mask)) and not (yield range_class, filler):
-                return _sum_of([(yield range_class, masked)])
+                return _sum_of([(yield range_class, product)])
     return _sum_of([(yield range_class, node.inputs[0]), (yield range_class, node.inputs[1])])
 
 
@@ -289,6 +277,8 @@ def _of_tensor_op(analysis: Analysis, node: Apply) -> Query[RangeClass]:
         return (yield range_class, node.inputs[0])
     if isinstance(op, Softmax):
         return _SMALL
+    if op == Det():
+        return _POWER._replace(reduced=True)
     if op == matmul:
         left, right = (yield range_class, node.inputs[0]), (yield range_class, node.inputs[1])
         return _sum_of([_product_of(node, left, right)._replace(form=Form.MIXED, reduced=True)])

@@ -1,0 +1,91 @@
+"""A product with a mask, where what is masked out may have overflowed.
+
+In `w * exp(s) * (d >= 0)` the true product is 0 wherever the comparison fails, but `inf * 0` is NaN. The rule finds
+the mask among the factors on one side, and the functions that can overflow on the other, and gives
+`w * masked(exp(s), d >= 0) * (d >= 0)`. The elements that are kept are computed exactly as written, and a NaN stays.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from symgraph.graph import Apply, Constant, Variable
+from symgraph.ops.scalar.arithmetic import add, mul, neg, pow_, sub, true_div
+from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.logic import maximum, minimum, switch
+from symgraph.ops.scalar.residues import corrected
+from symgraph.ops.scalar.stable import masked
+from symgraph.rewrites.stability.normal_forms import FLOAT_CASTS, as_power, choices, number, unmoved
+from symgraph.rewrites.stability.queries import Analysis, Query, stability_rule
+from symgraph.rewrites.stability.range_classes import range_class
+
+_MOST_MASKS = 4
+_DEPTH = 6  # how far behind the product an overflow is looked for, which keeps the time linear
+_MASK_ARITHMETIC = (*CASTS.values(), add, sub, mul, maximum, minimum)
+# op -> how many of its first operands can be set to 0 without making the result infinite
+_ZEROABLE = {add: 2, sub: 2, mul: 2, **dict.fromkeys([neg, true_div, corrected, masked, *FLOAT_CASTS], 1)}
+
+
+def is_mask(analysis: Analysis, variable: Variable) -> Query[bool]:
+    """Whether the variable is made from truth values, bytes or constants with zeros, and so needs no gradient."""
+    if isinstance(variable, Constant):
+        return bool(variable.data.any() and not variable.data.all())
+    if variable.dtype.itemsize == 1:
+        return True
+    node = analysis.node(variable)
+    if node is None:
+        return False
+    if node.primitive.is_rearrangement:
+        return (yield is_mask, node.inputs[0])
+    found = []
+    for operand in node.inputs if node.op in _MASK_ARITHMETIC else choices(node):
+        if (yield number, operand) is None:
+            found.append((yield is_mask, operand))
+    return all(found) and (bool(found) or bool(choices(node)))
+
+
+def masks_in(analysis: Analysis, variable: Variable) -> Query[tuple[Variable, ...]]:
+    """Masks such that the variable is 0 wherever one of them is."""
+    if (yield is_mask, variable):
+        return (variable,)
+    op, operands = analysis.op(variable), analysis.operands(variable)
+    if op == switch and (yield number, operands[2]) == 0:
+        return (operands[0],)
+    found: tuple[Variable, ...] = ()
+    for factor in operands if op == mul else operands[:1] if op in (neg, true_div, *FLOAT_CASTS) else ():
+        found += yield masks_in, factor
+    return tuple(dict.fromkeys(found))[:_MOST_MASKS]
+
+
+def _with_mask(analysis: Analysis, variable: Variable, mask: Variable, depth: int) -> Query[Variable | None]:
+    """The variable with each overflow in it masked, or None if it has none."""
+    node = analysis.node(variable)
+    if node is None or not variable.dtype.is_float:
+        return None
+    if node.op == masked and node.inputs[1] is mask:
+        return variable
+    new = {}
+    for operand in node.inputs[: _ZEROABLE.get(node.op, 0) if depth and node.primitive.scalar else 0]:
+        if (found := (yield _with_mask, operand, mask, depth - 1)) is not None:
+            new[operand] = found
+    if new:
+        is_same = all(found is operand for operand, found in new.items())
+        return variable if is_same else node.op(*(new.get(x, x) for x in node.inputs))
+    # A rate of decay overflows too, under a negative exponent.
+    source = yield unmoved, variable
+    is_exponential = analysis.op(source) == pow_ and (yield as_power, source) is None
+    return masked(variable, mask) if is_exponential or (yield range_class, variable).overflows else None
+
+
+@stability_rule(mul, tag="mask", witness="exp(x) * (x < 0)", at={"x": [800, -1]})
+def overflow_times_mask(node: Apply, analysis: Analysis) -> Variable | None:
+    """An overflow that is multiplied by the 0 of a mask gives 0, in the value and in the gradient. A mask is made from
+    comparisons, bools, bytes or constants. A NaN that is masked in this way stays NaN."""
+    for other, factor in itertools.permutations(node.inputs):
+        safe = factor
+        for mask in analysis.query(masks_in, other):
+            found = analysis.query(_with_mask, safe, mask, _DEPTH)
+            safe = safe if found is None else found
+        if safe is not factor:
+            return safe * other
+    return None
