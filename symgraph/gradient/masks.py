@@ -181,7 +181,7 @@ def _picks_rows(node: Apply, gradient: Variable) -> bool:
 
     def is_local(inner: Apply) -> bool:
         is_gradient = Assume.STABLE in inner.assumed and inner.outputs[0].dtype.is_float
-        return is_gradient and bool(inner.primitive.scalar or inner.primitive.is_view)
+        return is_gradient and bool(inner.primitive.scalar or inner.primitive.has_finite_slope)
 
     later = [v.owner for v in _behind(gradient, is_local) if v.owner and Assume.STABLE in v.owner.assumed]
     return not any(inner.op == Take() or _is_product(inner) for inner in later)
