@@ -11,7 +11,7 @@ import symgraph
 import symgraph.tensor
 
 # As much of `symgraph.tensor` as the models use, for arrays of mpmath numbers.
-exact = SimpleNamespace(**EXACT, eye=np.eye, diagonal=np.diagonal)
+exact = SimpleNamespace(**EXACT, diagonal=np.diagonal)
 exact.nnet = SimpleNamespace(
     **EXACT,
     binary_crossentropy=lambda p, t: -(t * exact.log(p) + (1 - t) * exact.log(1 - p)),
