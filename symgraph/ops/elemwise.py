@@ -160,11 +160,13 @@ class Scalar:
 
 
 SCALARS: dict[str, Scalar] = {}
+# Names that only stored graphs still hold.
+_RENAMED = {"settled": "barrier", "held": "stop_gradient"}
 
 
 @stored_as("scalar_named")
 def scalar_named(name: str) -> Scalar:
-    return stored.find(name, is_trusted=False, table=SCALARS)
+    return stored.find(_RENAMED.get(name, name), is_trusted=False, table=SCALARS)
 
 
 def define(name: str, arity: int, numpy: Callable[..., Any], code: str | Mapping[str, str], **facts: Any) -> Elemwise:
