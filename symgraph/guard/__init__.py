@@ -13,7 +13,7 @@ bundle/     saves a call, so that `command` can explain it on another machine
 
 `growth` records the sizes of results and shared variables over time, and `dropped` notices a program that throws away
 every step. `bisection` finds a faulty rule or kernel of symgraph's own, for `diagnosis` and for `compare`. `naming`
-finds the user's words for a variable.
+finds the user's words for a variable, and `shadowing` its value in float64.
 """
 
 from symgraph.guard.bundle.archive import BundleError

@@ -18,7 +18,7 @@ from symgraph.guard.replay.arithmetic import Wide
 from symgraph.guard.replay.hosts import StandIn
 from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.shadowing import WideReplay
-from symgraph.guard.trace.birth import Fault, Trail, has_overflowed, is_written_infinity, kind_of
+from symgraph.guard.trace.birth import Fault, Trail, drops_infinities, has_overflowed, is_written_infinity, kind_of
 from symgraph.guard.trace.sources import copies, operands, regions
 from symgraph.ops.elemwise import Scalar
 from symgraph.ops.scalar.arithmetic import mul, pow_, true_div
@@ -179,10 +179,8 @@ def _given(trail: Trail) -> list[Fact]:
     facts = [Fact(Cause.WRITTEN, birth, (chooser,)), *_why_chosen(chooser)]
     for element in reversed(trail.path):
         # A maximum or a log-sum-exp would have dropped the infinity, had there been anything else.
-        op = element.node and element.node.primitive
-        if op and has_access(element.node, Access.LANE) and op.combiner not in ("sum", "prod"):  # type: ignore[arg-type]
-            if regions(element)[0].first(np.isfinite) is None:
-                return [*facts, Fact(Cause.MASKED_ROW, element)]
+        if element.node and drops_infinities(element.node) and regions(element)[0].first(np.isfinite) is None:
+            return [*facts, Fact(Cause.MASKED_ROW, element)]
     return facts
 
 
@@ -198,8 +196,7 @@ def _why_chosen(chooser: Element) -> list[Fact]:
     if chooser.node is None or chooser.node.op != switch:
         return []
     tests = deciding_tests(operands(chooser)[0])[:_MOST_TESTS]
-    node = tests[0].at.node if tests else None
-    given = operands(tests[0].at) if node is not None and node.primitive.scalar is not None else []
+    given = tests[0].others if tests else ()
     computed = [x for x in given if copies(x)[-1].node is not None]
     if len(computed) != 1 or not all(is_constant(x) for x in given if x not in computed):
         return tests
@@ -212,7 +209,7 @@ def _from_infinity(birth: Element, node: Apply, infinity: Trail) -> list[Fact]:
     """The infinity was meant, so the fault lies with the op that met it."""
     source = blamed(infinity)
     origin = Fact(Link.INFINITY_SOURCE, source, (infinity.birth,))
-    if any(hazard.kind == "masked" for hazard in node.primitive.hazards) and infinity.birth.value < 0:
+    if drops_infinities(node):
         return [Fact(Cause.MASKED_ROW, birth), origin, *_why_chosen(source)]
     if np.isinf(birth.value):
         return [Fact(Cause.MASK_LEAK, birth, (infinity.path[0],)), origin, *_why_chosen(source)[:1]]

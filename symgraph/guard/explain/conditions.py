@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from symgraph.graph import Apply, Constant
 from symgraph.guard.facts import Cause, Fact
 from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.trace.sources import copies, operands, regions
 from symgraph.ops.scalar.casts import CASTS
 
-COMPARISONS = ("lt", "le", "gt", "ge", "eq", "neq")
-_CONNECTIVES = ("and", "or", "and_", "or_", "mul", "minimum", "maximum")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "neq")
+_CONNECTIVES = ("and", "or", "mul", "minimum", "maximum")
 _MOST_VISITS = 200
 
 
@@ -24,13 +25,34 @@ def deciding_tests(condition: Element) -> list[Fact]:
         if deciders := _deciders(element):
             pending += reversed(deciders)
         else:
-            found[element.variable] = Fact(Cause.CONDITION, element)
+            found[element.variable] = Fact(Cause.CONDITION, element, _tested(element))
     return list(found.values())
+
+
+def _tested(test: Element) -> tuple[Element, ...]:
+    """The operands of a test. For a library function such as `isclose`, those that the user passed to it."""
+    node = test.node
+    if node is None or node.primitive.scalar is None:
+        return ()
+    if not _is_library_test(node):
+        return tuple(operands(test))
+    pending, given = [test], []
+    for element in pending:
+        source = copies(element)[-1]
+        if source.node is not None and source.node.origin.serial == node.origin.serial and source.node.primitive.scalar:
+            pending += operands(source)
+        elif source.variable.dtype.is_float and (source.node or not isinstance(source.variable, Constant)):
+            given.append(source)
+    return tuple(dict.fromkeys(given))
+
+
+def _is_library_test(node: Apply) -> bool:
+    return node.origin.call in ("isclose", "isfinite")
 
 
 def _deciders(element: Element) -> list[Element]:
     node, is_true = element.node, bool(element.value)
-    if node is None:
+    if node is None or _is_library_test(node):
         return []
     scalar = node.primitive.scalar
     if scalar is None:
@@ -38,7 +60,7 @@ def _deciders(element: Element) -> list[Element]:
             return []
         return [found for r in regions(element) if (found := r.first(lambda x: np.asarray(x, bool) == is_true))]
     given = operands(element)
-    if scalar.name in COMPARISONS:
+    if scalar.name in _COMPARISONS:
         # A count of truth values that is compared with 0 is how `all` and `any` are spelled.
         tested = copies(given[0])[-1]
         is_count = tested.node is not None and [v.dtype for v in tested.node.inputs] == ["bool"]

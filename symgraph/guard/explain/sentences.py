@@ -9,7 +9,6 @@ import numpy as np
 
 from symgraph.graph import Apply, Constant
 from symgraph.graph.reads import Access
-from symgraph.guard.explain.conditions import COMPARISONS
 from symgraph.guard.explain.upstream import SUMS, has_access, is_constant
 from symgraph.guard.facts import Cause, Fact, Link, LoopGrowth, MatrixFault, Singularity
 from symgraph.guard.naming import (
@@ -159,6 +158,8 @@ def _is_minor(p: Phrases) -> bool:
     value, varying = p.element.value, sum(not is_constant(operand) for operand in operands(p.element))
     if p.node.op in CASTS.values() or (p.name.is_hidden and (value == 0 or varying < 2)):
         return True
+    if p.node.primitive.scalar is not None and p.node.primitive.scalar.derivative is None and not p.node.origin.rules:
+        return False  # a step function, such as ceil, is news even where it changes nothing
     is_plain = p.name.wording is Wording.GRADIENT or (p.name.wording is Wording.EXPRESSION and varying == 1)
     return p.fact.others[0].value == value and (is_plain or bool(p.node.origin.rules))
 
@@ -312,17 +313,17 @@ def _condition(p: Phrases) -> str:
     node = p.element.node
     if node is None or node.primitive.scalar is None or node.out.dtype != "bool":
         return f"That is because {p.name} is {p.value}."
-    given, written, parts = operands(p.element), written_operands(node), []
+    given, parts = p.fact.others, []
+    written = written_operands(node) if list(given) == operands(p.element) else []
     for position, operand in enumerate(given):
         name, source = p.names.label(operand), p.names.given_as(operand)
-        if position < len(written) and name.wording is not Wording.EXPRESSION and written[position].isidentifier():
-            is_array = bool(operand.at) and not is_constant(operand)
-            name = Name(written[position] + key_text(operand.at) * is_array)
+        if position < len(written) and written[position].isidentifier():
+            name = Name(written[position] + key_text(operand.at) * (bool(operand.at) and not is_constant(operand)))
         if name != (value := number(operand.value)):
             parts.append(f"{name} is {value}" + (f" (from {source})" if source and source != name else ""))
-    is_own = node.origin.call in ("", *COMPARISONS, op_name(node)) and source_of(node.origin.location)
-    test = p.expression if is_own else f"`{p.working()}`"
-    return f"The test {test} is {bool(p.element.value)}{p.line}" + (f": {listing(parts)}." if parts else ".")
+    test = p.expression if source_of(node.origin.location) else f"`{p.working()}`"
+    text = f"The test {test} is {bool(p.element.value)}{p.line}" + (f": {listing(parts)}." if parts else ".")
+    return text + " A NaN fails every comparison, even with a NaN." * any(np.isnan(x.value) for x in given)
 
 
 def _matrix(p: Phrases) -> str:
@@ -459,7 +460,7 @@ def _equal(p: Phrases) -> str:
             return f"{array} has shape {shape}, so {array}{key_text(line.key)} is a single element, and has no spread."
         return f"{array}{key_text(line.key)} has no spread: all {line.count()} elements are {p.value}."
     if not p.fact.others:
-        return f"{p.said()}, which cancel."
+        return f"{p.said()}, {'whose terms' if has_access(p.node, Access.FACTOR) else 'which'} cancel."
     a, b = map(p.names.label, p.fact.others)
     sources = [p.names.given_as(operand) for operand in p.fact.others]
     copied = f" They are {listing(sources)}." if all(sources) and sources != [a, b] else ""
@@ -543,6 +544,8 @@ def _out_of_range(p: Phrases) -> str:
         return f"{p.said()}: its score, {number(scores[0])}, is so far ahead that the softmax rounds to 1."
     if scores:
         return f"{p.said()}: its score is {number(scores[1] - scores[0])} below the best, so the softmax underflows."
+    if p.fact.kind is Cause.VANISHED and scalar is None:
+        return f"{p.said()}, whose terms are too small for {p.dtype}."
     if scalar is None:
         return f"{p.said()}: none is 0, but their product is too small for {p.dtype}."
     if p.fact.kind is Cause.SATURATED:

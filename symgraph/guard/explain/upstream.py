@@ -61,7 +61,9 @@ def last_cause(facts: list[Fact]) -> list[Fact]:
 
 
 def is_constant(element: Element) -> bool:
-    return isinstance(copies(element)[-1].variable, Constant)
+    """Whether it is a number in the source. A constant array counts as data."""
+    source = copies(element)[-1].variable
+    return isinstance(source, Constant) and source.data.size == 1
 
 
 def is_input(element: Element) -> bool:
@@ -365,6 +367,13 @@ def _product(met: Element, element: Element, concern: Concern) -> _Hop:
             if (zeros := _zero_line(side)) is not None:
                 return _Hop((Fact(Cause.ZEROS, met, (zeros[0],), key=zeros[1]),))
             return _Hop((Fact(Link.ALL_ZERO, met, (first,)),), first)
+    if element.value == 0:
+        large, small = largest_term(element)
+        if small.value == 0:  # every term has a factor of 0
+            return _Hop((Fact(Link.COMBINED, met),), small)
+        if abs(float(large.value) * float(small.value)) < element.variable.dtype.tiny:
+            return _Hop((Fact(Cause.VANISHED, met),), small, "small")
+        return _Hop((Fact(Cause.EQUAL, met),))
     if concern == "low" and element.value < 0:
         negative = min(largest_term(element, np.negative), key=lambda factor: factor.value)
         return _Hop((Fact(Link.COMBINED, met),), negative, "low")

@@ -10,7 +10,7 @@ import numpy as np
 from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.facts import Cause, Fact, Link, MatrixFault
 from symgraph.guard.growth import Growth, find_growth
-from symgraph.guard.naming import factor_text, op_name, where
+from symgraph.guard.naming import factor_text, number, op_name, where
 from symgraph.guard.trace.birth import Fault, downstream_of_gradients
 from symgraph.guard.trace.sources import copies
 
@@ -29,7 +29,8 @@ _ROOT_CAUSES = {
     Cause.EMPTY: "Skip batches where {name} is empty.",
     Cause.MASK_LEAK: "Leave the masked elements out at this line, or if the data point at one, correct the mask or the "
     "data. The mask itself is sound.",
-    Cause.MASKED_ROW: "Find out why a whole row is masked: usually it is padding, or the mask is inverted.",
+    Cause.MASKED_ROW: "Find out why nothing is left for this row: it may be all padding, or have no possible choice, "
+    "or the mask may be inverted. Leave such rows out of the result.",
     Cause.WRITTEN: "Correct the value that fails the test above, or the call that passed it in. If it may fail, leave "
     "such elements out of the result.",
     Cause.DOMAIN: "Correct the value where it arises: it is too far outside the domain for a rounding error.",
@@ -64,7 +65,7 @@ class Advice(NamedTuple):
 def advise(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Advice | None:
     found = {fact.kind: fact for fact in reversed(facts) if not fact.is_of_numerator}
     names, source = snapshot.names, updated_source(facts, snapshot)
-    if not found.keys().isdisjoint(_GROWS_INTO) and (text := _divergence(fault, snapshot)):
+    if not found.keys().isdisjoint(_GROWS_INTO) and (text := _drift(source, snapshot) or _divergence(fault, snapshot)):
         return Advice(text, True, True)
     if isinstance(birth := facts[0], MatrixFault):
         return _matrix(birth)
@@ -78,6 +79,8 @@ def advise(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Advice | 
     if source is not None and found.keys() & {Cause.DOMAIN, Cause.CONDITION}:
         text = f"Nothing keeps '{names.inputs[source]}' in range: clip its update, or train a free variable"
         return Advice(f"{text} and map that (softplus, exp).", True)
+    if birth.kind is Cause.BAD_DATA and Cause.CONDITION in found:
+        return Advice("Test for missing values with T.isnan, since no comparison finds a NaN.", True)
     if Cause.WRITTEN in found and Cause.CONDITION not in found:
         return Advice("Use a finite constant, or select this value away with T.switch before it reaches a result.")
     given = found.get(Cause.GIVEN)
@@ -107,6 +110,17 @@ def _matrix(fact: MatrixFault) -> Advice | None:
         return Advice("Add a small multiple of the identity (jitter) to the matrix, or build it in float64.")
     text = "Correct how the matrix is built, so that it is positive definite by construction, as `L @ L.T` is."
     return Advice(f"{text} Jitter would have to be above {-fact.smallest:.2g}, and would only hide the fault.", True)
+
+
+def _drift(position: int | None, snapshot: Snapshot) -> str:
+    """For a variable of ordinary size, such as an exponent, that has moved one way for as long as is remembered."""
+    readings = [] if position is None else snapshot.histories[position]
+    sizes = np.array([reading.magnitude for reading in readings[len(readings) // 4 :]])
+    if position is None or len(sizes) < 8 or not (np.diff(sizes) > 0).all() or sizes[-1] < 2 * sizes[0]:
+        return ""
+    span = f"from {number(sizes[0])} to {number(sizes[-1])} since call {readings[len(readings) // 4].call}"
+    rise = f"'{snapshot.names.inputs[position]}' has only ever grown, {span}"
+    return f"{rise}. Find what in the loss always pushes it that way, or bound it. A lower rate would only delay this."
 
 
 def _divergence(fault: Fault, snapshot: Snapshot) -> str:

@@ -55,7 +55,8 @@ class Proposer:
     def edits(self) -> Iterator[Edit]:
         """The most exact come first. Each is built only when it is asked for."""
         yield from self._stable_forms()
-        for fact in sorted(self.facts, key=lambda fact: fact.kind is not Cause.ZERO_MASK):
+        distinct = {(fact.kind, fact.at.variable): fact for fact in self.facts}.values()
+        for fact in sorted(distinct, key=lambda fact: fact.kind is not Cause.ZERO_MASK):
             yield from self._at_the_root(fact)
         birth = self.facts[0]
         if isinstance(birth, Singularity):
@@ -149,7 +150,8 @@ class Proposer:
         if site is not None and places:
             large = math.copysign(min(1e9, site.out.dtype.max / 2), infinity)
             finite = Code(constant(large, dtype=site.inputs[places[0]].dtype), f"{large:g}")
-            yield self._edit(site, "A finite constant", lambda s: s.with_operands({places[0]: finite}))
+            edit = self._edit(site, "A finite constant", lambda s: s.with_operands({places[0]: finite}))
+            yield replace(edit, action=f"Use {finite} in place of {infinity} ({site.origin.location})", code="")
 
     def _larger_constant(self, fact: Fact) -> Iterator[Edit]:
         """An epsilon that rounded away is replaced by the smallest power of ten that does not."""
@@ -211,11 +213,13 @@ class Proposer:
         size = 1e-16 if fact.kind is Cause.STEEP else 1e-12 if self.has_truth else 1e-6
         size = 1 if is_count and fact.kind is Cause.ZERO_DIVISOR else max(size, float(f"{site.out.dtype.tiny * 2:.0e}"))
         operand = operands(fact.at)[fact.operand]
-        is_signed = blocks.find(operand.frame.value(operand.variable), lambda x: x < 0) is not None
+        # A floor would change negative or tiny divisors too, and other steps of a loop may have them.
+        others = blocks.find(operand.frame.value(operand.variable), lambda x: (x != 0) & (x < 10 * size))
+        only_at_zero = others is not None or (bool(operand.frame.path) and not is_count)
         has_gradient = any(self.program.reads_gradient)
 
         def kept_off(s: Site) -> Code:
-            return s.with_operands({k: _kept_off(s.operands[k], argument, size, is_signed, has_gradient)})
+            return s.with_operands({k: _kept_off(s.operands[k], argument, size, only_at_zero, has_gradient)})
 
         noun = "A clamp" if fact.kind in (Cause.DOMAIN, Cause.BARELY) else "An epsilon"
         edit = self._edit(site, noun, kept_off, is_false=is_same and self._is_far_inside(fact, argument))
@@ -293,7 +297,7 @@ def _singular_operand(node: Apply) -> int | None:
     return next((k for k, a in enumerate(arguments) if a.poles or a.steep or np.isfinite(a.domain).any()), None)
 
 
-def _kept_off(x: Code, argument: Argument, size: float, is_signed: bool, has_gradient: bool) -> Code:
+def _kept_off(x: Code, argument: Argument, size: float, only_at_zero: bool, has_gradient: bool) -> Code:
     """The operand, moved into the domain that the function declares and off its poles."""
     singular, dtype = (*argument.poles, *(argument.steep if has_gradient else ())), x.value.dtype
     bounds: list[Code | float] = []
@@ -308,7 +312,7 @@ def _kept_off(x: Code, argument: Argument, size: float, is_signed: bool, has_gra
         return call("clip", x, *bounds)
     if has_low or has_high:
         return call("maximum", x, bounds[0]) if has_low else call("minimum", x, bounds[1])
-    return call("switch", call("eq", x, 0), size, x) if is_signed else call("maximum", x, size)
+    return call("switch", call("eq", x, 0), size, x) if only_at_zero else call("maximum", x, size)
 
 
 def _except_at_edges(site: Site, k: int, argument: Argument) -> Code:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Apply
+from symgraph.graph import Apply, Constant
 from symgraph.guard.remedies.program import Program
 from symgraph.guard.replay.arithmetic import Wide
 from symgraph.ops.scalar.logic import isinf, isnan, switch
@@ -24,6 +24,7 @@ from symgraph.ops.scalar.logic import isinf, isnan, switch
 _SIZES = (1e-4, 1e-6, 1e-8)
 # A direction is a seed, the sign by which zeros move, and the sign by which other numbers grow. 0 is a random sign.
 # The first two stay inside the usual domains. The others come in opposite pairs.
+_Direction = tuple[int, int, int]
 _DIRECTIONS = ((0, 1, -1), (1, 1, -1), (1, -1, 1), (2, 0, 0), (-2, 0, 0))
 MOST_RUNS = 2 + len(_SIZES) * len(_DIRECTIONS)
 # An element is right if it is this near to the truth, relative to itself and to the largest element of its array.
@@ -66,10 +67,19 @@ class _Nudged(Wide):
     What leaves even float64's range gets an arbitrary value, so that the directions disagree if it matters.
     """
 
-    def __init__(self, base: _Recording, size: float, seed: int, patches: bool) -> None:
+    def __init__(self, base: _Recording, size: float, direction: _Direction, patches: bool) -> None:
         self._decisions = {node: iter(made) for node, made in base.decisions.items()}
-        self._size, self._random, self._patches = size, np.random.default_rng([1, seed + 2]), patches
+        self._size, self._random, self._patches = size, np.random.default_rng(direction[0] + 2), patches
+        self._direction, self._constants = direction, dict[Constant, np.ndarray]()
         self.nan_decided = False
+
+    def constant(self, constant: Constant) -> np.ndarray:
+        value = super().constant(constant)
+        if value.size == 1 or value.dtype.kind != "f" or _is_mask(value):
+            return value
+        if constant not in self._constants:  # an array in the graph is data, as an input is
+            self._constants[constant] = _moved(value, self._size, self._direction, len(self._constants))
+        return self._constants[constant]
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         decided = next(self._decisions[node], None) if node in self._decisions else None
@@ -122,25 +132,27 @@ class _Nudged(Wide):
         return super().evaluate(node, moved)[0]
 
 
-def _nudged(program: Program, size: float, direction: tuple[int, int, int]) -> list[np.ndarray]:
-    seed, of_zeros, of_others = direction
-    random, arguments = np.random.default_rng(abs(seed)), list(program.arguments)
-    for position, given in enumerate(arguments):
-        if given.dtype.kind == "f" and (
-            np.isnan(given).any() or (position in program.suspects and not _is_mask(given))
-        ):
-            x, steps = given.astype("float64"), random.uniform(0.5, 1.5, given.shape)
-            signs = random.choice([-1, 1], x.shape) * (-1 if seed < 0 else 1)
-            scale = min(np.abs(x[np.isfinite(x)]).max(initial=0) or 1, 1)
-            moved = x + size * steps * np.where(x == 0, scale * (of_zeros or signs), x * (of_others or signs))
-            # A missing value could have been anything.
-            arguments[position] = np.where(np.isnan(x), steps, np.where(np.isinf(x), x, moved))
+def _nudged(program: Program, size: float, direction: _Direction) -> list[np.ndarray]:
+    arguments = list(program.arguments)
+    for position, x in enumerate(arguments):
+        if x.dtype.kind == "f" and (np.isnan(x).any() or (position in program.suspects and not _is_mask(x))):
+            arguments[position] = _moved(x.astype("float64"), size, direction, 1000 + position)
     return arguments
 
 
+def _moved(x: np.ndarray, size: float, direction: _Direction, stream: int) -> np.ndarray:
+    seed, of_zeros, of_others = direction
+    random = np.random.default_rng([abs(seed), stream])
+    steps, signs = random.uniform(0.5, 1.5, x.shape), random.choice([-1, 1], x.shape) * (-1 if seed < 0 else 1)
+    scale = min(np.abs(x[np.isfinite(x)]).max(initial=0) or 1, 1)
+    with np.errstate(all="ignore"):
+        moved = x + size * steps * np.where(x == 0, scale * (of_zeros or signs), x * (of_others or signs))
+    return np.where(np.isnan(x), steps, np.where(np.isinf(x), x, moved))  # a missing value could have been anything
+
+
 def _is_mask(given: np.ndarray) -> bool:
-    """Zeros and ones are labels or a mask, which have no values nearby."""
-    return bool(given.size > 2 and given.any() and not given.all() and np.isin(given, (0, 1)).all())
+    """Zeros beside ones or beside -inf are labels or a mask, which have no values nearby."""
+    return bool(given.size > 2 and given.any() and not given.all() and np.isin(given, (0, 1, -np.inf)).all())
 
 
 class Truth(NamedTuple):
@@ -197,8 +209,8 @@ def find_reference(program: Program, nan_decides: bool = False) -> Reference | N
     if exact is None:
         return None
 
-    def nudged_run(size: float, direction: tuple[int, int, int], patches: bool = True) -> list[np.ndarray] | None:
-        arithmetic, nudged = _Nudged(base, size, direction[0], patches), replace(program)
+    def nudged_run(size: float, direction: _Direction, patches: bool = True) -> list[np.ndarray] | None:
+        arithmetic, nudged = _Nudged(base, size, direction, patches), replace(program)
         vars(nudged).update(expanded=program.expanded, arguments=_nudged(program, size, direction))
         outputs = nudged.run(arithmetic)
         is_alike = outputs is not None and [x.shape for x in outputs] == [x.shape for x in exact or ()]

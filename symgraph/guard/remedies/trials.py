@@ -131,6 +131,8 @@ class _Trials:
         is_exact = self.reference is not None and not self.reference.is_limit
         if is_exact and not self._has_right() and not (advice and advice.is_divergence):
             self._try(self._widenings())
+        # What stops the training goes last. Of the right edits, the shortest is the easiest to make.
+        self.tried.sort(key=lambda pair: (len(pair[0].code) or 100) * (pair[1].verdict == "right"))
         self.tried.sort(key=lambda pair: bool(pair[1].outputs and self._still(pair[1].outputs)))
         return [self._remedy(edit, outcome) for edit, outcome in self.tried]
 

@@ -8,8 +8,9 @@ infinity was born.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from symgraph.guard.replay.nested import ScanReplay
 from symgraph.guard.trace.sources import Region, Test, chosen_operands, copied_from, regions, start_of_run
 from symgraph.guard.trace.taint import TaintedGraph, losable_inputs
 from symgraph.ops.normalizers import Normalizer
+from symgraph.ops.scalar.logic import switch
 
 _LONGEST_PATH = 96
 # After following this many elements one by one, tracing skips the steps of a scan that only carry a bad value along.
@@ -276,7 +278,7 @@ def trace(start: Element, options: GuardOptions) -> Trail:
     trail = _follow(start)
     birth = trail.birth
     if kind_of(birth.value) != "nan" or birth.node is None:
-        return _to_leak(trail)
+        return _to_leak(trail) or _to_masked_row(start, trail) or trail
     is_normalizer = isinstance(birth.node.op, Normalizer)
     tests = [np.isposinf] if is_normalizer and _bad_operands(birth, np.isposinf) else [np.isposinf, np.isneginf]
     for operand in [operand for test in tests for operand in _bad_operands(birth, test)]:
@@ -298,7 +300,7 @@ def _is_masked_share(element: Element) -> bool:
     return has_mask and bool(np.isneginf(element.value))
 
 
-def _to_leak(trail: Trail) -> Trail:
+def _to_leak(trail: Trail) -> Trail | None:
     """A mask's -inf is meant, up to its log-softmax. The fault is that of the op that then sums or selects it."""
     path = list(trail.path)
     masked = next((k for k, element in enumerate(path) if _is_masked_share(element)), 0)
@@ -307,7 +309,27 @@ def _to_leak(trail: Trail) -> Trail:
             op = path[k].node and path[k].node.primitive  # type: ignore[union-attr]
             if op and op.scalar is None and not op.is_view and not op.graphs:
                 return Trail(deque(path[: k + 1]), infinity=Trail(deque(path[k + 1 :])))
-    return trail
+    return None
+
+
+def _to_masked_row(start: Element, trail: Trail) -> Trail | None:
+    """An infinity that fills an array from the start is meant to lose a maximum or a log-sum-exp. The fault is with the
+    last of those, which had nothing else to choose. One that a switch chose is left to the switch's condition."""
+    holders = [e.node for e in trail.path if e.node is not None and not e.node.primitive.is_view]
+    if not is_written_infinity(trail.birth) or any(node.op == switch for node in holders[-1:]):
+        return None
+    found = Trail()
+    for element in islice(_walk(start), _LONGEST_PATH):
+        found.path.append(element)
+        if element.node is not None and drops_infinities(element.node) and not copied_from(element):
+            if not any(region.first(np.isfinite) for region in regions(element)):
+                return Trail(found.path, infinity=trail)
+    return None
+
+
+def drops_infinities(node: Apply) -> bool:
+    """Whether the node is a maximum, a minimum or a log-sum-exp."""
+    return node.primitive.combiner in ("max", "min") or isinstance(node.op, Normalizer)
 
 
 def is_written_infinity(element: Element) -> bool:
@@ -323,18 +345,19 @@ def has_overflowed(element: Element) -> bool:
 
 
 def _follow(element: Element) -> Trail:
-    trail = Trail()
+    return Trail(deque(_walk(element), _LONGEST_PATH))
+
+
+def _walk(element: Element) -> Iterator[Element]:
     test = TESTS[kind_of(element.value)]
-    walked = 0
-    while True:
-        walked += 1
+    for walked in count(1):
         element = start_of_run(element, test) if walked > _LONGEST_EXACT_WALK else element
-        trail.path.append(element)
+        yield element
         earlier = copied_from(element)
         if earlier is None and element.node is not None:
             earlier = next(iter(_bad_operands(element, test)), None)
         if earlier is None:
-            return trail
+            return
         element = earlier
 
 
