@@ -10,6 +10,7 @@ import numpy as np
 
 from symgraph.backends.notices import Notices
 from symgraph.graph import Apply, Origin
+from symgraph.graph.state import Extremes, Write
 
 # A NumPy array, or a device array, which has `shape`, `dtype`, `__array__` and `__cuda_array_interface__`.
 Array = Any
@@ -26,7 +27,27 @@ class Options:
     # Fill new buffers with NaN, to expose reads of memory that nothing wrote.
     poison: bool = False
     profile: bool = False
+    # Under "guard", large updates may be left for the caller to commit: see `Watched.pending`.
+    may_defer: bool = False
     notices: Notices = field(default_factory=Notices, compare=False)
+
+
+class PendingUpdates(Protocol):
+    """Updates that a watched call has yet to compute and write in place. Each is known by its output's position."""
+
+    targets: dict[int, Array]  # the arrays that they will overwrite
+
+    def is_proved_safe(self, state: Mapping[int, Extremes], limit: float) -> bool:
+        """Whether nothing in them can be suspicious or reach `limit`. `state` bounds what the targets hold now."""
+
+    def dry_run(self) -> Watched:
+        """What the kernels see when they compute the updates and store nothing."""
+
+    def preview(self, output: int) -> np.ndarray:
+        """One update's value, in a new array."""
+
+    def commit(self, writes: Sequence[Write]) -> dict[int, Extremes]:
+        """Overwrite the targets and do `writes`, all or none. Gives the bounds on the new floats."""
 
 
 class Watched(NamedTuple):
@@ -45,6 +66,8 @@ class Watched(NamedTuple):
     undo: Callable[[], None] | None = None
     # The LinAlgError of the first factorisation that failed. The call went on with NaN for its result.
     failure: Exception | None = None
+    # The outputs of these are their targets, still unchanged, and the other fields say nothing of them yet.
+    pending: PendingUpdates | None = None
 
 
 class KernelInfo(NamedTuple):
@@ -70,7 +93,8 @@ class Executable(Protocol):
 
         Outputs share no memory with anything, with one exception: an update may be written over its input, and is
         then that same array. Unwatched, this is done for all updates or for none, after everything that can fail.
-        Watched, it is done only for indexed updates, which `Watched.undo` takes back. An error changes nothing.
+        Watched, it is done only for indexed updates, which `Watched.undo` takes back, and later for those that are
+        `Watched.pending`. An error changes nothing.
         """
 
     def shortcut(self) -> Callable[..., list[Array] | None] | None:

@@ -30,6 +30,7 @@ class Interpreter:
 
         def evaluate(node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
             op, start = node.op, time.perf_counter()
+            results: Sequence[np.ndarray]
             if isinstance(op, Scan):
                 op.check_steps(node, [value.shape for value in values], int(values[0]))
                 results = op.run(node, values, lambda step_values: evaluate_graph(op.body, step_values, evaluate))

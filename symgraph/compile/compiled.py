@@ -118,7 +118,9 @@ class Function:
         if isinstance(mode, NanGuardMode):
             subject = self._subject(prepared, updates)
             self.guard = self.guard or Guard(subject, mode.options())
-            executable = make_executable(final, replace(options, watch=self.guard.options.watch), self._target)
+            executable = make_executable(
+                final, replace(options, watch=self.guard.options.watch, may_defer=True), self._target
+            )
             return GuardedRunner(final, executable, updates, self.guard, subject)
         return Runner(final, make_executable(final, options, self._target), updates)
 

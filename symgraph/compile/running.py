@@ -12,10 +12,10 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
-from symgraph.backends.interface import Array, Executable, Watched
+from symgraph.backends.interface import Array, Executable, PendingUpdates, Watched
 from symgraph.compile.arguments import Shortcut
 from symgraph.graph import Graph, SharedVariable, all_nodes
-from symgraph.graph.state import Write, state_lock, state_token, write_at_once
+from symgraph.graph.state import Container, Write, state_lock, state_token, write_at_once
 from symgraph.guard import Comparer, Guard, GuardedFunction, Report
 from symgraph.mpi.verdicts import act_without_collective
 
@@ -74,6 +74,7 @@ class Runner:
     def run(self, arguments: Sequence[Array]) -> list[Array]:
         try:
             inputs = self.with_state(arguments)
+            self._forget_extremes()
             outputs, _ = self.executable.run(inputs)
         except BaseException as error:
             self.failed(error)
@@ -99,8 +100,13 @@ class Runner:
                 inputs[position] = np.array(inputs[position], order="C")
         return inputs
 
+    def _forget_extremes(self) -> None:
+        for _, _, container in self._updated:
+            container.extremes = None
+
     def writes(self, outputs: Sequence[Array]) -> list[Write]:
         """What is left to do for the updates that were not made in place."""
+        self._forget_extremes()
         return [
             container.write_for(outputs[output])
             for output, _, container in self._updated
@@ -109,7 +115,7 @@ class Runner:
 
     def shortcut(self, native: Shortcut) -> Shortcut:
         """The executable's shortcut `native`, given the state. It checks for overlapping memory itself."""
-        storages = self.storages
+        storages, updated = self.storages, [container for _, _, container in self._updated]
         if not storages:
             return native
 
@@ -121,7 +127,9 @@ class Runner:
             return results if state_token[0] is token else None
 
         def update(*arguments: Any) -> list[Array] | None:
-            with state_lock:  # `_exclusively`, without the cost of a call
+            with state_lock:  # `_exclusively` and `_forget_extremes`, without the cost of calls
+                for container in updated:
+                    container.extremes = None
                 state_token[0] = None
                 try:
                     return native(*arguments, *map(_stored, storages))
@@ -144,7 +152,7 @@ class GuardedRunner(Runner):
         return _exclusively(self.run, arguments)
 
     def run(self, arguments: Sequence[Array]) -> list[Array]:
-        number, watched = next(self.guard.call_numbers), None
+        number, watched, report = next(self.guard.call_numbers), None, None
         committed = [False]
         self.guard.call_begins()
         started = perf_counter()
@@ -155,7 +163,13 @@ class GuardedRunner(Runner):
                 assert watched is not None
                 if watched.undo is not None:
                     watched = watched._replace(undo=_once(watched.undo))
-                report = self.guard.judge(self.subject, inputs, outputs, watched, number, started)
+                pending, remembered = watched.pending, None
+                if pending is not None:
+                    outputs = [_Preview(pending, k) if k in pending.targets else x for k, x in enumerate(outputs)]
+                    remembered = self._pass_by_proof(pending, watched, number)
+                    watched = watched if remembered else _merged(watched, pending.dry_run())
+                if not remembered:
+                    report = self.guard.judge(self.subject, inputs, outputs, watched, number, started)
             except BaseException as error:
                 self.failed(error)
                 raise
@@ -166,11 +180,46 @@ class GuardedRunner(Runner):
                     watched.undo()
             act = act_without_collective if self.participant is None else Guard.act
             if report is None or act(self.guard, report):
-                write_at_once([*self.writes(outputs), (committed, 0, True)])
+                if pending is None:
+                    write_at_once([*self.writes(outputs), (committed, 0, True)])
+                else:
+                    self._commit(pending, outputs, (committed, 0, True), remembered)
         finally:
             if not committed[0] and watched is not None and watched.undo is not None:
                 watched.undo()
         return outputs[: self.result_count]
+
+    def _pass_by_proof(self, pending: PendingUpdates, watched: Watched, number: int) -> list[float] | None:
+        """If the guard can accept the call without computing its pending updates, the magnitudes that it remembers.
+
+        Those of the pending updates are the old state's, until the commit has found the new ones.
+        """
+        known = {k: c.extremes for k, c in self._holders(pending).items() if c.extremes is not None}
+        if watched.suspicious or watched.failure is not None or not pending.is_proved_safe(known, self.guard.limit):
+            return None
+        magnitudes = watched.magnitudes.tolist()
+        for output, extremes in known.items():
+            magnitudes[output] = extremes.magnitude
+        return magnitudes if self.guard.passes(magnitudes, watched.largest_intermediate, number) else None
+
+    def _commit(
+        self, pending: PendingUpdates, outputs: list[Array], last: Write, remembered: list[float] | None
+    ) -> None:
+        writes = self.writes([pending.targets.get(position, output) for position, output in enumerate(outputs)])
+        try:
+            found = pending.commit([*writes, last])
+        except MemoryError as error:
+            self.failed(error)
+            raise
+        for output, container in self._holders(pending).items():
+            container.extremes = found.get(output)
+        if remembered is not None:
+            for output, extremes in found.items():
+                remembered[output] = extremes.magnitude
+
+    def _holders(self, pending: PendingUpdates) -> dict[int, Container]:
+        """By output, the containers that hold the very arrays to be overwritten, and have not lent them to the user."""
+        return {k: c for k, _, c in self._updated if c.storage[0] is pending.targets.get(k) and not c.is_borrowed()}
 
     def shortcut(self, native: Shortcut) -> Shortcut:
         """Under watch, `native` writes nothing in place, and gives all outputs and then what the kernels saw."""
@@ -204,6 +253,23 @@ class GuardedRunner(Runner):
             return outputs
 
         return partial(_exclusively, run) if storages else run
+
+
+class _Preview:
+    """Stands among the outputs for a pending update. Like a device array, it is computed into NumPy on request."""
+
+    def __init__(self, pending: PendingUpdates, output: int) -> None:
+        self._pending, self._output, target = pending, output, pending.targets[output]
+        self.shape, self.dtype, self.ndim = target.shape, target.dtype, target.ndim
+        self.size, self.nbytes = target.size, target.nbytes
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self._pending.preview(self._output), dtype)
+
+
+def _merged(first: Watched, second: Watched) -> Watched:
+    magnitudes = np.maximum(first.magnitudes, second.magnitudes)
+    return first._replace(magnitudes=magnitudes, suspicious=first.suspicious or second.suspicious)
 
 
 class ComparingRunner(Runner):

@@ -6,8 +6,9 @@ import operator
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,10 +25,12 @@ state_token: list[object] = [object()]
 Write = tuple[Any, Any, Any]  # target[key] = value
 
 
-def write_at_once(writes: Sequence[Write]) -> None:
-    """Do all the writes in one call into C, where no signal handler can come between them."""
-    if writes:
-        deque(map(operator.setitem, *zip(*writes, strict=True)), maxlen=0)
+def write_at_once(writes: Sequence[Write], after: Iterable[object] = ()) -> None:
+    """Do all the writes in one call into C, where no signal handler can come between them.
+
+    `after` is a lazy iterator of native calls, such as a `map`. They run first, as part of the same step.
+    """
+    deque(chain(after, starmap(operator.setitem, writes)), maxlen=0)
 
 
 def _references(storage: list[Any]) -> int:
@@ -38,10 +41,19 @@ _SOLE_REFERENCE = _references([object()])
 _SMALLEST_LOAN = 1 << 16  # bytes
 
 
+class Extremes(NamedTuple):
+    """Bounds on an array of floats."""
+
+    magnitude: float  # the largest absolute value, or NaN
+    negative: float  # the largest absolute value among the negative elements, or 0
+
+
 class Container:
     """Holds one array of a given type in `storage[0]`: a NumPy array, or one on the device."""
 
     _loan: weakref.ref[np.ndarray] | None = None
+    # Known only from a guarded update until anything else may have changed the array. Whatever may, clears it first.
+    extremes: Extremes | None = None
 
     def __init__(self, type: TensorType, strict: bool = False, allow_downcast: bool | None = None) -> None:
         self.type = type
@@ -57,7 +69,8 @@ class Container:
             array = self.storage[0]
             if is_on_device(array) and not (borrow and internal):
                 return to_host(array)
-            self._borrowed |= borrow
+            if borrow:
+                self._borrowed, self.extremes = True, None
             return array if borrow else array.copy()
 
     def set(self, value: Any, borrow: bool = False) -> None:
@@ -65,7 +78,7 @@ class Container:
         if not borrow:
             array = np.array(array, order="C")
         with state_lock:
-            self._borrowed = borrow
+            self._borrowed, self.extremes = borrow, None
             self.storage[0] = array
 
     value = data = property(lambda self: self.get(borrow=True), lambda self, value: self.set(value, borrow=True))

@@ -2,5 +2,6 @@
 
 `device` is the entry point. `tiling` cuts kernels into tiles and tasks, with `nests` (loop order), `short_axes` and
 `staging`. `kernels` and `module` print them, with `interrupts` (Ctrl-C) and `merging` (similar functions). `toolchain`
-compiles for this `machine`, and `runtime` loads the extension in `native/`, which runs the result.
+compiles for this `machine`, and `runtime` loads the extension in `native/`, which runs the result. Under the
+guard, `deferral` splits off large updates, which `pending` commits in place after the verdict.
 """

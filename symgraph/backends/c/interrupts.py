@@ -9,7 +9,7 @@ then, and the call simply runs to its end. Otherwise the early updates are made 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -93,7 +93,7 @@ class Commits:
         commits, work, state_bytes = len(self.numbers), 0.0, 0
         counted: set[Buffer] = set()
         for step in reversed(self._tail):
-            work += _work_per_thread(step, sizes, threads)
+            work += work_per_thread(step, lambda expr: value_of(expr, sizes), threads)
             if step in self._written:
                 state_bytes += sum(value_of(buffer.bytes, sizes) for buffer in self._written[step] - counted)
                 counted |= self._written[step]
@@ -102,14 +102,14 @@ class Commits:
         return Revocable(commits, set().union(*list(self._written.values())[:commits]))
 
 
-def _work_per_thread(step: Kernel | Repeat, sizes: Binding, threads: int) -> float:
+def work_per_thread(step: Kernel | Repeat, value: Callable[[Expr], int], threads: int) -> float:
     if not isinstance(step, TiledKernel):
-        return value_of(work_of([step]), sizes)
-    tasks, work = value_of(step.tasks, sizes), 0.0
+        return value(work_of([step]))
+    tasks, work = value(step.tasks), 0.0
     for member in step.members:
         if isinstance(member, Product):  # which the runtime shares out, if its kernel is one task
             sharers = threads if tasks == 1 else min(tasks, threads)
-            work += value_of(member.work, sizes) / _MULTIPLY_ADDS_PER_OPERATION / sharers
+            work += value(member.work) / _MULTIPLY_ADDS_PER_OPERATION / sharers
         else:
-            work += value_of(member.work, sizes) / min(tasks, threads)
+            work += value(member.work) / min(tasks, threads)
     return work

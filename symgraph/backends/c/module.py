@@ -5,25 +5,29 @@ from __future__ import annotations
 import functools
 import heapq
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
+from typing import Any
 
+from symgraph.backends.c.deferral import Deferral, defer_updates
 from symgraph.backends.c.interrupts import Commits, charge, is_negligible, work_of
 from symgraph.backends.c.kernels import KernelPrinter, PrintedKernel, SizeTable
 from symgraph.backends.c.machine import available_cpus
 from symgraph.backends.c.merging import NUMBER_TYPE, merge_alike
+from symgraph.backends.c.pending import LaterPhases
 from symgraph.backends.c.runtime import load_runtime
 from symgraph.backends.c.tiling import TiledKernel, tile_block
 from symgraph.backends.c.toolchain import Compiler, Library, compile_library
 from symgraph.backends.interface import Options
-from symgraph.backends.loops.ir import Kernel, Product, Program, Repeat, kernels_in
+from symgraph.backends.loops.ir import Array, Kernel, Product, Program, Repeat, kernels_in
 from symgraph.backends.loops.memory import plan_arena
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.schedule import find_row_locals
 from symgraph.backends.loops.sizes import Binding, value_of
 from symgraph.backends.loops.text import Dialect, block
 from symgraph.backends.loops.values import Buffer, cost_of
-from symgraph.backends.plan.device import BoundProgram
+from symgraph.backends.plan.device import BoundProgram, Deferrer
+from symgraph.graph.dtypes import as_dtype
 
 _SIGNATURE = "(const sg_call *call, i64 task, char *scratch)"
 _DRIVER_SIGNATURE = "(sg_call *call, char *const *arrays)"
@@ -55,25 +59,32 @@ class CModule:
         self.program, self.options, self.compiler, self.threads = program, options, compiler, threads
         sizes = program.sizes
         body = tile_block(sizes, program.body)
-        self.kernels = list(kernels_in(body))
-        find_row_locals(sizes, self.kernels)
-        self._offsets, self._arena_bytes = plan_arena(sizes, body)
+        find_row_locals(sizes, list(kernels_in(body)))
+        may_defer = options.may_defer and options.watch == "guard" and not options.profile
+        self._deferral = defer_updates(program, body) if may_defer else Deferral(body)
+        body, later = self._deferral.body, self._deferral.later
+        self.kernels = list(kernels_in([*body, *self._deferral.commits]))
+        self._offsets, self._arena_bytes = plan_arena(sizes, [*body, *later])
+        if later:  # the arena outlives the first phase, as its last result
+            program.results.append(Array(Buffer(as_dtype("uint8"), self._arena_bytes, "result"), (self._arena_bytes,)))
+            self._arena_bytes = 0
         self._arrays = {array.buffer: k for k, array in enumerate([*program.inputs, *program.results])}
         self._constants = {buffer: k for k, buffer in enumerate(program.constants)}
-        self._numbers = {kernel: number for number, kernel in enumerate(self.kernels)}
+        self._numbers = {kernel: number for number, kernel in enumerate(kernels_in([*body, *later]))}
+        self._flags = {kernel: position for position, kernel in enumerate(later)}
         self._dialect, self._table = Dialect("__builtin_"), SizeTable(len(program.constants))
         self._functions: dict[tuple[str, bool], str] = {}  # by body, and whether it is inlined
         self._drivers: dict[str, list[str]] = {}  # the lines of the functions that launch them, by name
         self._scratch_bytes: set[Expr] = {0}
-        self._work = work_of(body)
+        self._work = work_of([*body, *self._deferral.commits])
         self._commits = Commits(body)
         self._multiplies = any(isinstance(member, Product) for kernel in self.kernels for member in kernel.members)
-        self._printed = {kernel: self._print_kernel(kernel) for kernel in self.kernels}
+        self._printed = {kernel: self._print_kernel(kernel) for kernel in self._numbers}
         self._loads: dict[str, int] = {}  # by function
         load = sum({printed.body: _load(kernel, printed.body) for kernel, printed in self._printed.items()}.values())
         functions = [(printed.body, len(printed.operands)) for printed in self._printed.values()]
         self._merged = merge_alike(functions) if load > _LOAD_WORTH_MERGING else {}
-        self._main = self._print_steps(body, is_tiny=False)
+        self._main, self._later = self._print_steps(body, is_tiny=False), self._print_steps(later, is_tiny=False)
         self._library: Library | None = None
         self.fallbacks: dict[Kernel, str] = {}
 
@@ -95,8 +106,13 @@ class CModule:
     def _calls(self) -> list[str]:
         """The definitions of the functions that launch kernels, each after those that it calls."""
         functions = [block(f"{_HIDDEN} int {name}{_DRIVER_SIGNATURE}", lines) for name, lines in self._drivers.items()]
-        functions.append(block(f"static int all_steps{_DRIVER_SIGNATURE}", [*self._main, "return 0;"]))
+        arena = [f"call->arena = arrays[{len(self._arrays) - 1}];"] if self._later else []
+        functions.append(block(f"static int all_steps{_DRIVER_SIGNATURE}", [*arena, *self._main, "return 0;"]))
         functions[-1] += block("void sg_program(sg_call *call)", ["all_steps(call, call->arrays);"])
+        if self._later:
+            lines = [*arena, "call->commits = 1;", *self._later, "return 0;"]  # so it never stops for Ctrl-C
+            functions.append(block(f"static int later_steps{_DRIVER_SIGNATURE}", lines))
+            functions[-1] += block("void sg_later(sg_call *call)", ["later_steps(call, call->arrays);"])
         return ["\n".join(lines) + "\n" for lines in functions]
 
     def _print_kernel(self, kernel: Kernel) -> PrintedKernel:
@@ -165,7 +181,7 @@ class CModule:
             lines.append("if (call->status[0]) return 1;")
         if not is_negligible(work := work_of([kernel])):
             lines.append(f"if ({self._spend(work)}) return 1;")
-        return block("", lines)
+        return block(f"if (arrays[{len(self._arrays)}][{self._flags[kernel]}])" if kernel in self._flags else "", lines)
 
     def _address(self, buffer: Buffer) -> str:
         if buffer in self._arrays:
@@ -199,30 +215,46 @@ class CModule:
         ]
 
     def bind(self, sizes: Binding) -> BoundProgram:
-        runtime, program = load_runtime(), self.program
+        program = self.program
         if self._library is None:
             units = self._units()
             is_large = sum(self._loads.values()) > _LOAD_WORTH_HURRYING
             self._library = compile_library(units, self.compiler.hurried() if is_large else self.compiler)
-
-        def lengths(shape: Sequence[Expr]) -> tuple[int, ...]:
-            return tuple(value_of(extent, sizes) for extent in shape)
-
-        written = set(program.outputs)
         revocable = self._commits.revocable(sizes, min(self.threads, available_cpus()))
-        entry: BoundProgram = runtime.Entry(
-            self._library.address("sg_program"),
-            (self._library, program.constants),
-            [(b.dtype, lengths(shape), b in written, b in revocable.copied) for b, shape in program.inputs],
-            [(buffer.dtype, lengths(shape)) for buffer, shape in program.results],
-            [*(data.ctypes.data for data in program.constants.values()), *lengths(list(self._table.positions))],
+        inputs, results = self._specs(program.inputs, sizes, revocable.copied), self._specs(program.results, sizes)
+        slots = program.status_slots + len(self.kernels) * self.options.profile
+        return self._entry("sg_program", sizes, inputs, [spec[:2] for spec in results], slots, revocable.commits)
+
+    def bind_deferred(self, sizes: Binding) -> Deferrer | None:
+        program, deferral = self.program, self._deferral
+        if not deferral.commits:
+            return None
+        inputs = [*self._specs([*program.inputs, *program.results], sizes), ("uint8", (len(self._flags),), False)]
+        entry = self._entry("sg_later", sizes, inputs, [], program.status_slots + 2 * len(deferral.slots))
+        return LaterPhases(program, deferral, sizes, entry)
+
+    def _specs(self, arrays: Sequence[Array], sizes: Binding, copied: Container[Buffer] = ()) -> list[tuple[Any, ...]]:
+        written = {buffer for buffer in self.program.outputs if buffer.role == "input"}
+        return [(b.dtype, [value_of(n, sizes) for n in shape], b in written, b in copied) for b, shape in arrays]
+
+    def _entry(
+        self, name: str, sizes: Binding, inputs: Sequence[Any], results: Sequence[Any], slots: int, revocable: int = 0
+    ) -> BoundProgram:
+        assert self._library is not None
+        constants = self.program.constants
+        entry: BoundProgram = load_runtime().Entry(
+            self._library.address(name),
+            (self._library, constants),
+            inputs,
+            results,
+            [*(data.ctypes.data for data in constants.values()), *(value_of(n, sizes) for n in self._table.positions)],
             value_of(self._arena_bytes, sizes),
-            max(lengths(list(self._scratch_bytes))),
-            program.status_slots + len(self.kernels) * self.options.profile,
+            max(value_of(length, sizes) for length in self._scratch_bytes),
+            slots,
             self.threads,
             value_of(self._work, sizes) > _WORK_THAT_RELEASES_THE_GIL,
             self.options.poison,
             self._multiplies,
-            revocable.commits,
+            revocable,
         )
         return entry

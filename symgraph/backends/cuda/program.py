@@ -97,6 +97,9 @@ class CudaModule:
         )
         return Call(self.device, self.options, memory, self._bind(self._body, sizes), self._bind(self._commits, sizes))
 
+    def bind_deferred(self, sizes: Binding) -> None:
+        """Whole updates go to new arrays with or without the guard."""
+
     def _bind(self, block: Sequence[Kernel | Repeat], sizes: Binding) -> list[BoundLaunch | LaunchLoop]:
         steps: list[BoundLaunch | LaunchLoop] = []
         for step in block:

@@ -283,6 +283,8 @@ class Program:
     body: list[Kernel | Repeat]
     status_slots: int = 1
     undo_logs: list[UndoLog] = field(default_factory=list)
+    # Under watch: the results that take a whole update, each with the input that it would otherwise overwrite.
+    spares: dict[Buffer, Buffer] = field(default_factory=dict)
 
     @cached_property
     def can_fail(self) -> bool:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
+from symgraph.backends.interface import Watched
 from symgraph.backends.loops.ir import (
     ABSORBED_SLOT,
     DECISION_SLOT,
@@ -69,6 +74,12 @@ def add_watches(program: Program, strict: bool) -> None:
             )
 
 
+def read_status(program: Program, status: np.ndarray, undo: Callable[[], None] | None = None) -> Watched:
+    seen = status.view(np.float64)
+    suspicious = math.isnan(seen.item(DECISION_SLOT)) or not math.isfinite(seen.item(ABSORBED_SLOT))
+    return Watched(seen[FIRST_OUTPUT_SLOT : program.status_slots], suspicious, seen.item(INTERMEDIATE_SLOT), (), undo)
+
+
 def _is_stored_once(buffer: Buffer, writers: list[Member], outside_scans: set[Member]) -> bool:
     """Whether the values on their way into the buffer are exactly those that it ends up with."""
     if len(writers) != 1 or not isinstance(writers[0], LoopNest) or writers[0] not in outside_scans:
@@ -124,6 +135,7 @@ def _spare_whole_updates(program: Program) -> None:
                         buffer = spares.setdefault(buffer, Buffer(buffer.dtype, buffer.size, "result"))
                     statements.append(replace(statement, place=Load(buffer, statement.place.offset)))
                 kernel.members[position] = replace(loop, statements=tuple(statements), commits="")
+    program.spares = {spare: state for state, spare in spares.items()}
     program.outputs = [spares.get(buffer, buffer) for buffer in program.outputs]
     shapes = {spares.get(buffer, buffer): shape for buffer, shape in (*program.inputs, *program.results)}
     program.results = [Array(buffer, shapes[buffer]) for buffer in program.outputs if buffer.role == "result"]

@@ -7,13 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from symgraph.backends.interface import Array, Options
+from symgraph.backends.interface import Array, Options, PendingUpdates
 from symgraph.backends.loops.ir import Kernel, Program, Target
 from symgraph.backends.loops.sizes import Binding
 
 # Takes the program's inputs. Gives its results and then, if it has more than one status slot, a uint64 array of them.
 # Gives None, having done nothing, if it cannot take the arrays as they are. Raises `Device.failure` if a kernel fails.
 BoundProgram = Callable[..., list[Array] | None]
+# Takes the inputs and the results of one run of a program.
+Deferrer = Callable[[Sequence[Array], Sequence[Array]], PendingUpdates]
 
 
 class Module(Protocol):
@@ -31,6 +33,9 @@ class Module(Protocol):
         """The kernels that take a slower path than they could, each with the reason."""
 
     def bind(self, sizes: Binding) -> BoundProgram: ...
+
+    def bind_deferred(self, sizes: Binding) -> Deferrer | None:
+        """After `bind`. None if the program defers no update."""
 
 
 class CannotCompile(Exception):

@@ -88,7 +88,7 @@ class Plan:
         try:
             watch.include(watched)
             seen = watch.suspicious, watch.largest, watch.host_results
-            return outputs, Watched(watched.magnitudes, *seen, watched.undo, watch.failure)
+            return outputs, Watched(watched.magnitudes, *seen, watched.undo, watch.failure, watched.pending)
         except BaseException:
             if watched.undo is not None:
                 watched.undo()

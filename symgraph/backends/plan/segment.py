@@ -14,22 +14,16 @@ from functools import partial
 from itertools import starmap
 from typing import NamedTuple
 
-import numpy as np
-
 from symgraph.backends.interface import Array, KernelInfo, Options, Watched
 from symgraph.backends.loops.ir import (
-    ABSORBED_SLOT,
-    DECISION_SLOT,
-    FIRST_OUTPUT_SLOT,
-    INTERMEDIATE_SLOT,
     Program,
     kernels_in,
 )
 from symgraph.backends.loops.lowering import lower
 from symgraph.backends.loops.schedule import find_row_locals, schedule
 from symgraph.backends.loops.shapes import Shapes, sizing_inputs
-from symgraph.backends.loops.watch import add_watches
-from symgraph.backends.plan.device import BoundProgram, CannotCompile, Device, Module, on_host
+from symgraph.backends.loops.watch import add_watches, read_status
+from symgraph.backends.plan.device import BoundProgram, CannotCompile, Deferrer, Device, Module, on_host
 from symgraph.backends.plan.generalising import Numbers, Pattern, generalise
 from symgraph.backends.reference import Interpreter
 from symgraph.graph import Apply, Graph
@@ -52,10 +46,10 @@ class _Version:
     # Where each output is found among the results followed by the inputs.
     sources: list[int]
 
-    def bind(self, numbers: Numbers) -> BoundProgram | None:
+    def bind(self, numbers: Numbers) -> tuple[BoundProgram, Deferrer | None] | None:
         given = self.pattern.match(numbers)
         sizes = None if given is None else self.program.sizes.bind(given)
-        return None if sizes is None else self.module.bind(sizes)
+        return None if sizes is None else (self.module.bind(sizes), self.module.bind_deferred(sizes))
 
 
 class _Failure(Exception):
@@ -77,7 +71,8 @@ class _Bound(NamedTuple):
 
     version: _Version
     launch: BoundProgram
-    shortcut: BoundProgram | None
+    defer: Deferrer | None
+    shortcut: BoundProgram | None = None
 
 
 class Segment:
@@ -115,7 +110,7 @@ class Segment:
         return outcome
 
     def _launch(self, found: _Bound, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
-        version, launch, _ = self._latest = found
+        version, launch, defer, _ = self._latest = found
         launched: list[list[Array] | None] = []
         try:
             for attempt in self._attempts(arguments):
@@ -123,7 +118,10 @@ class Segment:
                 # Ctrl-C is raised as a launch returns, before a plain assignment could keep its undo logs.
                 launched.extend(starmap(launch, [arguments]))
                 if (results := launched[-1]) is not None:
-                    return self._outcome(version, arguments, results)
+                    outputs, watched = self._outcome(version, arguments, results)
+                    if defer is not None and watched is not None:
+                        watched = watched._replace(pending=defer(arguments, results))
+                    return outputs, watched
         except self.device.failure:
             raise _Failure("a kernel met a bad index or a zero divisor in work that NumPy leaves out.") from None
         except BaseException:
@@ -154,13 +152,8 @@ class Segment:
         return Interpreter(self.graph, replace(self.options, profile=False)).run(on_host(arguments))
 
     def _watched(self, program: Program, arguments: Sequence[Array], results: Sequence[Array]) -> Watched:
-        seen = results[-1].view(np.float64)
-        decided, absorbed = seen.item(DECISION_SLOT), seen.item(ABSORBED_SLOT)
         undo = partial(self._undo, program, arguments, results) if program.undo_logs else None
-        suspicious = decided != decided or absorbed - absorbed != 0
-        return Watched(
-            seen[FIRST_OUTPUT_SLOT : program.status_slots], suspicious, seen.item(INTERMEDIATE_SLOT), (), undo
-        )
+        return read_status(program, results[-1], undo)
 
     def _undo(self, program: Program, arguments: Sequence[Array], results: Sequence[Array]) -> None:
         for log in reversed(program.undo_logs):
@@ -175,7 +168,9 @@ class Segment:
                     found = self._bind(numbers)
                 except CannotCompile:
                     self._can_compile, found = False, None
-                self._remember(signature, found and _Bound(*found, self._shortcut(found[0].program, found[1], values)))
+                if found is not None and found.defer is None:
+                    found = found._replace(shortcut=self._shortcut(found.version.program, found.launch, values))
+                self._remember(signature, found)
             return self._launches[signature]
 
     def _remember(self, signature: Hashable, bound: _Bound | None) -> None:
@@ -183,10 +178,10 @@ class Segment:
             del self._launches[next(iter(self._launches))]
         self._launches[signature] = bound
 
-    def _bind(self, numbers: Numbers) -> tuple[_Version, BoundProgram] | None:
+    def _bind(self, numbers: Numbers) -> _Bound | None:
         for version in self._versions:
-            if (launch := version.bind(numbers)) is not None:
-                return version, launch
+            if (entries := version.bind(numbers)) is not None:
+                return _Bound(version, *entries)
         if not self._can_compile:
             return None
         history = [*self._history, numbers]
@@ -195,13 +190,13 @@ class Segment:
         with self.options.notices.progress.showing("working out shapes"):
             new = self._specialise(history, answers_differ=bool(near))
             report_stage("running the compiler")
-            launch = new.bind(numbers)
-        assert launch is not None
+            entries = new.bind(numbers)
+        assert entries is not None
         self._history = history[:1] + history[1:][-_REMEMBERED_VERSIONS:]
         self._versions = [*self._versions, new][-_REMEMBERED_VERSIONS:]
         if len(self._versions) == _VERSIONS_WORTH_A_WARNING:
             self._warn_of_compiles(near[-1][0].program.sizes.rejecting_node(near[-1][1]) if near else None)
-        return new, launch
+        return _Bound(new, *entries)
 
     def _warn_of_compiles(self, node: Apply | None) -> None:
         what = "its arguments" if node is None else node.origin.call or node.op

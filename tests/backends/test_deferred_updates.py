@@ -1,0 +1,242 @@
+"""Under the guard, large updates are written in place after the verdict. That changes no bit and no verdict."""
+
+import signal
+import subprocess
+import sys
+import warnings
+from collections import Counter
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import symgraph
+import symgraph.tensor as T
+from symgraph import NanGuardError, function, shared
+from symgraph.backends.c import deferral
+from symgraph.backends.c.pending import PendingCall
+from symgraph.compile import NanGuardMode
+
+SHAPE = 24, 40
+MODES = "fast_run", "nanguard"
+
+
+@pytest.fixture(autouse=True)
+def phases(monkeypatch):
+    """Even tiny updates are deferred. Gives the counts of dry runs and commits."""
+    symgraph.config.device, symgraph.config.floatX = "cpu", "float32"
+    for name in ("_LEAST_BYTES", "_LEAST_SHARE"):
+        monkeypatch.setattr(deferral, name, 0)
+    monkeypatch.setattr(deferral, "_LEAST_BYTES_PER_KERNEL", 1000)
+    counts = Counter()
+
+    def counting(name, method):
+        return lambda *arguments: counts.update([name]) or method(*arguments)
+
+    for name in ("dry_run", "commit"):
+        monkeypatch.setattr(PendingCall, name, counting(name, getattr(PendingCall, name)))
+    return counts
+
+
+def adam(w, m, v, t, g):
+    m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+    return w - 0.01 * (m / (1 - 0.9**t)) / (T.sqrt(v / (1 - 0.999**t)) + 1e-8), m, v
+
+
+def clipped_momentum(w, m, v, t, g):
+    m = 0.9 * m - g * T.minimum(1, 5 / T.sqrt((g**2).sum() + 1e-6)) / t
+    return w + 0.1 * m, m, T.maximum(v, abs(m))
+
+
+def decayed_rmsprop(w, m, v, t, g):
+    g = g + 0.01 * w
+    v = 0.9 * v + 0.1 * g**2
+    return w - 0.01 * g / T.sqrt(v + 1e-6), T.switch(g * m > 0, m, g), v
+
+
+def centred_rmsprop(w, m, v, t, g):
+    """Intervals cannot show that the variance is positive."""
+    m, v = 0.9 * m + 0.1 * g, 0.9 * v + 0.1 * g * g
+    return w - 0.01 * g / T.sqrt(v - m * m + 1e-4), m, v
+
+
+def running_sum(w, m, v, t, g):
+    return w + g.cumsum(axis=1), m + g, v + 1
+
+
+def normalised_rows(w, m, v, t, g):
+    w = w - 0.1 * g
+    return w / T.sqrt((w * w).sum(axis=1, keepdims=True)), m + g, v + 1
+
+
+PROVABLE = [adam, clipped_momentum, decayed_rmsprop]
+RULES = [*PROVABLE, centred_rmsprop, running_sum, normalised_rows]
+
+
+def trainer(rule, mode):
+    """The gradient is a product, and the cost reads `w` too. A table gets an indexed update beside the whole ones."""
+    start = np.random.default_rng(0).normal(size=SHAPE).astype("float32")
+    state = [shared(start, "w"), shared(0 * start, "m"), shared(0 * start * start, "v"), shared(np.float32(1), "t")]
+    table, (x, y) = shared(np.zeros((5, 2), "float32"), "table"), T.fmatrices("x", "y")
+    new = [*rule(*state, T.dot(x.T, y)), state[3] + 1, T.inc_subtensor(table[[1, 3]], 1)]
+    step = function([x, y], (state[0] ** 2).sum(), updates=list(zip([*state, table], new, strict=True)), mode=mode)
+    return step, [*state, table]
+
+
+def batch(seed, scale=1.0, examples=8):
+    rng = np.random.default_rng(seed)
+    return [(scale * rng.normal(size=(examples, n))).astype("float32") for n in SHAPE]
+
+
+def values(variables):
+    return [variable.get_value() for variable in variables]
+
+
+def assert_same(variables, expected):
+    for found, wanted in zip(values(variables), expected, strict=True):
+        assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_same_bits_as_unguarded_and_a_bad_call_changes_nothing(rule, phases):
+    """The data grow until something overflows. The unguarded step tells which calls are bad."""
+    (guarded, state), (plain, twin) = trainer(rule, "nanguard"), trainer(rule, "fast_run")
+    address, stops = state[0].container.storage[0].ctypes.data, 0
+    scales = [1.0] * 6 + [10.0**power for power in np.arange(2, 20, 0.5)] + [np.nan, 1.0]
+    for seed, scale in enumerate(scales):
+        if seed == 6:
+            assert phases["commit"] == 6 and (phases["dry_run"] == 1) == (rule in PROVABLE)
+            history = [reading.magnitude for reading in guarded.guard.history()[state[0]]]
+            assert history[-1] == abs(twin[0].get_value()).max() and len(set(history)) == 6
+        before, cost = values(twin), plain(*batch(seed, scale))
+        is_finite = all(np.isfinite(array).all() for array in (cost, *values(twin)))
+        try:
+            with warnings.catch_warnings(action="ignore", category=symgraph.guard.NanGuardWarning):  # of growth
+                assert guarded(*batch(seed, scale)) == cost and is_finite
+        except NanGuardError as error:
+            stops += 1
+            assert "unexplained" not in error.report.causes and seed > 6
+            for variable, value in zip(twin, before, strict=True):
+                variable.set_value(value)
+        assert_same(state, values(twin))
+    assert stops and state[0].container.storage[0].ctypes.data == address
+
+
+def _by_set_value(v):
+    v.set_value(-np.ones(SHAPE, "float32"))
+
+
+def _by_borrowing(v):
+    v.get_value(borrow=True)[3, 3] = -1e6
+
+
+def _by_another_function(v):
+    function([], updates={v: v - 1e6})()
+
+
+def _by_a_guarded_function(v):
+    function([], updates={v: T.inc_subtensor(v[[1]], -1e6)}, mode="nanguard")()
+
+
+def test_no_proof_rests_on_state_that_a_repeated_call_has_changed():
+    (step, state), x = trainer(adam, "nanguard"), T.fscalar()
+    lower = function([x], updates={state[2]: state[2] - x})
+    for seed in range(3):
+        step(*batch(seed)), lower(np.float32(1e6 * (seed == 2)))
+    with pytest.raises(NanGuardError, match="sqrt"):
+        step(*batch(3))
+
+
+@pytest.mark.parametrize(
+    "change", [_by_set_value, _by_borrowing, _by_another_function, _by_a_guarded_function, "an old loan"]
+)
+def test_no_proof_rests_on_state_that_has_since_changed(change, phases):
+    step, state = trainer(adam, "nanguard")
+    loan = None if callable(change) else state[2].get_value(borrow=True)
+    for seed in range(3):
+        step(*batch(seed))
+    if loan is None:
+        change(state[2])
+    else:
+        loan[0, 0] = -1e6
+    before = values(state)
+    with pytest.raises(NanGuardError, match="sqrt"):
+        step(*batch(3))
+    assert_same(state, before)
+
+
+def test_a_proof_respects_big_is_error():
+    w, x = shared(np.ones(SHAPE, "float32")), T.fscalar()
+    step = function([x], updates={w: w * x}, mode=NanGuardMode(big_is_error=True))
+    step(1), step(1)
+    with pytest.raises(NanGuardError):
+        step(1e12)
+    assert (w.get_value() == 1).all()
+
+
+@pytest.mark.parametrize("action", ["skip", "warn"])
+def test_actions(action):
+    (step, state), (plain, twin) = trainer(adam, NanGuardMode(action=action)), trainer(adam, "fast_run")
+    for seed in range(3):
+        step(*batch(seed)), plain(*batch(seed))
+    with pytest.warns(symgraph.guard.NanGuardWarning):
+        step(*batch(3, np.inf))
+    if action == "warn":
+        plain(*batch(3, np.inf))
+    assert_same(state, values(twin))
+
+
+def test_varying_shapes(phases):
+    (step, state), (plain, twin) = trainer(adam, "nanguard"), trainer(adam, "fast_run")
+    for seed, examples in enumerate([8, 9, 8, 12, 9, 9]):
+        assert step(*batch(seed, examples=examples)) == plain(*batch(seed, examples=examples))
+    assert_same(state, values(twin))
+    assert phases == {"commit": 6, "dry_run": 1}
+
+
+@pytest.mark.parametrize("method", ["is_proved_safe", "dry_run", "commit"])
+def test_running_out_of_memory_changes_nothing(method, monkeypatch):
+    step, state = trainer(adam, "nanguard")
+    before = values(state)
+    monkeypatch.setattr(PendingCall, method, lambda *_: np.empty(2**50))
+    with pytest.raises(MemoryError):
+        step(*batch(0))
+    assert_same(state, before)
+
+
+def test_ctrl_c_at_any_moment_leaves_a_whole_number_of_steps(phases):
+    state = [shared(np.zeros((300, 300), "float32")), shared(np.zeros((200, 300))), shared(0), shared(np.zeros(9))]
+    new = [*(variable + 1 for variable in state[:3]), T.inc_subtensor(state[3][[2]], 1)]
+    step = function([], updates=list(zip(state, new, strict=True)), mode="nanguard")
+    step(), step()
+    usual = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for delay in np.random.default_rng(0).uniform(1e-5, 2e-3, 200):
+            with pytest.raises(KeyboardInterrupt), warnings.catch_warnings(action="ignore"):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                for _ in range(10_000):
+                    step()
+            a, b, count, table = values(state)
+            assert (a == count).all() and (b == count).all() and table[2] == count
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
+    assert phases["commit"] >= count > 2
+
+
+PEAK_MEMORY = """
+import sys, numpy as np, symgraph, symgraph.tensor as T
+x = T.fscalar()
+state = [symgraph.shared(np.ones(2_000_000, "float32")) for _ in range(12)]
+step = symgraph.function([x], updates=[(w, w * x) for w in state], mode=sys.argv[1])
+for _ in range(3):
+    step(2)
+assert state[5].get_value(borrow=True).min() == 8
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_guarding_a_large_update_takes_no_second_copy():
+    plain, guarded = (int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, m])) for m in MODES)
+    assert guarded < 1.15 * plain
