@@ -1,5 +1,6 @@
 """Under the guard, large updates are written in place after the verdict. That changes no bit and no verdict."""
 
+import random
 import signal
 import subprocess
 import sys
@@ -13,9 +14,19 @@ from numpy.testing import assert_array_equal
 import symgraph
 import symgraph.tensor as T
 from symgraph import NanGuardError, function, shared
+from symgraph.backends import Interpreter, Options
 from symgraph.backends.c import deferral
 from symgraph.backends.c.pending import PendingCall
+from symgraph.backends.loops.ir import Target
+from symgraph.backends.loops.lowering import lower
+from symgraph.backends.loops.proof import stays_finite
+from symgraph.backends.loops.schedule import schedule
+from symgraph.backends.loops.shapes import Shapes
+from symgraph.backends.loops.sizes import Sizes
+from symgraph.backends.loops.watch import add_watches
 from symgraph.compile import NanGuardMode
+from symgraph.graph import Graph
+from symgraph.graph.interval import Interval
 
 SHAPE = 24, 40
 MODES = "fast_run", "nanguard"
@@ -140,9 +151,9 @@ def _by_a_guarded_function(v):
 
 def test_no_proof_rests_on_state_that_a_repeated_call_has_changed():
     (step, state), x = trainer(adam, "nanguard"), T.fscalar()
-    lower = function([x], updates={state[2]: state[2] - x})
+    decrease = function([x], updates={state[2]: state[2] - x})
     for seed in range(3):
-        step(*batch(seed)), lower(np.float32(1e6 * (seed == 2)))
+        step(*batch(seed)), decrease(np.float32(1e6 * (seed == 2)))
     with pytest.raises(NanGuardError, match="sqrt"):
         step(*batch(3))
 
@@ -163,6 +174,33 @@ def test_no_proof_rests_on_state_that_has_since_changed(change, phases):
     with pytest.raises(NanGuardError, match="sqrt"):
         step(*batch(3))
     assert_same(state, before)
+
+
+UNARY = [T.sqrt, T.exp, T.log, T.log1p, T.tanh, T.neg, abs, T.sgn, T.inv, T.sqr, T.arccos, lambda x: x + 0.25]
+BINARY = [T.add, T.sub, T.mul, T.mul, T.mul, T.true_div, T.maximum, T.pow, lambda x, y: T.switch(x > y, x, y * y)]
+
+
+def test_what_is_proved_finite_is_finite_in_numpy():
+    """Random formulas on random ranges, tried on a grid that has the ends, both zeros, and tiny numbers."""
+    rng, proved = random.Random(0), 0
+    for _ in range(400):
+        inputs = T.fvectors("a", "b")
+        pool = list(inputs)
+        for _ in range(rng.randint(2, 6)):
+            other = rng.choice(pool)
+            pool.append(rng.choice(UNARY)(pool[-1]) if rng.random() < 0.4 else rng.choice(BINARY)(pool[-1], other))
+        graph = Graph(inputs, [pool[-1]])
+        program = lower(graph, Shapes(Sizes(), graph, [(9,), (9,)], {}), {}, Target())
+        schedule(program), add_watches(program, strict=False)
+        ends = [(rng.choice([0.0, -(2.0**n)]), 2.0**n) for n in rng.choices([-80, -1, 0, 4, 40, 70, 127], k=2)]
+        leaves = {array.buffer: Interval(*pair) for array, pair in zip(program.inputs, ends, strict=True)}
+        if all(stays_finite(kernel, leaves, {}, np.inf) for kernel in program.body):
+            proved += 1
+            shares = np.array([0, 1e-44, 1e-22, 0.01, 0.3, 0.5, 1])
+            grid = np.meshgrid(*(np.float32([*low * shares, *high * shares, -0.0]) for low, high in ends))
+            _, watched = Interpreter(graph, Options(watch="guard")).run([axis.ravel() for axis in grid])
+            assert np.isfinite(watched.magnitudes).all() and not watched.suspicious, (symgraph.pp(pool[-1]), ends)
+    assert 80 < proved < 320
 
 
 def test_a_proof_respects_big_is_error():

@@ -208,7 +208,7 @@ def test_fork_while_another_thread_trains(on_cpu):
 def interrupt_after():
     """Raises KeyboardInterrupt from a signal handler, as Ctrl-C does."""
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    yield lambda seconds: signal.setitimer(signal.ITIMER_REAL, seconds)
+    yield lambda *seconds: signal.setitimer(signal.ITIMER_REAL, *seconds)
     signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, previous)
 
@@ -221,8 +221,9 @@ def test_ctrl_c_stops_a_long_scan(on_cpu, interrupt_after):
     f(1), f(2)
     before = angle.get_value()
     with pytest.raises(KeyboardInterrupt):
-        interrupt_after(0.5)
+        interrupt_after(0.5, 5)  # again and again, since Python drops an exception that lands in a finaliser
         f(10**12)
+    interrupt_after(0)
     assert (angle.get_value(), calls.get_value()) == (before, 2)
     f(1)
     assert_allclose(angle.get_value(), np.cos(before))

@@ -118,6 +118,19 @@ def nans():
     return {f"{action} {split}": bad_then_good(action, split) for action, split in cases}
 
 
+def large_state():
+    """An update large enough to be deferred. In the third call, only rank 1's own result is bad."""
+    w, x = symgraph.shared(np.zeros(1_500_000), "w"), T.dscalar("x")
+    mode = symgraph.NanGuardMode(action="skip")
+    step = symgraph.function([x], T.sqrt(x), updates={w: w + all_reduce(abs(x), "mean")}, mode=mode)
+    seen = []
+    for call in range(4):
+        with warnings.catch_warnings(action="ignore"):
+            step(-1.0 if (call, rank()) == (2, 1) else 1.0)
+        seen.append([w.get_value().min(), w.get_value().max(), step.skipped])
+    return seen
+
+
 def report_on(f, *arguments):
     try:
         f(*arguments)

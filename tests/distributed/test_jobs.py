@@ -1,4 +1,4 @@
-"""Real jobs under mpiexec, on loopback. Starting one is dear, so tests that can share a job do."""
+"""Real jobs under mpiexec, on loopback. Starting one is slow, so tests that can share a job do."""
 
 import runpy
 from pathlib import Path
@@ -12,7 +12,7 @@ from symgraph.flags import config
 HERE = Path(__file__).parent
 SCENARIOS = runpy.run_path(str(HERE / "scenarios.py"))
 BLAMED = next(n for n, line in enumerate((HERE / "scenarios.py").read_text().splitlines(), 1) if "to blame" in line)
-IN_EVERY_JOB = ("training", "reductions", "order", "in_a_loop", "draws", "nans", "other_faults")
+IN_EVERY_JOB = ("training", "reductions", "order", "in_a_loop", "draws", "nans", "large_state", "other_faults")
 
 
 @pytest.fixture(scope="module", params=[(2, ""), (4, "cc=")], ids=["2 ranks on C", "4 ranks on NumPy"])
@@ -65,6 +65,11 @@ def test_every_rank_acts_on_the_report_of_the_rank_that_made_the_nan(results, ac
         assert texts and all("on rank 1 " in text.splitlines()[0] and "log" in text for text in texts)
         np.testing.assert_array_equal(found["after_bad"], [0, np.nan] if action == "warn" else [1, 1])
         np.testing.assert_allclose(found["after_good"], [0, 1 - (n + 1) / 2], atol=1e-14)
+
+
+def test_no_rank_commits_a_large_update_that_one_rank_rejects(results):
+    for found in results["large_state"]:
+        assert found == [[1, 1, False], [2, 2, False], [2, 2, True], [3, 3, False]]
 
 
 def test_other_ways_for_a_bad_value_to_arise(results):
