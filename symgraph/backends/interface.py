@@ -35,7 +35,7 @@ class Options:
 class PendingUpdates(Protocol):
     """Updates that a watched call has yet to compute and write in place. Each is known by its output's position."""
 
-    targets: dict[int, Array]  # the arrays that they will overwrite
+    targets: dict[int, Array]  # the arrays that they will overwrite; the caller may put copies in their place
 
     def is_proved_safe(self, state: Mapping[int, Extremes], limit: float) -> bool:
         """Whether nothing in them can be suspicious or reach `limit`. `state` bounds what the targets hold now."""

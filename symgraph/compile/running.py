@@ -205,8 +205,11 @@ class GuardedRunner(Runner):
     def _commit(
         self, pending: PendingUpdates, outputs: list[Array], last: Write, remembered: list[float] | None
     ) -> None:
-        writes = self.writes([pending.targets.get(position, output) for position, output in enumerate(outputs)])
         try:
+            for output, container in self._holders(pending).items():
+                container.reclaim()  # a report on this very call may be holding the old state
+                pending.targets[output] = container.storage[0]
+            writes = self.writes([pending.targets.get(position, output) for position, output in enumerate(outputs)])
             found = pending.commit([*writes, last])
         except MemoryError as error:
             self.failed(error)

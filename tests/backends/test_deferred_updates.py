@@ -224,6 +224,16 @@ def test_actions(action):
     assert_same(state, values(twin))
 
 
+def test_a_report_keeps_the_old_state_that_its_call_then_overwrites(phases):
+    w, v, x = shared(np.ones(50_000)), shared(np.ones(60_000)), T.dscalar()
+    mode = NanGuardMode(action="warn", nan_is_error=False)  # so the guard must look inside the pending updates
+    step = function([x], updates=[(w, T.switch(T.arange(50_000) > 0, w / x, np.nan)), (v, v + 1)], mode=mode)
+    with pytest.warns(symgraph.guard.NanGuardWarning):
+        step(0)
+    assert np.isinf(w.get_value()[1:]).all() and (v.get_value() == 2).all() and phases["commit"] == 1
+    assert [array.max() for array in step.guard.report.evidence.arguments] == [0, 1, 1]
+
+
 def test_varying_shapes(phases):
     (step, state), (plain, twin) = trainer(adam, "nanguard"), trainer(adam, "fast_run")
     for seed, examples in enumerate([8, 9, 8, 12, 9, 9]):

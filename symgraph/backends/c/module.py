@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import heapq
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ _LOAD_WORTH_MERGING = 60_000  # below this, literals are kept, for slightly bett
 _LOAD_WORTH_HURRYING = 400_000
 _WORK_THAT_RELEASES_THE_GIL = 200_000
 _TINY_STEP_WORK = 2000
+_BYTE = as_dtype("uint8")
 
 
 @functools.cache
@@ -52,6 +53,10 @@ def _headers() -> str:
 
 def _load(kernel: Kernel, body: str) -> int:
     return len(body) + _LOAD_PER_INSTRUCTION * sum(cost_of(member.values) for member in kernel.members)
+
+
+def _lengths(exprs: Iterable[Expr], sizes: Binding) -> list[int]:
+    return [value_of(expr, sizes) for expr in exprs]
 
 
 class CModule:
@@ -66,7 +71,7 @@ class CModule:
         self.kernels = list(kernels_in([*body, *self._deferral.commits]))
         self._offsets, self._arena_bytes = plan_arena(sizes, [*body, *later])
         if later:  # the arena outlives the first phase, as its last result
-            program.results.append(Array(Buffer(as_dtype("uint8"), self._arena_bytes, "result"), (self._arena_bytes,)))
+            program.results.append(Array(Buffer(_BYTE, self._arena_bytes, "result"), (self._arena_bytes,)))
             self._arena_bytes = 0
         self._arrays = {array.buffer: k for k, array in enumerate([*program.inputs, *program.results])}
         self._constants = {buffer: k for k, buffer in enumerate(program.constants)}
@@ -221,21 +226,21 @@ class CModule:
             is_large = sum(self._loads.values()) > _LOAD_WORTH_HURRYING
             self._library = compile_library(units, self.compiler.hurried() if is_large else self.compiler)
         revocable = self._commits.revocable(sizes, min(self.threads, available_cpus()))
-        inputs, results = self._specs(program.inputs, sizes, revocable.copied), self._specs(program.results, sizes)
+        written = set(program.outputs)
+        inputs = [(b.dtype, _lengths(shape, sizes), b in written, b in revocable.copied) for b, shape in program.inputs]
+        results = [(buffer.dtype, _lengths(shape, sizes)) for buffer, shape in program.results]
         slots = program.status_slots + len(self.kernels) * self.options.profile
-        return self._entry("sg_program", sizes, inputs, [spec[:2] for spec in results], slots, revocable.commits)
+        return self._entry("sg_program", sizes, inputs, results, slots, revocable.commits)
 
     def bind_deferred(self, sizes: Binding) -> Deferrer | None:
         program, deferral = self.program, self._deferral
         if not deferral.commits:
             return None
-        inputs = [*self._specs([*program.inputs, *program.results], sizes), ("uint8", (len(self._flags),), False)]
+        # The first phase has checked that the state can be written, and a preview only reads most of it.
+        inputs = [(b.dtype, _lengths(shape, sizes), False) for b, shape in (*program.inputs, *program.results)]
+        inputs.append((_BYTE, [len(self._flags)], False))
         entry = self._entry("sg_later", sizes, inputs, [], program.status_slots + 2 * len(deferral.slots))
         return LaterPhases(program, deferral, sizes, entry)
-
-    def _specs(self, arrays: Sequence[Array], sizes: Binding, copied: Container[Buffer] = ()) -> list[tuple[Any, ...]]:
-        written = {buffer for buffer in self.program.outputs if buffer.role == "input"}
-        return [(b.dtype, [value_of(n, sizes) for n in shape], b in written, b in copied) for b, shape in arrays]
 
     def _entry(
         self, name: str, sizes: Binding, inputs: Sequence[Any], results: Sequence[Any], slots: int, revocable: int = 0
@@ -247,9 +252,9 @@ class CModule:
             (self._library, constants),
             inputs,
             results,
-            [*(data.ctypes.data for data in constants.values()), *(value_of(n, sizes) for n in self._table.positions)],
+            [*(data.ctypes.data for data in constants.values()), *_lengths(self._table.positions, sizes)],
             value_of(self._arena_bytes, sizes),
-            max(value_of(length, sizes) for length in self._scratch_bytes),
+            max(_lengths(self._scratch_bytes, sizes)),
             slots,
             self.threads,
             value_of(self._work, sizes) > _WORK_THAT_RELEASES_THE_GIL,

@@ -85,7 +85,11 @@ class PendingCall:
 
     def commit(self, writes: Sequence[Write]) -> dict[int, Extremes]:
         phases, status = self._phases, [np.empty(0)]
-        calls: Iterable[Any] = starmap(phases.entry, [(*self._arrays, phases.commits)])
+        arrays = [*self._arrays, phases.commits]
+        for output, target in self.targets.items():
+            assert target.flags.writeable
+            arrays[phases.inputs[output]] = target
+        calls: Iterable[Any] = starmap(phases.entry, [arrays])
         write_at_once(writes, after=map(setitem, [status], [0], map(itemgetter(0), calls)))
         seen = status[0].view(np.float64)[phases.slots].tolist()
         return {output: Extremes(*seen[row]) for output, row in phases.rows.items()}
