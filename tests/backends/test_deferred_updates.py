@@ -1,5 +1,7 @@
 """Under the guard, large updates are written in place after the verdict. That changes no bit and no verdict."""
 
+import contextlib
+import gc
 import random
 import signal
 import subprocess
@@ -256,20 +258,21 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_number_of_steps(phases):
     state = [shared(np.zeros((300, 300), "float32")), shared(np.zeros((200, 300))), shared(0), shared(np.zeros(9))]
     new = [*(variable + 1 for variable in state[:3]), T.inc_subtensor(state[3][[2]], 1)]
     step = function([], updates=list(zip(state, new, strict=True)), mode="nanguard")
-    step(), step()
+    step(), step(), gc.collect()
     usual = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         for delay in np.random.default_rng(0).uniform(1e-5, 2e-3, 200):
-            with pytest.raises(KeyboardInterrupt), warnings.catch_warnings(action="ignore"):
+            with contextlib.suppress(KeyboardInterrupt), warnings.catch_warnings(action="ignore"):
                 signal.setitimer(signal.ITIMER_REAL, delay)
-                for _ in range(10_000):
+                for _ in range(1000):  # bounded, since Python drops an exception that lands in a finaliser
                     step()
+                signal.setitimer(signal.ITIMER_REAL, 0)
             a, b, count, table = values(state)
             assert (a == count).all() and (b == count).all() and table[2] == count
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, usual)
-    assert phases["commit"] >= count > 2
+    assert phases["commit"] >= count > 2 and count < 100_000
 
 
 PEAK_MEMORY = """
