@@ -17,10 +17,8 @@ from symgraph.guard.trace.sources import copies, state_number
 from symgraph.ops.scalar.casts import CASTS
 
 _LONGEST_NAME = 48
-_OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "true_div", ast.Pow: "pow", ast.MatMult: "dot"},
-    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
-}
+_OPERATORS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "true_div", ast.Pow: "pow"}
+_OPERATORS |= {ast.MatMult: "dot", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
 
 
 class Wording(Enum):
@@ -115,15 +113,20 @@ def assigned_name(origin: Origin) -> str:
     return statement.targets[0].id if ast.unparse(statement.value) == ast.unparse(ast.parse(expression)) else ""
 
 
-def name_at_use(graph: Graph, variable: Variable) -> str:
-    """The Python name under which the source passes a variable to an operator or a function."""
+def name_at_use(graph: Graph, variable: Variable, near: Location | None = None) -> str:
+    """The Python name under which the source passes a variable to an operator or a function.
+
+    With `near`, only uses in the same Python function count.
+    """
     views = [variable]
     for view in views:
         for node in graph.readers.get(view, ()):
             if node.primitive.is_relabelling:
                 views += node.outputs if node.origin.call != "dimshuffle" else ()
             elif not node.origin.gradient and not node.origin.rules and (written := operand_trees(node)):
-                if isinstance(name := written[node.inputs.index(view)], ast.Name):
+                place = node.origin.location
+                is_near = near is None or (place and (place.filename, place.function) == (near.filename, near.function))
+                if is_near and isinstance(name := written[node.inputs.index(view)], ast.Name):
                     return name.id
     return ""
 

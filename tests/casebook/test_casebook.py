@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,30 @@ TELLS = {
     "split_step_diverges": ["'weights' has grown about 5.8 times per call", "of function 'descend'"],
     "std_of_constant_batch": ["slope is infinite", "features[:, 1] has no spread"],
     "uninitialised_weights": ["nan at [2, 0]", "argmax"],
+    "binomial_arguments_swapped": ["`p <= 1` is False", "p is 20", "A finite constant"],
+    "complete_iou_of_equal_boxes": ["1 + 1e-09", "Fix Write"],
+    "conjugate_gradients_past_the_solution": ["too small for float32", "shrank", "Fix "],
+    "cyclic_decay_at_step_zero": ["ceil(0) = 0", "counts steps"],
+    "entropy_of_masked_actions": ["0 * -inf", "deliberate", "T.switch(T.eq(self.p, 0), 0, self.p * self.logp)"],
+    "entropy_target_out_of_reach": ["'log_alpha' has only ever grown"],
+    "epsilon_after_the_reciprocal_root": ["'table_v' is all zeros", "Fix Write `1 / T.maximum("],
+    "graph_degree_from_signed_weights": ["'strength' is -0.7"],
+    "jittered_start_outside_the_support": ["`value >= 0` is False", "'jitter' is -0.93"],
+    "kalman_covariance_turns_negative": ["step 1), and should be 0.001", "in float64: give the scan", "Not A clamp"],
+    "kernel_matrix_without_jitter": ["pivot", "smallest eigenvalue", "working precision", "Add a jitter"],
+    "learned_temperature_after_the_mask": ["0 * -inf", "Fix Use -1e9"],
+    "loss_weight_at_zero_signal": ["kept[49] is 0", "T.switch(T.eq(snr, 0), 1,", "Not An epsilon"],
+    "moving_average_with_wrong_sign": ["1.01 times per call", "Check the signs"],
+    "no_data_marker_is_nan": ["T.isclose", "T.isnan"],
+    "pair_counts_multiplied_in_int32": ["wrapped around", "in_true.astype('int64') * in_found"],
+    "periodic_kernel_of_a_distance": ["smallest eigenvalue is -1.425", "itself is wrong"],
+    "root_response_to_weeks_without_spend": ["power below 1", "Fix Write `T.maximum(stock, 1e-16) ** power`"],
+    "second_order_step_to_zero_noise": ["'sigmas' is 0 at [6]", "Not An epsilon"],
+    "smoothing_switched_off_by_a_zero": ["0 * inf", "T.switch(T.eq(smoothing, 0), 0,"],
+    "squash_correction_after_scaling": ["action[0, 0] is 2 * 0.8518"],
+    "transcript_longer_than_its_audio": ["is masked, so its logsumexp is -inf"],
+    "variance_with_an_infinite_bound": ["inf * 0", "Fix "],
+    "whitening_inverts_dropped_components": ["keep[0]", "Fix "],
     "variance_underflows": ["exp(-120) = 0", "too small for float32"],
 }
 
@@ -90,7 +115,7 @@ def runs(kinds, modes):
     rows = []
     for path in paths(*kinds):
         settings = [(backend, mode, ()) for backend in ("numpy", "c") for mode in modes]
-        if path.stem not in NOT_ON_THE_GPU:
+        if path.stem not in NOT_ON_THE_GPU and "\nSOURCE = " not in path.read_text():
             settings.append(("cuda", "nanguard", pytest.mark.cuda))
         for backend, mode, marks in settings:
             rows.append(pytest.param(path, mode, backend, marks=marks, id=f"{backend}-{mode}-{name(path)}"))
@@ -125,11 +150,32 @@ def test_blames(path, mode, backend, tmp_path):
     assert len(report.subgraph.splitlines()) > 1 and report.inputs
     assert all(row in text for row in report.subgraph.splitlines())
     assert len(text.splitlines()) <= 50
+    for remedy in report.remedies:
+        if remedy.verdict == "right" and hasattr(case, "TRUTH"):
+            np.testing.assert_allclose(np.ravel(remedy.outputs[0])[: len(case.TRUTH)], case.TRUTH, 1e-3, 1e-3)
+    assert not re.search(getattr(case, "NEVER_SAYS", "guard failed"), text)
     assert [words for words in TELLS[path.stem] if words not in " ".join(text.split())] == []
     json.dumps(report.to_dict(), allow_nan=False)
 
     report.save(tmp_path / "call.zip")
     assert str(symgraph.guard.replay_bundle(tmp_path / "call.zip")) == text
+
+
+@pytest.mark.parametrize("path", paths("cure"), ids=name)
+def test_without_the_rules_the_guard_finds_a_right_remedy(path):
+    case = load(path)
+    try:
+        with symgraph.config.change_flags(floatX="float32", mode="nanguard", optimizer="None", cc=""):
+            case.run()
+    except symgraph.NanGuardError as error:
+        right = [remedy for remedy in error.report.remedies if remedy.verdict == "right"]
+        print(error)
+    else:
+        pytest.skip("as written, it is wrong but finite")
+    assert right
+    for remedy in right:
+        for result, expected in zip(remedy.outputs, case.expected(), strict=True):
+            np.testing.assert_allclose(result, expected, rtol=case.RTOL, atol=case.ATOL)
 
 
 @runs(["cure", "clean"], ["fast_run", "nanguard"])

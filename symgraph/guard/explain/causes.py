@@ -12,7 +12,7 @@ from symgraph.guard.explain.conditions import deciding_tests
 from symgraph.guard.explain.matrices import matrix_birth
 from symgraph.guard.explain.rounding import follow_error
 from symgraph.guard.explain.upstream import Concern, follow, has_access, is_constant, is_input, largest_term, last_cause
-from symgraph.guard.facts import Cause, Fact, Link, MatrixFault, Singularity
+from symgraph.guard.facts import Cause, Fact, Link, LoopGrowth, MatrixFault, Singularity
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.arithmetic import Wide
 from symgraph.guard.replay.hosts import StandIn
@@ -103,7 +103,7 @@ class _Finder:
             cause = Cause.SINGULAR_GRADIENT if forward is None else Cause.STEEP
         facts = [Singularity(cause, birth, operand=position, forward=forward), *self.why(given[position], "exact")]
         is_zero_over_zero = node.op == true_div and given[0].value == 0 and not node.origin.gradient
-        if is_zero_over_zero and all(fact.kind is not Cause.EMPTY for fact in facts):
+        if is_zero_over_zero and not any(f.kind is Cause.EMPTY or isinstance(f, LoopGrowth) for f in facts):
             facts += [replace(end, is_of_numerator=True) for end in last_cause(follow(given[0], "exact", True)[-1:])]
         return facts
 

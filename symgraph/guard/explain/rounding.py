@@ -64,8 +64,8 @@ def _worst_operand(element: Element, wide: Replay) -> Element | None:
         return float(wide.arithmetic.evaluate(node, values)[0])
 
     own = abs(float(element.value) - result(narrow))
-    shares = [abs(result([*true[:i], narrow[i], *true[i + 1 :]]) - result(true)) for i in range(len(given))]
-    shares = np.nan_to_num(shares, nan=np.inf)
+    gaps = [abs(result([*true[:i], narrow[i], *true[i + 1 :]]) - result(true)) for i in range(len(given))]
+    shares = np.nan_to_num(gaps, nan=np.inf)
     return given[int(shares.argmax())] if shares.max() > np.nan_to_num(own) else None
 
 

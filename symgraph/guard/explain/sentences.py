@@ -156,7 +156,8 @@ def _is_minor(p: Phrases) -> bool:
     if p.fact.kind is not Link.COMPUTED or not p.fact.others:
         return False
     value, varying = p.element.value, sum(not is_constant(operand) for operand in operands(p.element))
-    if p.node.op in CASTS.values() or (p.name.is_hidden and (value == 0 or varying < 2)):
+    is_plain_sum = p.name.wording is Wording.GRADIENT and op_name(p.node) in SUMS
+    if is_plain_sum or p.node.op in CASTS.values() or (p.name.is_hidden and (value == 0 or varying < 2)):
         return True
     if p.node.primitive.scalar is not None and p.node.primitive.scalar.derivative is None and not p.node.origin.rules:
         return False  # a step function, such as ceil, is news even where it changes nothing
@@ -474,7 +475,7 @@ def _loop(p: Phrases) -> str:
     fact = p.fact
     assert isinstance(fact, LoopGrowth)
     is_gradient, short = fact.at.frame.path[-1][0].origin.gradient, p.names.short(*fact.at[:2])
-    name = "The gradient that flows back through the scan" if is_gradient else "The scan's state"
+    name = "the gradient that flows back through the scan" if is_gradient else "the scan's state"
     name += f" '{short}'" if short and not is_gradient else ""
     span = f"from {number(fact.first[1])} at step {fact.first[0]} to {number(fact.last[1])} at step {fact.last[0]}"
     pace = "" if fact.rate is None else f", about {factor_text(fact.rate)} times per step"

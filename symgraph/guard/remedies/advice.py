@@ -114,11 +114,12 @@ def _matrix(fact: MatrixFault) -> Advice | None:
 
 def _drift(position: int | None, snapshot: Snapshot) -> str:
     """For a variable of ordinary size, such as an exponent, that has moved one way for as long as is remembered."""
-    readings = [] if position is None else snapshot.histories[position]
-    sizes = np.array([reading.magnitude for reading in readings[len(readings) // 4 :]])
-    if position is None or len(sizes) < 8 or not (np.diff(sizes) > 0).all() or sizes[-1] < 2 * sizes[0]:
+    past = [] if position is None else snapshot.histories[position]
+    readings = [reading for reading in past if 3 * reading.call >= past[-1].call]
+    sizes = np.array([reading.magnitude for reading in readings])
+    if position is None or len(sizes) < 8 or not (np.diff(sizes) > 0).all() or sizes[-1] < 1.5 * sizes[0]:
         return ""
-    span = f"from {number(sizes[0])} to {number(sizes[-1])} since call {readings[len(readings) // 4].call}"
+    span = f"from {number(sizes[0])} to {number(sizes[-1])} since call {readings[0].call}"
     rise = f"'{snapshot.names.inputs[position]}' has only ever grown, {span}"
     return f"{rise}. Find what in the loss always pushes it that way, or bound it. A lower rate would only delay this."
 

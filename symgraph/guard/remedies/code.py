@@ -10,9 +10,9 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from symgraph import tensor
-from symgraph.graph import Apply, Constant, Variable, toposort
-from symgraph.guard.naming import assigned_name, op_name, operand_trees, source_of
-from symgraph.ops.constants import like
+from symgraph.graph import Apply, Graph, Variable, toposort
+from symgraph.guard.naming import assigned_name, name_at_use, op_name, operand_trees, source_of
+from symgraph.ops.constants import like, scalar_value
 
 _OPERATORS = {
     "+": operator.add,
@@ -119,37 +119,43 @@ def _spelled_out(node: Apply, written: str) -> ast.expr | None:
     return None if text is None or (axis or "").startswith(("(", "[")) else ast.parse(text, mode="eval").body
 
 
-def spell(result: Variable, given: Sequence[Variable]) -> str | None:
-    """Source for a short expression on the user's own variables, if it needs only public functions and names."""
-    texts = {}
+def spell(result: Variable, given: Sequence[Variable], site: Apply) -> Code | None:
+    """A short expression built again from public functions and the variables in reach at `site`, if it can be."""
+    last = {node.origin.serial: node for node in toposort(site.outputs)}  # of each expression
+    here, codes = site.origin.location, dict[Variable, Code | None]()
     for variable in given:
         origin = variable.origin if variable.owner is None else variable.owner.origin
-        if name := assigned_name(origin) or variable.name or source_of(origin.location):
-            texts[variable] = f"({name})"
+        name = assigned_name(origin) or (source_of(origin.location) if variable.owner else "")
+        is_whole = variable.owner is None or (last.get(origin.serial) is variable.owner and variable.owner is not site)
+        place = origin.location
+        is_near = here and place and (place.filename, place.function) == (here.filename, here.function)
+        name = name if is_whole and is_near else name_at_use(Graph(given, site.outputs), variable, site.origin.location)
+        codes[variable] = Code(variable, f"({name})") if name else None
     for node in toposort([result], set(given)):
-        texts.update({v: _literal(v.data.item()) for v in node.inputs if isinstance(v, Constant) and v.data.size == 1})
-        if not all(variable in texts for variable in node.inputs):
-            return None
-        if (text := _spelled(node, [texts[variable] for variable in node.inputs])) is None or len(text) > 3 * _LONGEST:
-            return None
-        texts.update({v: f"{text}[{v.index}]" if len(node.outputs) > 1 else text for v in node.outputs})
-    try:
-        text = str(Code(result, texts[result]))
-    except (KeyError, SyntaxError):  # a variable's name need not be Python
-        return None
-    return text if len(text) <= _LONGEST else None
+        numbers = {x: Code(x, _literal(value)) for x in node.inputs if (value := scalar_value(x)) is not None}
+        operands = [numbers.get(x) or codes.get(x) for x in node.inputs]
+        known = [code for code in operands if code is not None and len(code.text) < 3 * _LONGEST]
+        codes[node.out] = _spelled(node, known) if len(known) == len(operands) and len(node.outputs) == 1 else None
+    code = codes.get(result)
+    return code if code is not None and code.value.type == result.type and len(str(code)) <= _LONGEST else None
 
 
-def _spelled(node: Apply, operands: Sequence[str]) -> str | None:
-    op, name, listed = node.primitive, op_name(node), ", ".join(operands)
-    if op.scalar is not None and op.scalar.symbol and name not in ("eq", "neq"):
-        return f"({op.scalar.symbol}{listed})" if len(operands) == 1 else f"({f' {op.scalar.symbol} '.join(operands)})"
+def _spelled(node: Apply, operands: Sequence[Code]) -> Code | None:
+    op, name = node.primitive, {"log_softmax": "logsoftmax"}.get(op_name(node), op_name(node))
+    if op.scalar is not None and op.scalar.symbol in _OPERATORS:
+        if len(operands) == 1:
+            match ast.parse(operands[0].text, mode="eval").body:
+                case ast.UnaryOp(ast.USub(), negated):
+                    return Code(-operands[0].value, f"({ast.unparse(negated)})")
+            return Code(-operands[0].value, f"(-{operands[0].text})")
+        return infix(operands[0], op.scalar.symbol, operands[1])
     if op.scalar is not None and op.scalar.code == "$0":  # a marker
         return operands[0]
-    name = {"log_softmax": "logsoftmax"}.get(name, name)
-    home = next((h for h in ("", "nnet.", "nlinalg.") if name in operator.attrgetter(f"{h}__all__")(tensor)), None)
-    if home is None or op.moves_data:
+    home = next((h for h in ("", "nnet.") if name in operator.attrgetter(f"{h}__all__")(tensor)), None)
+    if home is None or op.moves_data or len(operands) != (op.scalar.arity if op.scalar else 1):
         return None
-    axes = tuple(vars(op).get("axes", ()))
-    is_default = not axes or (len(axes) == node.inputs[0].ndim if home == "" else axes == (node.inputs[0].ndim - 1,))
-    return f"T.{home}{name}({listed}{'' if is_default else f', axis={axes[0] if len(axes) == 1 else axes}'})"
+    read = node.reads[0]
+    axes = tuple(axis for axis in range(node.inputs[0].ndim) if axis not in read.parallel()) if not op.scalar else ()
+    if not axes or axes == (tuple(range(node.inputs[0].ndim)) if home == "" else (node.inputs[0].ndim - 1,)):
+        return call(home + name, *operands)
+    return call(home + name, *operands, axis=axes[0] if len(axes) == 1 else axes)

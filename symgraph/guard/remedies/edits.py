@@ -22,9 +22,10 @@ from symgraph.guard.trace.birth import Fault, is_written_infinity
 from symgraph.guard.trace.sources import copies, operands, regions
 from symgraph.ops.constants import constant, scalar_value
 from symgraph.ops.elemwise import Argument
-from symgraph.ops.scalar.arithmetic import add, true_div
+from symgraph.ops.linalg import Det
+from symgraph.ops.scalar.arithmetic import abs_, add, true_div
 from symgraph.ops.scalar.casts import CASTS
-from symgraph.ops.scalar.transcendental import exp
+from symgraph.ops.scalar.transcendental import exp, log
 from symgraph.rewrites.engine import Firing, rewrite
 from symgraph.rewrites.stability import STABILITY_RULES
 
@@ -46,11 +47,14 @@ class Edit:
     is_false: bool = False
 
 
+@dataclass(frozen=True)
 class Proposer:
-    """`has_truth` says whether the call has a true result, which only the smallest of epsilons would keep."""
-
-    def __init__(self, facts: Sequence[Fact], fault: Fault, snapshot: Snapshot, program: Program, has_truth: bool):
-        self.facts, self.fault, self.snapshot, self.program, self.has_truth = facts, fault, snapshot, program, has_truth
+    facts: Sequence[Fact]
+    fault: Fault
+    snapshot: Snapshot
+    program: Program
+    has_truth: bool  # the call has a true result, which only the smallest of epsilons would keep
+    shown: Apply | None  # the node whose source the report shows
 
     def edits(self) -> Iterator[Edit]:
         """The most exact come first. Each is built only when it is asked for."""
@@ -81,7 +85,7 @@ class Proposer:
 
     def _edit(self, node: Apply, noun: str, build: Callable[[Site], Code], **traits: bool) -> Edit:
         site = Site(node)
-        code, location, birth = build(site), node.origin.location, self.facts[0].at.node
+        code, location, birth = build(site), node.origin.location, self.shown
         is_elsewhere = birth is None or birth.origin.location != location
         written, place = f"`{shorten(site.written)}`" if site.written else "this line", f" ({location})" * is_elsewhere
         if not site.is_in_source:
@@ -99,10 +103,10 @@ class Proposer:
         path = [element.node for element in (*reversed(trail.path), trail.turned) if element is not None]
         sites = [self.program.written_at(node)[:1] for node in path if node is not None]
         for site in list(dict.fromkeys(node for found in sites for node in found))[:_SPELLING_DEPTH]:
-            if (text := spell(*_stable_form(site))) is not None and Site(site).written:
-                edited = self.program.edited(site, lambda copy: _stable_form(copy)[0])
-                action = f"Write `{text}` in place of `{shorten(Site(site).written)}` ({site.origin.location})"
-                yield Edit(action, "A stable form", edited, text, is_speculative=True)
+            if (code := _stable_form(site)) is not None and Site(site).written:
+                edited = self.program.edited(site, lambda copy: (_stable_form(copy) or Site(copy).whole).value)
+                action = f"Write `{code}` in place of `{shorten(Site(site).written)}` ({site.origin.location})"
+                yield Edit(action, "A stable form", edited, str(code), is_speculative=True)
         settings = self.program.settings
         flag = "optimizer=None" if settings.optimizer == "none" else "optimizer_excluding"
         yield Edit(f"Turn the stability rules on, by dropping {flag}", "Stabilising", stabilized, is_speculative=True)
@@ -238,7 +242,8 @@ class Proposer:
         values = np.array([operand.value for operand in operands(fact.at)], "float64")[:, None].repeat(2, axis=1)
         values[fact.operand] = truths[0], np.clip(values[fact.operand, 0], *argument.domain)
         with np.errstate(all="ignore"):
-            return not np.isclose(*fact.at.node.primitive.scalar.numpy(*values), rtol=1e-2, atol=1e-2)
+            true, clamped = fact.at.node.primitive.scalar.numpy(*values)
+        return not np.isclose(true, clamped, rtol=1e-2, atol=1e-2)
 
     def _zero_over_zero(self, site: Apply, size: float) -> Iterator[Edit]:
         if not self.has_truth:
@@ -281,15 +286,20 @@ class Proposer:
         yield replace(edit, action=f"Add a jitter of {number(size)} to the diagonal. {edit.action}")
 
 
-def _stable_form(site: Apply) -> tuple[Variable, list[Variable]]:
-    """What the rules make of a node, and the user's variables that it may be spelled with."""
+def _stable_form(site: Apply) -> Code | None:
+    """What the rules make of a node, in the user's terms."""
+    behind = site.inputs[0].owner if site.op == log else None
+    behind = behind.inputs[0].owner if behind is not None and behind.op == abs_ else behind
+    if behind is not None and isinstance(behind.op, Det) and (matrix := spell(behind.inputs[0], behind.inputs, site)):
+        both = call("nlinalg.slogdet", matrix)  # the rule's own form of it has no public name
+        return Code(both.value[1], f"{both.text}[1]")
     given = [v for v in leaves([site.out]) if not isinstance(v, Constant)]
     firings: list[Firing] = []
     (result,) = rewrite(Graph(given, [site.out]), STABILITY_RULES, firings).outputs
     if not any(firing.origin.serial == site.origin.serial for firing in firings):
-        return site.out.type(), []
+        return None
     plain = [v for node in toposort([result]) if not node.origin.rules for v in node.outputs if v is not result]
-    return result, [*given, *plain]
+    return spell(result, [*given, *plain], site)
 
 
 def _singular_operand(node: Apply) -> int | None:

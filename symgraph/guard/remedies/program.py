@@ -186,7 +186,7 @@ def _nearby(last: Apply, given: set[Variable]) -> list[Apply]:
 
 def _rows(nodes: Sequence[Apply], end: Element) -> dict[Axis, slice]:
     """The axes along which every node reads only its own position, each cut down to that of `end`."""
-    linked, needed = networkx.Graph(), set()
+    linked, needed = networkx.Graph(), set[Axis]()
     linked.add_nodes_from(Axis(end.variable, axis) for axis in range(len(end.at)))
     for node in nodes:
         for x, read in zip(node.inputs, node.reads, strict=True):

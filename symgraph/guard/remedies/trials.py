@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symgraph.graph import all_nodes
+from symgraph.graph import Location, all_nodes
 from symgraph.guard.bundle.snapshot import Snapshot
+from symgraph.guard.explain.causes import find_causes
 from symgraph.guard.facts import Cause, Fact
 from symgraph.guard.naming import key_text, listing, number, shorten
 from symgraph.guard.remedies.advice import Advice, advise
@@ -29,6 +30,7 @@ from symgraph.guard.trace.sources import copies
 # The reference keeps all its runs' outputs, in float64.
 _MOST_ELEMENTS = 1 << 20
 _USUAL_EDITS = 4
+_MOST_PLACES = 3
 _MOST_SECONDS = 60
 _SECONDS_PER_NODE = 3e-4  # to stabilise and differentiate an edited graph
 # A result that is off by fewer tolerances than this is not right, but is no trap to warn of either.
@@ -88,6 +90,10 @@ def _in_float64(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot, wide: W
     return []
 
 
+def _location(fact: Fact) -> Location | None:
+    return None if fact.at.node is None else fact.at.node.origin.location
+
+
 class _Outcome(NamedTuple):
     verdict: Verdict
     outputs: list[np.ndarray] | None
@@ -124,7 +130,7 @@ class _Trials:
     def run(self, advice: Advice | None) -> list[Remedy]:
         if not self.program.is_whole and self.before is not None and self._is_clean(self.before):
             return []  # the window does not show the fault
-        proposer = Proposer(self.facts, self.fault, self.snapshot, self.program, self.has_truth)
+        proposer = Proposer(self.facts, self.fault, self.snapshot, self.program, self.has_truth, self.facts[0].at.node)
         self._try(proposer.edits())
         if all(outcome.verdict == "fails" for _, outcome in self.tried):
             self._try(proposer.everywhere())
@@ -144,11 +150,37 @@ class _Trials:
         for edit in edits:
             if edit.is_speculative and self._has_right():
                 continue
-            outcome = self._judge(edit)
+            edit, outcome = self._completed(edit)
             is_nearly_right = outcome.mismatch is not None and outcome.mismatch.excess <= _NOTABLY_WRONG
             is_luck = edit.is_false and outcome.verdict in ("right", "untried")
             if not is_luck and (outcome.verdict == "right" or not (edit.is_speculative or is_nearly_right)):
                 self.tried.append((edit, outcome))
+
+    def _completed(self, edit: Edit) -> tuple[Edit, _Outcome]:
+        """If the edit only moves the fault on to another line, make the same kind of edit there too."""
+        first = edit, outcome = edit, self._judge(edit)
+        for _ in range(_MOST_PLACES - 1):
+            if outcome.verdict != "fails" or outcome.outputs is None or not edit.code:
+                break
+            fault = self._checked(edit).fault()
+            facts = (
+                []
+                if fault is None
+                else find_causes(fault, self.snapshot.names.first_shared, WideReplay(fault.replay, self.snapshot))
+            )
+            if fault is None or _location(facts[0]) == _location(self.facts[0]):
+                break
+            later = Proposer(facts, fault, self.snapshot, edit.program, self.has_truth, self.facts[0].at.node).edits()
+            if (more := next((other for other in later if other.noun == edit.noun and other.code), None)) is None:
+                break
+            edit = replace(
+                more, action=f"{edit.action}. {more.action.replace('Write', 'Also write', 1)}", code=edit.code
+            )
+            outcome = self._judge(edit)
+        return first if outcome.verdict == "fails" else (edit, outcome)
+
+    def _checked(self, edit: Edit) -> CheckedReplay:
+        return CheckedReplay(edit.program.expanded, edit.program.arguments, HostLog(), self.snapshot.options)
 
     def _widenings(self) -> Iterable[Edit]:
         elements = [*(copies(fact.at)[-1] for fact in self.facts), *list(self.fault.trail.path)[-3:]]
@@ -196,8 +228,7 @@ class _Trials:
         if self.fault.lost_at is None:
             return False
         try:
-            graph, options = edit.program.expanded, self.snapshot.options
-            return not CheckedReplay(graph, edit.program.arguments, HostLog(), options).is_clean
+            return not self._checked(edit).is_clean
         except TRIAL_ERRORS:
             return True
 

@@ -92,8 +92,8 @@ def _how(program: Program, lines: Sequence[Line]) -> str:
                 if float(x.data.item()).is_integer():  # an epsilon that has rounded away
                     casts[f"`np.float64({texts.get(x, x.written)})`"] = None
         if node.out.dtype.wider and wide.isdisjoint(node.inputs):
-            names = (texts.get(x) or _name(x) for x in narrow if not isinstance(x, Constant) or x.ndim)
-            if name := next(filter(None, names), ""):
+            words = (texts.get(x) or _name(x) for x in narrow if not isinstance(x, Constant) or x.ndim)
+            if name := next(filter(None, words), ""):
                 casts[f"`{name if name.isidentifier() else f'({name})'}.astype('float64')`"] = None
         if node.op in CASTS.values() and node.out.dtype.wider:
             steps.append(f"drop the cast to {node.out.dtype}")
