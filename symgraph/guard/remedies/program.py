@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import networkx
 import numpy as np
 
 from symgraph.analysis.arithmetics import Arithmetic, run
@@ -186,19 +186,22 @@ def _nearby(last: Apply, given: set[Variable]) -> list[Apply]:
 
 def _rows(nodes: Sequence[Apply], end: Element) -> dict[Axis, slice]:
     """The axes along which every node reads only its own position, each cut down to that of `end`."""
-    linked, needed = networkx.Graph(), set[Axis]()
-    linked.add_nodes_from(Axis(end.variable, axis) for axis in range(len(end.at)))
+    linked: dict[Axis, list[Axis]] = defaultdict(list)
+    needed: set[Axis] = set()
     for node in nodes:
         for x, read in zip(node.inputs, node.reads, strict=True):
-            for own, axis in enumerate(read.axes):
-                if axis is not None and not x.broadcastable[own]:
-                    linked.add_edges_from((Axis(x, own), Axis(output, axis)) for output in node.outputs)
-            needed.update(
-                Axis(x, own) for own in range(x.ndim) if own not in read.parallel() and not x.broadcastable[own]
-            )
+            for own in (own for own in range(x.ndim) if not x.broadcastable[own]):
+                if own not in read.parallel():
+                    needed.add(Axis(x, own))
+                if read.axes and (axis := read.axes[own]) is not None:
+                    linked[Axis(x, own)] += [Axis(output, axis) for output in node.outputs]
+                    for output in node.outputs:
+                        linked[Axis(output, axis)].append(Axis(x, own))
     rows = {}
     for axis, position in enumerate(end.at):
-        same = networkx.node_connected_component(linked, Axis(end.variable, axis))
+        same = [Axis(end.variable, axis)]
+        for found in same:
+            same += [other for other in dict.fromkeys(linked[found]) if other not in same]
         if needed.isdisjoint(same):
             rows.update(dict.fromkeys(same, slice(position, position + 1)))
     return rows

@@ -21,7 +21,7 @@ def run():
     def adam(cost, params, rate=1e-3, b1=0.9, b2=0.999, eps=1e-8):
         t = symgraph.shared(np.float32(1), name="t")
         updates = [(t, t + 1)]
-        for p, g in zip(params, T.grad(cost, params)):
+        for p, g in zip(params, T.grad(cost, params), strict=True):
             m, v = (symgraph.shared(np.zeros_like(p.get_value()), name=f"{p.name}_{s}") for s in "mv")
             new_m, new_v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g**2
             scale = (1 / T.sqrt(new_v) + eps) * T.sqrt(1 - b2**t)  # culprit
