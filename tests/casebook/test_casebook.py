@@ -200,8 +200,11 @@ def test_compare_mode_raises_no_false_alarm(path):
 def test_finds_finite_errors(path):
     flags = {"floatX": "float32", "mode": "nanguard", "nanguard.precision": True}
     with symgraph.config.change_flags(flags), pytest.raises(symgraph.NanGuardError) as raised:
-        load(path).run()
+        (case := load(path)).run()
     report = raised.value.report
+    assert report.remedies[0].verdict == "right"
+    if hasattr(case, "TRUTH"):
+        np.testing.assert_allclose(np.ravel(report.remedies[0].outputs[0]), case.TRUTH, rtol=1e-3)
     assert (report.kind, Path(report.filename)) == ("precision", path)
     assert path.read_text().splitlines()[report.lineno - 1].endswith("# culprit")
 

@@ -15,6 +15,7 @@ from symgraph.tensor.shared_randomstreams import RandomStreams
 pytestmark = pytest.mark.filterwarnings("error::symgraph.guard.NanGuardWarning", "ignore:There is no native code")
 
 WRONG, RIGHT = [], []
+WITHOUT_A_FIX = {"finite_difference_in_float64", "spread_stuck_far_beyond_its_clip"}
 
 
 @pytest.fixture(autouse=True)
@@ -161,6 +162,19 @@ def positions_in_half_precision():
     once([positions], waves, np.arange(4000, 4100))
 
 
+@wrong("wrapped")
+def difference_of_pixels():
+    a, b = T.vector("a", dtype="uint8"), T.vector("b", dtype="uint8")
+    gap = a - b  # culprit
+    once([a, b], abs(gap).mean(), np.uint8([10, 200]), np.uint8([12, 190]))
+
+
+@wrong("wrapped")
+def seconds_in_microseconds():
+    seconds = T.ivector("seconds")
+    once([seconds], seconds * np.int32(1_000_000), [5, 4000])  # culprit
+
+
 @wrong("stall")
 def counter_at_two_to_the_24():
     count = state(2**24 - 20, "count")
@@ -238,6 +252,7 @@ def test_a_finite_error_is_reported_at_its_line(program, cause, report_of, tmp_p
         "<lambda>",
     )
     assert cause in report.causes
+    assert (report.remedies[0].verdict == "right") == (program.__name__ not in WITHOUT_A_FIX)
     report.save(tmp_path / "call.zip")
     assert str(symgraph.guard.replay_bundle(tmp_path / "call.zip")) == str(report)
 
@@ -334,6 +349,13 @@ def divergence_between_equal_distributions():
     a, b = T.matrices("a", "b")
     p, q = T.nnet.softmax(a), T.nnet.softmax(b)
     once([a, b], (p * (T.log(p) - T.log(q))).sum(1), normal(9, 5), normal(9, 5) + 1)
+
+
+@right
+def hashes_wrap_on_purpose():
+    keys, seed = T.ivector("keys"), state(12345, "seed", "int32")
+    following = seed * np.int32(1103515245) + np.int32(12345)
+    repeat(4, [keys], [(keys * keys + keys) % 97, following / 2.0**31], [(seed, following)], [70000, 90001])
 
 
 @right

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,67 +12,83 @@ import numpy as np
 from symgraph.graph import Apply
 from symgraph.graph.dtypes import FLOAT64
 from symgraph.guard.bundle.snapshot import Snapshot
-from symgraph.guard.explain.excerpts import picture, subgraph, summarize_inputs
+from symgraph.guard.explain.reporting import assemble
+from symgraph.guard.explain.sentences import tell
+from symgraph.guard.facts import Cause, Fact
 from symgraph.guard.naming import Names, formula, key_text, number, op_name, where
 from symgraph.guard.precision.clamps import Held, locate_held
-from symgraph.guard.precision.findings import Finding, HeldByBound, StalledUpdate
+from symgraph.guard.precision.findings import Finding, HeldByBound, StalledUpdate, WrappedInteger
 from symgraph.guard.precision.shadow import ShadowedCall
 from symgraph.guard.precision.tracing import ErrorTrail, Loss, trace_error, unrounded
+from symgraph.guard.precision.wrapping import Wraps, unwrapped_replay
+from symgraph.guard.remedies.precision import PrecisionTrials
+from symgraph.guard.remedies.trials import find_remedies
 from symgraph.guard.replay.interpreter import Element
-from symgraph.guard.report import Report, own_stack
-from symgraph.guard.trace.attribution import Expressions
+from symgraph.guard.report import Remedy, Report
 from symgraph.guard.trace.birth import Fault, Trail
 from symgraph.guard.trace.sources import operands
-from symgraph.ops.scan import Scan
 
 
 class _Story(NamedTuple):
     headline: str
     trail: Trail
-    causes: tuple[str, ...]
+    cause: str
     why: Sequence[str]
-    advice: Sequence[str]
+    advice: str  # for when no remedy that was run is right
+    is_root_cause: bool = False  # the advice holds even then
 
 
 @np.errstate(all="ignore")
 def explain_finding(finding: Finding, snapshot: Snapshot) -> Report:
-    call = ShadowedCall(snapshot.graph, snapshot.arguments, snapshot.hosts, snapshot.updates)
+    wraps = Wraps(snapshot.graph)
+    call = ShadowedCall(snapshot.graph, snapshot.arguments, snapshot.hosts, snapshot.updates, wraps.observe)
     result = Element(call.narrow.root, snapshot.graph.outputs[finding.output], finding.at)
+
+    def fault(story: _Story) -> Fault:
+        return Fault(call.narrow, story.trail, [finding.output])
+
+    def trials(story: _Story) -> PrecisionTrials:
+        return PrecisionTrials(finding, fault(story), call, snapshot)
+
     if isinstance(finding, HeldByBound):
-        story = _held_story(finding, locate_held(call, finding), snapshot)
+        held = locate_held(call, finding)
+        story, node = _held_story(finding, held, snapshot), _node(held.element)
+        clamped, noun = node.inputs.index(held.given.variable), _noun(held)
+        remedies = trials(story).for_bound(node, clamped, noun) if finding.is_safety else []
+    elif isinstance(finding, WrappedInteger) and wraps.first is not None:
+        fact = Fact(Cause.WRAPPED, wraps.first[0].within(call.narrow), truth=wraps.first[1])
+        story = _wrap_story(finding, fact, result, call, snapshot)
+        remedies = find_remedies([fact], fault(story), snapshot)
     elif (error := trace_error(result, call)) is None:
         raise ValueError("the error does not recur on this machine")
     elif isinstance(finding, StalledUpdate):
         story = _stall_story(finding, error, result, call, snapshot)
+        remedies = trials(story).for_stall(error.nodes)
     else:
         story = _digits_story(finding, error, result, call, snapshot)
-    birth, names = story.trail.birth, snapshot.names
-    origin = _node(birth).origin
-    stack = own_stack(origin.stack, snapshot.context)
-    own_file = f"({os.path.basename(stack[0].filename)}:" if stack else "(line "
-    boxes, arrows = picture(Fault(call.narrow, story.trail, [finding.output]), birth, snapshot)
-    return Report(
-        kind="precision",
-        phase="gradient" if origin.gradient else "forward",
-        function=snapshot.function,
-        call_number=snapshot.call_number,
-        headline=story.headline,
-        stack=stack,
-        scope=origin.scope,
-        repetition=Expressions(snapshot.source).repetition(origin) if snapshot.source else "",
-        op=str(_node(birth).op),
-        index=birth.at,
-        scan_steps=tuple(step for outer, step in birth.frame.path if isinstance(outer.op, Scan)),
-        causes=story.causes,
-        why=[text.replace(own_file, "(line ") for text in story.why],
-        inputs=summarize_inputs(birth, names),
-        subgraph=subgraph(birth, names),
-        reaches=f"{snapshot.output_labels[finding.output]}.",
-        history=[snapshot.sampling],
-        advice=story.advice,
-        boxes=boxes,
-        arrows=arrows,
-    )
+        remedies = trials(story).for_lost_digits(error.nodes[-3:])
+    if story.advice and (story.is_root_cause or all(remedy.verdict != "right" for remedy in remedies)):
+        remedies.insert(sum(remedy.verdict == "right" for remedy in remedies), Remedy(story.advice))
+    birth = story.trail.birth
+    report = assemble(fault(story), birth, snapshot, "precision", story.headline, [story.cause], story.why, remedies)
+    return replace(report, reaches=f"{snapshot.output_labels[finding.output]}.", history=[snapshot.sampling])
+
+
+def _trail_at(element: Element) -> Trail:
+    trail = Trail()
+    trail.path.append(element)
+    return trail
+
+
+def _noun(held: Held) -> str:
+    return "floor" if held.is_floor else "ceiling"
+
+
+def _wrap_story(finding: Finding, fact: Fact, result: Element, call: ShadowedCall, snapshot: Snapshot) -> _Story:
+    true = np.asarray(unwrapped_replay(call, fact.at).outputs[finding.output])[finding.at]
+    effect = f"{_label(finding, snapshot)} is {number(result.value)}, and should be {number(true)}."
+    why = [effect, *tell([fact], snapshot.names)]
+    return _Story("An integer that wraps around", _trail_at(fact.at), fact.kind.value, why, "")
 
 
 def _node(element: Element) -> Apply:
@@ -134,7 +150,9 @@ def _digits_story(
         why.append(f"The roundings of {error.roundings:,} operations add up. One of the largest:")
         origin = birth
     why.append(_rounding(origin, call, names))
-    return _Story("Lost digits", error.trail, (error.loss.value,), why, [_ADVICE[error.loss]])
+    return _Story(
+        "Lost digits", error.trail, error.loss.value, why, _ADVICE[error.loss], error.loss is Loss.CANCELLATION
+    )
 
 
 _ADVICE = {
@@ -161,12 +179,12 @@ def _stall_story(
     share = f"to {finding.count:,} of the {finding.total:,} elements that should move, " if finding.total > 1 else ""
     why.append(f"That happens {share}in every call that was checked since call {finding.since}.")
     wider = f"Store '{name}' in {dtype.wider}, or make" if dtype.wider else "Make"
-    advice = [f"{wider} larger steps less often."]
-    return _Story("An update that rounds away", error.trail, ("stall",), why, advice)
+    advice = f"{wider} larger steps less often."
+    return _Story("An update that rounds away", error.trail, "stall", why, advice)
 
 
 def _held_story(finding: Finding, held: Held, snapshot: Snapshot) -> _Story:
-    names, noun = snapshot.names, "floor" if held.is_floor else "ceiling"
+    names, noun = snapshot.names, _noun(held)
     given = names.of(held.given.frame, held.given.variable)
     limit = number(held.limit, exact=bool(held.limit > 0.5))
     why = [
@@ -182,7 +200,5 @@ def _held_story(finding: Finding, held: Held, snapshot: Snapshot) -> _Story:
         free = number(held.unbounded)
         effect = f"{'a step of ' * (finding.output in snapshot.updates)}{number(held.bounded)}"
         why.append(f"{_label(finding, snapshot)} is {effect}. Without the {noun} it would be {free}.")
-    advice = [f"Find out why {given} is so far out: the {noun} only hides it."]
-    trail = Trail()
-    trail.path.append(held.element)
-    return _Story(f"A {noun} that holds most values", trail, ("bound",), why, advice)
+    advice = f"Find out why {given} is so far out: the {noun} only hides it."
+    return _Story(f"A {noun} that holds most values", _trail_at(held.element), Cause.BOUND.value, why, advice, True)

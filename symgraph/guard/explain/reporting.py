@@ -44,36 +44,52 @@ def explain(fault: Fault, snapshot: Snapshot, facts: Sequence[Fact] | None = Non
     birth, kind = trail.birth, kind_of(trail.birth.value)
     position = names.input_position(birth.frame, birth.variable)
     shown = blamed(trail) if position is None else _first_reader(fault)
-    node = shown.node or _any_reader(shown)
-    phase = "input" if position is not None else "gradient" if node and node.origin.gradient else "forward"
     history, has_grown = _history(snapshot, position)
     if (source := updated_source(facts, snapshot)) is not None and not has_grown:
         last = snapshot.histories[source][-1]
         history.insert(0, f"'{names.inputs[source]}' was last updated by call {last.call} of {last.function}.")
-    boxes, arrows = picture(fault, shown, snapshot)
-    origin = node.origin if node else birth.variable.origin
+    causes = [fact.kind.value for fact in facts if isinstance(fact.kind, Cause)]
+    headline = KINDS[kind] + (" that became NaN" if trail.turned is not None else "")
+    report = assemble(fault, shown, snapshot, kind, headline, causes, why, remedies)
+    report = replace(report, reaches=_reaches(fault, snapshot), history=history)
+    if position is None:
+        return report
+    headline = f"{KINDS[kind]} from {names.of_input(position)}"
+    return replace(report, phase="input", headline=headline, variable=names.given[position], index=_first_like(birth))
+
+
+def assemble(
+    fault: Fault,
+    shown: Element,
+    snapshot: Snapshot,
+    kind: str,
+    headline: str,
+    causes: Sequence[str],
+    why: Sequence[str],
+    remedies: Sequence[Remedy],
+) -> Report:
+    """The parts that every kind of report has. `shown` is the element whose line is blamed."""
+    node = shown.node or _any_reader(shown)
+    origin = node.origin if node else fault.trail.birth.variable.origin
     stack = own_stack(origin.stack, snapshot.context)
     remedies = [replace(remedy, text=_sentence(remedy.text, stack)) for remedy in remedies]
-    headline = KINDS[kind] + (" that became NaN" if trail.turned is not None else "")
+    boxes, arrows = picture(fault, shown, snapshot)
     return Report(
         kind=kind,
-        phase=phase,
+        phase="gradient" if node and node.origin.gradient else "forward",
         function=snapshot.function,
         call_number=snapshot.call_number,
-        headline=headline if position is None else f"{KINDS[kind]} from {names.of_input(position)}",
+        headline=headline,
         stack=stack,
         scope=origin.scope,
         repetition=Expressions(snapshot.source).repetition(origin) if snapshot.source else "",
-        variable=None if position is None else names.given[position],
         op=str(node.op) if node else None,
-        index=_first_like(birth) if position is not None else shown.at,
+        index=shown.at,
         scan_steps=tuple(step for outer, step in shown.frame.path if isinstance(outer.op, Scan)),
-        causes=tuple(dict.fromkeys(fact.kind.value for fact in facts if isinstance(fact.kind, Cause))),
+        causes=tuple(dict.fromkeys(causes)),
         why=[_sentence(text, stack) for text in why],
-        inputs=summarize_inputs(shown, names),
-        subgraph=subgraph(shown, names),
-        reaches=_reaches(fault, snapshot),
-        history=history,
+        inputs=summarize_inputs(shown, snapshot.names),
+        subgraph=subgraph(shown, snapshot.names),
         advice=[text for texts in shown_remedies(remedies).values() for text in texts],
         remedies=remedies,
         boxes=boxes,

@@ -8,14 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Graph
+from symgraph.graph import Apply, Graph
 from symgraph.guard.options import GuardedFunction
 from symgraph.guard.precision.clamps import Clamps, changed_output
 from symgraph.guard.precision.digits import find_lost_digits
 from symgraph.guard.precision.findings import Finding
 from symgraph.guard.precision.shadow import ShadowedCall, Work
 from symgraph.guard.precision.stalls import confirm_stall, find_lost_step
+from symgraph.guard.precision.wrapping import Wraps, find_wrong_result
+from symgraph.guard.replay.blocks import Value
 from symgraph.guard.replay.hosts import HostLog
+from symgraph.guard.replay.interpreter import Frame
 
 _BUDGET = 0.1  # of the run's time, in the long run
 # What lasts this many calls, and shows in this many samples in a row, happens "call after call".
@@ -62,7 +65,7 @@ class PrecisionCheck:
         self._still: set[int] = set()
         self._past_sizes: dict[int, float] = {}
         self._suspicions: dict[Hashable, _Suspicion] = {}
-        self._clamps: tuple[Graph, Clamps] | None = None
+        self._watchers: tuple[Graph, Clamps, Wraps] | None = None
 
     def __str__(self) -> str:
         calls = ", ".join(map(str, list(self.latest)[-6:]))
@@ -90,15 +93,22 @@ class PrecisionCheck:
         self.count += 1
         self.latest.append(number)
         self.next_call = 2 * number  # in case the replay fails
-        if self._clamps is None or self._clamps[0] is not graph:
-            self._clamps = graph, Clamps(graph, subject.graph)
-        clamps = self._clamps[1]
+        if self._watchers is None or self._watchers[0] is not graph:
+            self._watchers = graph, Clamps(graph, subject.graph), Wraps(graph)
+        _, clamps, wraps = self._watchers
         clamps.tallies.clear()
-        call = ShadowedCall(graph, arguments, hosts, subject.updates, clamps.observe)
+
+        def observe(frame: Frame, node: Apply, values: Sequence[Value], results: Sequence[Value]) -> None:
+            clamps.observe(frame, node, values, results)
+            wraps.observe(frame, node, values, results)
+
+        call = ShadowedCall(graph, arguments, hosts, subject.updates, observe)
+        wrapped, wraps.first = wraps.first, None
         work, earlier = Work(**vars(call.work)), self._suspicions
         self._suspicions = {}
         finding = (
-            self._check_clamps(call, clamps, earlier, number)
+            (wrapped and find_wrong_result(call, wrapped[0], number))
+            or self._check_clamps(call, clamps, earlier, number)
             or find_lost_digits(call, found, self._past_sizes, number)
             or self._check_stalls(call, found, earlier, number)
         )

@@ -14,14 +14,16 @@ import numpy as np
 from symgraph.graph import toposort
 from symgraph.graph.dtypes import FLOAT32
 from symgraph.guard.precision.findings import LostDigits
-from symgraph.guard.precision.shadow import ShadowedCall, converts_integers
+from symgraph.guard.precision.shadow import ShadowedCall, converts_integers, size_of
 from symgraph.guard.precision.tracing import ErrorTrail, trace_error
 from symgraph.guard.replay.blocks import block_keys
 from symgraph.guard.replay.hosts import TRIAL_ERRORS
 from symgraph.guard.replay.interpreter import Element
+from symgraph.guard.trace.birth import downstream_of_gradients
 
 _TOLERANCE = 0.02  # of a result's size
 _LEAST_SHARE = 0.02  # of an array's elements, if each is wrong only beside its own size
+_GRADIENT_SHARE = 0.2  # of a gradient's elements, or of its norm
 _FEW_ULPS = 16
 _NUDGES, _MARGIN = 6, 8  # an error counts if it is _MARGIN times the largest effect of this many nudges
 _TRACES_PER_OUTPUT, _MOST_TRACES = 3, 9
@@ -31,13 +33,15 @@ def tolerance(eps: float) -> float:
     return max(_TOLERANCE, 64 * eps)
 
 
-def _wrong_elements(call: ShadowedCall, output: int, found: np.ndarray, past_size: float) -> np.ndarray:
+def wrong_elements(
+    call: ShadowedCall, output: int, found: np.ndarray, limit: float, past_size: float = 0
+) -> np.ndarray:
     dtype, truth, old = call.graph.outputs[output].dtype, call.truth[output], call.old_value(output)
     if not dtype.is_float:
         return np.asarray(found != truth)
     # What is far smaller than it once was has converged, and is not expected to keep its digits.
     floor = max(_FEW_ULPS * call.eps * max(past_size, min(call.size(output), 1)), min(dtype.tiny, FLOAT32.tiny))
-    wrong, limit = np.zeros(found.shape, bool), tolerance(call.eps)
+    wrong = np.zeros(found.shape, bool)
     for key in block_keys(found.shape):
         errors, start = np.abs(found[key] - truth[key]), 0 if old is None else old[key]
         if (errors > floor).any():
@@ -47,19 +51,29 @@ def _wrong_elements(call: ShadowedCall, output: int, found: np.ndarray, past_siz
 
 
 class _Suspect:
-    """The wrong elements of one output. They matter if they are many, or if one is large beside the whole."""
+    """The wrong elements of one output. They matter if they are many, or if one is large beside the whole.
 
-    def __init__(self, call: ShadowedCall, output: int, found: np.ndarray, wrong: np.ndarray) -> None:
+    A gradient is used as a whole, and ties in a large network spoil a few of its elements in every call. So there, and
+    in what follows from it, the bar is higher.
+    """
+
+    def __init__(
+        self, call: ShadowedCall, output: int, found: np.ndarray, wrong: np.ndarray, is_gradient: bool
+    ) -> None:
         self.output, self.effect, self.wrong = output, call.effect(output), wrong
         self.is_float = call.graph.outputs[output].dtype.is_float
         self.errors = np.asarray(np.abs(found - call.truth[output]) if self.is_float else wrong.astype(float))
-        self._least = wrong.size * min(max(_LEAST_SHARE, 512 * call.eps), 0.5)
-        self._glaring = self.is_float and self.errors > tolerance(call.eps) * call.size(output)
+        self._is_gradient, self._size, self._limit = is_gradient, call.size(output), tolerance(call.eps)
+        self._least = wrong.size * min(max(_GRADIENT_SHARE if is_gradient else _LEAST_SHARE, 512 * call.eps), 0.5)
 
     @property
     def stands(self) -> bool:
-        count = np.count_nonzero(self.wrong)
-        return bool(count > 0 and (count >= self._least or (self.wrong & self._glaring).any()))
+        errors = self.errors[self.wrong]
+        if not errors.size or errors.size >= self._least or not self.is_float:
+            return errors.size >= max(self._least, 1)
+        if self._is_gradient:
+            return bool(size_of(errors) * np.sqrt(errors.size / self.wrong.size) > _GRADIENT_SHARE * self._size)
+        return bool(errors.max() > self._limit * self._size)
 
     def excuse(self, nudged: np.ndarray) -> None:
         moved = np.abs(nudged - self.effect) if nudged.shape == self.effect.shape else np.inf
@@ -78,13 +92,18 @@ def find_lost_digits(
 ) -> LostDigits | None:
     """`found` are the call's own outputs, and `past_sizes` the largest that their effects have been."""
     comparable = [p for p, value in enumerate(found) if value.shape == call.truth[p].shape]
-    masks = ((p, _wrong_elements(call, p, found[p], past_sizes.get(p, 0))) for p in comparable)
-    suspects = [s for p, wrong in masks if wrong.any() and (s := _Suspect(call, p, found[p], wrong)).stands]
+    masks = ((p, wrong_elements(call, p, found[p], tolerance(call.eps), past_sizes.get(p, 0))) for p in comparable)
+    derived = downstream_of_gradients(call.graph)
+    candidates = (
+        _Suspect(call, p, found[p], wrong, call.graph.outputs[p] in derived) for p, wrong in masks if wrong.any()
+    )
+    suspects = [suspect for suspect in candidates if suspect.stands]
     # An integer, such as a position, is exact. Nothing about the inputs excuses an error that comes from rounding it.
     if call.shadow.rounds_integers and (finding := _first_fault(call, suspects, number, only_integers=True)):
         return finding
     for seed in range(_NUDGES):
-        if not suspects:
+        # A trace costs about as much as two nudges, and no number of nudges is sure to turn a tie.
+        if not suspects or (seed == 2 and _first_fault(call, suspects, number) is None):
             return None
         try:
             replay = call.nudged(seed)

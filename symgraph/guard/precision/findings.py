@@ -37,7 +37,12 @@ class HeldByBound(Finding):
     is_safety: bool  # it keeps values off a singular point or an overflow, and is not meant to hold
 
 
-_KINDS = {kind.__name__: kind for kind in (LostDigits, StalledUpdate, HeldByBound)}
+@dataclass(frozen=True)
+class WrappedInteger(Finding):
+    """A result is wrong because of the first integer that wrapped around. The counts are of its elements."""
+
+
+_KINDS = {kind.__name__: kind for kind in (LostDigits, StalledUpdate, HeldByBound, WrappedInteger)}
 
 
 def finding_to_data(finding: Finding) -> dict[str, Any]:

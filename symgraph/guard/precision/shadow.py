@@ -74,23 +74,22 @@ class Nudged(Shadow):
     def __init__(self, work: Work, seed: int, together: bool = False, size: float = 0, scalars: bool = False) -> None:
         super().__init__(work)
         self._seed, self._together, self._size, self._scalars = seed, together, size, scalars
-        self._random = np.random.default_rng(seed)
-        self._constants: dict[Constant, np.ndarray] = {}
+        # A replay may load an array again, and must get the same numbers. Holding the array keeps its id unique.
+        self._numbers: dict[int, tuple[int, object]] = {}
 
-    def _moved(self, value: np.ndarray, dtype: DType) -> np.ndarray:
-        shape = () if self._together else value.shape
-        return np.asarray(value + value * ((self._size or dtype.eps) * self._random.uniform(-1, 1, shape)))
+    def _moved(self, value: np.ndarray, dtype: DType, source: object) -> np.ndarray:
+        number, _ = self._numbers.setdefault(id(source), (len(self._numbers), source))
+        draws = np.random.default_rng([self._seed, number]).uniform(-1, 1, () if self._together else value.shape)
+        return np.asarray(value + value * ((self._size or dtype.eps) * draws))
 
     def load(self, array: np.ndarray) -> np.ndarray:
         dtype = as_dtype(array.dtype)
-        return self._moved(super().load(array), dtype) if dtype.is_float else array
+        return self._moved(super().load(array), dtype, array) if dtype.is_float else array
 
     def constant(self, constant: Constant) -> np.ndarray:
-        if constant not in self._constants:
-            value = Precise().constant(constant)
-            is_data = constant.dtype.is_float and (value.size > 1 or (self._scalars and bool((value % 1).any())))
-            self._constants[constant] = self._moved(value, constant.dtype) if is_data else value
-        return self._constants[constant]
+        value = Precise().constant(constant)
+        is_data = constant.dtype.is_float and (value.size > 1 or (self._scalars and bool((value % 1).any())))
+        return self._moved(value, constant.dtype, constant) if is_data else value
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         if not node.out.dtype.is_float:  # a label or a mask that is stored as a float must still compare equal

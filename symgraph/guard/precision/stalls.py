@@ -30,14 +30,16 @@ class LostStep(NamedTuple):
 
 
 def find_lost_step(call: ShadowedCall, output: int, found: np.ndarray, past_size: float) -> LostStep | None:
-    """The step of an update, if this call lost most of it. A decay that is lost beside real steps is not most."""
+    """The step of an update, if this call lost most of it or its largest elements, and not just a small decay."""
     old, dtype = call.old_value(output), call.graph.outputs[output].dtype
     if old is None or found.shape != old.shape or not (is_still := found == old).any():
         return None
     step = call.effect(output)
     lost = np.where(is_still & np.isfinite(step), step, 0)
+    if size_of(lost) < 0.7 * call.size(output):  # one counter among several may have stopped
+        lost = np.where(np.abs(lost) >= 0.5 * np.abs(step).max(), lost, 0)
     size = size_of(lost)
-    if size < max(0.7 * call.size(output), past_size / _CONVERGED, min(dtype.tiny, FLOAT32.tiny)):
+    if size < max(past_size / _CONVERGED, min(dtype.tiny, FLOAT32.tiny)):
         return None
     # Steps far below the last place, as those of a saturated unit are, would get nowhere in any precision.
     if size < max(1e-4 * dtype.eps, 8 * wide_eps(dtype)) * size_of(np.where(lost != 0, old, 0)):

@@ -44,6 +44,11 @@ class ErrorTrail:
     gain: float  # the largest factor by which one step raised the relative error
     roundings: int  # how many computed values the error passed through
 
+    @property
+    def nodes(self) -> list[Apply]:
+        """Those from the result to the birth, and the origin's."""
+        return [element.node for element in (*self.trail.path, self.origin) if element.node is not None]
+
 
 def _wide_value(element: Element, call: ShadowedCall) -> np.longdouble:
     return np.longdouble(element.within(call.wide).value)

@@ -66,7 +66,7 @@ class Program:
         """The outputs, or None if the program raises an error."""
         arithmetic = arithmetic or Arithmetic()
         if self.unwrapped is not None:
-            arithmetic = _Unwrapped(arithmetic, self.unwrapped)
+            arithmetic = Unwrapped(arithmetic, self.unwrapped)
         try:
             return [np.asarray(output) for output in run(self.expanded, self.arguments, arithmetic)]
         except TRIAL_ERRORS:
@@ -100,10 +100,10 @@ class Program:
         return replace(self, graph=everywhere(self.graph))
 
 
-class _Unwrapped(Arithmetic):
+class Unwrapped(Arithmetic):
     """`base`, but one expression's integers are int64, and so by promotion are those that are computed from them."""
 
-    def __init__(self, base: Arithmetic, location: Location) -> None:
+    def __init__(self, base: Arithmetic, location: Location | None) -> None:
         self._base, self._location = base, location
         self.load, self.constant = base.load, base.constant  # type: ignore[method-assign]
 
