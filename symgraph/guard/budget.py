@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
-
-import numpy as np
 
 from symgraph.backends.interface import Array
 from symgraph.flags import config
@@ -19,8 +18,8 @@ from symgraph.guard.replay.interpreter import Replay, Resources
 _STEPS, _SECONDS = 5, 2.0
 _SHARE_BEFORE_TRIALS = 0.6
 _SHARE_BEFORE_WRITING = 0.85
-# Compiled code is at least about this much faster than a replay. A step that seemed slower included its compilation.
-_LEAST_SPEED_UP = 3
+# Of compiled code over a replay. A step that seemed slower than a replay is taken to have included its compilation.
+_USUAL_SPEED_UP = 3
 _SHARE_OF_MEMORY = 0.12
 _INTERPRETER_BYTES = 64 << 20
 
@@ -34,13 +33,14 @@ class Timing(NamedTuple):
     def deadline(self, replay: Replay, share: float = _SHARE_BEFORE_WRITING) -> float:
         """When that share of the call's time is used up. A small program has no limit, so that its report repeats."""
         if replay.is_small:
-            return np.inf
-        step = self.step if self.step < replay.work else replay.work / _LEAST_SPEED_UP
+            return math.inf
+        ceiling = replay.interpreted_work
+        step = self.step if self.step < ceiling else ceiling / _USUAL_SPEED_UP
         return self.start + self.step - step + share * (_STEPS * step + _SECONDS)
 
 
-def resources_for(target: str, options: GuardOptions, arguments: Sequence[np.ndarray], timing: Timing) -> Resources:
-    given = sum(argument.nbytes for argument in arguments)
+def resources_for(target: str, options: GuardOptions, arguments: Sequence[Array], timing: Timing) -> Resources:
+    given = sum(math.prod(argument.shape) * argument.dtype.itemsize for argument in arguments)
     if target == "c":
         idle = _runtime().idle_bytes()  # what the step worked in; see `make_room`
         room = int(idle / 2 + _SHARE_OF_MEMORY * (_INTERPRETER_BYTES + given + idle))

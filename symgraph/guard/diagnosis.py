@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -38,7 +37,6 @@ from symgraph.guard.trace.taint import TaintedGraph
 from symgraph.rewrites.pipeline import prepare
 
 _TRIPS_BEFORE_COMPILING = 2
-_LARGE_BYTES = 64 << 20
 _PRECISION_SECONDS = 7.0  # for the trials of a report on finite errors
 _NARROWED = "Only the rows that are selected later were computed, so shapes and positions here count those rows alone."
 _REWRITTEN = "a rewrite changed the rounding. Without it this call is finite, but only just."
@@ -134,10 +132,20 @@ class Diagnoser:
                     bad[position] = kind_of(output[at])
         return bad
 
-    def _trace(self, call: _Call, arguments: Sequence[np.ndarray]) -> tuple[CheckedReplay, Fault | None]:
+    def _investigate(
+        self, call: _Call, outputs: Sequence[Array], will_skip: bool = False, symptoms: Hashable | None = None
+    ) -> Finding | None:
+        resources = resources_for(self.subject.target, self.options, call.arguments, call.timing)
+        try:
+            return self._investigate_within(resources, call, outputs, will_skip, symptoms)
+        finally:
+            resources.release()
+
+    def _trace(
+        self, call: _Call, arguments: Sequence[np.ndarray], resources: Resources
+    ) -> tuple[CheckedReplay, Fault | None]:
         self._graph = self._graph or relabelled(self.subject.prepared.stabilized, lambda node: None)
         graph, verdict = call.hosts.stand_in(self._graph), Verdict(list(call.bad), call.is_suspicious)
-        resources = resources_for(self.subject.target, self.options, arguments, call.timing)
         checked = CheckedReplay(graph, arguments, call.hosts, self.options, None, resources, verdict)
         if not checked.replay.is_small:
             make_room(self.subject.target)
@@ -149,11 +157,11 @@ class Diagnoser:
             fault = checked.fault()
         return checked, fault
 
-    def _investigate(
-        self, call: _Call, outputs: Sequence[Array], will_skip: bool = False, symptoms: Hashable | None = None
+    def _investigate_within(
+        self, resources: Resources, call: _Call, outputs: Sequence[Array], will_skip: bool, symptoms: Hashable | None
     ) -> Finding | None:
         arguments, hosts, bad = [np.asarray(argument) for argument in call.arguments], call.hosts, call.bad
-        checked, fault = self._trace(call, arguments)
+        checked, fault = self._trace(call, arguments, resources)
         if fault is None and not bad and (checked.sites or not _differ(outputs, checked)):
             self._learn(checked)
             return None
@@ -164,8 +172,8 @@ class Diagnoser:
                 return self._postponed(short, call)
         snapshot = self._snapshot(checked.replay.graph, arguments, hosts, call.number)
         snapshot = replace(snapshot, deadline=call.timing.deadline(checked.replay))
-        del checked  # its arrays go before another replay starts
         if fault is None:
+            resources.release()  # its arrays go before another replay starts
             report = self._look_closer(snapshot, outputs, bad)
         else:
             told, snapshot, culprit = self._as_written(fault, snapshot, Verdict(list(bad), call.is_suspicious))
@@ -176,14 +184,15 @@ class Diagnoser:
                 report = self._blaming(report, "The formula as you wrote it is finite on this call.", culprit)
             if will_skip:
                 self._known.add(fault, symptoms, report)
-            del fault, told
         return None if report is None else Finding(replace(report, evidence=self._evidence(snapshot, call.arguments)))
 
     def report_on(self, fault: Fault, arguments: Sequence[np.ndarray], call: int) -> Report:
         """The report on a fault that another check has found, in a replay of the stabilised graph."""
         snapshot = self._snapshot(fault.replay.graph, arguments, fault.replay.hosts, call)
         snapshot = replace(snapshot, deadline=Timing(time.perf_counter(), fault.replay.work).deadline(fault.replay))
-        return replace(self._explained(fault, snapshot, {}), evidence=self._evidence(snapshot, arguments))
+        report = replace(self._explained(fault, snapshot, {}), evidence=self._evidence(snapshot, arguments))
+        fault.replay.resources.release()
+        return report
 
     def check_precision(
         self, check: PrecisionCheck, given: Sequence[Array], outputs: Sequence[Array], watched: Watched, call: int
@@ -199,8 +208,6 @@ class Diagnoser:
 
     def _evidence(self, snapshot: Snapshot, given: Sequence[Array]) -> Snapshot | None:
         """The caller may reuse its arrays, and later calls change the state, before the report is saved."""
-        if sum(argument.nbytes for argument in snapshot.arguments) > _LARGE_BYTES:
-            gc.collect()  # a replay's frames refer to one another, so its arrays would otherwise outlive it
         inputs = zip(self.subject.graph.inputs, snapshot.arguments, given, strict=True)
         try:  # what was fetched from a device is a copy already
             kept = [kept_arguments([v], [x])[0] if isinstance(own, np.ndarray) else x for v, x, own in inputs]

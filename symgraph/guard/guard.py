@@ -112,7 +112,7 @@ class Guard:
         """Whether a call that is not suspicious needs no closer look. It is then remembered."""
         # A NaN makes the first comparison false.
         if sum(magnitudes, largest_intermediate) < RUNAWAY_SIZE and call_number < self._next_review:
-            self._call, self.latest = call_number, None
+            self._call, self.latest, self._postponed = call_number, None, None
             self._remember((perf_counter_ns(), call_number, magnitudes))
             return True
         return False
@@ -136,7 +136,7 @@ class Guard:
             watched = watched._replace(suspicious=True)
         if not watched.suspicious and self.passes(magnitudes, watched.largest_intermediate, call_number):
             return None
-        self._call, self.latest = call_number, None
+        self._call, self.latest, self._postponed = call_number, None, None
         entry = (perf_counter_ns(), call_number, magnitudes)
         if watched.suspicious or not all(size < self.limit for size in (*magnitudes, watched.largest_intermediate)):
             step = perf_counter() - started

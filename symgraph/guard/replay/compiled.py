@@ -10,9 +10,10 @@ import numpy as np
 from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Executable
 from symgraph.backends.plan.partition import is_native
-from symgraph.graph import Graph, TensorType
+from symgraph.graph import Graph, TensorType, all_nodes
 from symgraph.guard.options import GuardOptions
 from symgraph.guard.replay.arithmetic import Arithmetic, Wide, widened
+from symgraph.guard.replay.hosts import stand_in_of
 from symgraph.ops.constants import constant
 from symgraph.ops.scan import Scan
 from symgraph.rewrites.engine import rewrite
@@ -59,11 +60,16 @@ class LoopCompiler:
         self._compiled: dict[tuple[Graph, type], CompiledSteps] = {}
         self._is_native: dict[Graph, bool] = {}
 
-    def can_compile(self, op: Scan, arithmetic: Arithmetic) -> bool:
-        """Whether the body holds nothing that only Python can run, and the arithmetic has a form as a graph."""
+    def is_native(self, op: Scan) -> bool:
+        """Whether the compiled loop runs without Python, which is needed for a branch or a factorisation."""
         if op.body not in self._is_native:
             self._is_native[op.body] = all(map(is_native, _chunk_graph(op, op.body, 1).nodes))
-        return type(arithmetic) in (Arithmetic, Wide) and self._is_native[op.body]
+        return self._is_native[op.body]
+
+    @staticmethod
+    def can_compile(op: Scan, arithmetic: Arithmetic) -> bool:
+        """Whether the arithmetic has a form as a graph, and the body needs no record of a host step."""
+        return type(arithmetic) in (Arithmetic, Wide) and not any(map(stand_in_of, all_nodes(op.body)))
 
     def compile(self, op: Scan, arithmetic: Arithmetic, step_bytes: int) -> CompiledSteps | None:
         key = op.body, type(arithmetic)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import time
+import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -37,6 +38,12 @@ class Resources:
     compiler: LoopCompiler | None = None  # for long loops
     # For a replay of the call: by when, on the performance counter, tracing must have left time for the trials.
     deadline: Callable[[Replay], float] = lambda replay: math.inf
+    roots: weakref.WeakSet[Frame] = field(default_factory=weakref.WeakSet)
+
+    def release(self) -> None:
+        """End all the replays. Their frames refer to one another, so their arrays would wait for the collector."""
+        for frame in list(self.roots):
+            vars(frame).clear()
 
 
 class Replay:
@@ -59,12 +66,14 @@ class Replay:
         self.arithmetic, self.resources = arithmetic or Arithmetic(), resources or Resources()
         # The nodes of compiled loops that may have lost a bad value, where no observer could see it.
         self.unobserved: set[Apply] = set()
+        self.interpreted_steps: Counter[Graph] = Counter()  # by the body of the loop
         self._measured: dict[Apply, float] = {}
         self._largest_seen = max((argument.size for argument in arguments), default=0)
         self._host_runs: dict[tuple[Any, ...], int] = {}
         self._host_counts: Counter[tuple[Apply, ...]] = Counter()
         self._is_lazy = lazy
         self.root = Frame(self, graph, arguments, observe=observe)
+        self.resources.roots.add(self.root)
         self.outputs: Sequence[Value] = _Outputs(self.root) if lazy else self.root.compute(graph.outputs)
 
     def edited(self, graph: Graph) -> Replay:
@@ -120,14 +129,19 @@ class Replay:
     def _seconds(self, nodes: Iterable[Apply]) -> float:
         return sum(self._measured[node] if node in self._measured else self._estimate(node) for node in nodes)
 
-    def _estimate(self, node: Apply) -> float:
+    @property
+    def interpreted_work(self) -> float:
+        """`work`, if no loop were compiled."""
+        return sum(self._estimate(node, may_compile=False) for node in self.graph.nodes)
+
+    def _estimate(self, node: Apply, may_compile: bool = True) -> float:
         arithmetic, overhead = self.costs.arithmetic[node], NODE_SECONDS * self.costs.evaluations[node]
         if node not in self.costs.steps:
             return arithmetic + overhead
-        loop, compiler = self.root.loop(node), self.resources.compiler
+        loop, compiler = self.root.loop(node), self.resources.compiler if may_compile else None
         scale = len(loop.times) / self.costs.steps[node] if loop.has_run else 1
         if scale * overhead > COMPILE_SECONDS and compiler and compiler.can_compile(loop.op, self.arithmetic):
-            return scale * arithmetic + COMPILE_SECONDS
+            return COMPILE_SECONDS + scale * (arithmetic + (0 if compiler.is_native(loop.op) else overhead / 3))
         return scale * (arithmetic + overhead)
 
     def steps_worth_interpreting(self, node: Apply) -> float:

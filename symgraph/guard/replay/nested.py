@@ -88,7 +88,9 @@ class ScanReplay:
         values, replay = [np.asarray(value) for value in given], self._frame.replay
         steps, self._compiled = int(values[0]), None
         worth_interpreting = replay.steps_worth_interpreting(self._node)
-        if steps > worth_interpreting and self.op.until:
+        if self._frame.parent is not None:  # an inner loop runs again in each outer step that is entered
+            worth_interpreting = max(worth_interpreting - replay.interpreted_steps[self.op.body], 0)
+        if steps > worth_interpreting > 0 and self.op.until:
             # Such a loop often stops long before its limit.
             results = self._interpret([np.asarray(worth_interpreting), *values[1:]], observe)
             if len(self._times) < worth_interpreting:
@@ -100,7 +102,7 @@ class ScanReplay:
         if self._compiled is not None:
             try:
                 return self._run_compiled(values, observe)
-            except TRIAL_ERRORS:  # perhaps in the steps past the end that fill the last chunk
+            except (AssertionError, *TRIAL_ERRORS):  # perhaps in the steps past the end that fill the last chunk
                 self._compiled = None
         return self._interpret(values, observe)
 
@@ -115,6 +117,7 @@ class ScanReplay:
             return self._step(self._times[turn], arguments, observe)
 
         results = self.op.run(self._node, values, step)
+        self._frame.replay.interpreted_steps[self.op.body] += len(magnitudes)
         self._finish(np.reshape(magnitudes, (len(magnitudes), self.op.n_states)))
         return results
 
