@@ -152,14 +152,15 @@ def nesting(x):
         (leaky, [700], [], (700,)),
         (leaky, [0, 29_999], [], (0,)),
         (lambda x: leaky(x, go_backwards=True), [29_000], [], (999,)),
-        (stopping, [700], [20_001], (700,)),
+        (stopping, [700], [9_001], (700,)),
         (resetting, [700, 9_001], [9_000], (9_001,)),
         (counting, [700], [], (700,)),
-        (deciding, [700], [20_001], (700,)),
+        (deciding, [700], [9_001], (700,)),
         (branching, [700], [], (700,)),
         (nesting, [2_007], [], (2, 7)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:This scan is driven step by step")
 def test_a_long_scan_is_interpreted_only_near_its_ends_and_the_birth(
     loop, negative, marked, steps, evaluated, report_of
 ):
@@ -168,7 +169,7 @@ def test_a_long_scan_is_interpreted_only_near_its_ends_and_the_birth(
     data[negative, 0], data[marked, 1] = -1, 9
     report = report_of(symgraph.function([x], loop(x)[-1].sum()), data)
     assert (report.op, report.scan_steps) == ("sqrt", steps)
-    assert len(evaluated) < 40_000  # one pass would be several nodes a step
+    assert len(evaluated) < 30_000  # one pass would be several nodes a step
 
 
 def test_a_strict_guard_finds_the_first_bad_value_in_a_compiled_loop(as_if_large, report_of):
@@ -236,7 +237,7 @@ def test_a_compiled_loop_in_float64_agrees_with_numpy(as_if_large, evaluated):
 
 
 def table_step(**options):
-    table = symgraph.shared(np.ones(1 << 19, "float32"), "table")
+    table = symgraph.shared(np.ones(1 << 20, "float32"), "table")
     x = T.fscalar("x")
     return table, symgraph.function([x], T.log(x), updates={table: table + T.sqrt(x)}, **options)
 
@@ -254,7 +255,7 @@ def test_a_report_borrows_large_state_and_keeps_its_old_value(writer, backend, r
     }[writer]
     for _ in range(2):
         write()
-    table.set_value(np.ones(1 << 19, "float32"))
+    table.set_value(np.ones(1 << 20, "float32"))
     x = T.fscalar()
     reports = [report_of(f, -1) for f in (step, symgraph.function([x], T.log(x * table[0])))]
     if not step.target.startswith("cuda"):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Place = tuple["Frame", Variable, Index]
 
+_STEPS_BEFORE_COMPILING = 256  # of a loop with `until`
 _FEWEST_CHECKPOINTS = 8
 _SHARE_FOR_CHECKPOINTS = 0.25  # of a frame's memory
 
@@ -92,8 +93,9 @@ class ScanReplay:
             worth_interpreting = max(worth_interpreting - replay.interpreted_steps[self.op.body], 0)
         if steps > worth_interpreting > 0 and self.op.until:
             # Such a loop often stops long before its limit.
-            results = self._interpret([np.asarray(worth_interpreting), *values[1:]], observe)
-            if len(self._times) < worth_interpreting:
+            first_steps = min(worth_interpreting, _STEPS_BEFORE_COMPILING)
+            results = self._interpret([np.asarray(first_steps), *values[1:]], observe)
+            if len(self._times) < first_steps:
                 return results
         if steps > worth_interpreting and replay.resources.compiler is not None:
             sequences, states, _ = self.op.split_inputs(values[1:])
