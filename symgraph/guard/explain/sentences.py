@@ -269,6 +269,8 @@ def _undefined(p: Phrases) -> str:
     unknown = "The guard knows of no pole, domain or overflow that would explain it."
     if op.scalar is not None:
         return f"{p.spelled()} = {p.value}. {unknown}"
+    if p.node.origin.gradient and op.undefined_when:
+        return f"The gradient of {p.expression} has no value: {op.undefined_when}."
     result = f"The {op_name(p.node)} of {listing(list(dict.fromkeys(map(p.array, near))), 2)}"
     return f"{result} has no value: {op.undefined_when}." if op.undefined_when else f"{result} is {p.value}. {unknown}"
 
@@ -298,7 +300,9 @@ def _mask_leak(p: Phrases) -> str:
 def _infinity_source(p: Phrases) -> str:
     birth, source = p.fact.others[0], p.element
     if is_written_infinity(birth) and source.node is None:
-        origin = "is written into this expression"
+        place, node = birth.variable.origin.location, p.facts[0].at.node
+        is_here = place is None or (node is not None and place == node.origin.location)
+        origin = "is written into this expression" if is_here else f"is deliberate: it is a constant ({place})"
     elif is_written_infinity(birth):
         name = p.names.short(source.frame, source.variable)
         origin = f"is deliberate: it was put {f'into {name}' if name else 'in'} as a constant{p.line}"

@@ -191,6 +191,13 @@ def _elementwise(met: Element, element: Element, scalar: Scalar, concern: Concer
     given, value, dtype = operands(element), element.value, element.variable.dtype
     if not dtype.is_float and (loss := _integer_loss(met, element, scalar)):
         return _Hop((loss,))
+    pairs = list(zip(scalar.arguments, given, strict=False))
+    if (
+        np.isinf(value)
+        and pairs
+        and all(np.isfinite(x.value) and not argument.is_pole(x.value) for argument, x in pairs)
+    ):
+        return _Hop((Fact(Cause.OVERFLOW, met),), max(given, key=lambda operand: abs(operand.value)), "large")
     if concern != "large" and (rounding := local_rounding(met, concern)):
         return rounding
     variable = [operand for operand in given if not is_constant(operand)]

@@ -26,6 +26,7 @@ _ROOT_CAUSES = {
     "step. A wider dtype would only postpone the overflow.",
     Cause.LARGE_DATA: "Rescale {name}, or clean out its extreme values.",
     Cause.SINGLE: "Statistics along that axis need two elements or more, so skip or merge such batches.",
+    Cause.SINGULAR: "Remove rows or columns that repeat others, add a ridge to the diagonal, or use T.nlinalg.pinv.",
     Cause.EMPTY: "Skip batches where {name} is empty.",
     Cause.MASK_LEAK: "Leave the masked elements out at this line, or if the data point at one, correct the mask or the "
     "data. The mask itself is sound.",
@@ -51,7 +52,6 @@ _HINTS = {
     Cause.POLE: "Find out why the argument is exactly at the pole. If it may be, treat that case apart with T.switch.",
     Cause.ZERO_DIVISOR: "Find out why the divisor is exactly 0. If it may be, treat that case apart with T.switch.",
     Cause.OVERFLOW: "Keep the operands of {op} smaller: rescale them, or work with logarithms.",
-    Cause.UNDEFINED: "Make the inputs shown above meet what the op needs.",
 }
 _GROWS_INTO = (Cause.OVERFLOW, Cause.UNDERFLOW, Cause.SATURATED, Cause.LARGE_STATE)
 
@@ -74,11 +74,11 @@ def advise(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Advice | 
         if not all(np.isfinite(reading.magnitude) for reading in snapshot.histories.get(position, ())):
             text = f"Correct the call that first gave '{names.inputs[position]}' a bad value."
             return Advice(f"{text} nanguard.action=skip or raise keeps bad values out of the state.", True)
-    if found.keys() & {Link.ONLY_ROUNDING, Cause.CANCELLATION, Cause.WRAPPED}:
-        found.pop(Cause.DOMAIN, None)
     if source is not None and found.keys() & {Cause.DOMAIN, Cause.CONDITION}:
-        text = f"Nothing keeps '{names.inputs[source]}' in range: clip its update, or train a free variable"
-        return Advice(f"{text} and map that (softplus, exp).", True)
+        return Advice(_out_of_range(source, fault, snapshot), True)
+    is_noise = any(isinstance(fact, MatrixFault) and fact.is_within_rounding for fact in facts)
+    if is_noise or found.keys() & {Link.ONLY_ROUNDING, Cause.CANCELLATION, Cause.WRAPPED}:
+        found = {kind: fact for kind, fact in found.items() if kind not in (Cause.DOMAIN, Cause.WRITTEN)}
     if birth.kind is Cause.BAD_DATA and Cause.CONDITION in found:
         return Advice("Test for missing values with T.isnan, since no comparison finds a NaN.", True)
     if Cause.WRITTEN in found and Cause.CONDITION not in found:
@@ -104,12 +104,21 @@ def advise(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Advice | 
 
 def _matrix(fact: MatrixFault) -> Advice | None:
     if fact.kind is Cause.SINGULAR:
-        text = "Remove the rows or columns that repeat others, add a ridge to the diagonal, or use T.nlinalg.pinv."
-        return Advice(text)
+        return Advice(_ROOT_CAUSES[Cause.SINGULAR])
     if fact.is_within_rounding or fact.truth is not None:
         return Advice("Add a small multiple of the identity (jitter) to the matrix, or build it in float64.")
     text = "Correct how the matrix is built, so that it is positive definite by construction, as `L @ L.T` is."
     return Advice(f"{text} Jitter would have to be above {-fact.smallest:.2g}, and would only hide the fault.", True)
+
+
+def _out_of_range(position: int, fault: Fault, snapshot: Snapshot) -> str:
+    graph, name = fault.replay.graph, snapshot.names.inputs[position]
+    trained = "clip its update, or train a free variable and map that (softplus, exp)"
+    updates = [graph.outputs[output] for output, other in snapshot.updates.items() if other == position]
+    if not downstream_of_gradients(graph).isdisjoint(updates):
+        return f"Nothing keeps '{name}' in range: {trained}."
+    text = f"Correct the update that gave '{name}' this value. If it is trained, {trained}."
+    return f"{text} If only rounding could take it there, nanguard.precision=True shows where."
 
 
 def _drift(position: int | None, snapshot: Snapshot) -> str:

@@ -13,17 +13,17 @@ from symgraph.analysis.arithmetics import Arithmetic
 from symgraph.graph import Apply, Constant, Graph, Variable, all_nodes, leaves, toposort
 from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.facts import Cause, Fact, Link, MatrixFault, Singularity
-from symgraph.guard.naming import number, shorten
+from symgraph.guard.naming import assigned_name, number, shorten
 from symgraph.guard.remedies.code import Code, Site, call, infix, spell
 from symgraph.guard.remedies.program import Program
 from symgraph.guard.remedies.reference import find_reference
 from symgraph.guard.replay import blocks
-from symgraph.guard.trace.birth import Fault, is_written_infinity
+from symgraph.guard.trace.birth import Fault
 from symgraph.guard.trace.sources import copies, operands, regions
 from symgraph.ops.constants import constant, scalar_value
 from symgraph.ops.elemwise import Argument
 from symgraph.ops.linalg import Det
-from symgraph.ops.scalar.arithmetic import abs_, add, true_div
+from symgraph.ops.scalar.arithmetic import abs_, add, sub, true_div
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.transcendental import exp, log
 from symgraph.rewrites.engine import Firing, rewrite
@@ -126,9 +126,18 @@ class Proposer:
 
             yield self._edit(site, "Zeroing such rows", emptied)
         elif fact.kind is Link.INFINITY_SOURCE or fact.kind is Cause.WRITTEN:
-            chooser, birth = (element, *fact.others) if fact.kind is Link.INFINITY_SOURCE else (*fact.others, element)
-            if is_written_infinity(birth):
-                yield from self._finite_mask(chooser.node or self.facts[0].at.node, float(birth.value))
+            birth = fact.others[0] if fact.kind is Link.INFINITY_SOURCE else element
+            if isinstance(birth.variable, Constant) and np.isinf(birth.variable.data).all():
+                yield self._finite_mask(birth.variable, float(birth.value))
+        elif fact.kind is Cause.INFINITY and site is not None and site.op == sub:
+
+            def unshifted(s: Site) -> Code:
+                return s.with_operands({1: call("switch", call("isinf", s.operands[1]), 0, s.operands[1])})
+
+            yield self._edit(site, "Not subtracting an infinity", unshifted, is_speculative=True)
+        elif fact.kind is Cause.CANCELLATION and self.facts[0].kind is Cause.WRITTEN and element.value < 0:
+            if site := self._site(copies(element)[-1].node):
+                yield self._edit(site, "A clamp", lambda s: call("maximum", s.whole, 0))
         elif fact.kind is Cause.WRAPPED and (site := self._site(copies(element)[-1].node)):
             yield self._wider_integers(site)
         elif fact.kind is Cause.CONSTANT:
@@ -148,14 +157,11 @@ class Proposer:
                 yield self._edit(site, "Replacing them by 0", replaced, is_speculative=True)
                 return
 
-    def _finite_mask(self, node: Apply | None, infinity: float) -> Iterator[Edit]:
-        site = self._site(node)
-        places = [k for k, x in enumerate(site.inputs if site else ()) if scalar_value(x) == infinity]
-        if site is not None and places:
-            large = math.copysign(min(1e9, site.out.dtype.max / 2), infinity)
-            finite = Code(constant(large, dtype=site.inputs[places[0]].dtype), f"{large:g}")
-            edit = self._edit(site, "A finite constant", lambda s: s.with_operands({places[0]: finite}))
-            yield replace(edit, action=f"Use {finite} in place of {infinity} ({site.origin.location})", code="")
+    def _finite_mask(self, infinity: Constant, value: float) -> Edit:
+        large = math.copysign(min(1e9, infinity.dtype.max / 2), value)
+        place = f" ({infinity.origin.location})" * bool(infinity.origin.frames)
+        action = f"Use {Code(large, repr(large))} in place of {value}{place}"
+        return Edit(action, "A finite constant", self.program.with_constant(infinity, large))
 
     def _larger_constant(self, fact: Fact) -> Iterator[Edit]:
         """An epsilon that rounded away is replaced by the smallest power of ten that does not."""
@@ -246,7 +252,10 @@ class Proposer:
         return not np.isclose(true, clamped, rtol=1e-2, atol=1e-2)
 
     def _zero_over_zero(self, site: Apply, size: float) -> Iterator[Edit]:
+        numerator = operands(self.facts[0].at)[0]
         if not self.has_truth:
+            if blocks.find(numerator.frame.value(numerator.variable), lambda x: x < 0) is not None:
+                return  # smoothing is for ratios of sizes
 
             def smoothed(s: Site) -> Code:
                 return s.with_operands({k: infix(operand, "+", size) for k, operand in enumerate(s.operands)})
@@ -256,19 +265,44 @@ class Proposer:
             quotient = replace(self.program, graph=Graph(self.program.graph.inputs, [site.out]), updates={})
             reference, plain = find_reference(quotient), quotient.run()
             limits = reference.truths[0].value[np.isnan(plain[0])] if reference and plain else np.empty(0)
-            for limit in [float(f"{limit:.6g}") for limit in limits[np.isfinite(limits)][:1]]:
+            for limit in [round(float(f"{limit:.6g}"), 9) for limit in limits[np.isfinite(limits)][:1]]:
 
                 def at_limit(s: Site, limit: float = limit) -> Code:
                     return call("switch", call("eq", s.operands[1], 0), limit, s.whole)
 
-                yield self._edit(site, "A select", at_limit, is_speculative=True)
+                edit = self._edit(site, "A select", at_limit, is_speculative=True)
+                if limit not in (0, 1):  # such a limit may well hold for these inputs only
+                    yield from self._off_common_zero(site)
+                    edit = replace(edit, action=f"{edit.action}, with a formula for {limit:g} if the limit can vary")
+                yield edit
+            yield from self._off_common_zero(site)
         else:
+            yield from self._off_common_zero(site)
             yield self._edit(
                 site,
                 "A select",
                 lambda s: call("switch", call("eq", s.operands[1], 0), 1, s.whole),
                 is_speculative=True,
             )
+
+    def _off_common_zero(self, quotient: Apply) -> Iterator[Edit]:
+        """Where both sides of 0 / 0 are functions of one value, moving that a little gives about their limit."""
+        behind_numerator = set(toposort(quotient.inputs[:1]))
+        for fact in self.facts[1:]:
+            zero = copies(fact.at)[-1] if fact.kind in (Link.COMPUTED, Cause.EQUAL) else None
+            site = self._site(zero.node) if zero is not None and zero.value == 0 else None
+            if site is not None and site in behind_numerator and site.out.dtype.is_float:
+                edit, name = (
+                    self._edit(site, "A shift", _shifted_off_zero, is_speculative=True),
+                    assigned_name(site.origin),
+                )
+                line = f"`{name} = {name} + T.switch(T.eq({name}, 0), 1e-4, 0)`"
+                yield (
+                    replace(edit, action=f"After {name} is computed ({site.origin.location}), add {line}")
+                    if name
+                    else edit
+                )
+                return
 
     def _jitter(self, fact: MatrixFault) -> Iterator[Edit]:
         site = self._site(fact.at.node)
@@ -334,6 +368,10 @@ def _except_at_edges(site: Site, k: int, argument: Argument) -> Code:
             value = float(scalar.numpy(np.float64(edge))) if scalar.arity == 1 else 0.0
             result = call("switch", infix(x, symbol, int(edge)), value or 0, result)
     return result
+
+
+def _shifted_off_zero(site: Site) -> Code:
+    return infix(site.whole, "+", call("switch", call("eq", site.whole, 0), 1e-4, 0))
 
 
 def _except_at_origin(site: Site) -> Code:

@@ -19,6 +19,7 @@ from symgraph.graph import (
     all_nodes,
     inheriting,
     leaves,
+    map_graphs,
     rebuild,
     substitute,
     toposort,
@@ -62,6 +63,13 @@ class Program:
         derived = downstream_of_gradients(self.expanded)
         return [output in derived for output in self.expanded.outputs]
 
+    @cached_property
+    def parameters(self) -> set[int]:
+        """The positions of the inputs that the gradients depend on."""
+        graph = self.expanded
+        read = set(leaves([node.out for node in graph.nodes if node.origin.gradient], set(graph.inputs)))
+        return {position for position, variable in enumerate(graph.inputs) if variable in read}
+
     def run(self, arithmetic: Arithmetic | None = None) -> list[np.ndarray] | None:
         """The outputs, or None if the program raises an error."""
         arithmetic = arithmetic or Arithmetic()
@@ -94,10 +102,27 @@ class Program:
             with inheriting(node.origin):
                 return [conform(change(node.rebuilt(inputs)), node.out.type)]
 
-        def everywhere(graph: Graph) -> Graph:
-            return rebuild(graph, visit, everywhere)
+        return replace(self, graph=_everywhere(self.graph, visit))
 
-        return replace(self, graph=everywhere(self.graph))
+    def with_constant(self, old: Constant, value: float) -> Program:
+        """With another value for each constant that was written where `old` was, and as it was."""
+
+        def changed(x: Variable) -> Variable:
+            is_same = isinstance(x, Constant) and x.origin.location == old.origin.location and x.written == old.written
+            if isinstance(x, Constant) and is_same and np.array_equal(x.data, old.data):
+                return Constant(x.type, np.full_like(x.data, value), x.name, value)
+            return x
+
+        def visit(node: Apply, inputs: list[Variable]) -> Sequence[Variable] | None:
+            new = list(map(changed, inputs))
+            op = map_graphs(node.op, lambda inner: _everywhere(inner, visit))
+            return None if new == inputs and op is node.op else node.rebuilt(new, op).outputs
+
+        return replace(self, graph=rebuild(self.graph, visit))
+
+
+def _everywhere(graph: Graph, visit: Callable[[Apply, list[Variable]], Sequence[Variable] | None]) -> Graph:
+    return rebuild(graph, visit, lambda inner: _everywhere(inner, visit))
 
 
 class Unwrapped(Arithmetic):

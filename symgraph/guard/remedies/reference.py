@@ -19,6 +19,7 @@ import numpy as np
 from symgraph.graph import Apply, Constant
 from symgraph.guard.remedies.program import Program
 from symgraph.guard.replay.arithmetic import Wide
+from symgraph.ops.scalar.arithmetic import true_div
 from symgraph.ops.scalar.logic import isinf, isnan, switch
 
 _SIZES = (1e-4, 1e-6, 1e-8)
@@ -34,14 +35,16 @@ _LARGE, _STRAYS, _NORMWISE = 1000, 0.005, 1e-2
 
 
 class _Recording(Wide):
-    """Float64, keeping each discrete decision that was made on finite numbers."""
+    """Float64, keeping each discrete decision that was made on finite numbers, and where a quotient was 0 / 0."""
 
     def __init__(self) -> None:
         self.decisions: dict[Apply, list[tuple[np.ndarray, np.ndarray]]] = {}
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         results = super().evaluate(node, values)
-        if node.op == switch and node.inputs[0].dtype.is_float:
+        if node.op == true_div:
+            self.decisions.setdefault(node, []).append((results[0], (values[0] == 0) & (values[1] == 0)))
+        elif node.op == switch and node.inputs[0].dtype.is_float:
             self.decisions.setdefault(node, []).append((values[0], np.isfinite(values[0])))
         elif _is_decision(node):
             is_sound: np.ndarray = np.asarray(True)
@@ -72,10 +75,11 @@ class _Nudged(Wide):
         self._size, self._random, self._patches = size, np.random.default_rng(direction[0] + 2), patches
         self._direction, self._constants = direction, dict[Constant, np.ndarray]()
         self.nan_decided = False
+        self.is_stuck = False  # the nudge has left a 0 / 0 as it was
 
     def constant(self, constant: Constant) -> np.ndarray:
         value = super().constant(constant)
-        if value.size == 1 or value.dtype.kind != "f" or _is_mask(value):
+        if value.size == 1 or value.dtype.kind != "f" or is_mask(value):
             return value
         if constant not in self._constants:  # an array in the graph is data, as an input is
             self._constants[constant] = _moved(value, self._size, self._direction, len(self._constants))
@@ -85,6 +89,14 @@ class _Nudged(Wide):
         decided = next(self._decisions[node], None) if node in self._decisions else None
         if decided is not None and node.op == switch:
             return super().evaluate(node, [np.where(decided[1], decided[0], values[0]), *values[1:]])
+        if decided is not None and node.op == true_div:
+            # If only the divisor moved, the quotient is 0 by accident: the numerator might have moved as well.
+            is_stuck = decided[1] & (values[0] == 0)
+            self.is_stuck |= bool(is_stuck.any())
+            values, decided = (
+                [np.where(is_stuck, values[1] * self._random.uniform(0.5, 1.5), values[0]), values[1]],
+                None,
+            )
         flags: list[str] = []
         with np.errstate(under="call", over="call", call=lambda flag, _: flags.append(flag)):
             results = super().evaluate(node, values)
@@ -132,10 +144,12 @@ class _Nudged(Wide):
         return super().evaluate(node, moved)[0]
 
 
-def _nudged(program: Program, size: float, direction: _Direction) -> list[np.ndarray]:
+def _nudged(program: Program, size: float, direction: _Direction, masks_too: bool) -> list[np.ndarray]:
     arguments = list(program.arguments)
     for position, x in enumerate(arguments):
-        if x.dtype.kind == "f" and (np.isnan(x).any() or (position in program.suspects and not _is_mask(x))):
+        if x.dtype.kind == "f" and (
+            np.isnan(x).any() or (position in program.suspects and (masks_too or not is_mask(x)))
+        ):
             arguments[position] = _moved(x.astype("float64"), size, direction, 1000 + position)
     return arguments
 
@@ -150,7 +164,7 @@ def _moved(x: np.ndarray, size: float, direction: _Direction, stream: int) -> np
     return np.where(np.isnan(x), steps, np.where(np.isinf(x), x, moved))  # a missing value could have been anything
 
 
-def _is_mask(given: np.ndarray) -> bool:
+def is_mask(given: np.ndarray) -> bool:
     """Zeros beside ones or beside -inf are labels or a mask, which have no values nearby."""
     return bool(given.size > 2 and given.any() and not given.all() and np.isin(given, (0, 1, -np.inf)).all())
 
@@ -202,17 +216,24 @@ class Reference:
                 yield Mismatch(position, tuple(map(int, at)), float(excess.max()))
 
 
-def find_reference(program: Program, nan_decides: bool = False) -> Reference | None:
-    """With `nan_decides`, the fault is a NaN that a comparison lost, so a run in which that happens is no truth."""
+def find_reference(program: Program, nan_decides: bool = False, masks_too: bool = False) -> Reference | None:
+    """With `nan_decides`, the fault is a NaN that a comparison lost, so a run in which that happens is no truth.
+
+    With `masks_too`, inputs that hold only zeros and ones are nudged like any others.
+    """
     program, base = program.stabilized(), _Recording()
     exact = program.run(base)
     if exact is None:
         return None
 
+    stuck: set[_Direction] = set()
+
     def nudged_run(size: float, direction: _Direction, patches: bool = True) -> list[np.ndarray] | None:
         arithmetic, nudged = _Nudged(base, size, direction, patches), replace(program)
-        vars(nudged).update(expanded=program.expanded, arguments=_nudged(program, size, direction))
+        vars(nudged).update(expanded=program.expanded, arguments=_nudged(program, size, direction, masks_too))
         outputs = nudged.run(arithmetic)
+        if arithmetic.is_stuck and size == _SIZES[0]:
+            stuck.add(direction)
         is_alike = outputs is not None and [x.shape for x in outputs] == [x.shape for x in exact or ()]
         return outputs if is_alike and not (nan_decides and arithmetic.nan_decided) else None
 
@@ -222,10 +243,11 @@ def find_reference(program: Program, nan_decides: bool = False) -> Reference | N
         reference, again = Reference(list(map(Truth, exact))), nudged_run(1e-13, _DIRECTIONS[3], patches=False)
         if again is not None and not any(reference.mismatches(again, [False] * len(exact))):
             return reference
-    series = []
-    for direction in _DIRECTIONS:
-        runs = [nudged_run(size, direction) for size in _SIZES]
-        series.append([run or [np.full(output.shape, np.nan) for output in exact] for run in runs])
+    failed = [np.full(output.shape, np.nan) for output in exact]
+    runs_by_direction = {d: [nudged_run(size, d) or failed for size in _SIZES] for d in _DIRECTIONS}
+    # Directions that end at a bound, such as a clip, say nothing if others get off the singular point.
+    free = [runs for direction, runs in runs_by_direction.items() if direction not in stuck and runs[0] is not failed]
+    series = free if len(free) >= 2 else list(runs_by_direction.values())
     with np.errstate(all="ignore"):
         values = (np.array([[run[k] for run in runs] for runs in series], "float64") for k in range(len(exact)))
         return Reference(list(map(_limit, values)), is_limit=True)

@@ -16,7 +16,7 @@ from symgraph.guard.naming import key_text, listing, number, shorten
 from symgraph.guard.remedies.advice import Advice, advise
 from symgraph.guard.remedies.edits import Edit, Proposer
 from symgraph.guard.remedies.program import Program, whole_call, window
-from symgraph.guard.remedies.reference import MOST_RUNS, Mismatch, find_reference
+from symgraph.guard.remedies.reference import MOST_RUNS, Mismatch, Reference, find_reference, is_mask
 from symgraph.guard.remedies.widening import fewest_lines
 from symgraph.guard.replay.arithmetic import Wide
 from symgraph.guard.replay.costs import NODE_SECONDS
@@ -108,7 +108,6 @@ class _Trials:
         self.tried: list[tuple[Edit, _Outcome]] = []
         wrapped = [node for fact in facts if fact.kind is Cause.WRAPPED and (node := copies(fact.at)[-1].node)]
         exact = replace(program, unwrapped=wrapped[0].origin.location) if wrapped else program
-        self.reference = find_reference(exact, nan_decides=fault.lost is not None and np.isnan(fault.lost.value))
         # A kink or a cusp leaves a gradient with no true value, and any stand-in will do. A fault in what is then done
         # with the gradient, as in an optimiser, has no such excuse.
         frame, variable, _ = birth = fault.trail.birth
@@ -116,15 +115,22 @@ class _Trials:
         outer = frame.path[0][0].out if frame.path else variable
         is_in_model = is_gradient or outer not in downstream_of_gradients(fault.replay.graph)
         self.excused = [is_in_model and reads for reads in program.reads_gradient]
-        limits = self.reference.truths if self.reference is not None and self.reference.is_limit else []
-        if limits and self._still([truth.value for truth in limits], [truth.slack for truth in limits]):
-            self.reference = None  # in the limit nothing is learnt, and that is not what a remedy should match
+        nan_decides = fault.lost is not None and np.isnan(fault.lost.value)
+        self._adopt(find_reference(exact, nan_decides))
+        if not self.has_truth and any(is_mask(program.arguments[position]) for position in program.suspects):
+            self._adopt(find_reference(exact, nan_decides, masks_too=True))  # they may be unit vectors
+
+    def _adopt(self, reference: Reference | None) -> None:
+        limits = reference.truths if reference is not None and reference.is_limit else []
+        # If in the limit nothing is learnt, that is not what a remedy should match.
+        is_stalled = limits and self._still([truth.value for truth in limits], [truth.slack for truth in limits])
+        self.reference = None if is_stalled else reference
         truths = [truth.value for truth in self.reference.truths] if self.reference else []
         strict = [value for value, is_excused in zip(truths, self.excused, strict=False) if not is_excused]
         self.is_complete = all(np.isfinite(value).all() for value in truths) and bool(truths)
         has_bounds = self.reference is not None and not any(np.isinf(value).any() for value in truths)
         self.has_truth = all(np.isfinite(v).all() for v in strict) and bool(strict or has_bounds)
-        if fault.trail.birth.node is None:  # a missing value that matters at all is no kink
+        if self.fault.trail.birth.node is None:  # a missing value that matters at all is no kink
             self.has_truth = self.is_complete
 
     def run(self, advice: Advice | None) -> list[Remedy]:
@@ -237,7 +243,12 @@ class _Trials:
         names, still = self.snapshot.names.inputs, []
         for output, position in self.program.updates.items():
             old, new = self.program.arguments[position], outputs[output]
-            if self.program.reads_gradient[output] and old.shape == new.shape and old.any():
+            if (
+                self.program.reads_gradient[output]
+                and position in self.program.parameters
+                and old.shape == new.shape
+                and old.any()
+            ):
                 with np.errstate(all="ignore"):
                     is_still = np.abs(new - old) <= (slacks[output] if slacks else 0)
                 still += [f"'{names[position]}'"] * bool(is_still.all())
@@ -251,7 +262,9 @@ class _Trials:
         elif mismatch is not None and self.reference is not None:
             truth = self.reference.truths[mismatch.output].value
             wanted = truth[mismatch.at] if truth.shape == outputs[mismatch.output].shape else np.nan
-            should = f"and should be {number(wanted)}" if np.isfinite(wanted) else "unlike any value nearby"
+            should = (
+                f"and should be {number(float(f'{wanted:.4g}'))}" if np.isfinite(wanted) else "unlike any value nearby"
+            )
             should = (
                 "a number that only reflects the constant, since the true one is infinite"
                 if np.isinf(wanted)
@@ -288,7 +301,9 @@ class _Trials:
             with np.errstate(all="ignore"):
                 is_changed = ~np.isclose(old, new, 1e-3, 0) if is_hidden else ~np.isfinite(old)
                 is_changed = is_changed if old.shape == new.shape else np.ones(new.shape, bool)
-            changed += [(position, tuple(map(int, at))) for at in np.argwhere(is_changed)[:1]]
+            if is_changed.any():
+                sizes = np.where(is_changed, np.abs(new.astype("float64")), -1)
+                changed.append((position, tuple(map(int, np.unravel_index(sizes.argmax(), sizes.shape)))))
         if not self.is_complete and self.has_truth and self.reference is not None:
             truths = self.reference.truths
             changed = [(k, at) for k, at in changed if np.isfinite(truths[k].value[at])]

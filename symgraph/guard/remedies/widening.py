@@ -102,5 +102,7 @@ def _how(program: Program, lines: Sequence[Line]) -> str:
 
 
 def _name(variable: Variable) -> str:
+    if variable.owner is not None and variable.owner.primitive.graphs:
+        return ""  # a loop's result is as wide as its states
     origin = variable.origin if variable.owner is None else variable.owner.origin
     return assigned_name(origin) or variable.name or (source_of(origin.location) if variable.owner else "")
