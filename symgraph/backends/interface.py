@@ -22,6 +22,8 @@ class Options:
     updates: Mapping[int, int] = field(default_factory=dict)
     # "guard" watches outputs, decisions and operands that absorb an overflow; "strict" also every intermediate.
     watch: Literal["off", "guard", "strict"] = "off"
+    # False for a part of a larger graph, whose outputs are only intermediate values of the whole.
+    watch_outputs: bool = True
     # Without fusion every node is a kernel of its own.
     fuse: bool = True
     # Fill new buffers with NaN, to expose reads of memory that nothing wrote.

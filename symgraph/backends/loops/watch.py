@@ -40,13 +40,14 @@ from symgraph.backends.loops.values import (
 )
 
 
-def add_watches(program: Program, strict: bool) -> None:
+def add_watches(program: Program, strict: bool, outputs: bool = True) -> None:
     """Watch outputs, decisions and absorbed values, and leave the caller's state recoverable."""
     program.status_slots = FIRST_OUTPUT_SLOT + len(program.outputs)
     _spare_whole_updates(program)
     scatters = _log_scatters(program)
     kernels = list(kernels_in(program.body))
     slots = {buffer: FIRST_OUTPUT_SLOT + k for k, buffer in enumerate(program.outputs) if buffer.dtype.is_float}
+    slots = slots if outputs or strict else {}
     writers: dict[Buffer, list[Member]] = {}
     for member in (member for kernel in kernels for member in kernel.members):
         for access in member.accesses:
@@ -107,13 +108,15 @@ def _watched(loop: LoopNest, outputs: dict[Buffer, int], strict: bool) -> LoopNe
     watches = [
         Watch(slot, value)
         for slot, value in dict.fromkeys(watched)
-        if value.dtype.is_float and not (slot < INTERMEDIATE_SLOT and _is_finite_number(value))
+        if value.dtype.is_float and not _is_harmless_constant(slot, value)
     ]
     return replace(loop, statements=(*loop.statements, *watches))
 
 
-def _is_finite_number(value: Value) -> bool:
-    return isinstance(value, Number) and value.number - value.number == 0
+def _is_harmless_constant(slot: int, value: Value) -> bool:
+    if not isinstance(value, Number) or slot not in (DECISION_SLOT, ABSORBED_SLOT):
+        return False
+    return not math.isnan(value.number) if slot == DECISION_SLOT else math.isfinite(value.number)
 
 
 def _pass_over(buffer: Buffer, slot: int) -> Kernel:

@@ -31,7 +31,7 @@ class Plan:
         self.graph, self.steps, self.options, self.device = graph, steps, options, device
         self._seconds: dict[Apply, float] = defaultdict(float)
         self._parts: dict[Graph | Apply, list[Executable]] = {}
-        inner = replace(options, updates={})
+        inner = replace(options, updates={}, watch_outputs=False)
         assert isinstance(steps[-1], Graph)
         positions = {variable: position for position, variable in enumerate(steps[-1].inputs)}
         updates = {k: positions[graph.inputs[position]] for k, position in options.updates.items()}

@@ -232,7 +232,7 @@ class Segment:
         if options.fuse:
             schedule(program)
         if options.watch != "off":
-            add_watches(program, strict=options.watch == "strict")
+            add_watches(program, strict=options.watch == "strict", outputs=options.watch_outputs)
         find_row_locals(sizes, list(kernels_in(program.body)))
         report_stage("writing code")
         module = self.device.translate(program, options)
