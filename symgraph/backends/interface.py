@@ -48,6 +48,9 @@ class PendingUpdates(Protocol):
     def preview(self, output: int) -> np.ndarray:
         """One update's value, in a new array."""
 
+    def discard(self) -> None:
+        """Free the memory that they are computed from. No other method may follow."""
+
     def commit(self, writes: Sequence[Write]) -> dict[int, Extremes]:
         """Overwrite the targets and do `writes`, all or none. Gives the bounds on the new floats."""
 

@@ -168,6 +168,8 @@ class GuardedRunner(Runner):
                     outputs = [_Preview(pending, k) if k in pending.targets else x for k, x in enumerate(outputs)]
                     remembered = self._pass_by_proof(pending, watched, number)
                     watched = watched if remembered else _merged(watched, pending.dry_run())
+                    if self.guard.is_sure_to_reject(watched):
+                        pending.discard()  # which makes room for the replay
                 if not remembered:
                     report = self.guard.judge(self.subject, inputs, outputs, watched, number, started)
             except BaseException as error:

@@ -117,6 +117,12 @@ class Guard:
             return True
         return False
 
+    def is_sure_to_reject(self, watched: Watched) -> bool:
+        """Whether the magnitudes alone show that a call will be reported, and its updates neither read nor applied."""
+        options = self.options
+        is_firm = options.nan_is_error and options.inf_is_error and options.action != "warn"
+        return is_firm and not np.isfinite(watched.magnitudes).all()
+
     def judge(
         self,
         subject: GuardedFunction,

@@ -8,33 +8,27 @@ def isolate_temporaries():
     """From now on, generated C gives each temporary an allocation of just its size, filled with NaN."""
     from symgraph.backends.c.module import CModule
 
-    address, print_main = CModule._address, CModule._print_main
+    address, calls = CModule._address, CModule._calls
+
+    def own(self):
+        """With deferred updates the arena outlives the program, so it stays as it is."""
+        return [] if self._deferral.commits else list(self._offsets)
 
     def own_address(self, buffer):
-        return f"own[{self.own[buffer]}]" if buffer in self.own else address(self, buffer)
+        return f"((char **)call->arena)[{own(self).index(buffer)}]" if buffer in own(self) else address(self, buffer)
 
-    def own_main(self, body):
-        self.own = {buffer: position for position, buffer in enumerate(self._offsets)}
-        sizes = "".join(f"{self._table.text(buffer.bytes)}, " for buffer in self.own)
-        return f"""
-#include <stdlib.h>
-#include <string.h>
-static _Thread_local char **own;
-{print_main(self, body).replace("void sg_program(", "static void run_steps(")}
-void sg_program(sg_call *call) {{
-    size_t bytes[] = {{{sizes}0}};
-    char *blocks[{len(self.own) + 1}];
-    for (int k = 0; k < {len(self.own)}; k++) {{
-        if (posix_memalign((void **)&blocks[k], 64, bytes[k])) abort();
-        memset(blocks[k], 0xFF, bytes[k]);
-    }}
-    own = blocks;
-    run_steps(call);
-    for (int k = 0; k < {len(self.own)}; k++) free(blocks[k]);
-}}
-"""
+    def own_calls(self):
+        count, sizes = len(own(self)), "".join(f"{self._table.text(buffer.bytes)}, " for buffer in own(self))
+        run = "all_steps(call, call->arrays);"
+        isolated = f"""i64 bytes[] = {{{sizes}0}};
+    char *blocks[{count + 1}];
+    for (int k = 0; k < {count}; k++) blocks[k] = __builtin_memset(__builtin_malloc(bytes[k]), 0xFF, bytes[k]);
+    call->arena = (char *)blocks;
+    {run}
+    for (int k = 0; k < {count}; k++) __builtin_free(blocks[k]);"""
+        return [text.replace(run, isolated) for text in calls(self)]
 
-    CModule._address, CModule._print_main = own_address, own_main
+    CModule._address, CModule._calls = own_address, own_calls
 
 
 def pytest_sessionstart():

@@ -83,6 +83,9 @@ class PendingCall:
         self._run(flags, arrays)
         return arrays[self._phases.inputs[output]]
 
+    def discard(self) -> None:
+        del self._arrays
+
     def commit(self, writes: Sequence[Write]) -> dict[int, Extremes]:
         phases, status = self._phases, [np.empty(0)]
         arrays = [*self._arrays, phases.commits]
