@@ -21,7 +21,7 @@ from symgraph.graph import Apply, Assume, Constant, Variable, substitute
 from symgraph.graph.reads import Access, Read
 from symgraph.ops.composites import expansion_graph, is_composite
 from symgraph.ops.constants import as_size, constant
-from symgraph.ops.gathering import Take
+from symgraph.ops.gathering import Put, Take
 from symgraph.ops.reduction import Cumulative, reduce, sum_to
 from symgraph.ops.scalar import arithmetic
 from symgraph.ops.scalar.casts import CASTS, cast
@@ -152,6 +152,10 @@ def through_tensor_op(
         drops_data = _picks_rows(node, total.gradient)
         if mask is None and _can_leak(node.inputs[0], drops_data, active):
             masks = [_picked(node), *masks[1:]]
+    elif not drops_data and node.op == Put("set") and _can_leak(node.inputs[0], True, active):
+        drops_data = True  # by overwriting it
+        if mask is None:
+            masks = [_input_masks(node, pad_left(constant(True), node.out.ndim))[0], *masks[1:]]
     is_safe = node.primitive.has_finite_slope or _is_product(node)
     return [
         None if part is None else Masked(part if is_safe or own is None else only_where(own, part), own, drops_data)

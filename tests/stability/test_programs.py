@@ -27,6 +27,10 @@ MASKED = [
     case("exp(dot(z, z.T) / 0.125) * (1 - eye(2))", z=[[5, 0], [0.125, 5]]),
     case("(exp(a) - exp(b)) * (a < 3) * (b < 3)", a=[200, 1, 1], b=[199, 2, 300]),
     case("cosh(x)[::-1] * switch(y > 0, 2.0, 0.0)", x=[1, 200], y=[-1, 1]),
+    case("sum((x - y) ** 2 * (y < 1e30))", x=[1, 2], y=[0.5, 9.97e36], order=1),
+    case("(lambda e: 0.5 * e * e * (abs(e) < 1) + (abs(e) - 0.5) * (abs(e) >= 1))(x - y)", x=[1, 2], y=[0.5, 1e25]),
+    case("sqrt(sum(x ** 2 * (x > 0)))", x=[3e20, 4e20, -1], atol=0, order=1),
+    case("map(lambda row: exp(row) * (row < 3), x)", x=[[1, 200], [300, 2]]),
     case("sum(exp(x) * (x < 50)) / sum(x < 50)", x=[1, 2, 500]),
 ]
 DISTANCES = "sqrt(sum((x[:, None] - x[None]) ** 2 / s, axis=2))"
@@ -40,6 +44,7 @@ AT_ZERO = [
         ("v * r * (1 - eye(3)) * (r > 0)", "float64"),
     ]
 ] + [
+    case("map(lambda v: cos(sqrt(sum(v * v))), x)", x=POINTS, order=1),
     case("v * sqrt(dot(v, v))", v=[0, 0], order=1),
     case("cos(0.5 * sum(w * w) ** 0.5)", w=[0, 0, 0], order=1),
     case("log(cosh(sqrt(x ** 2 + y ** 2)))", x=[0, 3], y=[0, 4], order=1),
@@ -108,7 +113,14 @@ NEAR_ZERO = [
     case("log(1 - 0.1 ** x)", x=[1e-12, 2], order=1),
     case("log(a / (a + b))", a=[1e9, 1, 1e-9], b=3, atol=0, order=1),
 ]
-CASES = MASKED + AT_ZERO + DETERMINANTS + BESSELS + LOG_GAMMAS + NEAR_ZERO
+FAR = [[800, 801, -5], [-300, -302, -900]]
+AVERAGES = [
+    case("dot(exp(x), v) / sum(exp(x), 1, keepdims=True)", x=FAR, v=[[1, 0], [-2, 3], [0, 1e8]], order=1),
+    case("dot(exp(x), v) / sum(exp(x), 1)", x=[[800, 801], [797, 802]], v=[[1, 0], [-2, 3]]),  # across the rows
+    case("log(sum(exp(x) * eye(2, 3, 1), 1) / sum(exp(x), 1))", x=FAR),
+    case("log((lambda e: e / sum(e, 1).reshape((-1, 1)))(w * exp(x)))", x=FAR, w=[1e-30, 1, 2], order=1),
+]
+CASES = AVERAGES + MASKED + AT_ZERO + DETERMINANTS + BESSELS + LOG_GAMMAS + NEAR_ZERO
 
 
 @pytest.mark.parametrize(("formula", "inputs", "dtype", "atol", "order"), CASES)
@@ -133,6 +145,9 @@ def test_rises_on_each_back_end(backend):
         ("w * exp(x) * (x < 0)", {"w": [NAN], "x": [200]}, 0),
         ("log(x) * (x > 0)", {"x": [0]}, 0),
         ("exp(x) / y * (y > 0)", {"x": [1], "y": [0]}, 0),
+        ("(1 / x) ** 12 * (x > 0)", {"x": [0]}, 0),
+        ("x ** -12 * (x > 0)", {"x": [0]}, 0),
+        ("exp(x) * (x < 0)", {"x": [np.inf]}, 0),
         ("log(det(a))", {"a": TINY[::-1]}, 0),
         ("log(i1(x))", {"x": [-200]}, 0),
         ("exp(-sqrt(sum(x * x)))", {"x": [0, 0]}, 1),
@@ -173,6 +188,7 @@ KEPT = np.array([True, False, True, False])
         lambda loss, x, valid: T.switch(T.eq(valid.astype("float64"), 0), 0, loss.sum(1)).sum(),
         lambda loss, x, valid: T.switch(T.isnan(loss), 0, loss).sum(),
         lambda loss, x, valid: loss.flatten()[T.repeat(valid, 2)].sum(),
+        lambda loss, x, valid: T.set_subtensor(loss[~valid], 0).sum(),
         lambda loss, x, valid: loss.T[:, valid].sum(),
     ],
 )

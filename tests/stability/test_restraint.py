@@ -135,6 +135,22 @@ def test_cross_entropy_costs_one_exp_and_two_reductions(softmax):
 @pytest.mark.parametrize(
     "formula",
     [
+        "dot(exp(x), y) / sum(exp(x), 1, keepdims=True)",
+        "dot(y[0], exp(x)) / sum(exp(x), 0)",
+        "sum(y * exp(x), 1) / sum(exp(x), 1)",
+        "(lambda e: e / sum(e, 1, keepdims=True))(exp(x) * y)",
+        "(lambda e: dot(e, y) / sum(e, 1)[:, None])(exp(x) * (y > 0))",
+    ],
+)
+def test_a_weighted_average_takes_its_exponentials_once(formula):
+    inputs, result = symbolic(formula, {"x": [[0]], "y": [[0]]}, "float32")
+    found = work(inputs, [result, T.grad(result.sum(), inputs[0])])
+    assert found["exp"] + found["times_exp"] == found["max{0}"] + found["max{1}"] == 1
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
         "(x - mean(x, 1, keepdims=True)) / sqrt(mean(sqr(x - mean(x, 1, keepdims=True)), 1, keepdims=True) + 1e-5)",
         "x / (1 - 0.9 ** t) / (sqrt((0.999 * y + 0.001 * x ** 2) / (1 - 0.999 ** t)) + 1e-8)",
         "sigmoid(x) * tanh(sigmoid(y) * x + sigmoid(-x) * tanh(y))",

@@ -17,7 +17,7 @@ from symgraph.ops.normalizers import Normalizer
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import Reduce
 from symgraph.ops.scalar.gamma_rises import log_gamma_rise
-from symgraph.ops.scalar.logic import and_, clip, gt, lt, switch
+from symgraph.ops.scalar.logic import and_, clip, gt, isinf, lt, switch
 from symgraph.ops.scalar.stable import masked, root_scale, stop_gradient
 from symgraph.ops.scan import Scan
 from symgraph.rewrites.engine import rewrite
@@ -79,14 +79,19 @@ IDENTITIES = {
     "one_pass_variance": ["mean(u ** 2) - mean(u) ** 2", "mean(u * v) - mean(u) * mean(v)", "sum(u * u) - sum(u) ** 2"],
     "moments_in_float64": ["dot(v, u ** 2) - dot(v, u) ** 2"],
     "power_of_root": ["sqrt(p) ** 2", "sqrt(sum(u * u)) ** 3", "(sqrt(p) / y) ** 2"],
-    "handwritten_softmax": ["exp(u) / sum(exp(u))"],
+    "handwritten_softmax": ["exp(u) / sum(exp(u))", "v * exp(u) / sum(v * exp(u))", "dot(exp(u), v) / sum(exp(u))"],
     "handwritten_sigmoid": [
         "1 / (1 + exp(-x))",
         "y / (1 + exp(x))",
         "exp(x) / (exp(y) + exp(x))",
         "exp(x) / (exp(y) + exp(x) + exp(p))",
     ],
-    "ratio_of_exponentials": ["exp(x) / exp(y)", "v * exp(u) / sum(v * exp(u))", "sinh(x) / cosh(y)", "y / cosh(x)"],
+    "ratio_of_exponentials": [
+        "exp(x) / exp(y)",
+        "v * exp(u) / sum(y * v * exp(u))",
+        "sinh(x) / cosh(y)",
+        "y / cosh(x)",
+    ],
     "product_of_exponentials": ["exp(x) * sigmoid(y)", "y * exp(x) * exp(p * y)"],
     "power_of_exponentials": ["sqrt(exp(x))", "sigmoid(x) ** 0.25", "exp(x) ** y"],
     "saturated_argument": ["exp(-exp(x))", "tanh(exp(x))"],
@@ -125,6 +130,8 @@ def in_sympy(graph, arguments, point=None):
                 np.subtract(*operands)
             )
             result = np.frompyfunc(lambda x, sign=1 if op == gt else -1: int(bool(sign * x > 0)), 1, 1)(lead)
+        elif point and op == isinf:
+            result = np.zeros(operands[0].shape, int)
         elif point and op == and_:
             result = np.multiply(*operands)
         elif point and op == log_gamma_rise:

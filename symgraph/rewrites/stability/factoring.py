@@ -58,7 +58,6 @@ from symgraph.rewrites.stability.normal_forms import (
     as_power,
     choices,
     chosen_from,
-    covers,
     is_moderate,
     moved,
     number,
@@ -204,7 +203,7 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[Scaled]:
     if op in (add, sub) and (difference := (yield from saturating_difference(analysis, node))) is not None:
         return (yield from _of_saturating_difference(*difference[1:], dtype)).times(difference[0])
     left = yield operand, first, dtype
-    if op == saturating or (op == masked and covers(first, node.out)):  # the mask is a factor of the product too
+    if op == saturating:
         return left
     if op == masked:
         return product(left, Scaled(dtype, cast(neq(node.inputs[1], 0), dtype)))

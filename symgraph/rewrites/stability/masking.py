@@ -8,14 +8,15 @@ the mask among the factors on one side, and the functions that can overflow on t
 from __future__ import annotations
 
 import itertools
+import math
 
 from symgraph.graph import Apply, Constant, Variable
 from symgraph.ops.scalar.arithmetic import add, mul, neg, pow_, sub, true_div
 from symgraph.ops.scalar.casts import CASTS
-from symgraph.ops.scalar.logic import maximum, minimum, switch
+from symgraph.ops.scalar.logic import eq, isinf, maximum, minimum, switch
 from symgraph.ops.scalar.residues import corrected
 from symgraph.ops.scalar.stable import masked
-from symgraph.rewrites.stability.normal_forms import FLOAT_CASTS, as_power, choices, number, unmoved
+from symgraph.rewrites.stability.normal_forms import FLOAT_CASTS, as_power, choices, monomial, number, unmoved
 from symgraph.rewrites.stability.queries import Analysis, Query, stability_rule
 from symgraph.rewrites.stability.range_classes import range_class
 
@@ -60,9 +61,9 @@ def masks_in(analysis: Analysis, variable: Variable) -> Query[tuple[Variable, ..
 def _with_mask(analysis: Analysis, variable: Variable, mask: Variable, depth: int) -> Query[Variable | None]:
     """The variable with each overflow in it masked, or None if it has none."""
     node = analysis.node(variable)
-    if node is None or not variable.dtype.is_float:
+    if node is None or not variable.dtype.is_float or not node.inputs:
         return None
-    if node.op == masked and node.inputs[1] is mask:
+    if node.op == masked and mask in (node.inputs[1], *analysis.operands(node.inputs[1])[:1]):
         return variable
     new = {}
     for operand in node.inputs[: _ZEROABLE.get(node.op, 0) if depth and node.primitive.scalar else 0]:
@@ -71,16 +72,26 @@ def _with_mask(analysis: Analysis, variable: Variable, mask: Variable, depth: in
     if new:
         is_same = all(found is operand for operand, found in new.items())
         return variable if is_same else node.op(*(new.get(x, x) for x in node.inputs))
-    # A rate of decay overflows too, under a negative exponent.
     source = yield unmoved, variable
-    is_exponential = analysis.op(source) == pow_ and (yield as_power, source) is None
-    return masked(variable, mask) if is_exponential or (yield range_class, variable).overflows else None
+    op, operands, power = analysis.op(source), analysis.operands(source), (yield as_power, source)
+    bases = [factor for factor, count in (yield monomial, source).powers.items() if count > 1]
+    # Any power can overflow. So can a rate of decay, under a negative exponent.
+    is_power = op == pow_ if power is None else power[1] > 1
+    if not ((yield range_class, variable).overflows or ((is_power or bases) and analysis.range(source).hi == math.inf)):
+        return None
+    cause = bases[0] if bases else operands[0]
+    is_elementwise = source is variable and node.primitive.scalar is not None and node.op != switch
+    if not is_elementwise or (yield range_class, cause).overflows:
+        return masked(variable, mask)
+    # An infinite operand, or a pole, is no overflow, and its NaN is the program's own.
+    has_pole = op == pow_ and (power is None or power[1] < 0)
+    return masked(variable, switch(mask, True, isinf(cause) | eq(cause, 0) if has_pole else isinf(cause)))
 
 
 @stability_rule(mul, tag="mask", witness="exp(x) * (x < 0)", at={"x": [800, -1]})
 def overflow_times_mask(node: Apply, analysis: Analysis) -> Variable | None:
     """An overflow that is multiplied by the 0 of a mask gives 0, in the value and in the gradient. A mask is made from
-    comparisons, bools, bytes or constants. A NaN that is masked in this way stays NaN."""
+    comparisons, bools, bytes or constants. A NaN or a pole that is masked in this way still gives NaN."""
     for other, factor in itertools.permutations(node.inputs):
         safe = factor
         for mask in analysis.query(masks_in, other):

@@ -19,6 +19,7 @@ from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scalar.norm_slopes import norm_root
 from symgraph.ops.scalar.residues import corrected, corrected_slope
+from symgraph.ops.scalar.stable import masked
 from symgraph.ops.views import Dim, Reshape, with_pattern
 from symgraph.rewrites.stability.queries import Analysis, Query
 
@@ -92,6 +93,8 @@ def _affine_step(analysis: Analysis, node: Apply) -> Query[Affine | None]:
     op = node.op
     if op in (neg, identity, corrected, corrected_slope) or (op in FLOAT_CASTS and node.inputs[0].dtype.is_float):
         return Affine(-1.0 if op == neg else 1.0, node.inputs[0], 0.0)
+    if op == masked and covers(node.inputs[0], node.out):  # the mask is a factor of the enclosing product too
+        return Affine(1.0, node.inputs[0], 0.0)
     if op not in (add, sub, mul, true_div):
         return None
     left, right = node.inputs
@@ -221,10 +224,19 @@ def unmoved(analysis: Analysis, variable: Variable) -> Query[Variable]:
 class Reduction(NamedTuple):
     terms: Variable
     axes: tuple[int, ...]
+    places: dict[int, int]  # for each other axis of the terms, where it is in the result as that is viewed
 
 
 def reduction_in_place(analysis: Analysis, variable: Variable, kind: str) -> Reduction | None:
     """The reduction that the variable is, if it broadcasts against the reduced tensor as with keepdims=True."""
+    found = viewed_reduction(analysis, variable, kind)
+    if found is None or variable.ndim not in (0, found.terms.ndim):
+        return None
+    return found if all(axis == place for axis, place in found.places.items()) else None
+
+
+def viewed_reduction(analysis: Analysis, variable: Variable, kind: str) -> Reduction | None:
+    """The reduction that the variable is, behind any views that keep its axes apart."""
     result, axes = variable, list(range(variable.ndim))  # where each axis of `result` is in `variable`
     while (node := analysis.node(result)) is not None and (relabels_axes(node) or isinstance(node.op, Reshape)):
         source = node.inputs[0]
@@ -238,9 +250,8 @@ def reduction_in_place(analysis: Analysis, variable: Variable, kind: str) -> Red
         result = source
     if node is None or (reduced := reduced_axes(node, kind)) is None:
         return None
-    rank = node.inputs[0].ndim
-    in_place = variable.ndim in (0, rank) and tuple(axes) == tuple(axis for axis in range(rank) if axis not in reduced)
-    return Reduction(node.inputs[0], reduced) if in_place else None
+    kept = (axis for axis in range(node.inputs[0].ndim) if axis not in reduced)
+    return Reduction(node.inputs[0], reduced, dict(zip(kept, axes, strict=True)))
 
 
 def reduced_axes(node: Apply, kind: str) -> tuple[int, ...] | None:

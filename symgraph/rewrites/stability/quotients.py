@@ -9,20 +9,34 @@ from dataclasses import replace
 from symgraph.graph import Apply, Variable
 from symgraph.graph.dtypes import DType
 from symgraph.ops.normalizers import Softmax
+from symgraph.ops.products import matmul
+from symgraph.ops.reduction import reduce
 from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, true_div
 from symgraph.ops.scalar.logic import only_where
 from symgraph.ops.scalar.residues import corrected, corrected_slope
 from symgraph.ops.scalar.special import erf, erfc
-from symgraph.ops.scalar.stable import logistic, saturating, sloped_tanh
+from symgraph.ops.scalar.stable import barrier, logistic, saturating, sloped_tanh
 from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, tanh
-from symgraph.ops.views import broadcast_like
+from symgraph.ops.views import broadcast_like, conform, dimshuffle
 from symgraph.rewrites.engine import Context, rule
 from symgraph.rewrites.stability.factoring import factored, operand
-from symgraph.rewrites.stability.normal_forms import affine, as_power, other_terms, reduction_in_place, scaled
+from symgraph.rewrites.stability.masking import is_mask
+from symgraph.rewrites.stability.normal_forms import (
+    affine,
+    as_power,
+    other_terms,
+    reduced_axes,
+    relabels_axes,
+    scaled,
+    viewed_reduction,
+)
 from symgraph.rewrites.stability.norms import widened
 from symgraph.rewrites.stability.queries import Analysis, stability_rule
 from symgraph.rewrites.stability.range_classes import Form, RangeClass, range_class, shifted_by_peak
 from symgraph.rewrites.stability.scaled import Scaled, product
+from symgraph.rewrites.stability.shifts import in_range
+
+_LONGEST_ROUTE = 6
 
 
 def _fraction(node: Apply, analysis: Analysis) -> tuple[Variable | None, Variable] | None:
@@ -41,15 +55,58 @@ def _share_of(numerator: Scaled, share: Variable) -> Variable:
 
 @stability_rule(true_div, tag="quotient", witness="exp(x) / sum(exp(x))", at={"x": [800, 801]})
 def handwritten_softmax(node: Apply, analysis: Analysis) -> Variable | None:
-    """`exp(x) / sum(exp(x))` is a softmax, over any axes, with or without the usual `x - max(x)`."""
-    reduction = reduction_in_place(analysis, node.inputs[1], "sum")
-    if reduction is None or reduction.terms is not node.inputs[0] or not analysis.query(range_class, node.inputs[0]):
+    """`exp(x) / sum(exp(x))` is a softmax, over any axes, with or without the usual `x - max(x)`. With weights, or in
+    an average such as `dot(exp(x), v) / sum(exp(x))`, both sides share one shift and one pass of exponentials."""
+    total = viewed_reduction(analysis, node.inputs[1], "sum")
+    if total is None or not (found := analysis.query(range_class, total.terms)):
         return None
-    terms, axes = analysis.query(factored, node.inputs[0]), reduction.axes
-    if terms.log is None or terms.log.broadcastable != node.out.broadcastable:
+    written, axes, places = total
+    # Each element of the numerator must read only the terms of the sum that divides it.
+    route = _route(analysis, node.inputs[0], written)
+    if route is None or any(_landing(route, k) != places[k] for k in places if not written.broadcastable[k]):
         return None
-    peak = shifted_by_peak(analysis, terms.log)
-    return Softmax(axes)(peak.terms if peak is not None and set(peak.axes) >= set(axes) else terms.log)
+    terms = analysis.query(factored, written)
+    if not route and terms.log is not None and terms.log.broadcastable == node.out.broadcastable:
+        peak = shifted_by_peak(analysis, terms.log)
+        return Softmax(axes)(peak.terms if peak is not None and set(peak.axes) >= set(axes) else terms.log)
+    if terms.exponent is None or not _is_exponential(found) or terms.exponent.broadcastable != written.broadcastable:
+        return None
+    if terms.mantissa is not None and analysis.query(is_mask, terms.mantissa):
+        terms = replace(terms, is_unbounded=False)
+    result = values = conform(in_range(terms, axes, bool(route)), written.type)
+    for step, position in route:
+        result = step.op(*step.inputs[:position], result, *step.inputs[position + 1 :])
+    sums, order = reduce("sum", values, axes), {place: own for own, place in enumerate(places.values())}
+    return result / barrier(dimshuffle(sums, [order.get(axis, "x") for axis in range(result.ndim)]))
+
+
+_Route = list[tuple[Apply, int]]  # nodes, each with the position of the input that comes from the one before
+
+
+def _route(analysis: Analysis, result: Variable, source: Variable) -> _Route | None:
+    """The few nodes from `source` to `result`, if they are linear in it, and its other factors are ordinary numbers."""
+    routes: list[tuple[Variable, _Route]] = [(result, [])]
+    for variable, route in routes:  # grows as it goes
+        if variable is source:
+            return route
+        node = analysis.node(variable)
+        if node is None or len(route) > _LONGEST_ROUTE:
+            continue
+        if node.op in (mul, matmul):
+            ordinary = [k for k in (0, 1) if not analysis.query(range_class, node.inputs[k])]
+            routes += [(node.inputs[1 - k], [(node, 1 - k), *route]) for k in ordinary]
+        elif relabels_axes(node) or reduced_axes(node, "sum"):
+            routes.append((node.inputs[0], [(node, 0), *route]))
+    return None
+
+
+def _landing(route: _Route, axis: int) -> int | None:
+    """The axis at the end of a route that runs along this one at its start."""
+    for node, position in route:
+        if (found := node.reads[position].parallel().get(axis)) is None:
+            return None
+        axis = found
+    return axis
 
 
 def _two_terms(analysis: Analysis, variable: Variable, dtype: DType) -> tuple[Scaled, Scaled] | None:

@@ -1,4 +1,4 @@
-"""Running sums and matrix products of `Scaled` numbers, where no one shift suits every element of the result."""
+"""Averages, running sums and matrix products of `Scaled` numbers, whose shifts take more care than that of a sum."""
 
 from __future__ import annotations
 
@@ -42,6 +42,16 @@ def _least_shift(peak: Variable, lowest: float, highest: float) -> Variable:
     largest = peak.dtype.max
     shift = clip(peak, like(-largest, peak), like(largest, peak)) - clip(peak, like(lowest, peak), like(highest, peak))
     return stop_gradient(only_where(~(peak <= like(-largest, peak)), shift))
+
+
+def in_range(terms: Scaled, axes: tuple[int, ...], is_weighted_later: bool) -> Variable:
+    """The terms times one factor for each lane along `axes`, such that their sum is in range.
+
+    Terms that are weighted later are scaled down as little as may be, since a large weight can make a small term count.
+    """
+    peak = restore_axes(finite_peak(_sizes(terms), axes), axes)
+    top = _reach(peak.dtype) / 2 if is_weighted_later else 0
+    return relative_to(replace(terms, coefficient=1.0), _least_shift(peak, -_SLACK, top))
 
 
 def running_sum(terms: Scaled, axis: int) -> Scaled:
