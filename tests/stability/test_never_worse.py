@@ -34,6 +34,8 @@ def sums(far):
 
 SUMS = [(*case, dtype) for dtype, far in (("float32", 75.3), ("float64", 400.3)) for case in sums(far)]
 OTHERS = [
+    ("w * exp(x) * (x < 1) * x / exp(y)", {"w": [2], "x": [60], "y": [-60]}, "float32"),
+    ("dot(exp(x), w) / sum(exp(x))", {"w": [1e30, 0], "x": [-60, 60]}, "float32"),
     ("arctanh(sigmoid(x) ** 1.5)", {"x": [14.53125, 9, -1]}, "float32"),
     ("arccos(sigmoid(x) ** 1.5)", {"x": [14.53125, 9, -1]}, "float32"),
     ("2 * sigmoid(x) - 1", {"x": [-18.7, 1e-3]}, "float32"),

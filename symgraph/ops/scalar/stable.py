@@ -242,7 +242,7 @@ SG_INLINE $t sg_times_exp_$t($t factor, $t x) {
 
 
 def _weighted_derivative(g: Variable, z: Variable, weight: Variable, x: Variable) -> Sequence[Variable]:
-    return [g * x, only_where(invert(eq(weight, 0) & isinf(g)), g) * weight]
+    return [only_where(invert(eq(other, 0) & isinf(g)), g) * other for other in (x, weight)]
 
 
 # weight * x. The gradient for a weight of 0 can overflow, as it does where a large exponential is masked, but x has
