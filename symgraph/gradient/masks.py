@@ -12,7 +12,7 @@ A mask goes through a matrix product only if it drops data, since that costs a c
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import and_, eq, invert, isinf, isnan, neq, only_where, or_, switch
 from symgraph.ops.searching import Nonzero
 from symgraph.ops.slicing import Slice, flip
-from symgraph.ops.views import Iota, Movement, alloc, broadcast_like, dimshuffle, length_of, pad_left, with_pattern
+from symgraph.ops.views import Iota, alloc, broadcast_like, dimshuffle, length_of, pad_left, with_pattern
 
 Mask = Variable | None  # None where nothing is known
 _LOOKED_AT = 24  # how many variables a search behind a condition or an index may meet
@@ -210,7 +210,7 @@ def _can_leak(x: Variable, drops_data: bool, active: Container[Variable]) -> boo
     return False
 
 
-def _picked(node: Apply[Movement]) -> Mask:
+def _picked(node: Apply[Any]) -> Mask:
     """The elements that an index reads. The mask broadcasts along the axes that it takes whole."""
     x, axes = node.inputs[0], node.reads[0].axes
     if None not in axes:

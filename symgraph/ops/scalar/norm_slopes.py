@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from symgraph.graph import Assume, Variable
+from symgraph.graph import Assume, Op, Variable
 from symgraph.graph.dtypes import FLOAT_DTYPES
 from symgraph.graph.interval import point
 from symgraph.ops.constants import like
@@ -25,7 +25,7 @@ _MOST_NODES = 48
 _ROUNDINGS = 8
 _FLOAT_CASTS = [CASTS[dtype] for dtype in FLOAT_DTYPES]
 # op -> the operands through which a gradient's terms are followed
-_FOLLOWED = {
+_FOLLOWED: dict[Op, tuple[int, ...]] = {
     add: (0, 1),
     sub: (0, 1),
     mul: (0, 1),

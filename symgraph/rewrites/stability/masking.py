@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 
-from symgraph.graph import Apply, Constant, Variable
+from symgraph.graph import Apply, Constant, Op, Variable
 from symgraph.ops.scalar.arithmetic import add, mul, neg, pow_, sub, true_div
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import eq, isinf, maximum, minimum, switch
@@ -24,7 +24,12 @@ _MOST_MASKS = 4
 _DEPTH = 6  # how far behind the product an overflow is looked for, which keeps the time linear
 _MASK_ARITHMETIC = (*CASTS.values(), add, sub, mul, maximum, minimum)
 # op -> how many of its first operands can be set to 0 without making the result infinite
-_ZEROABLE = {add: 2, sub: 2, mul: 2, **dict.fromkeys([neg, true_div, corrected, masked, *FLOAT_CASTS], 1)}
+_ZEROABLE: dict[Op, int] = {
+    add: 2,
+    sub: 2,
+    mul: 2,
+    **dict.fromkeys([neg, true_div, corrected, masked, *FLOAT_CASTS], 1),
+}
 
 
 def is_mask(analysis: Analysis, variable: Variable) -> Query[bool]:

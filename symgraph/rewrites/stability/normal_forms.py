@@ -24,7 +24,7 @@ from symgraph.ops.views import Dim, Reshape, with_pattern
 from symgraph.rewrites.stability.queries import Analysis, Query
 
 FLOAT_CASTS = tuple(CASTS[dtype] for dtype in FLOAT_DTYPES)
-_FIXED_POWERS = {sqr: 2.0, sqrt: 0.5, norm_root: 0.5, inv: -1.0}
+_FIXED_POWERS: dict[Op, float] = {sqr: 2.0, sqrt: 0.5, norm_root: 0.5, inv: -1.0}
 _MOST_FACTORS = 8
 
 

@@ -110,10 +110,10 @@ class StabilityRule(Rule):
 
 def stability_rule(
     *targets: Hashable, tag: str, witness: str, at: Mapping[str, Any]
-) -> Callable[[Callable[[Apply, Analysis], Replacement]], StabilityRule]:
+) -> Callable[[Callable[[Apply[Any], Analysis], Replacement]], StabilityRule]:
     """Decorator: make a rule for the float nodes that the user wrote. The docstring goes into the manual."""
 
-    def declare(function: Callable[[Apply, Analysis], Replacement]) -> StabilityRule:
+    def declare(function: Callable[[Apply[Any], Analysis], Replacement]) -> StabilityRule:
         def apply(node: Apply, context: Context) -> Replacement:
             if Assume.STABLE in node.assumed or not any(output.dtype.is_float for output in node.outputs):
                 return None
