@@ -116,7 +116,8 @@ def _spelled_out(node: Apply, written: str) -> ast.expr | None:
         ("std", "sqrt"): f"T.sqrt({x}.var({', '.join(texts)}))",
         ("norm", "sqrt"): f"T.sqrt(({x} ** 2).sum({', '.join(texts[bool(arguments) :])}))",
     }.get((node.origin.call, op_name(node)))
-    return None if text is None or (axis or "").startswith(("(", "[")) else ast.parse(text, mode="eval").body
+    is_clumsy = (axis or "").startswith(("(", "[")) or (node.origin.call == "mean" and len(x) > _LONGEST // 3)
+    return None if text is None or is_clumsy else ast.parse(text, mode="eval").body
 
 
 def spell(result: Variable, given: Sequence[Variable], site: Apply) -> Code | None:

@@ -275,7 +275,8 @@ class _Trials:
         else:
             reading = self._reading(outputs, *self._focus(outputs))
             text = f"{edit.action}. Tried on {self.scope}: {reading}{self._basis(edit, verdict)}."
-            if still := self._still(outputs):
+            others = (other.outputs for _, other in self.tried if other.outputs and other.verdict != "fails")
+            if (still := self._still(outputs)) and any(len(self._still(other)) < len(still) for other in others):
                 text += f" But {listing(still)} {'does' if len(still) == 1 else 'do'} not move at all."
         results = outputs and [x for k, x in enumerate(outputs) if k not in self.program.updates]
         return Remedy(text, verdict, results if self.program.is_whole else None)
