@@ -143,8 +143,8 @@ def _to_text(value: Any) -> str:
 
 
 def _to_command(value: Any) -> str:
-    # The program `false` is the usual way to name a compiler that always fails.
-    return value if value == "false" else _to_text(value)
+    # In lower case these are programs, and the usual way to name a compiler that does nothing.
+    return value if value in ("false", "true") else _to_text(value)
 
 
 def _to_optional_folder(value: Any) -> str:
