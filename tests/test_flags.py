@@ -227,7 +227,7 @@ def test_false_is_not_a_name_but_means_empty(name, write_rc):
 
 @pytest.mark.parametrize("name", ["nanguard.dump", "cc", "optimizer_excluding", "base_compiledir"])
 def test_true_is_not_a_name(name, write_rc):
-    for value in (True, 1, "true", "YES", "on"):
+    for value in (True, 1, "True", "YES", "on"):
         for way in each_way_to_set(name, value, write_rc):
             with pytest.raises(FlagError, match=name):
                 way()
