@@ -13,7 +13,7 @@ from symgraph.ops.elemwise import Scalar
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.reduction import Recurrence
-from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.casts import CASTS, ToHalf
 
 # Long double has 64 bits of significand on x86 and 113 on ARM Linux. On Windows and Apple silicon it is float64.
 HAS_LONG_DOUBLE = np.finfo(np.longdouble).eps < np.finfo(np.float64).eps
@@ -95,6 +95,8 @@ class Precise(Arithmetic):
         if op.is_foreign:  # a user's op, which knows only the dtypes that it declares
             self.not_widened.add(str(node.op))
             results = evaluate_node(node, [x.astype(v.dtype) for x, v in zip(values, node.inputs, strict=True)])
+        elif is_float_cast(node):
+            results = [values[0]]
         elif op.scalar:
             results = [self._elementwise(op.scalar, node, values)]
         else:
@@ -110,8 +112,6 @@ class Precise(Arithmetic):
         return [np.asarray(result, wider(v.dtype)) for result, v in zip(listed, node.outputs, strict=True)]
 
     def _elementwise(self, scalar: Scalar, node: Apply, values: Sequence[np.ndarray]) -> Any:
-        if is_float_cast(node):
-            return values[0]
         operands = [x.astype(wider(d), copy=False) for x, d in zip(values, scalar.operand_dtypes(node), strict=True)]
         if not any(map(_is_long, operands)):
             return scalar.numpy(*operands)
@@ -126,7 +126,7 @@ class Precise(Arithmetic):
 
 def is_float_cast(node: Apply) -> bool:
     """Whether the node converts a number to a float dtype."""
-    return node.out.dtype.is_float and node.op == CASTS.get(node.out.dtype)
+    return node.out.dtype.is_float and node.op == CASTS.get(node.out.dtype, ToHalf())
 
 
 def is_sum(node: Apply) -> bool:

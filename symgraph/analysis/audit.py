@@ -1,19 +1,27 @@
-"""The audit: which of the user's expressions can become NaN or Inf, why, and the usual remedy."""
+"""The audit: which of the user's expressions can become NaN or Inf, why, and the usual remedy.
+
+Interval analysis proposes risks, and a search tries to make each come true. A risk that it meets gets a witness. One
+that it cannot meet is left out, unless its intervals are exact or the search could not be run.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
 from symgraph.analysis.fixed_point import fixed_point
-from symgraph.analysis.growth import find_runaways
+from symgraph.analysis.growth import find_runaways, overflow_in_calls, overflow_in_steps, try_runaway
+from symgraph.analysis.lost_digits import find_cancellation, find_stalls
 from symgraph.analysis.ranges import Key, Ranges
-from symgraph.analysis.remedies import emptied_by, explain
-from symgraph.analysis.risks import Risk, WrittenRisks, find_risks, graphs_within
+from symgraph.analysis.remedies import explain, explain_cancellation, explain_runaway, explain_stall
+from symgraph.analysis.risks import Risk, WrittenRisks, emptied_by, find_risks, graphs_within, is_tight
+from symgraph.analysis.samples import Arguments
+from symgraph.analysis.search import Search, fault_of
 from symgraph.analysis.shapes import Axis
+from symgraph.analysis.trials import Trials
 from symgraph.graph import Graph, Location, Origin, SharedVariable, Variable, describe
 from symgraph.graph.errors import in_scope
 from symgraph.graph.interval import FINITE, INF, Interval, Numbers, point
@@ -65,49 +73,144 @@ class Remark:
         return f"<{type(self).__name__} {self.location}: {self.message}>"
 
 
+@dataclass(frozen=True, repr=False)
 class Finding(Remark):
-    """An expression whose value or gradient can become NaN or Inf. The message says why, and what usually helps."""
+    """An expression whose value or gradient can go wrong. The message says why, and what usually helps.
+
+    `witness` has a value for each input and shared variable, with which a run did go wrong here. It may be None.
+    """
+
+    witness: Mapping[Variable, np.ndarray] | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        shown = [f"{x.name or 'an input'} {_brief(value)}" for x, value in (self.witness or {}).items()]
+        more = ", ... (see its witness)" if len(shown) > 4 else ""
+        return super().__str__() + (f"\n    It fails with {', '.join(shown[:4])}{more}." if shown else "")
+
+
+def _brief(value: np.ndarray) -> str:
+    if value.size == 0:
+        return f"of shape {value.shape}"
+    lo, hi = float(value.min()), float(value.max())
+    if value.ndim == 0:
+        return f"= {lo:.7g}"
+    return f"of shape {value.shape} " + (f"all {lo:.7g}" if lo == hi else f"from {lo:.4g} to {hi:.4g}")
+
+
+class _Audit:
+    """`graph` is what will run, and `written` is its form before the rules, on the same inputs."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        written: Graph,
+        given: Mapping[Variable, Any],
+        states: Sequence[SharedVariable],
+        search: bool,
+    ) -> None:
+        self.graph, self.written, self.given, self.states = graph, written, given, states
+        self.ranges, self.written_ranges = (_ranges_over_all_calls(each, given, states) for each in (graph, written))
+        self.written_risks = WrittenRisks(written, self.written_ranges)
+        first = len(graph.outputs) - len(states)
+        self.updates = {graph.inputs.index(state): first + k for k, state in enumerate(states)}
+        self.free_updates = {k: output for k, output in self.updates.items() if graph.inputs[k] not in given}
+        bounds = {x: self.ranges.of(x) for x in graph.inputs}
+        self.trials = Trials.if_possible(graph, bounds, given) if search else None
+        floats = [x for x in graph.inputs if x.dtype.is_float and (x in given or not isinstance(x, SharedVariable))]
+        self.is_bounded = all(bounds[x].magnitude < INF for x in floats)
+
+    def finding(self, origin: Origin, message: str, arguments: Arguments | None) -> Finding:
+        copies = None if arguments is None else dict(zip(self.graph.inputs, map(np.array, arguments), strict=True))
+        return replace(Finding.at(origin, message), witness=copies)
+
+    def risks(self) -> list[tuple[Risk, Arguments | None]]:
+        """Those that the search does not rule out, each with a witness if it found one."""
+        risks = list(find_risks(self.graph, self.ranges))
+        if self.trials is None:
+            return [(risk, None) for risk in risks]
+        search, inputs = Search(self.trials, risks, self.free_updates, self.is_bounded), set(self.graph.inputs)
+        kept = [
+            risk
+            for risk in risks
+            if not (search.was_harmless(risk) or (search.stayed_clear(risk) and not is_tight(risk, inputs)))
+        ]
+        listed = set(map(fault_of, risks))
+        for inner, ranges, _ in graphs_within(self.graph, self.ranges):
+            nodes = set(inner.nodes)
+            kept += [Risk(*fault, ranges) for fault in search.witnesses if fault not in listed and fault[0] in nodes]
+        return [(risk, search.witnesses.get(fault_of(risk))) for risk in kept]
+
+    def faults(self) -> dict[tuple[Location, bool], Finding]:
+        """One finding for an expression, and another if it can also be empty."""
+        as_written: dict[tuple[Any, ...], Risk] = {}
+        for risk in self.written_risks.risks:
+            as_written.setdefault(_fault(risk.node.origin, risk), risk)
+        first: dict[tuple[Location, bool], Finding] = {}
+        found = [(origin, *pair) for pair in self.risks() for origin in self.written_risks.origins_of(pair[0])]
+        # A value's fault comes before its gradient's, and one with a witness before one without.
+        for origin, risk, witness in sorted(found, key=lambda each: (each[0].gradient, each[2] is None)):
+            if witness is None and self.written_risks.is_invented(origin):
+                continue
+            key = (origin.location or _NOWHERE, emptied_by(risk) is not None)
+            if key not in first:
+                if origin.rules or origin.frames != risk.node.origin.frames:  # use the words of what the user wrote
+                    risk = as_written.get(_fault(origin, risk), risk)
+                first[key] = self.finding(origin, explain(risk), witness)
+            elif origin.scope and origin.scope not in first[key].scopes:
+                first[key] = replace(first[key], scopes=(*first[key].scopes, origin.scope))
+        return first
+
+    def lost_digits(self) -> Iterator[Finding]:
+        if self.trials is not None and self.is_bounded:
+            if lost := find_cancellation(self.trials):
+                yield self.finding(lost.node.origin, explain_cancellation(lost), lost.arguments)
+            for stall in find_stalls(self.trials, self.ranges, self.updates):
+                yield self.finding(stall.node.origin, explain_stall(stall), stall.arguments)
+
+    def runaways(self) -> Iterator[Finding]:
+        for body, ranges, owner in graphs_within(self.written, self.written_ranges):
+            feedback = list(_feedback(body, self.given, self.states).items()) if owner is None else []
+            if owner is not None and isinstance(owner.op, Scan):
+                states, new_states = owner.op.split_inputs(body.inputs)[1], owner.op.split_outputs(body.outputs)[0]
+                feedback = list(zip(states, new_states, strict=True))
+            for runaway in find_runaways(body, ranges, feedback):
+                was_tried, rate, arguments = try_runaway(self.trials, self.written, body, runaway)
+                if rate is None and (not runaway.amplifiers or (was_tried and self.is_bounded)):
+                    continue
+                nodes = runaway.amplifiers or runaway.sums[-1:]
+                if owner is None:
+                    nodes = (runaway.squares if runaway.amplifiers else []) or nodes[:1]
+                else:  # a matrix product is the likeliest cause, where there is one
+                    nodes = [max(nodes, key=lambda node: node.op == matmul)]
+                witness = None
+                if self.trials is not None and arguments is not None:
+                    trials, updates = self.trials, self.free_updates
+                    witness = (
+                        overflow_in_steps(trials, arguments) if owner else overflow_in_calls(trials, arguments, updates)
+                    )
+                for node in nodes:
+                    message = explain_runaway(runaway.feedback[0][0], owner is not None, node.origin.gradient, rate)
+                    yield self.finding(node.origin, message, witness)
 
 
 def audit_graph(
-    graph: Graph, written: Graph, given: Mapping[Variable, Any], states: Sequence[SharedVariable]
+    graph: Graph, written: Graph, given: Mapping[Variable, Any], states: Sequence[SharedVariable], search: bool = True
 ) -> list[Finding]:
     """The findings for `graph`, worded as for `written`, its form before the rules, where that has the same fault.
 
     `given` has ranges for inputs. The last outputs are the next values of `states`.
     """
-    written_ranges = _ranges_over_all_calls(written, given, states)
-    as_written: dict[tuple[Any, ...], Risk] = {}
-    written_risks = WrittenRisks(written, written_ranges)
-    for risk in written_risks.risks:
-        as_written.setdefault(_fault(risk.node.origin, risk), risk)
-    risky_as_written = {frames for frames, _, _ in as_written}
-
-    def is_false_alarm(origin: Origin) -> bool:
-        """A rule may recompute what a switch tests, and so hide that the switch protects a derivative."""
-        return bool(origin.rules) and origin.gradient and origin.frames not in risky_as_written
-
-    ranges = _ranges_over_all_calls(graph, given, states)
-    risks = [(origin, risk) for risk in find_risks(graph, ranges) for origin in written_risks.origins_of(risk)]
-
-    # One finding for an expression, apart from its emptiness: that of its value, if its gradient can fail as well.
-    first: dict[tuple[Location, bool], Finding] = {}
-    for origin, risk in sorted(risks, key=lambda pair: pair[0].gradient):
-        if is_false_alarm(origin):
-            continue
-        key = (origin.location or _NOWHERE, emptied_by(risk) is not None)
-        if key not in first:
-            is_own = not origin.rules and origin.frames == risk.node.origin.frames
-            first[key] = Finding.at(origin, explain(risk if is_own else as_written.get(_fault(origin, risk), risk)))
-        elif origin.scope and origin.scope not in first[key].scopes:
-            first[key] = replace(first[key], scopes=(*first[key].scopes, origin.scope))
-    for finding in (*_bad_state(graph), *_runaways(written, written_ranges, _feedback(written, given, states))):
-        first.setdefault((finding.location, False), finding)
+    with np.errstate(all="ignore"):
+        audit = _Audit(graph, written, given, states, search)
+        first = audit.faults()
+        for finding in (*_bad_state(graph), *audit.runaways(), *audit.lost_digits()):
+            first.setdefault((finding.location, False), finding)
     return sorted(first.values(), key=lambda finding: (finding.filename, finding.lineno))
 
 
 def _fault(origin: Origin, risk: Risk) -> tuple[Any, ...]:
-    return origin.frames, origin.gradient, risk.hazard.kind
+    """A rule can turn one edge of a domain into another, as when it writes `arctanh` with logarithms."""
+    return origin.frames, origin.gradient, "pole" if risk.hazard.kind == "domain" else risk.hazard.kind
 
 
 def _feedback(graph: Graph, given: Container[Variable], states: Sequence[SharedVariable]) -> dict[Variable, Variable]:
@@ -152,26 +255,3 @@ def _bad_state(graph: Graph) -> Iterator[Finding]:
             if count := int(np.isnan(variable.get_value(borrow=True)).sum()):
                 message = f"{describe(variable)} already holds NaN, in {count} places. Check how it is initialised."
                 yield replace(Finding.at(variable.origin, message), phase="input")
-
-
-def _runaways(outermost: Graph, outer_ranges: Ranges, updates: Mapping[Variable, Variable]) -> Iterator[Finding]:
-    for runaway in find_runaways(outermost, outer_ranges, list(updates.items())):
-        for node in runaway.squares or runaway.amplifiers[:1]:
-            yield Finding.at(
-                node.origin,
-                f"Nothing bounds {describe(runaway.state)} from one call to the next, and if it diverges, this "
-                "overflows first. Clip the gradient or lower the learning rate; if it stays bounded, give its range.",
-            )
-    for body, ranges, owner in graphs_within(outermost, outer_ranges):
-        if owner is not None and isinstance(owner.op, Scan):
-            states, new_states = owner.op.split_inputs(body.inputs)[1], owner.op.split_outputs(body.outputs)[0]
-            for runaway in find_runaways(body, ranges, list(zip(states, new_states, strict=True))):
-                # A matrix product is the likeliest cause, where there is one.
-                node = max(runaway.amplifiers, key=lambda node: node.op == matmul)
-                what = "the gradient" if node.origin.gradient else "the state"
-                remedy = "Use grad_clip" if node.origin.gradient else "Bound it with tanh or clip"
-                yield Finding.at(
-                    node.origin,
-                    f"Each step of the scan multiplies {what} here, so it can grow exponentially and overflow. "
-                    f"{remedy}, or keep the factor below 1.",
-                )

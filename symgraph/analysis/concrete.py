@@ -11,7 +11,6 @@ import numpy as np
 from symgraph.control.conditional import IfElse
 from symgraph.control.open_loop import OpenLoop
 from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_node, toposort
-from symgraph.graph.reads import NOTHING
 from symgraph.ops.scan import Scan
 
 Shape = tuple[int, ...]
@@ -66,7 +65,7 @@ class ConcreteShapes:
         if variable in self._values or variable in self._inputs or variable.owner is None:
             return True
         is_data = self[variable] is None or self.elements(variable) > _LARGEST_EVALUATED
-        return is_data or _reads_only_shapes(variable.owner)
+        return is_data or variable.owner.primitive.reads_only_shape
 
     def _value(self, variable: Variable) -> np.ndarray | None:
         if isinstance(variable, Constant):
@@ -74,7 +73,7 @@ class ConcreteShapes:
         if variable in self._inputs:
             return None if variable.ndim else self._scalar(variable)
         node = variable.owner
-        if node is not None and _reads_only_shapes(node) and (shape := self[node.inputs[0]]) is not None:
+        if node is not None and node.primitive.reads_only_shape and (shape := self[node.inputs[0]]) is not None:
             return np.asarray(node.primitive.evaluate(node, np.broadcast_to(False, shape)))
         return self._values.get(variable)
 
@@ -122,10 +121,6 @@ class ConcreteShapes:
         """A loop that may stop early is counted at its full length."""
         steps = self.integer(loop.inputs[0])
         return [None if steps is None or row is None else (max(steps, 0), *row) for row in rows]
-
-
-def _reads_only_shapes(node: Apply) -> bool:
-    return list(node.reads) == [NOTHING]
 
 
 def _tail(shape: Shape | None, dropped: int) -> Shape | None:

@@ -27,7 +27,7 @@ def view_of(node: Apply) -> View | None:
 
 def seen(variable: Variable, view: View | None) -> Seen:
     """`variable` under `view`, with its own relabelling peeled off as far as one view can say."""
-    while (node := variable.owner) is not None and node.primitive.is_relabelling and node.primitive.is_view:
+    while (node := variable.owner) is not None and node.primitive.rearranges_axes:
         if view is None:
             view = view_of(node)
         elif view_of(node) is not None:

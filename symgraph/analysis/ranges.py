@@ -15,7 +15,6 @@ from symgraph.graph import Apply, Constant, Graph, Primitive, Variable, describe
 from symgraph.graph.forking import cached_property
 from symgraph.graph.interval import Hazard, Interval, Numbers, join_all
 from symgraph.ops.branch import Branch
-from symgraph.ops.elemwise import SCALARS
 from symgraph.ops.gathering import Take
 from symgraph.ops.scalar.arithmetic import mul, sqr
 from symgraph.ops.scalar.casts import CASTS
@@ -145,6 +144,7 @@ class Ranges:
                 self._expansions[node] = op.expand(node)
         if (expansion := self._expansions[node]) is not None:
             return [of(variable) for variable in expansion]
+        self._hazards[node] = op.hazards
         return [opaque_range(node, output.dtype, self.numbers) for output in node.outputs]
 
     def _elementwise(self, node: Apply, given: Sequence[Interval], of: Callable[[Key], Interval]) -> Outcome:
@@ -167,7 +167,9 @@ class Ranges:
     def _converted(self, interval: Interval, variable: Variable, dtype: str) -> Interval:
         if variable.dtype == dtype:
             return interval
-        return scalar_range(SCALARS[f"cast_{dtype}"], (interval,), (variable.dtype,), dtype, self.numbers)[0]
+        if dtype not in CASTS:  # a float that native code lacks
+            return self.numbers.stored(interval, dtype)
+        return scalar_range(CASTS[dtype].scalar, (interval,), (variable.dtype,), dtype, self.numbers)[0]
 
     def _switch(self, node: Apply) -> Interval:
         of = self._lookup

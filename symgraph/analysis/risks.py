@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from symgraph.analysis.conditions import View, facts_from, seen, view_of
 from symgraph.analysis.ranges import Ranges
-from symgraph.graph import Apply, Assume, Constant, Graph, Origin, Variable, rebuild
+from symgraph.analysis.relations import behind_views
+from symgraph.analysis.shapes import Axis, Lengths
+from symgraph.graph import Apply, Assume, Constant, Graph, Origin, Variable, all_nodes, inheriting, rebuild
 from symgraph.graph.interval import Hazard
-from symgraph.graph.reads import NOTHING
 from symgraph.ops.elemwise import IRREGULAR, Argument
+from symgraph.ops.scalar.arithmetic import mul, true_div
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.scalar.logic import isinf, isnan, switch
 from symgraph.ops.scalar.stable import stop_gradient, times_exp
@@ -55,8 +57,49 @@ def find_risks(outermost: Graph, outermost_ranges: Ranges, unmerged: bool = Fals
             for hazard in ranges.hazards(common):
                 if node in scaffolding and hazard not in ranges.over_reals.hazards(common):
                     continue
+                if hazard.kind == "singular" and _is_a_factor(node.inputs[hazard.operand]):
+                    continue
                 if _escapes(Risk(node, hazard, ranges), graph, outputs, shared):
                     yield Risk(node, hazard, ranges)
+
+
+def _is_a_factor(matrix: Variable) -> bool:
+    """Whether it comes from factorising a positive definite matrix, which makes it invertible."""
+    node = behind_views(matrix).owner
+    return node is not None and Hazard("indefinite") in node.primitive.hazards
+
+
+def is_tight(risk: Risk, inputs: Container[Variable]) -> bool:
+    """Whether the intervals behind a risk are exact, so that it is real even if no search meets it.
+
+    They are if the operands are a tree of monotone functions and sums over the `inputs` of the whole graph. They may
+    be too wide if a value is used twice, as in `x - x`, or if the elements of one tensor have different ranges.
+    """
+    node, hazard = risk.node, risk.hazard
+    if hazard.kind in ("singular", "indefinite", "undefined"):
+        return False
+    variables = [node.inputs[hazard.operand]] if hazard.kind in ("pole", "domain") else list(set(node.inputs))
+    met: set[Variable] = set()
+    for variable in variables:
+        if isinstance(variable, Constant):
+            if variable.data.size and (variable.data != variable.data.flat[0]).any():
+                return False
+        elif variable in met or (variable.owner is None and variable not in inputs):
+            return False
+        elif (owner := variable.owner) is not None and (measured := owner.primitive.measured_axis(owner)):
+            with inheriting(owner.origin):
+                source = Lengths().source(measured)
+            if not (isinstance(source, Axis) and source.variable in inputs):
+                return False
+        elif owner is not None:
+            op = owner.primitive
+            data = [x for x, read in zip(owner.inputs, owner.reads, strict=True) if read.is_data]
+            is_exact = (op.scalar.is_monotone or op.scalar.bounds) if op.scalar else op.combiner or op.moves_data
+            if not is_exact or Assume.SCALED in owner.assumed or (op.moves_data and len(data) > 1):
+                return False
+            variables += set(data) if op == mul else data
+        met.add(variable)
+    return True
 
 
 def _common_subexpressions(graph: Graph) -> dict[Apply, Apply]:
@@ -95,6 +138,21 @@ class WrittenRisks:
         self._at_risk = {
             (origin.serial, origin.gradient) for risk in self.risks for origin in risk.node.origin.alternatives
         }
+        # The expressions that are at risk or read a value that is. Inside nested graphs, all count if any is.
+        risky = {risk.node for risk in self.risks}
+        inner = set(all_nodes(written)).difference(written.nodes) if risky else set()
+        for node in written.nodes:
+            if (inner and node.primitive.graphs) or any(x.owner in risky for x in node.inputs):
+                risky.add(node)
+        self._exposed = {origin.frames for node in risky | inner for origin in node.origin.alternatives}
+        self._failing = {risk.node.origin.frames for risk in self.risks}
+
+    def is_invented(self, origin: Origin) -> bool:
+        """Whether a risk in what a rule built has no counterpart as written. No rule makes a program worse.
+
+        Intervals do not see that a rule's scale factors cancel, or that it recomputes what a switch tests.
+        """
+        return bool(origin.rules) and origin.frames not in (self._failing if origin.gradient else self._exposed)
 
     def origins_of(self, risk: Risk) -> Sequence[Origin]:
         """The expressions to which a risk of the rewritten graph belongs."""
@@ -124,7 +182,7 @@ def _scaffolding(graph: Graph) -> set[Apply]:
 
 
 def _reads_result(reader: Apply) -> bool:
-    return not (reader.assumed & (Assume.SCALED | Assume.STABLE) or list(reader.reads) == [NOTHING])
+    return not (reader.assumed & (Assume.SCALED | Assume.STABLE) or reader.primitive.reads_only_shape)
 
 
 def _escapes(risk: Risk, graph: Graph, outputs: set[Variable], shared: Mapping[Apply, Apply]) -> bool:
@@ -135,7 +193,7 @@ def _escapes(risk: Risk, graph: Graph, outputs: set[Variable], shared: Mapping[A
             return True
         for reader in graph.readers.get(variable, ()):
             op, next_view = reader.primitive, view
-            if list(reader.reads) == [NOTHING] or op in (isnan, isinf):
+            if reader.primitive.reads_only_shape or op in (isnan, isinf):
                 continue
             if op == switch and _is_discarded(risk, reader, variable, view, shared):
                 continue
@@ -163,3 +221,20 @@ def _is_discarded(
     if tested is not None and not (tested.may_be_nan if hazard.makes_nan else tested.may_be_infinite):
         return True
     return hazard not in ranges.hazards(node, facts, view)
+
+
+def emptied_by(risk: Risk) -> Variable | None:
+    """If the risk is a division by a number of elements, the earliest tensor whose emptiness makes that 0."""
+    if risk.node.op != true_div or risk.hazard.operand != 1:
+        return None
+    size, measured = risk.node.inputs[1], None
+    while (node := size.owner) is not None and not (measured := node.primitive.measured_axis(node)):
+        is_view = node.op in CASTS.values() or node.primitive.is_relabelling
+        if not (is_view or (node.op == mul and not size.dtype.is_float)):
+            return None
+        size = max(node.inputs, key=lambda factor: risk.ranges.of(factor).holds(0))
+    if node is None or measured is None:
+        return None
+    with inheriting(node.origin):
+        source = Lengths().source(measured)
+    return source.variable if isinstance(source, Axis) else node.inputs[0]

@@ -8,7 +8,6 @@ from typing import Any
 
 import symgraph.ops.scalar  # noqa: F401  (fills the table)
 from symgraph.graph import Apply, Constant, Graph, TensorType, Variable, describe, leaves, locate, toposort
-from symgraph.graph.reads import NOTHING
 from symgraph.ops.constants import as_variable, constant
 from symgraph.ops.elemwise import SCALARS, Elemwise
 from symgraph.ops.scalar.arithmetic import add, inv, mul, neg, pow_, sqrt, sub, true_div
@@ -83,7 +82,7 @@ def _nodes_read(expression: Variable, known: Mapping[Variable, Any]) -> list[Any
         if needed.isdisjoint(node.outputs):
             continue
         if not _is_elementwise(node) or (node.primitive.scalar and node.primitive.scalar.sympy is None):
-            what = "reads a shape" if list(node.reads) == [NOTHING] else "has no elementwise SymPy form"
+            what = "reads a shape" if node.primitive.reads_only_shape else "has no elementwise SymPy form"
             raise TypeError(f"{node.op} {what}. Give its result a symbol in `symbols`.{locate(node.origin)}")
         needed.update(_operands(node))
         nodes.append(node)

@@ -191,7 +191,7 @@ class Truth:
         """For each update of floats, the nodes by which it adds steps to the old value."""
         outputs, inputs = self.graph.outputs, self.graph.inputs
         return {
-            output: _path_of_additions(outputs[output], inputs[position])
+            output: path_of_additions(outputs[output], inputs[position])
             for output, position in self._updates.items()
             if self.written[output].dtype.kind == "f" and self.written[output].shape == self.arguments[position].shape
         }
@@ -333,7 +333,7 @@ def _nudged(argument: np.ndarray, random: np.random.Generator) -> np.ndarray:
     return np.asarray(argument * (1 + _NUDGE * random.uniform(-1, 1, argument.shape)), argument.dtype)
 
 
-def _path_of_additions(new: Variable, old: Variable) -> list[Apply]:
+def path_of_additions(new: Variable, old: Variable) -> list[Apply]:
     """The additions, subtractions and casts that lead from `old` to `new`, if any do."""
     reader: dict[Variable, Apply | None] = {new: None}
     pending = [new]

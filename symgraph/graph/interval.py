@@ -140,6 +140,7 @@ class Hazard(NamedTuple):
         "overflow",  # the true result is finite, but too large for the dtype
         "indeterminate",  # a form such as inf - inf, 0 * inf or 0 / 0
         "masked",  # a whole row is -inf, so it has no shares
+        "written",  # it is an infinite constant, which reaches a cost
         "singular",  # the matrix has no inverse
         "indefinite",  # the matrix is not positive definite
         "undefined",  # any other reason, which the op's `undefined_when` puts into words
@@ -148,7 +149,7 @@ class Hazard(NamedTuple):
 
     @property
     def makes_nan(self) -> bool:
-        return self.kind not in ("pole", "overflow")
+        return self.kind not in ("pole", "overflow", "written")
 
 
 Outcome = tuple[Interval, tuple[Hazard, ...]]

@@ -148,13 +148,6 @@ class Scalar:
         """The monotony of a function of one argument."""
         return self.arguments[0].monotone if len(self.arguments) == 1 else None
 
-    # The facts of a function of one argument, under the names that the guard reads.
-    monotone = direction
-    domain = property(lambda self: self._only_argument.domain)
-    poles = property(lambda self: self._only_argument.poles)
-    steep = property(lambda self: self._only_argument.steep)
-    _only_argument = property(lambda self: self.arguments[0] if len(self.arguments) == 1 else IRREGULAR)
-
     def __reduce__(self) -> Any:
         return scalar_named, (self.name,)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from symgraph.analysis.audit import Finding, audit_graph
@@ -19,11 +20,14 @@ from symgraph.rewrites.pipeline import Settings, prepare
 __all__ = ["audit"]
 
 
-def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] | None = None) -> list[Finding]:
+def audit(
+    outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] | None = None, search: bool = True
+) -> list[Finding]:
     """The expressions whose value or gradient can become NaN or Inf, each with `filename`, `lineno` and `message`.
 
     `outputs` and `updates` are as for `function`. `ranges` maps variables to `(lo, hi)`. Any other input is finite,
-    but of unknown size and perhaps empty.
+    but of unknown size and perhaps empty. With `search`, the graph is run on made-up inputs, which gives findings a
+    `witness` and rules out those that only the intervals suggest. Without it, all that is not proved safe is listed.
     """
     results, given, new_values = _variables(outputs), dict(ranges or {}), dict(updates or {})
     for target in new_values:
@@ -32,6 +36,7 @@ def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] |
     results += [as_variable(value) for value in new_values.values()]
 
     Ranges(given)  # checks them
+    has_clips = any(variable.owner is not None for variable in given)
     # The rules rebuild intermediate results, so the range of one is put into the graph, as a clip. Going backwards
     # leaves those that are still to do as they were.
     for node in reversed(toposort(results)):
@@ -44,7 +49,9 @@ def audit(outputs: Any, *, updates: Any = None, ranges: Mapping[Variable, Any] |
 
     inputs = [v for v in dict.fromkeys([*leaves(results), *new_values]) if not isinstance(v, Constant)]
     stages = prepare(Graph(inputs, results), Settings.from_config())
-    return audit_graph(stages.stabilized, stages.written, given, list(new_values))
+    findings = audit_graph(stages.stabilized, stages.written, given, list(new_values), search)
+    # A run that went through those clips says nothing certain of the user's graph.
+    return [replace(finding, witness=None) for finding in findings] if has_clips else findings
 
 
 def _variables(outputs: Any) -> list[Variable]:

@@ -13,6 +13,7 @@ from symgraph.tensor.shared_randomstreams import RandomStreams
 
 ROOT = Path(__file__).parents[2]
 CASES = [path for path in sorted(ROOT.glob("tests/casebook/blame/*.py")) if "# culprit" in path.read_text()]
+CASES = [path for path in CASES if "RANGES" not in path.read_text()]  # the others need their ranges and the search
 # A square overflows, on an input of 3e19 and on weights that another function updates. No range foretells that.
 UNFORESEEABLE = {"overflow_absorbed_by_division", "split_step_diverges"}
 
@@ -34,10 +35,10 @@ class Audited(Exception):
 
 
 def findings_for(path, monkeypatch):
-    """Audit what the case compiles."""
+    """Audit what the case compiles, by intervals alone. `audit_pairs` has these cases with ranges and the search."""
 
     def audit_instead(inputs, outputs=None, updates=None, **options):
-        raise Audited(symgraph.audit(outputs, updates=updates))
+        raise Audited(symgraph.audit(outputs, updates=updates, search=False))
 
     monkeypatch.setattr(symgraph, "function", audit_instead)
     with pytest.raises(Audited) as caught:

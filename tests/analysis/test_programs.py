@@ -34,12 +34,12 @@ def huber():
 
 UNSAFE = {
     "clip that rounds away": lambda: keras_crossentropy(x, 1e-8),
-    "epsilon outside the root": lambda: x / (norm(x) + 1e-8),
     "angle": lambda: T.arccos(T.clip(x, -1, 1)),
     "softplus scale": lambda: (x - y) ** 2 / softplus(x),
     "masked mean": lambda: (x * y).sum(axis=1) / y.sum(axis=1),
 }
 SAFE = {
+    "epsilon outside the root, which the rules repair": lambda: x / (norm(x) + 1e-8),
     "clip that holds": lambda: keras_crossentropy(x, 1e-7),
     "clip that rounds away, of a sigmoid that the rules see": lambda: keras_crossentropy(sigmoid(x), 1e-8),
     "layer norm": lambda: (x - x.mean(axis=1, keepdims=True)) / T.sqrt(x.var(axis=1, keepdims=True) + 1e-5),

@@ -83,6 +83,7 @@ def test_the_guard_blames_the_element_that_matters(pair):
             symgraph.function([m, keep], T.switch(keep, f(m), 0), mode="nanguard")([[np.nan, 1], FAULTY], [[0], [1]])
         reports.append(caught.value.report)
         assert (reports[-1].index, reports[-1].lineno) == ((1, 0), f.__code__.co_firstlineno)
+    assert reports[0].causes == reports[1].causes
 
 
 def test_both_conform_and_can_be_pickled(x_log_y):
@@ -147,6 +148,7 @@ def test_missing_declarations_are_refused():
 ROOT = {"derivative": lambda g, z, x: [g / (2 * z)], "arguments": [extend.Argument("increasing", (0, np.inf))]}
 
 
+@pytest.mark.filterwarnings("ignore:root has no C code")
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [

@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.graph import Apply, Length, Primitive, Shape, Variable, as_dtype, is_float, reads, upcast
 from symgraph.graph.dtypes import DTYPES, FLOAT16
-from symgraph.graph.interval import Interval, truth_values
+from symgraph.graph.interval import FINITE, INF, Hazard, Interval, Intervals, Numbers, Outcome, truth_values
 from symgraph.graph.reads import Read
 from symgraph.ops.constants import as_variable
 from symgraph.ops.elemwise import EXACT, ROUNDED, Elemwise, define
@@ -91,6 +91,18 @@ class ToHalf(Primitive):
 
     def reads(self, node: Apply) -> Sequence[Read]:
         return [reads.elementwise(node.inputs[0])]
+
+    def bounds(self, node: Apply, known: Intervals) -> Outcome:
+        x = known.of(node.inputs[0])
+        half = known.numbers.stored(x, FLOAT16)
+        # An integer of unknown size is taken to be a length that fits.
+        is_length = x.magnitude == INF and not node.inputs[0].dtype.is_float
+        if known.numbers is Numbers.REALS or half.magnitude < INF or x.may_be_infinite or is_length:
+            return half, ()
+        # What follows an overflow is analysed as if it had not happened.
+        return FINITE.meet(
+            half._replace(lo=min(half.lo, FLOAT16.max), hi=max(half.hi, FLOAT16.min))
+        ) if known.numbers is Numbers.ORDINARY else half, (Hazard("overflow"),)
 
     def with_leading_axis(self) -> Primitive:
         return self

@@ -1,0 +1,109 @@
+"""Results that stay finite and are wrong: a cancellation that takes most digits, and an update that rounds away.
+
+Both are looked for only at typical arguments, since nearly any program loses its digits at some special point.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from symgraph.analysis.arithmetics import Arithmetic, Precise, is_sum
+from symgraph.analysis.ranges import Ranges
+from symgraph.analysis.samples import Arguments
+from symgraph.analysis.trials import Arrays, Trials
+from symgraph.analysis.truth import path_of_additions
+from symgraph.graph import Apply, Constant, Variable
+from symgraph.ops.scalar.arithmetic import add, sub
+
+_DRAWS, _FAILED_DRAWS, _LONGER = 8, 2, 24
+_NEGLIGIBLE = 1e-3  # an absolute error, such as that of a gradient which is 0 on paper
+_LARGE_ERROR = 0.05  # relative to the largest element of a result
+
+
+class Cancellation(NamedTuple):
+    node: Apply
+    arguments: Arguments
+    found: float  # the element of a result that is furthest off
+    true: float
+
+
+class Stall(NamedTuple):
+    node: Apply
+    arguments: Arguments
+    state: Variable
+    largest_step: float
+
+
+class _Recording(Arithmetic):
+    """Keeps the operands and the result of the last evaluation of each sum and difference."""
+
+    def __init__(self, base: Arithmetic) -> None:
+        self._base = base
+        self.sums: dict[Apply, Arrays] = {}
+
+    def load(self, array: np.ndarray) -> np.ndarray:
+        return self._base.load(array)
+
+    def constant(self, constant: Constant) -> np.ndarray:
+        return self._base.constant(constant)
+
+    def evaluate(self, node: Apply, values: Arrays) -> Arrays:
+        results = self._base.evaluate(node, values)
+        if node.out.dtype.is_float and (node.op in (add, sub) or is_sum(node)):
+            self.sums[node] = [*values, results[0]]
+        return results
+
+
+def _error(found: np.ndarray, true: np.ndarray) -> float:
+    """The largest error, relative to the largest element. It is 0 where that says nothing."""
+    if found.shape != true.shape or not (found.size and np.isfinite(found).all() and np.isfinite(true).all()):
+        return 0.0
+    gap, size = float(np.abs(found - true.astype(np.float64)).max()), float(np.abs(true).max())
+    # A true value of about 0, as of the correction in a compensated sum, has no digits to lose.
+    return gap / size if size > 1e-4 * gap else 0.0
+
+
+def find_cancellation(trials: Trials) -> Cancellation | None:
+    """The sum that magnifies rounding errors most, if a result is far from its true value for several typical draws."""
+    found, lengths = [], trials.lengths
+    longer = tuple(max(n, _LONGER) for n in lengths)
+    if not (trials.is_affordable(longer) and trials.run(trials.sampler.draw(longer, "uniform"))):
+        longer = lengths
+    for draw in range(_DRAWS):
+        arguments = trials.sampler.draw(longer if draw % 4 > 1 else lengths, "any size" if draw % 2 else "uniform")
+        own, wide = _Recording(Arithmetic()), _Recording(Precise())
+        pairs = list(zip(trials.run(arguments, own) or (), trials.run(arguments, wide) or (), strict=False))
+        pairs = [(a, b) for a, b in pairs if a.dtype.kind == "f" and _error(a, b) > _LARGE_ERROR]
+        pairs = [(a, b) for a, b in pairs if np.abs(a - b).max() > _NEGLIGIBLE]
+        gains = {}
+        for node in (node for node in own.sums if node in wide.sums) if pairs else ():
+            *given, made = map(_error, own.sums[node], wide.sums[node])
+            gains[node] = made / max(*given, node.out.dtype.eps) * node.out.dtype.eps**0.5
+        if gains and max(gains.values()) > 1:  # half of the digits, or more, are lost at once
+            value, true = pairs[0]
+            at = np.abs(value - true).argmax()
+            found.append(Cancellation(max(gains, key=gains.__getitem__), arguments, value.flat[at], true.flat[at]))
+    return found[0] if len(found) >= _FAILED_DRAWS else None
+
+
+def find_stalls(trials: Trials, ranges: Ranges, updates: Mapping[int, int]) -> Iterator[Stall]:
+    """The updates whose largest step is too small to move a state at the end of its range.
+
+    `updates` maps the position of each state among the inputs to that of its new value among the outputs.
+    """
+    graph = trials.graph
+    for position, output in updates.items():
+        state = graph.inputs[position]
+        path = path_of_additions(graph.outputs[output], state) if state.dtype.is_float else []
+        sums = [node for node in path if node.op in (add, sub)]
+        carried = {state, *(node.out for node in path)}
+        step = sum(ranges.of(x).magnitude for node in sums for x in node.inputs if x not in carried)
+        if 0 < step < ranges.of(state).magnitude * state.dtype.eps / 2 < np.inf:
+            arguments = trials.sampler.draw(trials.lengths, "uniform")
+            new, true = trials.run(arguments), trials.run(arguments, Precise())
+            if new and true and new[output].shape == (old := arguments[position]).shape:
+                if ((new[output] == old) & (true[output] != old)).any():
+                    yield Stall(sums[0], arguments, state, step)
