@@ -14,9 +14,9 @@ import numpy as np
 
 from symgraph.analysis.fixed_point import fixed_point
 from symgraph.analysis.growth import find_runaways, overflow_in_calls, overflow_in_steps, try_runaway
-from symgraph.analysis.lost_digits import find_cancellation, find_stalls
+from symgraph.analysis.lost_digits import find_cancellation, find_stalls, find_wrap
 from symgraph.analysis.ranges import Key, Ranges
-from symgraph.analysis.remedies import explain, explain_cancellation, explain_runaway, explain_stall
+from symgraph.analysis.remedies import explain, explain_cancellation, explain_runaway, explain_stall, explain_wrap
 from symgraph.analysis.risks import Risk, WrittenRisks, emptied_by, find_risks, graphs_within, is_tight
 from symgraph.analysis.samples import Arguments
 from symgraph.analysis.search import Search, fault_of
@@ -142,19 +142,16 @@ class _Audit:
 
     def faults(self) -> dict[tuple[Location, bool], Finding]:
         """One finding for an expression, and another if it can also be empty."""
-        as_written: dict[tuple[Any, ...], Risk] = {}
-        for risk in self.written_risks.risks:
-            as_written.setdefault(_fault(risk.node.origin, risk), risk)
         first: dict[tuple[Location, bool], Finding] = {}
         found = [(origin, *pair) for pair in self.risks() for origin in self.written_risks.origins_of(pair[0])]
         # A value's fault comes before its gradient's, and one with a witness before one without.
         for origin, risk, witness in sorted(found, key=lambda each: (each[0].gradient, each[2] is None)):
             if witness is None and self.written_risks.is_invented(origin):
                 continue
-            key = (origin.location or _NOWHERE, emptied_by(risk) is not None)
-            if key not in first:
-                if origin.rules or origin.frames != risk.node.origin.frames:  # use the words of what the user wrote
-                    risk = as_written.get(_fault(origin, risk), risk)
+            is_about_emptiness = emptied_by(risk) is not None
+            if origin.rules or origin.frames != risk.node.origin.frames:
+                origin, risk = self.written_risks.as_written(origin, risk)
+            if (key := (origin.location or _NOWHERE, is_about_emptiness)) not in first:
                 first[key] = self.finding(origin, explain(risk), witness)
             elif origin.scope and origin.scope not in first[key].scopes:
                 first[key] = replace(first[key], scopes=(*first[key].scopes, origin.scope))
@@ -164,6 +161,8 @@ class _Audit:
         if self.trials is not None and self.is_bounded:
             if lost := find_cancellation(self.trials):
                 yield self.finding(lost.node.origin, explain_cancellation(lost), lost.arguments)
+            if wrap := find_wrap(self.trials, self.ranges):
+                yield self.finding(wrap.node.origin, explain_wrap(wrap), wrap.arguments)
             for stall in find_stalls(self.trials, self.ranges, self.updates):
                 yield self.finding(stall.node.origin, explain_stall(stall), stall.arguments)
 
@@ -206,11 +205,6 @@ def audit_graph(
         for finding in (*_bad_state(graph), *audit.runaways(), *audit.lost_digits()):
             first.setdefault((finding.location, False), finding)
     return sorted(first.values(), key=lambda finding: (finding.filename, finding.lineno))
-
-
-def _fault(origin: Origin, risk: Risk) -> tuple[Any, ...]:
-    """A rule can turn one edge of a domain into another, as when it writes `arctanh` with logarithms."""
-    return origin.frames, origin.gradient, "pole" if risk.hazard.kind == "domain" else risk.hazard.kind
 
 
 def _feedback(graph: Graph, given: Container[Variable], states: Sequence[SharedVariable]) -> dict[Variable, Variable]:

@@ -1,6 +1,6 @@
-"""Results that stay finite and are wrong: a cancellation that takes most digits, and an update that rounds away.
+"""Results that stay finite and are wrong: a cancellation, an update that rounds away, and an integer that wraps.
 
-Both are looked for only at typical arguments, since nearly any program loses its digits at some special point.
+Cancellation is looked for only at typical arguments, since nearly any program loses its digits at some special point.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ import numpy as np
 from symgraph.analysis.arithmetics import Arithmetic, Precise, is_sum
 from symgraph.analysis.ranges import Ranges
 from symgraph.analysis.samples import Arguments
-from symgraph.analysis.trials import Arrays, Trials
+from symgraph.analysis.trials import Arrays, Births, Trials
 from symgraph.analysis.truth import path_of_additions
 from symgraph.graph import Apply, Constant, Variable
-from symgraph.ops.scalar.arithmetic import add, sub
+from symgraph.ops.scalar.arithmetic import add, mul, sqr, sub
+from symgraph.ops.scalar.casts import CASTS
 
 _DRAWS, _FAILED_DRAWS, _LONGER = 8, 2, 24
 _NEGLIGIBLE = 1e-3  # an absolute error, such as that of a gradient which is 0 on paper
@@ -35,6 +36,13 @@ class Stall(NamedTuple):
     arguments: Arguments
     state: Variable
     largest_step: float
+
+
+class Wrap(NamedTuple):
+    node: Apply
+    arguments: Arguments
+    found: int
+    true: float
 
 
 class _Recording(Arithmetic):
@@ -87,6 +95,31 @@ def find_cancellation(trials: Trials) -> Cancellation | None:
             at = np.abs(value - true).argmax()
             found.append(Cancellation(max(gains, key=gains.__getitem__), arguments, value.flat[at], true.flat[at]))
     return found[0] if len(found) >= _FAILED_DRAWS else None
+
+
+def find_wrap(trials: Trials, ranges: Ranges) -> Wrap | None:
+    """The first integer sum, product or cast that leaves its dtype, among those whose operands have a known size."""
+    nodes = {
+        node
+        for node in trials.graph.nodes
+        if node.out.dtype.is_integer
+        and node.op in (add, sub, mul, sqr, CASTS[node.out.dtype])
+        and all(ranges.of(x).magnitude < np.inf for x in node.inputs)
+        and ranges.of(node.out) == ranges.numbers.unknown(node.out.dtype)
+    }
+    found: list[Wrap] = []
+
+    def watch(node: Apply, values: Arrays, results: Arrays) -> None:
+        if node in nodes and (scalar := node.primitive.scalar) is not None:
+            wide = [value.astype(np.float64) for value in values]
+            true = np.asarray(wide[0] if node.op in CASTS.values() else scalar.numpy(*wide))
+            if (outside := (true <= node.out.dtype.min - 1) | (true >= node.out.dtype.max + 1)).any():
+                found.append(Wrap(node, arguments, int(results[0][outside][0]), float(true[outside][0])))
+
+    for style in ("uniform", "highest", "ends") if nodes else ():
+        if trials.run(arguments := trials.sampler.draw(trials.lengths, style), Births(watch)) and found:
+            return found[0]
+    return None
 
 
 def find_stalls(trials: Trials, ranges: Ranges, updates: Mapping[int, int]) -> Iterator[Stall]:

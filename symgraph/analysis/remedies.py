@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from symgraph.analysis.lost_digits import Cancellation, Stall
+from symgraph.analysis.lost_digits import Cancellation, Stall, Wrap
 from symgraph.analysis.risks import Risk, emptied_by
 from symgraph.graph import Variable, describe
 from symgraph.ops.elemwise import Argument
@@ -33,7 +33,7 @@ def explain(risk: Risk) -> str:
         remedy = _MATRIX_REMEDIES.get(hazard.kind, _MATRIX_REMEDIES["undefined"])
         return f"The {'gradient' if node.origin.gradient else name} has no value if {reason}. {remedy}"
     if hazard.kind == "written":
-        return "The infinity that is written here can reach a scalar result. Check the condition that selects it."
+        return "The Inf or NaN that is written here can reach a scalar result. Check the condition that selects it."
     if (source := emptied_by(risk)) is not None:
         return (
             f"This divides by a number of elements, which is 0 if {describe(source)} is empty. Skip empty batches, "
@@ -94,6 +94,13 @@ def explain_cancellation(lost: Cancellation) -> str:
     return (
         f"Terms cancel here, and too few digits of {lost.node.out.dtype} are left: a result is {lost.found:.5g} where "
         f"{lost.true:.5g} is true. Rearrange the formula, or compute it in a wider dtype."
+    )
+
+
+def explain_wrap(wrap: Wrap) -> str:
+    return (
+        f"This can wrap around in {wrap.node.out.dtype}: it gives {wrap.found} where {wrap.true:.10g} is true. "
+        "Cast its operands to a wider dtype first."
     )
 
 

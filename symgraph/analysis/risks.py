@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -138,14 +139,37 @@ class WrittenRisks:
         self._at_risk = {
             (origin.serial, origin.gradient) for risk in self.risks for origin in risk.node.origin.alternatives
         }
+        self._by_fault: dict[Hashable, Risk] = {}
+        nearest: dict[Apply, dict[str, Risk]] = {}  # of each kind, at a node or behind it
+        for risk in self.risks:
+            self._by_fault.setdefault((risk.node.origin.frames, risk.node.origin.gradient, risk.hazard.kind), risk)
+            nearest.setdefault(risk.node, {}).setdefault(risk.hazard.kind, risk)
         # The expressions that are at risk or read a value that is. Inside nested graphs, all count if any is.
-        risky = {risk.node for risk in self.risks}
-        inner = set(all_nodes(written)).difference(written.nodes) if risky else set()
+        inner = set(all_nodes(written)).difference(written.nodes) if nearest else set()
         for node in written.nodes:
-            if (inner and node.primitive.graphs) or any(x.owner in risky for x in node.inputs):
-                risky.add(node)
-        self._exposed = {origin.frames for node in risky | inner for origin in node.origin.alternatives}
+            behind = [nearest[x.owner] for x in node.inputs if x.owner in nearest]
+            if behind or (inner and node.primitive.graphs):
+                nearest[node] = dict(ChainMap(nearest.get(node, {}), *behind))
+        self._exposed = {
+            origin.frames: nearest.get(node, {})
+            for node in (*inner, *nearest)
+            for origin in node.origin.alternatives
+            if not origin.gradient
+        }
         self._failing = {risk.node.origin.frames for risk in self.risks}
+
+    def as_written(self, origin: Origin, risk: Risk) -> tuple[Origin, Risk]:
+        """A risk in what a rule built, as the user wrote it, so that a message has the user's functions and line."""
+        kind = risk.hazard.kind
+        # A rule can turn one edge of a domain into another, as when it writes `arctanh` with logarithms.
+        for like in (kind, *(("pole", "domain") if kind in ("pole", "domain") else ())):
+            if (own := self._by_fault.get((origin.frames, origin.gradient, like))) is not None:
+                return origin, own
+        # A rule can also move an overflow: `exp(a) * b` becomes one node, on the line of the product.
+        if kind == "overflow" and origin.rules and not origin.gradient and origin.frames not in self._failing:
+            if (moved := self._exposed.get(origin.frames, {}).get(kind)) is not None:
+                return moved.node.origin, moved
+        return origin, risk
 
     def is_invented(self, origin: Origin) -> bool:
         """Whether a risk in what a rule built has no counterpart as written. No rule makes a program worse.

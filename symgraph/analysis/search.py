@@ -247,8 +247,10 @@ class Search:
             if not real.shape == bad.shape == good.shape:
                 return is_listed
             if fault[1].kind == "written":
-                # An infinity in a tensor may be a mask that the caller wants. One in a cost is not.
-                if real.ndim == 0 and np.isinf(real) and np.isinf(bad) and np.isfinite(good):
+                # An infinity in a tensor may be a mask that the caller wants. One in a cost is not. If it has turned
+                # into NaN on the way, that is the fault of another node.
+                is_as_written = real.ndim == 0 and _badness(real) == _badness(bad) == _badness(alone.written[fault[0]])
+                if is_as_written and np.isfinite(good):
                     return True
             elif (~np.isfinite(real) & (_badness(bad) > _badness(good))).any():
                 return True

@@ -128,6 +128,7 @@ class Births(Arithmetic):
         filler: float = 1.0,
     ) -> None:
         self.born: dict[tuple[Apply, Hazard], None] = {}  # in order
+        self.written: dict[Apply, np.ndarray] = {}  # the NaN or infinity that a node has taken from a constant
         self.raising: set[Apply] = set()  # the factorisations that a real call would not get past
         self._watch, self._patched, self._filler = watch, patched, filler
 
@@ -141,6 +142,8 @@ class Births(Arithmetic):
             return results
         hazards = list(_hazards_met(node, values, results))
         self.born.update(dict.fromkeys((node, hazard) for hazard in hazards))
+        for constant in (values[hazard.operand] for hazard in hazards if hazard.kind == "written"):
+            self.written[node] = constant[~np.isfinite(constant)][0]
         if self._patched is not None and any(self._patched(node, hazard) for hazard in hazards):
             return [np.asarray(np.nan_to_num(result, nan=self._filler)) for result in results]
         return results
@@ -175,11 +178,12 @@ def _hazards_met(node: Apply, values: Arrays, results: Arrays) -> Iterator[Hazar
     if (np.isnan(result) & ~np.all(finite, axis=0) & ~np.any(np.isnan(operands), axis=0)).any():
         yield Hazard("indeterminate")
     for position, x in enumerate(node.inputs):
-        if _is_written_infinity(x) and (np.isinf(result) & ~finite[position]).any():
+        is_passed_on = np.isnan(result) & np.isnan(operands[position]) | np.isinf(result) & np.isinf(operands[position])
+        if _is_constant(x) and is_passed_on.any():
             yield Hazard("written", position)
 
 
-def _is_written_infinity(x: Variable) -> bool:
+def _is_constant(x: Variable) -> bool:
     while x.owner is not None and x.owner.primitive.is_view:
         x = x.owner.inputs[0]
-    return isinstance(x, Constant) and bool(np.isinf(x.data).any())
+    return isinstance(x, Constant)

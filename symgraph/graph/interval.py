@@ -140,7 +140,7 @@ class Hazard(NamedTuple):
         "overflow",  # the true result is finite, but too large for the dtype
         "indeterminate",  # a form such as inf - inf, 0 * inf or 0 / 0
         "masked",  # a whole row is -inf, so it has no shares
-        "written",  # it is an infinite constant, which reaches a cost
+        "written",  # it is a constant infinity or NaN, which reaches a cost
         "singular",  # the matrix has no inverse
         "indefinite",  # the matrix is not positive definite
         "undefined",  # any other reason, which the op's `undefined_when` puts into words

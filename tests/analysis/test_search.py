@@ -132,3 +132,23 @@ def test_a_finding_speaks_of_the_function_that_the_user_wrote():
     for argument in (T.nnet.sigmoid(x) * 2, 1 - T.exp(-abs(x)) * y, T.tanh(x) * T.tanh(y)):
         messages = [finding.message for finding in symgraph.audit(T.arctanh(argument), search=False)]
         assert messages and all("The arctanh" in message for message in messages)
+
+
+def test_an_integer_that_wraps_is_found():
+    n = T.ivector("n")
+    (finding,) = symgraph.audit(n * (n - 1), ranges={n: (0, 1e6)})
+    assert "wrap around in int32" in finding.message and finding.witness[n].max() > 2**15.5
+    assert symgraph.audit(n * (n - 1), ranges={n: (0, 4e4)}) == []
+
+
+def test_a_written_nan_that_reaches_a_cost_is_found():
+    cost = T.switch(T.all(x >= 0), x.sum(), np.nan)
+    assert np.isnan(call_with(symgraph.audit(cost, ranges={x: (-1, 1)})[0].witness, cost))
+    assert symgraph.audit(cost, ranges={x: (0, 1)}) == []
+
+
+def test_an_overflow_that_a_rule_has_moved_keeps_its_line():
+    growth = T.exp(x)
+    product = growth * T.exp(y)
+    findings = symgraph.audit(product, ranges={x: (0, 100), y: (-1, 1)})
+    assert [finding.lineno for finding in findings] == [growth.owner.origin.location.lineno]
