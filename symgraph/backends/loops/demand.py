@@ -35,7 +35,7 @@ class Demands:
 
     def __init__(self, graph: Graph, shapes: Shapes) -> None:
         self.readers = Counter(graph.outputs)
-        self._shapes = shapes
+        self._graph, self._shapes = graph, shapes
         self._demands = dict.fromkeys(graph.outputs, Demand.ONCE)
         for node in reversed(graph.nodes):
             if self.is_needed(node):
@@ -87,8 +87,9 @@ class Demands:
         # A view hands its demand on to what it views.
         if node.primitive.is_view or demand == Demand.ONCE:
             return False
-        if tensor.size == 1:
-            return demand >= Demand.SHARED and weight.size > _LARGEST_SHARED_SCALAR
+        if tensor.size == 1:  # it is computed outside its readers' loops, so only copies of its text count
+            is_copied = self.readers[node.out] > 1 or any(r.primitive.is_view for r in self._graph.readers[node.out])
+            return is_copied and weight.size > _LARGEST_SHARED_SCALAR
         if demand == Demand.SHARED:
             return weight.cost > _COSTLIEST_RECOMPUTED or len(weight.streams) > _MOST_RECOMPUTED_STREAMS
         return demand == Demand.MEMORY or weight.cost > _COSTLIEST_BROADCAST

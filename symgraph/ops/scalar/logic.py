@@ -141,7 +141,8 @@ switch: Elemwise = _selection(
     "switch",
     3,
     np.where,
-    "$0 ? $1 : $2",
+    # gcc may refuse to vectorise a loop that holds a conditional between truth values.
+    {"f": "$0 ? $1 : $2", "i": "$0 ? $1 : $2", "b": "($0 & $1) | (!$0 & $2)"},
     _switch_selects,
     result=lambda condition, x, y: upcast(x, y),
     operands=lambda given, result: ["bool", result, result],
