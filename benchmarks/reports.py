@@ -49,12 +49,16 @@ def changed(array, index, value):
 
 def model(options):
     """The function, sound arguments, and the faults by name."""
-    rng, gate = np.random.default_rng(0), T.scalar("gate")
+    rng, (gate, cap, scale) = np.random.default_rng(0), T.scalars("gate", "cap", "scale")
 
-    class Penalised(example.GPT2):
+    class Fragile(example.GPT2):
+        """With a few more terms, in which faults can be born."""
+
         def block(self, x, layer):
             if layer == 1:
                 self.penalty = 1e-6 * T.sqrt((gate * x**2).sum(axis=-1)).mean()
+            if layer == 3:
+                x = T.switch(x < cap, x, 0.5 * x) * T.sqrt(1 + scale * x)
             return super().block(x, layer)
 
     if options.small:
@@ -62,19 +66,22 @@ def model(options):
     else:
         weights, heads, encode = example.download("distilbert/distilgpt2")
         text = encode(example.manual())
-    network = Penalised(weights, heads)
+    network = Fragile(weights, heads)
     del weights
     tokens, counts = T.imatrix("tokens"), T.matrix("counts")
     loss = network.loss(tokens, counts) + network.penalty
     updates = example.adam(loss, list(network.parameters.values()), 1e-5)
-    train = symgraph.function([tokens, counts, gate], loss, updates=updates, mode="nanguard")
+    train = symgraph.function([tokens, counts, gate, cap, scale], loss, updates=updates, mode="nanguard")
     state = {variable.name: variable for variable in updates}
-    arguments = [*example.batch(rng, np.array(text, "int32"), options.batch, options.length), np.ones((), "float32")]
+    arguments = [*example.batch(rng, np.array(text, "int32"), options.batch, options.length)]
+    arguments += [np.array(value, "float32") for value in (1, 1e4, 0)]
     faults = {
         "data": (arguments[1], (0, 5), np.nan),
         "empty batch": (arguments[1], ..., 0),
         "weight": (state["h.3.mlp.c_fc.weight"], (5, 7), np.nan),
-        "forward": (state["h.3.ln_2.weight"], 5, 1e30),
+        "forward": (arguments[4], ..., 1),
+        "finite outputs": (arguments[3], ..., np.nan),
+        "huge weight": (state["h.3.ln_2.weight"], 5, 1e30),
         "gradient": (arguments[2], ..., 0),
         "optimiser": (state["h.2.mlp.c_fc.weight.v"], (5, 7), -1),
         "optimiser, table": (state["wte.weight.v"], (19_000, 7), -1),

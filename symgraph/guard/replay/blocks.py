@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.graph import Apply
 from symgraph.graph.evaluation import NodeEvaluator, evaluate_past_failure
-from symgraph.graph.reads import Index, Key, stretched
+from symgraph.graph.reads import Access, Index, Key, stretched
 from symgraph.ops.reduction import Reduce
 
 Value = Any  # a NumPy array or a LazyArray
@@ -134,7 +134,26 @@ def evaluate_frugally(
             return evaluate(node, [np.broadcast_to(0, values[0].shape)])
         if isinstance(op, Reduce):
             return [_reduce_blocks(op, values[0])]
+    if len(values) == len(node.outputs) == 1 and values[0].size >= LARGE and _works_on_rows(node):
+        return [_evaluate_by_rows(node, values[0], evaluate)]
     return evaluate_past_failure(node, [np.asarray(value) for value in values], evaluate)[0]
+
+
+def _works_on_rows(node: Apply) -> bool:
+    """Whether the node normalises lanes, as a softmax does, and so makes several temporaries of its input's size."""
+    (read,) = node.reads
+    return read.access is Access.LANE and bool(read.across) and read.parallel().get(0) == 0
+
+
+def _evaluate_by_rows(node: Apply, value: Value, evaluate: NodeEvaluator) -> np.ndarray:
+    step, rest = max(_BLOCK * value.shape[0] // value.size, 1), whole(value.shape)[1:]
+    result = None
+    for start in range(0, value.shape[0], step):
+        rows = slice(start, start + step)
+        (part,) = evaluate(node, [np.asarray(value[rows, *rest])])
+        result = np.empty((value.shape[0], *part.shape[1:]), part.dtype) if result is None else result
+        result[rows] = part
+    return np.asarray(result)
 
 
 def _reduce_blocks(op: Reduce, value: LazyArray) -> np.ndarray:

@@ -57,12 +57,12 @@ class ValueCache:
         if variable in kept:
             return
         self._alive[variable] = value
-        if weight > self._capacity:
-            return
+        if weight > self._capacity:  # it has fitted once, and computing it again for each question would be slow
+            self._room, self._capacity = self._room + weight - self._capacity, weight
         kept[variable] = value
         self._count(own, 1)
         while self._room < 0:
-            spares_cheap = self._expensive and len(self._cheap) <= _RECENT_CHEAP_VALUES
+            spares_cheap = len(self._expensive) > is_expensive and len(self._cheap) <= _RECENT_CHEAP_VALUES
             _, dropped = (self._expensive if spares_cheap else self._cheap).popitem(last=False)
             self._count(self.own_buffers(dropped), -1)
 
