@@ -16,7 +16,7 @@ from symgraph.control import ifelse, until
 from symgraph.graph import Graph, evaluate_graph, rebuild
 from symgraph.guard import NanGuardWarning, budget, diagnosis, repeats
 from symgraph.guard.options import GuardOptions
-from symgraph.guard.replay import compiled, interpreter
+from symgraph.guard.replay import blocks, compiled, interpreter
 from symgraph.guard.replay.arithmetic import Wide, widened
 from symgraph.guard.replay.hosts import HostLog
 from symgraph.guard.replay.interpreter import Frame, Replay, Resources
@@ -109,6 +109,23 @@ def test_a_tainted_loss_settles_it_when_time_is_short(as_if_large, evaluated, re
     train = symgraph.function([x], cost, updates={w: w - T.sin(T.grad(cost, w))})
     assert report_of(train, np.float32([1, NAN])).variable == "x"
     assert "sin" not in [str(node.op) for node in evaluated]
+
+
+def test_taints_and_large_softmaxes_in_little_memory(as_if_large, report_of, monkeypatch):
+    x, rng = T.fmatrix("x"), np.random.default_rng(0)
+    h = T.switch(x > 0, 1, 2).astype("float32")
+    for _ in range(6):
+        h = T.nnet.softmax(T.dot(h, rng.normal(size=(90, 90)).astype("float32")))
+    f, data = symgraph.function([x], h[150:].max()), np.ones((200, 90), "float32")
+    data[[3, 160], 7] = NAN
+    plain = findings(report_of(f, data))
+    as_if_large()
+    assert findings(report_of(f, data)) == plain and "[160, 7]" in str(plain)
+    monkeypatch.setattr(blocks, "LARGE", 1000)
+    monkeypatch.setattr(blocks, "_BLOCK", 1000)
+    assert findings(report_of(f, data)) == plain
+    graph = f.guard.subject.prepared.stabilized
+    np.testing.assert_allclose(Replay(graph, [data], HostLog()).outputs[0], evaluate_graph(graph, [data])[0], 1e-6)
 
 
 def leaky(x, **options):

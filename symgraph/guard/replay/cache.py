@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from symgraph.graph import Variable
+from symgraph.graph.reads import Index
 from symgraph.guard.replay.blocks import Value, buffers
 
 _SMALL_BYTES = 1 << 14
@@ -20,6 +22,7 @@ class ValueCache:
     """Holds small values, as many of the others as fit in `room` bytes, and any that something else keeps alive.
 
     A buffer counts once, however many views of it are kept. Those of `given` are alive anyway, and cost nothing.
+    A boolean array that is pushed out stays as bits, since following a taint back asks for nearly all of them.
     """
 
     def __init__(self, room: int, given: Iterable[Value]) -> None:
@@ -30,10 +33,11 @@ class ValueCache:
         self._cheap: OrderedDict[Variable, Value] = OrderedDict()
         self._expensive: OrderedDict[Variable, Value] = OrderedDict()
         self._alive: weakref.WeakValueDictionary[Variable, Value] = weakref.WeakValueDictionary()
+        self._packed: dict[Variable, tuple[np.ndarray, Index]] = {}
         self._holders: Counter[int] = Counter()
 
     def __contains__(self, variable: object) -> bool:
-        return variable in self._small or variable in self._alive
+        return variable in self._small or variable in self._alive or variable in self._packed
 
     def get(self, variable: Variable) -> Value:
         if variable in self._small:
@@ -41,7 +45,11 @@ class ValueCache:
         for kept in (self._cheap, self._expensive):
             if variable in kept:
                 kept.move_to_end(variable)
-        return self._alive[variable]
+        if (value := self._alive.get(variable)) is not None:
+            return value
+        bits, shape = self._packed[variable]
+        value = self._alive[variable] = np.unpackbits(bits, count=math.prod(shape)).view(bool).reshape(shape)
+        return value
 
     def own_buffers(self, value: Value) -> dict[int, np.ndarray]:
         """The memory that keeping a value would keep alive."""
@@ -63,8 +71,10 @@ class ValueCache:
         self._count(own, 1)
         while self._room < 0:
             spares_cheap = len(self._expensive) > is_expensive and len(self._cheap) <= _RECENT_CHEAP_VALUES
-            _, dropped = (self._expensive if spares_cheap else self._cheap).popitem(last=False)
+            old, dropped = (self._expensive if spares_cheap else self._cheap).popitem(last=False)
             self._count(self.own_buffers(dropped), -1)
+            if isinstance(dropped, np.ndarray) and dropped.dtype == bool and 0 not in dropped.strides:
+                self._packed[old] = np.packbits(dropped, axis=None), dropped.shape
 
     def _count(self, own: dict[int, np.ndarray], change: int) -> None:
         for key, buffer in own.items():
