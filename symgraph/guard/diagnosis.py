@@ -87,8 +87,6 @@ class Diagnoser:
         bad = self._bad_outputs(outputs, watched)
         if not (bad or watched.suspicious or self.options.strict):
             return None
-        if bad and watched.pending is not None and self.options.action != "warn":
-            watched.pending.discard()
         call = _Call(number, arguments, HostLog(watched.host_results), bad, watched.suspicious, Timing(*timing))
         try:
             if not bad and self._checker is not None and not np.asarray(self._checker.run(arguments)[0][0]):

@@ -158,6 +158,7 @@ def test_harmless_trips_stop_being_replayed_and_real_ones_are_still_caught(backe
 def test_large_elementwise_results_are_never_stored(monkeypatch, report_of):
     monkeypatch.setattr(blocks, "LARGE", 1 << 16)
     monkeypatch.setattr(blocks, "_BLOCK", 1 << 12)
+    monkeypatch.setattr("symgraph.guard.remedies.trials._MOST_ELEMENTS", 1 << 14)
     x = T.fvector("x")
     gaps = x.dimshuffle(0, "x") - x
     f = symgraph.function([x], T.exp(2 * gaps).sum(axis=0) + T.exp(gaps).max(axis=1))
