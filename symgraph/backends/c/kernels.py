@@ -14,6 +14,7 @@ from symgraph.backends.c.interrupts import (
     work_per_position,
     work_per_tile,
 )
+from symgraph.backends.c.maths.batches import independent_loop
 from symgraph.backends.c.tiling import TASK, Accumulation, TiledKernel
 from symgraph.backends.loops.ir import LoopNest, Member, Product, Reduction, Store, Watch
 from symgraph.backends.loops.memory import pack, spans_of
@@ -182,9 +183,10 @@ class KernelPrinter:
             elif lines:
                 in_strips = counts and not is_negligible(whole)
                 start, end = ("strip", "strip_end") if in_strips else ("0", extent)
-                lines = block(f"for (i64 {counter} = {start}; {counter} < {end}; {counter}++)", lines)
                 if isinstance(member, LoopNest) and run is runs[-1] and run.axis not in member.ordered:
-                    lines.insert(0, "SG_INDEPENDENT")
+                    lines = independent_loop(counter, start, end, lines)
+                else:
+                    lines = block(f"for (i64 {counter} = {start}; {counter} < {end}; {counter}++)", lines)
                 if in_strips:
                     lines, counts = self._over_strips(lines, extent, work), False
             lines, work = [*body.lines[level], *lines, *endings[level]], whole

@@ -13,6 +13,8 @@ from symgraph.backends.c.deferral import Deferral, defer_updates
 from symgraph.backends.c.interrupts import Commits, charge, is_negligible, work_of
 from symgraph.backends.c.kernels import KernelPrinter, PrintedKernel, SizeTable
 from symgraph.backends.c.machine import available_cpus
+from symgraph.backends.c.maths.fast_paths import CDialect
+from symgraph.backends.c.maths.library import routines_for
 from symgraph.backends.c.merging import NUMBER_TYPE, merge_alike
 from symgraph.backends.c.pending import LaterPhases
 from symgraph.backends.c.runtime import load_runtime
@@ -24,7 +26,7 @@ from symgraph.backends.loops.memory import plan_arena
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.schedule import find_row_locals
 from symgraph.backends.loops.sizes import Binding, value_of
-from symgraph.backends.loops.text import Dialect, block
+from symgraph.backends.loops.text import block
 from symgraph.backends.loops.values import Buffer, cost_of
 from symgraph.backends.plan.device import BoundProgram, Deferrer
 from symgraph.graph.dtypes import as_dtype
@@ -77,7 +79,7 @@ class CModule:
         self._constants = {buffer: k for k, buffer in enumerate(program.constants)}
         self._numbers = {kernel: number for number, kernel in enumerate(kernels_in([*body, *later]))}
         self._flags = {kernel: position for position, kernel in enumerate(later)}
-        self._dialect, self._table = Dialect("__builtin_"), SizeTable(len(program.constants))
+        self._dialect, self._table = CDialect(), SizeTable(len(program.constants))
         self._functions: dict[tuple[str, bool], str] = {}  # by body, and whether it is inlined
         self._drivers: dict[str, list[str]] = {}  # the lines of the functions that launch them, by name
         self._scratch_bytes: set[Expr] = {0}
@@ -213,7 +215,8 @@ class CModule:
 
         declarations = {name: f"SG_KERNEL {name}{_SIGNATURE};\n" for name in kernels} | inlined
         declarations |= {name: f"{_HIDDEN} int {name}{_DRIVER_SIGNATURE};\n" for name in self._drivers}
-        opening, sources = _headers() + self._support(), ["".join(texts) for _, _, texts in units]
+        support, sources = self._support(), ["".join(texts) for _, _, texts in units]
+        opening = _headers() + routines_for("".join([support, *sources, *inlined.values()])) + support
         return [
             "".join([opening, *(declarations[name] for name in dict.fromkeys(_FUNCTION_NAME.findall(source))), source])
             for source in sources

@@ -37,6 +37,7 @@ SG_FROM_LIBRARY(log)
 SG_FROM_LIBRARY(log1p)
 SG_FROM_LIBRARY(tanh)
 SG_FROM_LIBRARY(erf)
+SG_FROM_LIBRARY(erfc)
 SG_FROM_LIBRARY(sin)
 SG_FROM_LIBRARY(cos)
 
@@ -49,6 +50,18 @@ SG_INLINE f64 sg_sigmoid(f64 x) {
     f64 small = exp(-fabs(x));
     return (x < 0 ? small : 1) / (1 + small);
 }
+
+SG_INLINE f64 sg_erfcx(f64 x) {
+    if (x < 6) {
+        f64 square = x * x, error = x > -30 ? fma(x, x, -square) : 0; /* which exp would magnify */
+        return exp(square) * (erfc(x) * (1 + error));
+    }
+    f64 fraction = x; /* Laplace's continued fraction */
+    for (int k = 24; k > 0; k--) fraction = x + 0.5 * k / fraction;
+    return 0.5641895835477563 / fraction;
+}
+
+SG_INLINE f32 sg_erfcxf(f32 x) { return (f32)sg_erfcx(x); }
 
 SG_INLINE f32 sg_powf(f32 x, f32 y) { return powf(x, y); }
 SG_INLINE f64 sg_pow(f64 x, f64 y) { return pow(x, y); }

@@ -56,6 +56,7 @@ SG_INLINE $t sg_trigamma_$t(f64 x) {
     return ($t)(mirror * mirror + sign * (sum + 0.5 * w + (1 + w * series) / x));
 }"""
 _SLOW: dict[str, Any] = {"monotone": None, "cost": 150}
+_FITTED: dict[str, Any] = {"monotone": None, "cost": 70}
 _POLES: dict[str, Any] = {"poles": (0.0,), "negative_poles": True}
 _BOTH_NON_NEGATIVE = (Argument(None, NON_NEGATIVE, poles=(0.0,)), Argument(None, NON_NEGATIVE))
 _COUNT = Argument(None, (0.0, 0.0), negative_poles=True, unless_whole=0, name="order")  # 0, 1, 2, ...
@@ -77,7 +78,7 @@ tri_gamma = real_function(
     support=_TRIGAMMA,
     **_POLES,
     image=NON_NEGATIVE,
-    **_SLOW,
+    **_FITTED,
 )
 psi = real_function(
     "psi",
@@ -87,7 +88,7 @@ psi = real_function(
     lambda sp, x: sp.polygamma(0, x),
     support=gamma_values.PSI_CODE,
     **_POLES,
-    **_SLOW,
+    **_FITTED,
 )
 gamma = real_function(
     "gamma", from_scipy("gamma"), "${m}tgamma$f($0)", lambda g, z, x: g * z * psi(x), "gamma", **_POLES, **_SLOW
@@ -100,7 +101,7 @@ gammaln = real_function(
     "loggamma",
     support=gamma_values.GAMMALN_CODE,
     **_POLES,
-    **_SLOW,
+    **_FITTED,
 )
 
 

@@ -1,7 +1,7 @@
 """`gammaln(x + step) - gammaln(x)` and the same for `psi`, without subtracting two large numbers.
 
 Where x is large and the step is short, each is the difference of two Stirling series, with the leading terms cancelled
-by hand. Anywhere else the plain subtraction is accurate, and these functions give 0 at no cost.
+by hand. Anywhere else the plain subtraction is accurate, and these functions give 0.
 """
 
 from __future__ import annotations
@@ -46,13 +46,13 @@ def _rise(name: str, numpy: Any, coefficients: Sequence[float], formula: str, **
     series = "(" * (len(coefficients) - 1) + ") * w + ".join(map(repr, coefficients[::-1]))
     support = f"""
 SG_INLINE f64 sg_{name}_series_$t(f64 z) {{
-    f64 w = 1 / z / z;
-    return ({series}) / z;
+    f64 inverse = 1 / z, w = inverse * inverse;
+    return ({series}) * inverse;
 }}
 SG_INLINE $t sg_{name}_$t(f64 x, f64 step) {{
-    if (!(x > {_LARGE} && ${{m}}fabs(step) < x / 2)) return 0;
     f64 end = x + step, at_end = sg_{name}_series_$t(end), at_start = sg_{name}_series_$t(x);
-    return ($t)({formula});
+    $t rise = ($t)({formula});
+    return (x > {_LARGE}) & (${{m}}fabs(step) < x / 2) ? rise : 0;
 }}"""
     code, arguments = f"sg_{name}_$t($0, $1)", (IRREGULAR, IRREGULAR)
     return define(name, 2, numpy, code, result=to_float, support=support, cost=100, arguments=arguments, **facts)
@@ -66,7 +66,7 @@ psi_rise = _rise(
     "psi_rise",
     _psi_rise,
     _SLOPES,
-    "${m}log1p(step / x) + step / x / end / 2 + (at_end / end - at_start / x)",
+    "sg_log1p(step / x) + step / x / end / 2 + (at_end / end - at_start / x)",
     derivative=lambda g, z, x, step: _slopes(g, x, step, tri_gamma(x + step) - tri_gamma(x), tri_gamma(x + step)),
     sympy=lambda sp, x, step: sp.Piecewise(
         (sp.polygamma(0, x + step) - sp.polygamma(0, x), is_short_rise(x, step)), (0, True)
@@ -76,7 +76,7 @@ log_gamma_rise = _rise(
     "log_gamma_rise",
     _log_gamma_rise,
     _SERIES,
-    "(x - 0.5) * ${m}log1p(step / x) + step * (${m}log(end) - 1) + (at_end - at_start)",
+    "(x - 0.5) * sg_log1p(step / x) + step * (sg_log(end) - 1) + (at_end - at_start)",
     derivative=lambda g, z, x, step: _slopes(g, x, step, psi_rise(x, step), psi(x + step)),
     sympy=lambda sp, x, step: sp.Piecewise((sp.loggamma(x + step) - sp.loggamma(x), is_short_rise(x, step)), (0, True)),
 )

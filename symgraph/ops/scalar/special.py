@@ -73,9 +73,10 @@ erf = real_function(
 erfc = real_function(
     "erfc",
     _erfc,
-    "${m}erfc$f($0)",
+    "sg_erfc$f($0)",
     lambda g, z, x: g * like(-_ERF_SLOPE, z) * exp(-sqr(x)),
     "erfc",
+    cost=45,
     monotone="decreasing",
     image=(0.0, 2.0),
     keeps_nonzero=True,
@@ -83,20 +84,10 @@ erfc = real_function(
 erfcx = real_function(
     "erfcx",
     _erfcx,
-    "sg_scaled_erfc_$t($0)",
+    "sg_erfcx$f($0)",
     _erfcx_slope,
     lambda sp, x: sp.exp(x**2) * sp.erfc(x),
-    support="""
-SG_INLINE $t sg_scaled_erfc_$t(f64 x) {
-    if (x < 6) {
-        f64 square = x * x, error = x > -30 ? ${m}fma(x, x, -square) : 0; /* which exp would magnify */
-        return ($t)(${m}exp(square) * (${m}erfc(x) * (1 + error)));
-    }
-    f64 fraction = x; /* Laplace's continued fraction */
-    for (int k = 24; k > 0; k--) fraction = x + 0.5 * k / fraction;
-    return ($t)(0.5641895835477563 / fraction);
-}""",
-    cost=100,
+    cost=50,
     monotone="decreasing",
     image=NON_NEGATIVE,
     keeps_nonzero=True,

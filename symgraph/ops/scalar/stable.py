@@ -160,11 +160,10 @@ def _erfc_hazard_slope(g: Variable, z: Variable, x: Variable) -> Variable:
 erfc_hazard = real_function(
     "erfc_hazard",
     lambda x: 2 / math.sqrt(math.pi) / erfcx.scalar.numpy(x),
-    "($t)1.1283791670955126 / sg_scaled_erfc_$t($0)",
+    "($t)1.1283791670955126 / sg_erfcx$f($0)",
     _erfc_hazard_slope,
     lambda sp, x: 2 * sp.exp(-(x**2)) / (sp.sqrt(sp.pi) * sp.erfc(x)),
-    needs=(erfcx,),
-    cost=100,
+    cost=55,
     image=NON_NEGATIVE,
     monotone="increasing",
     keeps_nonzero=True,
@@ -177,9 +176,9 @@ log_erfc = real_function(
     lambda sp, x: sp.log(sp.erfc(x)),
     support="""
 SG_INLINE $t sg_log_erfc_$t($t x) {
-    return x < 0.5f ? sg_log1p$f(-sg_erf$f(x)) : sg_log$f(sg_scaled_erfc_$t(x)) - x * x;
+    $t near = sg_log1p$f(-sg_erf$f(x)), far = sg_log$f(sg_erfcx$f(x)) - x * x;
+    return x < 0.5f ? near : far;
 }""",
-    needs=(erfcx,),
     cost=120,
     monotone="decreasing",
     image=(-math.inf, _LOG_2),

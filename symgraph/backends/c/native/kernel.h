@@ -9,6 +9,11 @@
 #define SG_NAN __builtin_nanf("")
 #define SG_KERNEL __attribute__((noinline, visibility("hidden"))) void
 #define SG_SMALL_KERNEL SG_INLINE void
+#define SG_OUTLINED static __attribute__((noinline, unused))
+
+/* The values of one batch of a loop, with room to pad them to a whole vector. See maths/batches.py. */
+#define SG_BATCH 256
+#define SG_BATCH_ARRAY(type, name) _Alignas(64) type name[SG_BATCH + 64 / sizeof(type)]
 
 /* No iteration of the next loop reads what another writes. */
 #ifdef __clang__

@@ -6,6 +6,7 @@
 #define SG_INLINE static inline __attribute__((always_inline, unused))
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__FP_FAST_FMA)
+#define SG_HAS_FMA
 #define SG_FMAF __builtin_fmaf
 #define SG_FMA __builtin_fma
 #else
@@ -235,7 +236,7 @@ SG_INLINE f32 sg_powf(f32 x, f32 y) {
     return __builtin_truncf(y) == y ? of_integer : of_fraction;
 }
 
-/* These do not vectorise. */
+/* These do not vectorise. Kernels call them only for what the fast paths in ../maths/ decline. */
 SG_INLINE f64 sg_sin(f64 x) { return __builtin_sin(x); }
 SG_INLINE f64 sg_cos(f64 x) { return __builtin_cos(x); }
 SG_INLINE f64 sg_pow(f64 x, f64 y) { return __builtin_pow(x, y); }
