@@ -100,7 +100,7 @@ class Container:
         The value is read-only for as long as the result lives, so compiled code declines to update it in place.
         """
         with state_lock:
-            value, view = self.storage[0], self._loan and self._loan()
+            value, view = self.storage[0], None if self._loan is None else self._loan()
             if view is not None and view.base is value and (array is value or array is view):
                 return view
             is_own = array is value and isinstance(value, np.ndarray) and value.flags.owndata and not self._borrowed

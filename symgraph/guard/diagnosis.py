@@ -92,7 +92,8 @@ class Diagnoser:
             if not bad and self._checker is not None and not np.asarray(self._checker.run(arguments)[0][0]):
                 return None
             symptoms = None
-            if will_skip and bad:
+            # After an all-reduce the symptoms are the same on every rank, whichever made the bad value.
+            if will_skip and bad and not any(node.primitive.is_collective for node, _ in watched.host_results):
                 symptoms = symptoms_of(bad, watched.suspicious, arguments[: self.names.first_shared])
                 if (short := self._known.by_symptoms(symptoms, arguments)) is not None:
                     return self._postponed(short, call)

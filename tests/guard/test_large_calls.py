@@ -261,6 +261,8 @@ def table_step(**options):
 
 @pytest.mark.parametrize("writer", ["guarded", "plain", "indexed", "borrower"])
 def test_a_report_borrows_large_state_and_keeps_its_old_value(writer, backend, report_of):
+    if (writer, backend) == ("borrower", "cuda"):
+        pytest.skip("a value on the GPU is only borrowed as a copy")
     table, step = table_step()
     plain = symgraph.function([], updates={table: table + 2}, mode="fast_run")
     indexed = symgraph.function([], updates={table: T.inc_subtensor(table[np.array([0])], 2)})

@@ -234,7 +234,7 @@ class ScanReplay:
             history = [np.reshape(states[state][at], 1)]
             for start in range(checkpoint, last, self._length):
                 stacks = self._chunk(start, states).states
-                history.append(stacks[state][(slice(last - start), *at)].copy())
+                history.append(np.moveaxis(stacks[state][: last - start], 0, -1)[at].copy())
                 states = [stack[-1, ...] for stack in stacks]
             if (breaks := np.flatnonzero(np.logical_not(test(np.concatenate(history))))).size:
                 return self._times[min(checkpoint + int(breaks[-1]) + 1, turn)]
