@@ -99,7 +99,7 @@ class _Narrowing:
         op, inputs = node.primitive, [self._current(variable) for variable in node.inputs]
         if node in self.sites and node.out not in self.region_of:
             with inheriting(node.origin):
-                self.whole[node.out] = self._select(node, self.narrow[node.inputs[0]])
+                self.whole[node.out] = self._select(node, self.narrow[node.inputs[0]], self._key(node))
         elif self.chosen and op.reads_only_shape and node.inputs[0].ndim and node.inputs[0].owner:
             with inheriting(node.origin):
                 lengths = [self._length(node.inputs[0], axis) for axis in range(node.inputs[0].ndim)]
@@ -111,12 +111,16 @@ class _Narrowing:
     def _build_narrow(self, node: Apply) -> None:
         lanes = self.lanes[node.out]
         operands = [self.narrow.get(variable, self._current(variable)) for variable in lanes.operands]
+        done = [self.region_of.get(variable, {}) for variable in lanes.operands]
+        if is_site := node in self.sites:
+            # In `f(x)[i][j]`, the first selection is a site and a member, so its own index is narrowed in turn.
+            operands[1:], done[1:] = self._key(node), [{}] * len(done[1:])
         with inheriting(node.origin):
             for axis, region in self.region_of[node.out].items():
                 for position, own in enumerate(lanes.axes[axis]):
-                    if own is not None and own not in self.region_of.get(lanes.operands[position], ()):
+                    if own is not None and own not in done[position]:
                         operands[position] = _rows_of(operands[position], own, self.rows[region])
-            self.narrow[node.out] = self._select(node, operands[0]) if node in self.sites else lanes.build(operands)
+            self.narrow[node.out] = self._select(node, operands[0], operands[1:]) if is_site else lanes.build(operands)
 
     def _selector(self, site: Apply, axis: int) -> Any:
         chosen = key_of(site)[axis]
@@ -124,9 +128,11 @@ class _Narrowing:
             return self._current(chosen)
         return slice(*(None if v is None else self._current(v) for v in (chosen.start, chosen.stop, chosen.step)))
 
-    def _select(self, site: Apply, x: Variable) -> Variable:
-        """What the site selects, from its narrowed input `x`."""
-        key = [self.places.get((site, axis), self._selector(site, axis)) for axis in range(len(key_of(site)))]
+    def _key(self, site: Apply) -> list[Any]:
+        """Where the site finds its elements in its narrowed input."""
+        return [self.places.get((site, axis), self._selector(site, axis)) for axis in range(len(key_of(site)))]
+
+    def _select(self, site: Apply, x: Variable, key: Sequence[Any]) -> Variable:
         result = with_pattern(
             take_slice(x, key) if isinstance(site.op, Slice) else Take()(x, *key), site.out.broadcastable
         )
