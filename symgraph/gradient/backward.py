@@ -126,7 +126,7 @@ def _through(
     if type(op) in _THROUGH_GRAPHS:
         return _THROUGH_GRAPHS[type(op)](node, totals, wanted, backpropagate)
     grads = [None if total is None else total.gradient for total in totals]
-    total = totals[0]
+    total = masks.of_all_outputs(node, totals)
     if isinstance(op, Elemwise):
         assert total is not None
         gradient = cast(total.gradient, node.out.dtype)

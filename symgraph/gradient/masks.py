@@ -59,6 +59,17 @@ def either(parts: Sequence[Masked]) -> Mask:
     return or_(*masks)
 
 
+def of_all_outputs(node: Apply, totals: Sequence[Masked | None]) -> Masked | None:
+    """One mask for the node's results. Several have one if they are alike, as a determinant's sign and size are."""
+    if len(totals) == 1:
+        return totals[0]
+    given = [total for total in totals if total is not None]
+    is_alike = len({output.broadcastable for output in node.outputs}) == 1 and not is_composite(node)
+    if not is_alike or any(read.access is not Access.LANE for read in node.reads):
+        return None
+    return Masked(given[0].gradient, either(given), all(total.drops_data for total in given))
+
+
 def through_elemwise(node: Apply, position: int, part: Variable, total: Masked) -> Masked:
     """An operand's gradient and mask, given `part`, its gradient in the output's shape, and the output's `total`."""
     scalar, (_, mask, drops_data) = node.primitive.scalar, total
@@ -144,13 +155,13 @@ def through_tensor_op(
     node: Apply, parts: Sequence[Variable | None], total: Masked | None, active: Container[Variable]
 ) -> list[Masked | None]:
     """The inputs' gradients and masks, for an op that is not elementwise. `active` holds what needs a gradient."""
-    mask, drops_data = (None, False) if total is None or len(node.outputs) > 1 else total[1:]
+    mask, drops_data = (None, False) if total is None else total[1:]
     masks: Sequence[Mask] = [None] * len(parts)
     if mask is not None:
         masks = _input_masks(node, pad_left(mask, node.out.ndim), drops_data)
     if total is not None and not drops_data and _is_index(node):
         drops_data = _picks_rows(node, total.gradient)
-        if mask is None and _can_leak(node.inputs[0], drops_data, active):
+        if mask is None and _can_leak(node.inputs[0], drops_data, active, _counts_rows(node)):
             masks = [_picked(node), *masks[1:]]
     elif not drops_data and node.op == Put("set") and _can_leak(node.inputs[0], True, active):
         drops_data = True  # by overwriting it
@@ -176,7 +187,7 @@ def _picks_rows(node: Apply, gradient: Variable) -> bool:
         if node.out.ndim != x.ndim or is_cut != [True, *[False] * (x.ndim - 1)]:
             return False
     else:
-        sources = _behind(indices[0], lambda inner: bool(inner.primitive.scalar or inner.primitive.is_view))
+        sources = _behind(indices[0], _is_entrywise)
         makers = [source.owner.op for source in sources if source.owner is not None]
         if Nonzero() in makers:
             return True
@@ -191,7 +202,17 @@ def _picks_rows(node: Apply, gradient: Variable) -> bool:
     return not any(inner.op == Take() or _is_product(inner) for inner in later)
 
 
-def _can_leak(x: Variable, drops_data: bool, active: Container[Variable]) -> bool:
+def _counts_rows(node: Apply) -> bool:
+    """Whether an index takes something from each row, as `[arange(n), labels]` does."""
+    sources = _behind(node.inputs[1], _is_entrywise) if not node.primitive.is_view else []
+    return any(source.owner is not None and source.owner.op == Iota() for source in sources)
+
+
+def _is_entrywise(node: Apply) -> bool:
+    return bool(node.primitive.scalar or node.primitive.is_view)
+
+
+def _can_leak(x: Variable, drops_data: bool, active: Container[Variable], keeps_rows: bool = False) -> bool:
     """Whether a mask for the elements of `x` that an index leaves out is worth its cost."""
 
     def is_harmless(node: Apply) -> bool:
@@ -205,7 +226,10 @@ def _can_leak(x: Variable, drops_data: bool, active: Container[Variable]) -> boo
     for node in (variable.owner for variable in found if variable in active):
         if node is not None and not is_harmless(node) and not node.primitive.graphs:
             arguments = node.primitive.scalar.arguments if node.primitive.scalar else ()
-            if drops_data or node.op == arithmetic.sqr or any(each.poles or each.steep for each in arguments):
+            # A stable form hides the pole for which the written formula gets a mask. But a mask does nothing for a
+            # log-softmax of which every row is read.
+            hides_pole = Assume.SCALED in node.assumed and bool(node.primitive.scalar or not keeps_rows)
+            if drops_data or hides_pole or node.op == arithmetic.sqr or any(a.poles or a.steep for a in arguments):
                 return True
     return False
 

@@ -97,3 +97,19 @@ def test_a_second_derivative_may_overflow_only_beside_the_written_one():
         return truth.judge([np.float32([np.nan])], f.graph) is None
 
     assert excuses_nan(2.0**63) and not excuses_nan(2.0**60)
+
+
+def test_a_stable_form_keeps_the_zero_gradient_of_what_an_index_drops():
+    x = T.dmatrix()
+    formulas = [T.log(T.nnet.sigmoid(x)), T.log(T.nnet.softmax(x))]
+    slopes = [T.grad(formula[0, :1].sum(), x) for formula in formulas]
+    found = symgraph.function([x], slopes, mode="fast_compile")([[0, 0], [np.nan, 1]])
+    np.testing.assert_allclose(found, [[[0.5, 0], [0, 0]], [[0.5, -0.5], [0, 0]]])
+
+
+def test_a_log_determinant_that_is_switched_away_has_a_zero_gradient():
+    x, keep = T.dtensor3(), T.bvector()
+    sizes = [T.log(T.nlinalg.det(x)), T.nlinalg.slogdet(x)[1]]
+    slopes = [T.grad(T.switch(keep, size, 0).sum(), x) for size in sizes]
+    found = symgraph.function([x, keep], slopes, mode="fast_compile")([2 * np.eye(2), np.full((2, 2), np.nan)], [1, 0])
+    np.testing.assert_allclose(found, [[np.eye(2) / 2, np.zeros((2, 2))]] * 2)
