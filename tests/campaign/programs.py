@@ -52,6 +52,18 @@ IDIOMS = (
     lambda x: T.switch(x > 0, T.log(x), x),
     lambda x: T.clip(x, -1, 1),
 )
+# Formulas of two operands that have a stable form.
+FORMULAS = (
+    lambda x, y: T.exp(x) * (y < 0),
+    lambda x, y: (x - y) ** 2 * (y < 1e30),
+    lambda x, y: 1 - 0.5**x * T.ones_like(y),
+    lambda x, y: T.cos(T.sqrt(((x - y) ** 2).sum(-1))),
+    lambda x, y: T.gammaln(abs(x) + abs(y)) - T.gammaln(abs(x)),
+    lambda x, y: T.log(T.i0(x)) + T.i1(y) / T.i0(y),
+    lambda x, y: T.log(1 - T.exp(T.nnet.logsoftmax(x + y))),
+    lambda x, y: (T.exp(x) * y).sum(-1) / T.exp(x).sum(-1),
+    lambda x, y: T.log(abs(T.nlinalg.det(T.dot(x, y.T) + T.eye(x.shape[0], dtype=x.dtype)))),
+)
 OPERATORS = (T.add, T.sub, T.mul, T.true_div) * 3 + (T.maximum, T.minimum, T.pow, T.logaddexp, T.gt)
 REDUCTIONS = (T.sum, T.sum, T.mean, T.max, T.min, T.prod, T.var, T.std, T.logsumexp, T.any, T.all, T.argmax, T.argmin)
 # How a program that is wrong is turned down.
@@ -93,7 +105,7 @@ class Program:
 
     def choose_moves(self):
         moves = [self.scalar, self.operator, self.operator, self.reduction, self.idiom] * 2
-        moves += [self.view, self.index, self.write, self.product, self.along_axis, self.join, self.cast]
+        moves += [self.view, self.index, self.write, self.product, self.along_axis, self.join, self.cast, self.unstable]
         moves += [self.pick([self.loop, self.loop, self.branch, self.given, self.image, self.transformed])]
         moves += self.pick([[self.idiom] * 20, [self.scalar] * 10, [self.view, self.index, self.write] * 4, []])
         return moves
@@ -172,12 +184,15 @@ class Program:
             operands[1] = T.switch(T.eq(operands[1], 0), 3, operands[1])
         if op.scalar.name.startswith("uniform"):  # a key and a counter
             operands = [T.cast(operand, "uint64") for operand in operands]
-        if op.scalar.name.startswith("gammainc"):  # it has no derivative in this one
+        if op.scalar.name in ("gammainc", "gammaincc", "ive", "kve"):  # they have no derivative in this one
             operands[0] = disconnected_grad(T.as_tensor_variable(operands[0]))
         return op(*operands)
 
     def idiom(self, x):
         return self.pick(IDIOMS)(x.variable)
+
+    def unstable(self, x):
+        return self.pick(FORMULAS)(x.variable, self.partner(x.value.shape))
 
     def operator(self, x):
         if self.chance(0.12):
