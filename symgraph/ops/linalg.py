@@ -1,5 +1,6 @@
-"""Linear algebra on the last two axes of float tensors, by LAPACK on the host.
+"""Linear algebra on the last two axes of float tensors.
 
+Each op's `compute` is its meaning, by LAPACK on the host. `backends/loops/linalg.py` lists those that compile too.
 A matrix that holds NaN or Inf gives NaN, and not LAPACK's error, so that the guard can trace it to its source.
 """
 
@@ -288,20 +289,13 @@ class Cholesky(MatrixOp):
         return _each(self._factor, matrices[0])
 
     def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
-        factor, g = (x if self.lower else transposed(x) for x in (outputs[0], grads[0]))
-        inner = matmul(transposed(factor), g)
-        inner = _triangle(inner, True) - only_where(eq(_offsets(inner), 0), inner / 2)
-        divided = Solve("upper")
-        whole = divided(transposed(factor), transposed(divided(transposed(factor), inner)))
-        return [_folded(whole, self.lower)]
+        if self.lower:
+            return [CholeskyGradient()(outputs[0], grads[0])]
+        return [transposed(CholeskyGradient()(transposed(outputs[0]), transposed(grads[0])))]
 
 
-@dataclass(frozen=True)
-class Solve(MatrixOp):
-    """x with a x = b, for matrices. `structure` is "general", or "lower" or "upper" to read only that triangle."""
-
-    structure: str = "general"
-    hazards, undefined_when = _SINGULAR
+class _Division(MatrixOp):
+    """An op on a square matrix and one with as many rows, whose shape the result has. Their stacks broadcast."""
 
     def make_node(self, a: Any, b: Any) -> Apply:  # type: ignore[override]
         a, b = self._matrices(a), self._matrices(b)
@@ -316,6 +310,49 @@ class Solve(MatrixOp):
         if a[-1] != b[-2]:
             raise ValueError(f"Cannot solve {a[-1]} equations for {describe(node.inputs[1])}, which has {b[-2]} rows.")
         return [(*(common_length(node.inputs, shapes, axis) for axis in range(len(a) - 2)), *b[-2:])]
+
+
+@dataclass(frozen=True)
+class CholeskyGradient(_Division):
+    """The gradient for a matrix's lower triangle, from its lower Cholesky factor and the gradient for that.
+
+    As a formula this is a product and two solves, or 4 n^3 operations. It is an op so that a back end can run the
+    factorisation backwards instead, which takes a sixth of that.
+    """
+
+    def compute(self, *matrices: np.ndarray) -> Any:
+        from scipy.linalg import solve_triangular
+
+        def gradient(factor: np.ndarray, g: np.ndarray) -> np.ndarray:
+            factor, g = np.tril(factor).astype("float64"), np.tril(g)
+            if not np.isfinite(g).all():
+                return np.full_like(g, np.nan)
+            whole = np.tril(factor.T @ g)
+            whole += np.tril(whole, -1).T
+            for _ in range(2):
+                whole = solve_triangular(factor, whole.T, trans="T", lower=True, check_finite=False)
+            return np.tril(whole, -1) + np.diag(np.diag(whole) / 2)
+
+        return _each(gradient, *matrices)
+
+    def L_op(self, inputs: _Variables, outputs: _Variables, grads: _Variables) -> list[Any]:
+        (factor, g), (result,), divided = inputs, outputs, Solve("lower")
+        once = transposed(divided(factor, symmetrized(grads[0], True)))
+        twice = divided(factor, once)
+        inner = _triangle(twice, True) - only_where(eq(_offsets(twice), 0), twice / 2)
+        for_factor = matmul(_triangle(g, True), transposed(inner)) - matmul(result + transposed(result), once)
+        return [sum_to(_triangle(for_factor, True), factor), sum_to(matmul(_triangle(factor, True), inner), g)]
+
+    def __str__(self) -> str:
+        return "cholesky_gradient"
+
+
+@dataclass(frozen=True)
+class Solve(_Division):
+    """x with a x = b, for matrices. `structure` is "general", or "lower" or "upper" to read only that triangle."""
+
+    structure: str = "general"
+    hazards, undefined_when = _SINGULAR
 
     def compute(self, *matrices: np.ndarray) -> Any:
         if self.structure == "general":

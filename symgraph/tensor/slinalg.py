@@ -1,4 +1,4 @@
-"""The linear algebra of `scipy.linalg`. Factorisations run on the host, and take stacks of matrices too."""
+"""The linear algebra of `scipy.linalg`. Factorisations take stacks of matrices too."""
 
 from __future__ import annotations
 

@@ -92,6 +92,7 @@ EXAMPLES = [
         for scale in (1, 1e3)
     ),
     (linalg.CofactorSlope(), SQUARES, DEFINITE),
+    (linalg.CholeskyGradient(), DEFINITE, SQUARES),
     *((linalg.Solve(structure), DEFINITE, TALL) for structure in ("general", "lower")),
     (linalg.SpanOnly(), TALL[..., :1], CUBE[..., :1]),
     (linalg.FullRankOnly(), SQUARES, DEFINITE),

@@ -26,7 +26,6 @@ from symgraph.backends.loops.ir import (
     Kernel,
     LoopNest,
     Member,
-    Product,
     Program,
     Repeat,
     Statement,
@@ -147,8 +146,8 @@ def _sliced(kernel: TiledKernel, outputs: set[Buffer]) -> TiledKernel:
     """What the kernel does in order to write `outputs`, with the watches on the values that this takes."""
     needed, kept = set(outputs), dict[Member, Member]()
     for member in reversed(kernel.members):
-        if isinstance(member, Product):
-            if member.c.buffer not in needed:
+        if not isinstance(member, LoopNest):
+            if not any(access.writes and access.buffer in needed for access in member.accesses):
                 continue
             kept[member] = member
         else:

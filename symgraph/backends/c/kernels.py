@@ -16,9 +16,9 @@ from symgraph.backends.c.interrupts import (
 )
 from symgraph.backends.c.maths.batches import independent_loop
 from symgraph.backends.c.tiling import TASK, Accumulation, TiledKernel
-from symgraph.backends.loops.ir import LoopNest, Member, Product, Reduction, Store, Watch
+from symgraph.backends.loops.ir import LoopNest, Member, Product, Reduction, RoutineCall, Store, Watch
 from symgraph.backends.loops.memory import pack, spans_of
-from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, product, substitute
+from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product, substitute
 from symgraph.backends.loops.runs import Run
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.text import (
@@ -30,7 +30,7 @@ from symgraph.backends.loops.text import (
     literal,
     polynomial_text,
 )
-from symgraph.backends.loops.values import Buffer, Load, ScanIndex, neutral
+from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex, neutral
 from symgraph.graph.dtypes import DType
 from symgraph.ops.reduction import COMBINERS
 
@@ -40,8 +40,10 @@ _FIRST, _ROWS = Atom(), Atom()  # the tile's first row, and how many it has
 class SizeTable:
     """The run-time integers that a program reads from `call->sizes`."""
 
-    def __init__(self, reserved: int) -> None:
-        self.reserved = reserved  # for the addresses of constants
+    def __init__(self, constants: int, routines: Sequence[str]) -> None:
+        # The addresses of the constants come first, and then those of the routines.
+        self.routines = {name: f"call->sizes[{constants + k}]" for k, name in enumerate(routines)}
+        self.reserved = constants + len(routines)
         self.positions: dict[Expr, int] = {}
 
     def text(self, expr: Expr) -> str:
@@ -140,6 +142,8 @@ class KernelPrinter:
 
     def _member(self, member: Member) -> list[str]:
         self.used.append([])
+        if isinstance(member, RoutineCall):
+            return self._routine(member)
         return self._loop(member) if isinstance(member, LoopNest) else self._product(member)
 
     def _body(self, member: Member, runs: Sequence[Run], at_zero: Sequence[Atom] = ()) -> Body:
@@ -257,6 +261,16 @@ class KernelPrinter:
 
     def _run_start(self, loop: LoopNest, run: Run) -> Expr:
         return self.first if run.axis is loop.row else 0
+
+    def _routine(self, routine: RoutineCall) -> list[str]:
+        runs = [Run((axis,)) for axis in routine.axes]
+        atoms = [atom for place in routine.operands for atom in atoms_of(place.offset)]
+        body = self._body(routine, runs, at_zero=[a for a in atoms if isinstance(a, Axis) and a not in routine.axes])
+        numbers = ", ".join(map(self._integer, routine.numbers))
+        arrays = ", ".join(f"&{body.element(place)}" for place in routine.operands)
+        function = f"((void (*)(const sg_call *, const i64 *, void *const *)){self.table.routines[routine.name]})"
+        call = f"{function}(call, (i64[]){{{numbers}}}, (void *[]){{{arrays}}});"
+        return self._nest(routine, runs, body, [*([] for _ in runs), [call]])
 
     def _product(self, product: Product) -> list[str]:
         i, j, k = product.i, product.j, product.k

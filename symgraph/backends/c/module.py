@@ -17,11 +17,12 @@ from symgraph.backends.c.maths.fast_paths import CDialect
 from symgraph.backends.c.maths.library import routines_for
 from symgraph.backends.c.merging import NUMBER_TYPE, merge_alike
 from symgraph.backends.c.pending import LaterPhases
+from symgraph.backends.c.routines import SMALL, connect_lapack, load_routines
 from symgraph.backends.c.runtime import load_runtime
 from symgraph.backends.c.tiling import TiledKernel, tile_block
 from symgraph.backends.c.toolchain import Compiler, Library, compile_library
 from symgraph.backends.interface import Options
-from symgraph.backends.loops.ir import Array, Kernel, Product, Program, Repeat, kernels_in
+from symgraph.backends.loops.ir import Array, Kernel, Product, Program, Repeat, RoutineCall, kernels_in
 from symgraph.backends.loops.memory import plan_arena
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.schedule import find_row_locals
@@ -79,7 +80,9 @@ class CModule:
         self._constants = {buffer: k for k, buffer in enumerate(program.constants)}
         self._numbers = {kernel: number for number, kernel in enumerate(kernels_in([*body, *later]))}
         self._flags = {kernel: position for position, kernel in enumerate(later)}
-        self._dialect, self._table = CDialect(), SizeTable(len(program.constants))
+        self._routine_calls = [m for kernel in self.kernels for m in kernel.members if isinstance(m, RoutineCall)]
+        routines = list(dict.fromkeys(call.name for call in self._routine_calls))
+        self._dialect, self._table = CDialect(), SizeTable(len(program.constants), routines)
         self._functions: dict[tuple[str, bool], str] = {}  # by body, and whether it is inlined
         self._drivers: dict[str, list[str]] = {}  # the lines of the functions that launch them, by name
         self._scratch_bytes: set[Expr] = {0}
@@ -250,12 +253,16 @@ class CModule:
     ) -> BoundProgram:
         assert self._library is not None
         constants = self.program.constants
+        addresses = [data.ctypes.data for data in constants.values()]
+        addresses += [load_routines(self.compiler).address(routine) for routine in self._table.routines]
+        if any(value_of(call.numbers[0], sizes) > SMALL for call in self._routine_calls):
+            connect_lapack(load_routines(self.compiler))
         entry: BoundProgram = load_runtime().Entry(
             self._library.address(name),
             (self._library, constants),
             inputs,
             results,
-            [*(data.ctypes.data for data in constants.values()), *_lengths(self._table.positions, sizes)],
+            [*addresses, *_lengths(self._table.positions, sizes)],
             value_of(self._arena_bytes, sizes),
             max(_lengths(self._scratch_bytes, sizes)),
             slots,

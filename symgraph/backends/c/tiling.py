@@ -134,7 +134,7 @@ class _Tiler:
     def _granule(self, member: Member) -> int:
         """Where the rows are adjacent in memory, a tile must be wide enough to use whole cache lines."""
         assert member.row is not None
-        if isinstance(member, Product):
+        if not isinstance(member, LoopNest):
             return 1
         for access in member.accesses:
             is_wide = any(isinstance(a, Axis | Lookup) and a is not member.row for a in atoms_of(access.offset))
@@ -144,7 +144,7 @@ class _Tiler:
 
     def kernels(self) -> list[TiledKernel]:
         for member in self.kernel.members:
-            if isinstance(member, Product):
+            if not isinstance(member, LoopNest):
                 self.tiled.members.append(member)
             else:
                 self._add_loop(member)

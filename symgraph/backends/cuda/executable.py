@@ -26,6 +26,7 @@ class GpuDevice:
         loops_vector_products=True,
         gathers_overlaps=True,
         has_own_memory=True,
+        has_routines=False,
     )
     failure: type[Exception] = KernelFailure
 

@@ -9,7 +9,7 @@ from symgraph.backends.cuda import layout as layouts
 from symgraph.backends.cuda.layout import THREADS, WARP, ThreadLayout, count, is_total, lay_out, reduced_axes
 from symgraph.backends.loops.clustering import cluster
 from symgraph.backends.loops.dependencies import relations
-from symgraph.backends.loops.ir import Kernel, LoopNest, Product, Reduction, Repeat, Statement, kernels_in
+from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Product, Reduction, Repeat, Statement, kernels_in
 from symgraph.backends.loops.polynomial import Atom, Expr, ceiling, product
 from symgraph.backends.loops.schedule import find_row_locals
 from symgraph.backends.loops.sizes import Sizes
@@ -95,7 +95,7 @@ def _cut_block(sizes: Sizes, block: Sequence[Kernel | Repeat]) -> list[Kernel | 
     return steps
 
 
-def _with_one_reduction_shape(loop: LoopNest | Product) -> list[LoopNest]:
+def _with_one_reduction_shape(loop: Member) -> list[LoopNest]:
     """Reductions over further sets of axes get loops of their own, before any store overwrites what they load."""
     assert isinstance(loop, LoopNest)
     others = reduced_axes(loop)[1:]

@@ -1,8 +1,8 @@
 """The loop IR that the C and CUDA back ends share, and the passes over it.
 
 IR        `ir` (loops, kernels, programs), `values` (scalars in a loop), `polynomial` (offsets), `sizes` (lengths)
-Lowering  `shapes`, then `lowering`, whose rules (`arithmetic`, `movement`, `overlaps`) compose `tensors`; `demand`
-          decides which to store, and `builder` emits their loops
+Lowering  `shapes`, then `lowering`, whose rules (`arithmetic`, `movement`, `overlaps`, `linalg`) compose `tensors`;
+          `demand` decides which to store, and `builder` emits their loops
 Fusion    `schedule`, on `dependencies` and `clustering`; then `watch` adds the guard's checks,
           and `proof` shows that some of them cannot trip
 Printing  `runs` coalesces axes, `memory` places temporaries, and `text` prints values

@@ -9,11 +9,11 @@ import numpy as np
 
 from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Reduction, Repeat, Statement, Store, Target
 from symgraph.backends.loops.polynomial import Expr, product
-from symgraph.backends.loops.shapes import Extents
+from symgraph.backends.loops.shapes import Extents, Shapes
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.tensors import Index, Tensor, new_tensor
 from symgraph.backends.loops.values import Axis, Buffer, Load
-from symgraph.graph import Apply
+from symgraph.graph import Apply, Variable
 
 _FEW_ROWS = 8
 _LONG_ROW = 8192
@@ -30,6 +30,8 @@ class Builder:
         self.written: list[set[Buffer]] = [set()]  # by each of the blocks
         self.constants: dict[Buffer, np.ndarray] = {}
         self.scan_states: set[Buffer] = set()
+        # The LU factors of matrices. The shapes tell apart two scans that have one body.
+        self.factorizations: dict[tuple[Shapes, Variable], Sequence[Tensor]] = {}
         self._axes: dict[tuple[int, Expr], Axis] = {}
 
     def domain(self, shape: Extents) -> tuple[list[Axis | None], Index]:

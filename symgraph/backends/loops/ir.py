@@ -30,6 +30,8 @@ from symgraph.ops.reduction import accumulator_dtype
 
 # The status slots, in which kernels report. A watched slot holds the largest magnitude seen, as a float64's bits.
 ERROR_SLOT, DECISION_SLOT, ABSORBED_SLOT, INTERMEDIATE_SLOT, FIRST_OUTPUT_SLOT = range(5)
+# In the error slot: a routine met a matrix that it leaves to NumPy, such as a singular one. A bad index leaves 1.
+DECLINED = 2
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Target:
     gathers_overlaps: bool = False
     # A step on NumPy has to copy its data from the device and back.
     has_own_memory: bool = False
+    # It has the routines of linear algebra. Otherwise those ops are steps on NumPy.
+    has_routines: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,7 +207,45 @@ class Product:
         return product(axis.extent for axis in self.axes)
 
 
-Member = LoopNest | Product
+@dataclass(frozen=True, eq=False)
+class RoutineCall:
+    """Calls the library's routine `name` at every position of `axes`. It is a kernel of its own, and may fail.
+
+    Each operand is a dense matrix, whose place has two more axes of its own. The routine gets its first element's
+    address. It may read any operand, and writes the last `outputs` of them.
+    """
+
+    name: str
+    axes: tuple[Axis, ...]
+    numbers: tuple[Expr, ...]  # lengths and options; the first is the number of rows
+    operands: tuple[Load, ...]
+    outputs: int
+    cost: Expr  # of one call, in scalar operations
+    node: Apply
+
+    @property
+    def row(self) -> Axis | None:
+        return self.axes[0] if self.axes else None
+
+    @property
+    def values(self) -> list[Value]:
+        return list(self.operands)
+
+    @cached_property
+    def accesses(self) -> list[MemoryAccess]:
+        reads = [MemoryAccess(place.buffer, place.offset, False) for place in self.operands]
+        return [*reads, *(access._replace(writes=True) for access in reads[-self.outputs :])]
+
+    @property
+    def nodes(self) -> list[Apply | None]:
+        return [self.node]
+
+    @property
+    def work(self) -> Expr:
+        return product(axis.extent for axis in self.axes) * self.cost
+
+
+Member = LoopNest | Product | RoutineCall
 
 
 @dataclass(eq=False)
@@ -229,7 +271,7 @@ class Kernel:
 
     @property
     def can_fail(self) -> bool:
-        return any(can_fail(value) for member in self.members for value in member.values)
+        return any(isinstance(m, RoutineCall) or any(map(can_fail, m.values)) for m in self.members)
 
     @property
     def nodes(self) -> list[Apply]:

@@ -10,6 +10,7 @@ from symgraph.backends.loops import arithmetic, movement, overlaps
 from symgraph.backends.loops.builder import Builder
 from symgraph.backends.loops.demand import Demands
 from symgraph.backends.loops.ir import Array, Program, Repeat, Target
+from symgraph.backends.loops.linalg import ROUTINE_RULES, lower_to_routines
 from symgraph.backends.loops.movement import Site, is_scatter
 from symgraph.backends.loops.polynomial import product
 from symgraph.backends.loops.shapes import Shapes
@@ -164,6 +165,8 @@ class _Lowering:
             return self._lower_scan(site, op)
         if is_scatter(node):
             return [self._lower_scatter(site)]
+        if node.primitive.key in ROUTINE_RULES:
+            return [tensor if self.inline else self.builder.copy(tensor, node) for tensor in lower_to_routines(site)]
         rule = rule_for(op)
         assert rule is not None
         tensor = rule(site)

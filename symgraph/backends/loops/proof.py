@@ -14,7 +14,16 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from symgraph.analysis.scalar_ranges import scalar_range
-from symgraph.backends.loops.ir import DECISION_SLOT, FIRST_OUTPUT_SLOT, Kernel, Member, Product, Store, Watch
+from symgraph.backends.loops.ir import (
+    DECISION_SLOT,
+    FIRST_OUTPUT_SLOT,
+    Kernel,
+    Member,
+    Product,
+    RoutineCall,
+    Store,
+    Watch,
+)
 from symgraph.backends.loops.polynomial import atoms_of
 from symgraph.backends.loops.sizes import Binding, Size, value_of
 from symgraph.backends.loops.values import Buffer, Compute, Load, Number, Value, positions_in
@@ -43,6 +52,7 @@ def leaves_of(kernel: Kernel) -> list[Leaf]:
     """The floats whose ranges a proof needs. An integer is taken to be anything that its dtype can hold."""
     leaves: list[Leaf] = []
     for member in kernel.members:
+        assert not isinstance(member, RoutineCall)  # it never shares a kernel with an update
         uniform = _uniform_values(kernel, member)
         varying = [value for value in member.values if value not in uniform]
         roots = [member.a, member.b] if isinstance(member, Product) else [s.value for s in member.statements]
@@ -56,6 +66,7 @@ def stays_finite(kernel: Kernel, leaves: Mapping[Leaf, Interval], sizes: Binding
     """Whether no watch can see a NaN in a decision, an absorbed infinity, or an output that reaches `limit`."""
     stored: dict[Leaf, Interval] = {}  # by the kernel itself
     for member in kernel.members:
+        assert not isinstance(member, RoutineCall)
         # A loop that reads what it writes, as a running sum does, can leave any range.
         written = {access.buffer for access in member.accesses if access.writes}
         stored |= {v.buffer: _anything(v) for v in member.values if isinstance(v, Load) and v.buffer in written}

@@ -22,7 +22,18 @@ from dataclasses import dataclass, field, replace
 
 from symgraph.backends.loops.clustering import cluster
 from symgraph.backends.loops.dependencies import Footprint, footprint, relations, rows_are_independent
-from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Product, Program, Reduction, Repeat, Watch, kernels_in
+from symgraph.backends.loops.ir import (
+    Kernel,
+    LoopNest,
+    Member,
+    Product,
+    Program,
+    Reduction,
+    Repeat,
+    RoutineCall,
+    Watch,
+    kernels_in,
+)
 from symgraph.backends.loops.polynomial import Expr
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Buffer, Load, cost_of
@@ -60,6 +71,8 @@ def _candidate(sizes: Sizes, step: Kernel | Repeat) -> _Candidate:
     if isinstance(step, Repeat):
         return _Candidate(Repeat(step.step, step.reverse, _fuse(sizes, step.body)))
     (member,) = step.members
+    if isinstance(member, RoutineCall):
+        return _Candidate(step)
     stands_alone = member.row is None if isinstance(member, Product) else member.commits == "scatter"
     candidate = _Candidate(step, not stands_alone, len(member.values) + 4, cost_of(member.values))
     if member.row is not None:
@@ -154,6 +167,8 @@ def _drop_unread(program: Program) -> None:
         return place.buffer.role != "temporary" or reads[place.buffer] > 0
 
     def pruned(member: Member) -> Member | None:
+        if isinstance(member, RoutineCall):
+            return member
         if isinstance(member, Product):
             return member if is_read(member.c) else None
         kept = tuple(s for s in member.statements if isinstance(s, Watch) or is_read(s.place))

@@ -20,7 +20,7 @@ from symgraph.ops.scan import Scan
 
 
 def make_plan(graph: Graph, options: Options, device: Device) -> Executable:
-    steps = partition(graph, [graph.inputs[position] for position in options.updates.values()])
+    steps = partition(graph, device.target, [graph.inputs[position] for position in options.updates.values()])
     return Segment(graph, options, device) if steps == [graph] else Plan(graph, steps, options, device)
 
 
@@ -51,7 +51,7 @@ class Plan:
         """Warn of a step on the host, unless that is how such an op always runs and it costs nothing more."""
         op, message = node.primitive, None
         if isinstance(op, Scan):
-            if (reason := why_not_native(op)) is not None:
+            if (reason := why_not_native(op, self.device.target)) is not None:
                 message = f"This scan is driven step by step from Python, which is slower, because {reason}."
         elif op.graphs or op.is_collective:
             pass

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from symgraph.backends.loops.ir import Target
+from symgraph.backends.loops.linalg import ROUTINE_RULES
 from symgraph.backends.loops.lowering import rule_for
 from symgraph.backends.loops.movement import is_scatter
 from symgraph.backends.loops.shapes import is_integer_scalar, reads_only_shapes, size_positions, sizing_inputs
@@ -15,24 +17,24 @@ from symgraph.ops.scan import Scan
 _DEEPEST_NATIVE_SCAN = 16  # SG_MAX_LOOP_DEPTH
 
 
-def is_native(node: Apply, depth: int = 0) -> bool:
+def is_native(node: Apply, target: Target, depth: int = 0) -> bool:
     op = node.primitive
     if op.scalar is not None:
         return has_code(op.scalar, op.scalar.operands([x.dtype for x in node.inputs], node.out.dtype)[-1])
     if not isinstance(op, Scan):
-        return rule_for(op) is not None or is_scatter(node)
-    if op.until or depth >= _DEEPEST_NATIVE_SCAN or not all(is_native(inner, depth + 1) for inner in op.body.nodes):
+        return rule_for(op) is not None or is_scatter(node) or (target.has_routines and op.key in ROUTINE_RULES)
+    if op.until or depth >= _DEEPEST_NATIVE_SCAN or not all(is_native(n, target, depth + 1) for n in op.body.nodes):
         return False
     # Every step must have the same shapes.
     fixed_from = op.n_sequences + op.n_states
     return not any(_stages(op.body, set()).values()) and all(k >= fixed_from for k in sizing_inputs(op.body))
 
 
-def why_not_native(op: Scan) -> str | None:
+def why_not_native(op: Scan, target: Target) -> str | None:
     """Why a scan cannot be compiled whole. None if it has `until` or effects, which always need Python."""
     if op.until or any(_has_effects(node) for node in op.body.nodes):
         return None
-    blocker = next((node for node in op.body.nodes if not is_native(node, 1)), None)
+    blocker = next((node for node in op.body.nodes if not is_native(node, target, 1)), None)
     if blocker is not None:
         return f"its step holds {blocker.origin.call or blocker.op}, which runs on the host"
     return "shapes in its step depend on values that change from step to step"
@@ -74,9 +76,9 @@ def _stages(graph: Graph, on_host: set[Apply]) -> dict[Apply, int]:
     return stages
 
 
-def partition(graph: Graph, state: Iterable[Variable] = ()) -> list[Graph | Apply]:
+def partition(graph: Graph, target: Target, state: Iterable[Variable] = ()) -> list[Graph | Apply]:
     """The steps, in order. The last is a segment that reads `state` and has exactly the graph's outputs."""
-    on_host = {node for node in graph.nodes if not is_native(node)}
+    on_host = {node for node in graph.nodes if not is_native(node, target)}
     stages = _stages(graph, on_host)
     last = max((stage + (node in on_host) for node, stage in stages.items()), default=0)
     if last == 0:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from symgraph.backends.interface import Array, KernelInfo, Options, Watched
 from symgraph.backends.loops.ir import (
+    DECLINED,
     Program,
     kernels_in,
 )
@@ -96,7 +97,7 @@ class Segment:
         try:
             found = self._launches.get(signature) or self._find(signature, arguments, values)
             self.is_interpreted = found is None
-            return self._interpret(arguments) if found is None else self._launch(found, arguments)
+            return (found and self._launch(found, arguments)) or self._interpret(arguments)
         except _Failure as error:
             failure = error
         # NumPy raises the right error for bad arguments, with the user's line. It writes nothing in place.
@@ -109,7 +110,8 @@ class Segment:
         self.options.notices.fell_back(failure.reason, failure.node)
         return outcome
 
-    def _launch(self, found: _Bound, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
+    def _launch(self, found: _Bound, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None] | None:
+        """None if a routine declined a matrix. NumPy then raises the error, or gives the guard its NaN."""
         version, launch, defer, _ = self._latest = found
         launched: list[list[Array] | None] = []
         try:
@@ -122,7 +124,9 @@ class Segment:
                     if defer is not None and watched is not None:
                         watched = watched._replace(pending=defer(arguments, results))
                     return outputs, watched
-        except self.device.failure:
+        except self.device.failure as error:
+            if error.args == (DECLINED,):
+                return None
             raise _Failure("a kernel met a bad index or a zero divisor in work that NumPy leaves out.") from None
         except BaseException:
             if launched and launched[-1] is not None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from symgraph.backends import Options, make_executable
 from symgraph.backends.interface import Executable
+from symgraph.backends.loops.ir import Target
 from symgraph.backends.plan.partition import is_native
 from symgraph.graph import Graph, TensorType, all_nodes
 from symgraph.guard.options import GuardOptions
@@ -61,9 +62,9 @@ class LoopCompiler:
         self._is_native: dict[Graph, bool] = {}
 
     def is_native(self, op: Scan) -> bool:
-        """Whether the compiled loop runs without Python, which is needed for a branch or a factorisation."""
+        """Whether the compiled loop runs without Python, which is needed for a branch or a sort."""
         if op.body not in self._is_native:
-            self._is_native[op.body] = all(map(is_native, _chunk_graph(op, op.body, 1).nodes))
+            self._is_native[op.body] = all(is_native(node, Target()) for node in _chunk_graph(op, op.body, 1).nodes)
         return self._is_native[op.body]
 
     @staticmethod
