@@ -26,7 +26,10 @@ _MAX_RESOLVED = 8192
 
 
 class Location(NamedTuple):
-    """A span of source code. Columns count UTF-8 bytes, as Python's do, and are None where it kept none."""
+    """A span of source code. Columns count UTF-8 bytes, as Python's do, and are None where it kept none.
+
+    `text` is the span's first line. If the span goes on, `end_column` lies beyond that line's end.
+    """
 
     filename: str
     lineno: int
@@ -65,8 +68,8 @@ def _read_location(frame: _RawFrame) -> Location:
     line, end_line, start, end = next(itertools.islice(code.co_positions(), max(frame.instruction, 0) // 2, None))
     line = line or code.co_firstlineno
     text = linecache.getline(code.co_filename, line).rstrip()
-    if end_line != line and end is not None:
-        end = len(text.encode())
+    if end_line is not None and end_line != line and end is not None:
+        end += sum(len(linecache.getline(code.co_filename, number).encode()) for number in range(line, end_line))
     return Location(code.co_filename, line, code.co_name, text, start, end)
 
 

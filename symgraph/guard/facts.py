@@ -45,6 +45,7 @@ class Cause(StrEnum):
     LARGE_STATE = "large state"
     EMPTY = "empty"
     SHAPE = "shape"
+    RANDOM = "random"
     UNWRITTEN = "unwritten"
     SWITCH = "switch"
     BOUND = "bound"

@@ -90,7 +90,7 @@ def op_name(node: Apply) -> str:
 
 def source_of(location: Location | None) -> str:
     """The expression that a location spans, if it lies on one line."""
-    if location is None or location.start_column is None:
+    if location is None or location.start_column is None or (location.end_column or 0) > len(location.text.encode()):
         return ""
     text = location.text.encode()[location.start_column : location.end_column].decode(errors="replace")
     return text if _parse(text) is not None else ""
@@ -104,10 +104,22 @@ def _parse(text: str) -> ast.stmt | None:
     return statements[0] if len(statements) == 1 else None
 
 
+def expression_of(location: Location | None) -> ast.expr | None:
+    """The syntax tree of what a location spans. `p /= total` gives `p / total`."""
+    match _parse(source_of(location)):
+        case ast.Expr(value):
+            return value
+        case ast.AugAssign(target, operator, value):
+            return ast.BinOp(target, operator, value)
+    return None
+
+
 def assigned_name(origin: Origin) -> str:
     """`x`, for an expression that is the whole right side of `x = ...`."""
     location = origin.location
     statement, expression = _parse(location.text if location else ""), source_of(location)
+    if isinstance(updated := _parse(expression), ast.AugAssign):
+        return updated.target.id if isinstance(updated.target, ast.Name) else ""
     if not expression or not isinstance(statement, ast.Assign) or not isinstance(statement.targets[0], ast.Name):
         return ""
     return statement.targets[0].id if ast.unparse(statement.value) == ast.unparse(ast.parse(expression)) else ""
@@ -134,7 +146,7 @@ def name_at_use(graph: Graph, variable: Variable, near: Location | None = None) 
 def operand_trees(node: Apply) -> Sequence[ast.expr]:
     """The source of each operand, if the node is just the operator or the call that its source shows."""
     name, found = op_name(node), []
-    match getattr(_parse(source_of(node.origin.location)), "value", None):
+    match expression_of(node.origin.location):
         case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
             found = [left, right] if _OPERATORS.get(type(operator)) == name else []
         case ast.Call(ast.Attribute(attr=function) | ast.Name(id=function), arguments):

@@ -44,6 +44,11 @@ PASTED = {
     "spread": ("y = x.std() + x", [2, 2], 4),
     "norm": ("y = (x - 1).norm(2) + x", [1, 1], 2),
     "angle": ("y = T.arccos(x) + x", [1, 0], 1 + np.pi / 2),
+    "smooth in spite of a root": ("y = T.cos(T.sqrt(x))", [0, 1], 1 + np.cos(1)),
+    "a count of 0": ("k = np.array([0, 2], 'int32')\ny = k * T.log(x) - x", [0, 2], 2 * np.log(2) - 2),
+    "in place": ("y = T.sin(x)\ny /= x", [0, 2], 1 + np.sin(2) / 2),
+    "another name for the module": ("tt, T = T, 10\ny = x * tt.log(x)", [0, 0.5], 0.5 * np.log(0.5)),
+    "keywords": ("y = x.norm(L=2, axis=0) + x + 1", [0, 0], 2),
     "two lines": ("a = T.sqrt(x**2 + x**4)\nb = T.sqrt(abs(x) ** 3 + x**2)\ny = a + b + x", [0, 1], 1 + 2 * 2**0.5),
 }
 
@@ -57,7 +62,7 @@ def test_the_code_that_is_printed_can_be_pasted_and_gives_the_true_value(lines, 
     remedy, place = report.remedies[0], report.stack[0]
     assert remedy.verdict == "right" and remedy.text == report.advice[0]
     for code, old in re.findall(r"rite `([^`]*)`(?: in place of `([^`]*)`)?", remedy.text):
-        source = source.replace(old or place.text[place.start_column : place.end_column], f"({code})", 1)
+        source = source.replace(old or place.text[place.start_column : place.end_column], code, 1)
     pasted = run_program(tmp_path, source, f32(*values), "nanguard")
     assert_allclose(pasted[0], truth, rtol=1e-3)
     for got, promised in zip(pasted, remedy.outputs, strict=True):
@@ -152,10 +157,57 @@ def test_a_singular_system_gives_its_rank(report_of):
 def test_a_large_call_is_tried_on_the_values_near_the_birth(report_of, monkeypatch):
     monkeypatch.setattr(trials, "_MOST_ELEMENTS", 0)
     x, w = T.fmatrix("x"), symgraph.shared(np.ones((3, 4), "f"), name="w")
-    length = T.sqrt((T.dot(x, w) ** 2).sum(axis=1))
-    step = symgraph.function([x], [], updates=[(w, w - T.grad(length.mean(), w))])
+    z = T.dot(x, w)
+    cost = (T.sin(z) / z).mean()
+    step = symgraph.function([x], cost, updates=[(w, w - T.grad(cost, w))])
     remedy = report_of(step, f32([1, 2, 3], [0, 0, 0])).remedies[0]
     assert remedy.verdict == "right" and remedy.outputs is None and "the values at this line" in remedy.text
+
+
+def test_a_cusp_near_the_birth_is_not_called_right_for_the_whole_call(report_of, monkeypatch):
+    monkeypatch.setattr(trials, "_MOST_ELEMENTS", 0)
+    x = T.fvector("x")
+    report = report_of(symgraph.function([x], T.grad(T.cos(T.sqrt(x)).sum(), x)), f32(0, 1))
+    assert not verdicts(report, "right") and "`T.sqrt(x + 1e-12)`" in report.advice[0]
+
+
+@pytest.mark.parametrize("values", [np.linspace(0, 1, 20001), [0, 20]], ids=["many", "large"])
+def test_the_repaired_element_is_not_lost_among_the_others(values, report_of):
+    x = T.fvector("x")
+    report = report_of(symgraph.function([x], T.sinh(x) / x), f32(*values))
+    assert [remedy.outputs[0][0] for remedy in verdicts(report, "right")] == [1]
+
+
+def test_a_small_learning_rate_hides_no_wrong_gradient(report_of):
+    w = symgraph.shared(f32(1, 2), name="w")
+    cost = T.cos(T.sqrt(w - 1)).sum()
+    report = report_of(symgraph.function([], cost, updates=[(w, w - 1e-4 * T.grad(cost, w))]))
+    assert "T.maximum" in verdicts(report, "wrong")[0].text and "+ 1e-12" in report.advice[0]
+
+
+def test_a_divisor_that_may_be_negative_gets_no_floor(report_of):
+    x = T.fvector("x")
+    report = report_of(symgraph.function([x], T.sin(x) ** 2 / x), f32(0, 1))
+    assert [remedy.text.split("`")[1] for remedy in report.remedies] == ["T.switch(T.eq(x, 0), 0, T.sin(x) ** 2 / x)"]
+
+
+def test_every_product_that_may_wrap_is_widened(report_of):
+    a, b = T.wscalars("a", "b")
+    report = report_of(symgraph.function([a, b], T.sqrt(a * a + b * b)), 100, 200)
+    assert_allclose(verdicts(report, "right")[0].outputs[0], np.hypot(100, 200), rtol=1e-6)
+
+
+def test_the_first_line_of_a_longer_expression_is_not_taken_for_all_of_it(tmp_path):
+    with pytest.raises(symgraph.NanGuardError) as raised:
+        run_program(tmp_path, "cost = (T.sin(x)\n    / x).sum()", f32(0, 1), "nanguard")
+    assert "`T.sin(x)` is 0 / 0" not in str(raised.value) and "pass 2" not in str(raised.value)
+
+
+def test_trials_print_nothing(report_of, capsys):
+    x = T.fvector("x")
+    z = symgraph.printing.Print("z")(x)
+    assert verdicts(report_of(symgraph.function([x], T.sin(z) / z), f32(0, 1)), "right")
+    assert len(capsys.readouterr().out.splitlines()) == 1
 
 
 def test_a_pickled_report_keeps_the_verdicts_and_not_the_data(report_of):

@@ -21,7 +21,7 @@ from symgraph.guard.growth import Reading
 from symgraph.guard.naming import Names
 from symgraph.guard.options import GuardOptions
 from symgraph.guard.precision.findings import Finding, finding_from_data, finding_to_data
-from symgraph.guard.replay.hosts import HostLog
+from symgraph.guard.replay.hosts import HostLog, stand_in_of
 from symgraph.rewrites.pipeline import Settings
 
 FORMAT = "symgraph guard bundle"
@@ -67,10 +67,8 @@ def save(path: str | os.PathLike[str], snapshot: Snapshot, report: Mapping[str, 
         data, constants = to_data(graph)
         return {"data": data, "arrays": stored(constants)}
 
-    source = snapshot.source
-    has_python_ops = source and any(
-        node.primitive.is_foreign or node.primitive.has_effects for node in all_nodes(source)
-    )
+    source = snapshot.source and HostLog().stand_in(snapshot.source)  # which drops any Print
+    has_python_ops = source and any(map(stand_in_of, all_nodes(source)))
     manifest = {
         "format": FORMAT,
         "version": VERSION,

@@ -16,6 +16,7 @@ from symgraph.guard.facts import Cause, Fact
 from symgraph.guard.growth import find_jump, summarize
 from symgraph.guard.naming import listing, number, shorten
 from symgraph.guard.remedies.advice import updated_source
+from symgraph.guard.remedies.code import with_module_name
 from symgraph.guard.remedies.trials import find_remedies
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.interpreter import Element
@@ -72,7 +73,11 @@ def assemble(
     node = shown.node or _any_reader(shown)
     origin = node.origin if node else fault.trail.birth.variable.origin
     stack = own_stack(origin.stack, snapshot.context)
-    remedies = [replace(remedy, text=_sentence(remedy.text, stack)) for remedy in remedies]
+    filename = stack[0].filename if stack else None
+    remedies = [
+        replace(remedy, text=_sentence(with_module_name(remedy.text, snapshot.graph, filename), stack))
+        for remedy in remedies
+    ]
     boxes, arrows = picture(fault, shown, snapshot)
     return Report(
         kind=kind,

@@ -230,7 +230,8 @@ def _steep(p: Phrases) -> str:
     assert scalar is not None
     points = [f"{point:g}" for argument in scalar.arguments for point in argument.steep]
     taken = f"the {scalar.name} of exactly {' or '.join(points)}" if points else "a power below 1 of exactly 0"
-    slope = f"The value is finite there, but the slope is infinite: {p.working()} = {p.value}."
+    meets = ", and meets a gradient of 0" * bool(np.isnan(p.element.value))
+    slope = f"The value is finite there, but the slope is infinite{meets}: {p.working()} = {p.value}."
     return f"{p.expression} takes {taken}. {slope}"
 
 
@@ -419,6 +420,11 @@ def _given(p: Phrases) -> str:
     if key is not None:
         return f"{p.names.of_input(position)} is all zeros{f' in {key_text(key)}' * (key != blocks.whole(at))}."
     return f"{p.names.of_input(position)} is {p.value}{f' at {key_text(at)}' if at else ''}."
+
+
+@says(Cause.RANDOM)
+def _random(p: Phrases) -> str:
+    return f"That comes from a random draw{p.line}."
 
 
 @says(Cause.SHAPE)

@@ -23,6 +23,7 @@ from symgraph.guard.trace.sources import Region, chosen_operands, copied_from, c
 from symgraph.ops.elemwise import Scalar
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.scalar.casts import CASTS
+from symgraph.ops.scalar.random import UNIFORM
 
 # What is wrong with a value: that it is exactly what it is, too far down or up, or too far from or near to zero.
 Concern = Literal["exact", "low", "high", "large", "small"]
@@ -87,6 +88,8 @@ def _hop(met: Element, concern: Concern) -> _Hop:
     if _measures(node):
         measured = Element(element.frame, node.inputs[0], ())
         return _Hop((emptiness(measured) if value == 0 else Fact(Cause.SHAPE, measured),))
+    if node.op in UNIFORM.values():
+        return _Hop((Fact(Cause.RANDOM, met),))
     if concern == "large" and abs(value) < _ORDINARY:
         return _Hop()
     if node.primitive.scalar is not None:

@@ -53,6 +53,10 @@ _HINTS = {
     Cause.ZERO_DIVISOR: "Find out why the divisor is exactly 0. If it may be, treat that case apart with T.switch.",
     Cause.OVERFLOW: "Keep the operands of {op} smaller: rescale them, or work with logarithms.",
 }
+SMOOTH_AS_A_WHOLE = (
+    "The formula as a whole is smooth there, and only this step is not. Write it so that the step is not needed near "
+    "that point, as a series in the square would be."
+)
 _GROWS_INTO = (Cause.OVERFLOW, Cause.UNDERFLOW, Cause.SATURATED, Cause.LARGE_STATE)
 
 

@@ -10,9 +10,10 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from symgraph import tensor
-from symgraph.graph import Apply, Graph, Variable, toposort
-from symgraph.guard.naming import assigned_name, name_at_use, op_name, operand_trees, source_of
+from symgraph.graph import Apply, Graph, Location, Variable, all_nodes, leaves, toposort
+from symgraph.guard.naming import assigned_name, expression_of, name_at_use, op_name, operand_trees, source_of
 from symgraph.ops.constants import like, scalar_value
+from symgraph.ops.scalar.random import UNIFORM
 
 _OPERATORS = {
     "+": operator.add,
@@ -24,6 +25,7 @@ _OPERATORS = {
     ">=": operator.ge,
 }
 _LONGEST = 72
+MODULE = "_T_"  # stands for the user's name for symgraph.tensor, until `with_module_name` puts that in
 
 
 class Code(NamedTuple):
@@ -55,7 +57,7 @@ def call(function: str, *arguments: Code | float, **options: Any) -> Code:
     given = _typed(arguments)
     texts = [*(argument.text for argument in given), *(f"{name}={value!r}" for name, value in options.items())]
     result = operator.attrgetter(function)(tensor)(*(argument.value for argument in given), **options)
-    return Code(result, f"T.{function}({', '.join(texts)})")
+    return Code(result, f"{MODULE}.{function}({', '.join(texts)})")
 
 
 def infix(left: Code | float, symbol: str, right: Code | float) -> Code:
@@ -63,27 +65,57 @@ def infix(left: Code | float, symbol: str, right: Code | float) -> Code:
     return Code(_OPERATORS[symbol](a.value, b.value), f"({a.text} {symbol} {b.text})")
 
 
+def module_name(graph: Graph, filename: str | None) -> str:
+    """The name under which a file of the user's calls the functions of symgraph.tensor."""
+    origins = [(variable.origin, "") for variable in graph.inputs]
+    origins += [(node.origin, op_name(node)) for node in all_nodes(graph) if node.primitive.scalar]
+    for origin, function in (pair for pair in origins if pair[0].location and pair[0].location.filename == filename):
+        match expression_of(origin.location):
+            case ast.Call(ast.Attribute(module, called), [_, *_]) if called in tensor.__all__ and function in (
+                "",
+                called,
+            ):
+                return ast.unparse(module)
+    return "T"
+
+
+def with_module_name(text: str, graph: Graph, filename: str | None) -> str:
+    return text.replace(f"{MODULE}.", f"{module_name(graph, filename)}.") if MODULE in text else text
+
+
 class Site:
     """One node of the user's program, with its operands as the source spells them.
 
-    If the node is inside a library function, they are not in the source. Then they are called a and b.
+    They are called a and b where the source does not show them: inside a library function, in an expression of several
+    lines, or if they draw random numbers, which a second copy of their text would draw again.
     """
 
     def __init__(self, node: Apply) -> None:
         self.node, self.written = node, source_of(node.origin.location)
-        self._tree = _spelled_out(node, self.written)
-        self.is_in_source = self._tree is not None
-        if self._tree is None:
+        tree = None if _draws(node) else _spelled_out(node)
+        self.is_in_source = tree is not None
+        if tree is None:
             symbol, letters = node.primitive.scalar and node.primitive.scalar.symbol, "abcd"[: len(node.inputs)]
-            plain = f"a {symbol} b" if symbol and len(letters) == 2 else f"{op_name(node)}({', '.join(letters)})"
-            self._tree = ast.parse(plain, mode="eval").body
-        pairs = zip(node.inputs, _children(self._tree), strict=False)
-        self.operands = [Code(variable, f"({ast.unparse(tree)})") for variable, tree in pairs]
-        self.whole = Code(node.out, f"({ast.unparse(self._tree)})")
+            plain = (
+                f"a {symbol} b" if symbol and len(letters) == 2 else f"{MODULE}.{op_name(node)}({', '.join(letters)})"
+            )
+            tree = ast.parse(plain, mode="eval").body
+        self._tree = tree
+        pairs = zip(node.inputs, _children(tree), strict=False)
+        self.operands = [Code(variable, f"({ast.unparse(part)})") for variable, part in pairs]
+        self.whole = Code(node.out, f"({ast.unparse(tree)})")
+
+    def in_place(self, code: Code) -> str:
+        """What to paste over the node's source."""
+        match ast.parse(self.written or "0").body[0]:
+            case ast.AugAssign(target):
+                return f"{ast.unparse(target)} = {code}"
+            case ast.Expr(ast.Call()) if not assigned_name(self.node.origin):
+                return str(code) if isinstance(ast.parse(code.text, mode="eval").body, ast.Call) else f"({code})"
+        return str(code)
 
     def with_operands(self, changed: Mapping[int, Code]) -> Code:
         tree = deepcopy(self._tree)
-        assert tree is not None
         parts = _children(tree)
         for position, code in changed.items():
             parts[position] = ast.parse(code.text, mode="eval").body
@@ -97,27 +129,56 @@ def _children(tree: ast.expr) -> list[ast.expr]:
     return [tree.left, tree.right] if isinstance(tree, ast.BinOp) else tree.args if isinstance(tree, ast.Call) else []
 
 
-def _spelled_out(node: Apply, written: str) -> ast.expr | None:
+def _draws(node: Apply) -> bool:
+    """Whether evaluating the node's source text makes a random draw."""
+    place = node.origin.location
+    nearby = [node]
+    for other in nearby:
+        if other.op in UNIFORM.values():
+            return True
+        owners = (x.owner for x in other.inputs if x.owner is not None and x.owner not in nearby)
+        nearby += [
+            owner for owner in owners if place and any(lies_within(frame, place) for frame in owner.origin.stack)
+        ]
+    return False
+
+
+def lies_within(inner: Location, outer: Location) -> bool:
+    is_after_start = (inner.start_column or 0) >= (outer.start_column or 0)
+    return inner[:2] == outer[:2] and is_after_start and (inner.end_column or 0) <= (outer.end_column or 0)
+
+
+def _spelled_out(node: Apply) -> ast.expr | None:
     """The source of a node, in a form that shows its operands. `x.std(0)` is `T.sqrt(x.var(0))`."""
-    if not written:
-        return None
-    tree = ast.parse(written, mode="eval").body
+    tree = expression_of(node.origin.location)
     if operand_trees(node) and isinstance(tree, ast.BinOp | ast.Call):
         return tree
-    if not isinstance(tree, ast.Call) or not isinstance(tree.func, ast.Attribute):
+    if not isinstance(tree, ast.Call) or not isinstance(tree.func, ast.Attribute) or tree.func.attr != node.origin.call:
         return None
     arguments, subject = list(tree.args), tree.func.value
-    if arguments and isinstance(subject, ast.Name) and subject.id in ("T", "tt", "TT", "tensor"):
+    if arguments and not isinstance(arguments[0], ast.Constant | ast.UnaryOp):
+        if ast.unparse(subject) != module_name(
+            Graph(leaves(node.outputs), node.outputs), node.origin.stack[0].filename
+        ):
+            return None
         subject = arguments.pop(0)
-    x, texts = f"({ast.unparse(subject)})", [ast.unparse(part) for part in (*arguments, *tree.keywords)]
-    axis = next((ast.unparse(k.value) for k in tree.keywords if k.arg == "axis"), texts[0] if arguments else None)
+    # The other arguments, by name. Anything unusual among them would need another spelling.
+    names = ("L", "axis") if node.origin.call == "norm" else ("axis",)
+    options = dict(zip(names, arguments, strict=False)) | {
+        keyword.arg or "": keyword.value for keyword in tree.keywords
+    }
+    axis, x = options.get("axis"), f"({ast.unparse(subject)})"
+    is_plain = len(arguments) <= len(names) and options.keys() <= {*names, "keepdims", "ddof"}
+    if not is_plain or not isinstance(axis, ast.Constant | ast.UnaryOp | None):
+        return None
+    listed = ", ".join(f"{name}={ast.unparse(value)}" for name, value in options.items() if name != "L")
+    count = "size" if axis is None or ast.unparse(axis) == "None" else f"shape[{ast.unparse(axis)}]"
     text = {
-        ("mean", "true_div"): f"{x}.sum({', '.join(texts)}) / {x}.{'size' if axis is None else f'shape[{axis}]'}",
-        ("std", "sqrt"): f"T.sqrt({x}.var({', '.join(texts)}))",
-        ("norm", "sqrt"): f"T.sqrt(({x} ** 2).sum({', '.join(texts[bool(arguments) :])}))",
+        ("mean", "true_div"): f"{x}.sum({listed}) / {x}.{count}" if len(x) <= _LONGEST // 3 else None,
+        ("std", "sqrt"): f"{MODULE}.sqrt({x}.var({listed}))",
+        ("norm", "sqrt"): f"{MODULE}.sqrt(({x} ** 2).sum({listed}))",
     }.get((node.origin.call, op_name(node)))
-    is_clumsy = (axis or "").startswith(("(", "[")) or (node.origin.call == "mean" and len(x) > _LONGEST // 3)
-    return None if text is None or is_clumsy else ast.parse(text, mode="eval").body
+    return None if text is None else ast.parse(text, mode="eval").body
 
 
 def spell(result: Variable, given: Sequence[Variable], site: Apply) -> Code | None:

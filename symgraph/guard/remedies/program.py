@@ -10,6 +10,7 @@ import numpy as np
 
 from symgraph.analysis.arithmetics import Arithmetic, run
 from symgraph.gradient import grad
+from symgraph.gradient.deferred import requests_among
 from symgraph.graph import (
     Apply,
     Constant,
@@ -27,9 +28,11 @@ from symgraph.graph import (
 from symgraph.graph.forking import cached_property
 from symgraph.graph.reads import Access, Axis
 from symgraph.guard.bundle.snapshot import Snapshot
-from symgraph.guard.replay.hosts import TRIAL_ERRORS
+from symgraph.guard.naming import op_name
+from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog
 from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.trace.birth import Fault, downstream_of_gradients
+from symgraph.ops.scalar.arithmetic import add, mul, pow_, sqr, sub
 from symgraph.ops.scalar.casts import CASTS
 from symgraph.ops.views import conform
 from symgraph.rewrites.pipeline import Settings, prepare
@@ -50,12 +53,12 @@ class Program:
     updates: dict[int, int]
     suspects: frozenset[int]  # the positions of the inputs that the birth depends on
     is_whole: bool = True
-    unwrapped: Location | None = None  # an expression whose integers are made wide enough not to wrap around
+    unwrapped: frozenset[Location | None] = frozenset()  # expressions whose integers are made too wide to wrap around
 
     @cached_property
     def expanded(self) -> Graph:
-        """As the compiler would run it."""
-        return prepare(self.graph, self.settings).stabilized
+        """As the compiler would run it, but with no `Print` or other effect."""
+        return HostLog().stand_in(prepare(self.graph, self.settings).stabilized)
 
     @cached_property
     def reads_gradient(self) -> list[bool]:
@@ -65,16 +68,23 @@ class Program:
 
     @cached_property
     def parameters(self) -> set[int]:
-        """The positions of the inputs that the gradients depend on."""
-        graph = self.expanded
-        read = set(leaves([node.out for node in graph.nodes if node.origin.gradient], set(graph.inputs)))
-        return {position for position, variable in enumerate(graph.inputs) if variable in read}
+        """The positions of the inputs that a gradient is taken for, or that lead to what it is taken for."""
+        wrt = [v for request in requests_among(self.graph.nodes).values() for v in request.wrt]
+        read = set(leaves(wrt, set(self.graph.inputs)))
+        return {position for position, variable in enumerate(self.graph.inputs) if variable in read}
+
+    def wrapping(self, birth: Apply) -> list[Apply]:
+        """The user's integer arithmetic behind the birth that no other such arithmetic comes before."""
+        behind = toposort([node.out for node in self.written_at(birth)], set(self.graph.inputs))
+        found = [n for n in behind if n.out.dtype.is_integer and n.op in (add, sub, mul, sqr, pow_, *CASTS.values())]
+        found = [n for n in found if n.out.dtype.itemsize < 8 and n.origin.call in ("", "cast", "astype", op_name(n))]
+        return [node for node in found if node.op in CASTS.values() or not any(x.owner in found for x in node.inputs)]
 
     def run(self, arithmetic: Arithmetic | None = None) -> list[np.ndarray] | None:
         """The outputs, or None if the program raises an error."""
         arithmetic = arithmetic or Arithmetic()
-        if self.unwrapped is not None:
-            arithmetic = Unwrapped(arithmetic, self.unwrapped)
+        if self.unwrapped:
+            arithmetic = Unwrapped(arithmetic, *self.unwrapped)
         try:
             return [np.asarray(output) for output in run(self.expanded, self.arguments, arithmetic)]
         except TRIAL_ERRORS:
@@ -126,10 +136,10 @@ def _everywhere(graph: Graph, visit: Callable[[Apply, list[Variable]], Sequence[
 
 
 class Unwrapped(Arithmetic):
-    """`base`, but one expression's integers are int64, and so by promotion are those that are computed from them."""
+    """`base`, but some expressions' integers are int64, and so by promotion are those that are computed from them."""
 
-    def __init__(self, base: Arithmetic, location: Location | None) -> None:
-        self._base, self._location = base, location
+    def __init__(self, base: Arithmetic, *locations: Location | None) -> None:
+        self._base, self._locations = base, locations
         self.load, self.constant = base.load, base.constant  # type: ignore[method-assign]
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
@@ -137,7 +147,7 @@ class Unwrapped(Arithmetic):
         is_promoted = any(x.dtype.is_integer and value.dtype != x.dtype for x, value in pairs)
         if is_promoted and node.op in CASTS.values() and not node.out.dtype.is_integer:
             return [self.load(values[0].astype(node.out.dtype))]
-        if not node.out.dtype.is_integer or not (is_promoted or node.origin.location == self._location):
+        if not node.out.dtype.is_integer or not (is_promoted or node.origin.location in self._locations):
             return self._base.evaluate(node, values)
         if node.op in CASTS.values():
             return [values[0].astype("int64")]
@@ -156,16 +166,15 @@ def whole_call(fault: Fault, snapshot: Snapshot) -> Program:
     return Program(snapshot.source, snapshot.arguments, snapshot.settings, labels, updates, suspects)
 
 
-def window(end: Element, snapshot: Snapshot) -> Program | None:
+def window(end: Element, snapshot: Snapshot, with_gradient: bool = False) -> Program | None:
     """The last few ops before `end`, on just the rows of their operands that it needs, and perhaps their gradient.
 
     It starts from values that the call has already rounded, so a verdict on it says nothing of earlier errors.
     """
-    frame, node = end.frame, end.node
+    birth, frame, node = end, end.frame, end.node
     if node is None:
         return None
-    is_gradient = node.origin.gradient
-    if is_gradient:
+    if node.origin.gradient:
         forward = (n for n in reversed(frame.graph.nodes) if n.origin.serial == node.origin.serial)
         node = next((n for n in forward if not n.origin.gradient and n.out.ndim == len(end.at)), None)
         if node is None or frame.shape(node.out) != frame.shape(end.variable):
@@ -182,7 +191,7 @@ def window(end: Element, snapshot: Snapshot) -> Program | None:
     inputs = [variable.type(variable.name) for variable in cut]
     outputs = substitute([end.variable], dict(zip(cut, inputs, strict=True)))
     labels: list[str] = [snapshot.names.of(frame, end.variable)]
-    if is_gradient:
+    if (with_gradient or end != birth) and any(v.dtype.is_float for v in inputs):
         with inheriting(node.origin):
             outputs += grad(outputs[0].sum(), [v for v in inputs if v.dtype.is_float], disconnected_inputs="ignore")
         labels += ["its gradient"] * (len(outputs) - 1)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,7 @@ MOST_RUNS = 2 + len(_SIZES) * len(_DIRECTIONS)
 _RELATIVE, _OF_LARGEST = 5e-4, 4e-6
 # Of a large array, a few elements may be ill-conditioned, as Adam's step is for a gradient near 0.
 _LARGE, _STRAYS, _NORMWISE = 1000, 0.005, 1e-2
+_WILD = 30  # a gradient with no true value may not be this many times as large as any nearby
 
 
 class _Recording(Wide):
@@ -42,7 +43,7 @@ class _Recording(Wide):
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         results = super().evaluate(node, values)
-        if node.op == true_div:
+        if node.op == true_div and not node.origin.gradient:
             self.decisions.setdefault(node, []).append((results[0], (values[0] == 0) & (values[1] == 0)))
         elif node.op == switch and node.inputs[0].dtype.is_float:
             self.decisions.setdefault(node, []).append((values[0], np.isfinite(values[0])))
@@ -70,7 +71,10 @@ class _Nudged(Wide):
     What leaves even float64's range gets an arbitrary value, so that the directions disagree if it matters.
     """
 
-    def __init__(self, base: _Recording, size: float, direction: _Direction, patches: bool) -> None:
+    def __init__(
+        self, base: _Recording, size: float, direction: _Direction, patches: bool, moves_constants: bool
+    ) -> None:
+        self._moves_constants = moves_constants
         self._decisions = {node: iter(made) for node, made in base.decisions.items()}
         self._size, self._random, self._patches = size, np.random.default_rng(direction[0] + 2), patches
         self._direction, self._constants = direction, dict[Constant, np.ndarray]()
@@ -79,7 +83,7 @@ class _Nudged(Wide):
 
     def constant(self, constant: Constant) -> np.ndarray:
         value = super().constant(constant)
-        if value.size == 1 or value.dtype.kind != "f" or is_mask(value):
+        if value.size == 1 or value.dtype.kind != "f" or _is_mask(value) or not self._moves_constants:
             return value
         if constant not in self._constants:  # an array in the graph is data, as an input is
             self._constants[constant] = _moved(value, self._size, self._direction, len(self._constants))
@@ -144,27 +148,32 @@ class _Nudged(Wide):
         return super().evaluate(node, moved)[0]
 
 
-def _nudged(program: Program, size: float, direction: _Direction, masks_too: bool) -> list[np.ndarray]:
-    arguments = list(program.arguments)
+def _nudged(program: Program, size: float, direction: _Direction, everything: bool) -> list[np.ndarray]:
+    arguments, moving = list(program.arguments), program.suspects - held(program, everything)
     for position, x in enumerate(arguments):
-        if x.dtype.kind == "f" and (
-            np.isnan(x).any() or (position in program.suspects and (masks_too or not is_mask(x)))
-        ):
+        if x.dtype.kind == "f" and (np.isnan(x).any() or position in moving):
             arguments[position] = _moved(x.astype("float64"), size, direction, 1000 + position)
     return arguments
+
+
+def held(program: Program, everything: bool = False) -> set[int]:
+    """The inputs that are at first not nudged: masks and, as a gradient is a limit in its own variables, data."""
+    floats = [] if everything else [p for p in program.suspects if program.arguments[p].dtype.kind == "f"]
+    return {p for p in floats if _is_mask(program.arguments[p]) or (program.parameters and p not in program.parameters)}
 
 
 def _moved(x: np.ndarray, size: float, direction: _Direction, stream: int) -> np.ndarray:
     seed, of_zeros, of_others = direction
     random = np.random.default_rng([abs(seed), stream])
     steps, signs = random.uniform(0.5, 1.5, x.shape), random.choice([-1, 1], x.shape) * (-1 if seed < 0 else 1)
-    scale = min(np.abs(x[np.isfinite(x)]).max(initial=0) or 1, 1)
+    largest = np.abs(x[np.isfinite(x)]).max(initial=0) or 1
     with np.errstate(all="ignore"):
-        moved = x + size * steps * np.where(x == 0, scale * (of_zeros or signs), x * (of_others or signs))
-    return np.where(np.isnan(x), steps, np.where(np.isinf(x), x, moved))  # a missing value could have been anything
+        moved = x + size * steps * np.where(x == 0, min(largest, 1) * (of_zeros or signs), x * (of_others or signs))
+    # A missing value could have been anything of the others' size.
+    return np.where(np.isnan(x), (steps - 0.5) * largest, np.where(np.isinf(x), x, moved))
 
 
-def is_mask(given: np.ndarray) -> bool:
+def _is_mask(given: np.ndarray) -> bool:
     """Zeros beside ones or beside -inf are labels or a mask, which have no values nearby."""
     return bool(given.size > 2 and given.any() and not given.all() and np.isin(given, (0, 1, -np.inf)).all())
 
@@ -178,10 +187,17 @@ class Truth(NamedTuple):
     low: np.ndarray | float = -np.inf
     high: np.ndarray | float = np.inf
 
-    @property
-    def tolerance(self) -> np.ndarray:
-        size = np.abs(np.where(np.isfinite(self.value), self.value, 0))
-        return _RELATIVE * size + _OF_LARGEST * size.max(initial=0) + self.slack + 1e-37
+    def tolerance(self, start: np.ndarray | None = None, is_strict: Any = False) -> np.ndarray:
+        """An update is judged by its step from `start`. An element that `is_strict` gains little from larger ones."""
+        value = np.where(np.isfinite(self.value), self.value, 0 if start is None else start)
+        size = np.abs(value if start is None else value - start)
+        largest = size.max(initial=0)
+        noise = np.where(
+            is_strict, min(_OF_LARGEST * largest, 1e-6), _OF_LARGEST * largest * (1 if start is None else 8)
+        )
+        floor = 1e-7 * min(largest or 1, 1) * np.any(self.slack)  # of a limit
+        rounding = 0 if start is None else 2 * np.finfo(start.dtype).eps * np.abs(value)
+        return _RELATIVE * size + noise + floor + rounding + self.slack + 1e-37
 
 
 class Mismatch(NamedTuple):
@@ -195,42 +211,64 @@ class Reference:
     truths: Sequence[Truth]
     is_limit: bool = False
 
-    def mismatches(self, outputs: Sequence[np.ndarray], excused: Sequence[bool]) -> Iterator[Mismatch]:
-        """The worst element of each output that is not true. An `excused` output need not reach an infinite truth."""
+    def mismatches(
+        self,
+        outputs: Sequence[np.ndarray],
+        program: Program,
+        excused: Sequence[bool] = (),
+        before: Sequence[np.ndarray] | None = None,
+    ) -> Iterator[Mismatch]:
+        """The worst element of each output that is not true. An `excused` output need not reach an infinite truth.
+
+        Where only a few elements were bad `before` the edit, those are held to their own size.
+        """
         for position, (got, truth) in enumerate(zip(outputs, self.truths, strict=True)):
             if got.shape != truth.value.shape:
                 yield Mismatch(position, (), np.inf)
                 continue
+            start = program.arguments[program.updates[position]] if position in program.updates else None
+            start = start if start is not None and start.shape == got.shape and start.dtype.kind == "f" else None
+            was_bad = ~np.isfinite(before[position]) if before and before[position].shape == got.shape else np.False_
+            is_strict = was_bad & (np.mean(was_bad) <= 0.5 if got.size else False) & (start is None)
             with np.errstate(all="ignore"):
-                error, tolerance = np.abs(got - truth.value), truth.tolerance
-                if excused[position]:
-                    outside = np.maximum(truth.low - got, got - truth.high)
-                    width = _RELATIVE * np.abs(got) + np.subtract(truth.high, truth.low)
-                    error = np.where(np.isfinite(truth.value), error, np.where(outside > width, outside, 0))
-                excess = np.where(got == truth.value, 0, np.nan_to_num(error / tolerance, nan=0, posinf=np.inf))
-                excess = np.where(np.isfinite(got) | np.isnan(truth.value) | (got == truth.value), excess, np.inf)
+                error = np.abs(got - truth.value)
+                if before and before[position].shape == got.shape and start is None:
+                    # What was there before and is this small is the call's own noise, as where terms cancel.
+                    error = np.where((got == before[position]) & (error < 1e-6), 0, error)
+                if excused and excused[position]:
+                    is_wild = np.abs(got) > _WILD * (np.maximum(np.abs(truth.low), np.abs(truth.high)) + 1)
+                    error = np.where(np.isfinite(truth.value), error, np.where(is_wild, np.abs(got), 0))
+                excess = np.nan_to_num(error / truth.tolerance(start, is_strict), nan=0, posinf=np.inf)
+                excess = np.where(
+                    got == truth.value, 0, np.where(np.isfinite(got) | np.isnan(truth.value), excess, np.inf)
+                )
                 is_few = got.size >= _LARGE and np.mean(excess > 1) <= _STRAYS and np.isfinite(excess).all()
-                is_small = np.nansum(error**2) <= _NORMWISE**2 * np.sum(truth.value[np.isfinite(truth.value)] ** 2)
+                steps = np.where(np.isfinite(truth.value), truth.value - (0 if start is None else start), 0)
+                is_small = (
+                    np.nansum(error**2) <= _NORMWISE**2 * np.sum(steps**2) and not ((excess > 1) & is_strict).any()
+                )
             if excess.max(initial=0) > 1 and not (is_few and is_small):
                 at = np.unravel_index(excess.argmax(), excess.shape)
                 yield Mismatch(position, tuple(map(int, at)), float(excess.max()))
 
 
-def find_reference(program: Program, nan_decides: bool = False, masks_too: bool = False) -> Reference | None:
+def find_reference(program: Program, nan_decides: bool = False, everything: bool = False) -> Reference | None:
     """With `nan_decides`, the fault is a NaN that a comparison lost, so a run in which that happens is no truth.
 
-    With `masks_too`, inputs that hold only zeros and ones are nudged like any others.
+    With `everything`, no input is `held`.
     """
-    program, base = program.stabilized(), _Recording()
+    base = _Recording()
     exact = program.run(base)
     if exact is None:
         return None
-
     stuck: set[_Direction] = set()
 
     def nudged_run(size: float, direction: _Direction, patches: bool = True) -> list[np.ndarray] | None:
-        arithmetic, nudged = _Nudged(base, size, direction, patches), replace(program)
-        vars(nudged).update(expanded=program.expanded, arguments=_nudged(program, size, direction, masks_too))
+        arithmetic, nudged = (
+            _Nudged(base, size, direction, patches, everything or not program.parameters),
+            replace(program),
+        )
+        vars(nudged).update(expanded=program.expanded, arguments=_nudged(program, size, direction, everything))
         outputs = nudged.run(arithmetic)
         if arithmetic.is_stuck and size == _SIZES[0]:
             stuck.add(direction)
@@ -241,7 +279,7 @@ def find_reference(program: Program, nan_decides: bool = False, masks_too: bool 
     if all(np.isfinite(output).all() for output in exact):
         # float64 may have lost its digits too. Then a nudge in the last few of them changes the result.
         reference, again = Reference(list(map(Truth, exact))), nudged_run(1e-13, _DIRECTIONS[3], patches=False)
-        if again is not None and not any(reference.mismatches(again, [False] * len(exact))):
+        if again is not None and not any(reference.mismatches(again, program)):
             return reference
     failed = [np.full(output.shape, np.nan) for output in exact]
     runs_by_direction = {d: [nudged_run(size, d) or failed for size in _SIZES] for d in _DIRECTIONS}
@@ -271,12 +309,12 @@ def _limit(values: np.ndarray) -> Truth:
         return pick.reduce(np.where(is_settled, x, np.nan))
 
     low, high, slack = extreme(np.fmin, ends), extreme(np.fmax, ends), np.nan_to_num(extreme(np.fmax, slack))
-    truth = Truth((low + high) / 2, 2 * slack + 1e-7)
+    truth = Truth((low + high) / 2, 2 * slack + 1e-300)
     is_seen = ~np.isnan(middle) & ~np.isnan(far)
-    agrees = (is_settled.sum(0) >= 2) & (is_settled == is_seen).all(0) & (high - low <= truth.tolerance)
+    agrees = (is_settled.sum(0) >= 2) & (is_settled == is_seen).all(0) & (high - low <= truth.tolerance() + 1e-7)
     diverges = is_endless.any(0) & (is_endless == is_seen).all(0)
     sign = np.sign(np.where(is_endless, near, 0).sum(0) + 1e-300)
     value = np.where(agrees, truth.value, np.where(diverges, sign * np.inf, np.nan))
     is_bounded = is_settled.any(0) & ~is_endless.any(0) & (is_settled.sum(0) > 2)
-    slack = np.where(agrees, truth.slack, 1e-7)
+    slack = np.where(agrees, truth.slack, 1e-300)
     return Truth(value, slack, np.where(is_bounded, low, -np.inf), np.where(is_bounded, high, np.inf))

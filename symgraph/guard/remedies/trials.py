@@ -1,28 +1,30 @@
-"""Runs each proposed edit, holds its results to the reference, and words the verdict."""
+"""Runs each proposed edit, holds its results to the reference and gives it a verdict."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from symgraph.graph import Location, all_nodes
+from symgraph.graph import all_nodes
 from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.explain.causes import find_causes
 from symgraph.guard.facts import Cause, Fact
-from symgraph.guard.naming import key_text, listing, number, shorten
-from symgraph.guard.remedies.advice import Advice, advise
-from symgraph.guard.remedies.edits import Edit, Proposer
+from symgraph.guard.naming import number, shorten, source_of
+from symgraph.guard.remedies.advice import SMOOTH_AS_A_WHOLE, Advice, advise
+from symgraph.guard.remedies.code import lies_within
+from symgraph.guard.remedies.edits import Edit
 from symgraph.guard.remedies.program import Program, whole_call, window
-from symgraph.guard.remedies.reference import MOST_RUNS, Mismatch, Reference, find_reference, is_mask
-from symgraph.guard.remedies.widening import fewest_lines
+from symgraph.guard.remedies.proposals import Proposer, unwrapped_nodes
+from symgraph.guard.remedies.reference import MOST_RUNS, Reference, find_reference, held
+from symgraph.guard.remedies.verdicts import Outcome, Writer
+from symgraph.guard.remedies.widening import fewest_lines, line_of
 from symgraph.guard.replay.arithmetic import Wide
 from symgraph.guard.replay.costs import NODE_SECONDS
 from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog, StandIn
 from symgraph.guard.replay.interpreter import Element
-from symgraph.guard.report import Remedy, Verdict
+from symgraph.guard.report import Remedy
 from symgraph.guard.shadowing import WideReplay
 from symgraph.guard.trace.birth import CheckedReplay, Fault, downstream_of_gradients, kind_of
 from symgraph.guard.trace.sources import copies
@@ -50,6 +52,8 @@ def find_remedies(
     right, untried, wrong, failing = (
         [r for r in tried if r.verdict == v] for v in ("right", "untried", "wrong", "fails")
     )
+    if advice is not None and wrong and facts[0].kind is Cause.STEEP:
+        advice = advice if advice.is_root_cause else Advice(SMOOTH_AS_A_WHOLE)
     is_meant = right and facts[0].kind in (Cause.BAD_DATA, Cause.INFINITE_DATA)  # the results do not depend on it
     if advice is not None and not is_meant and (advice.is_root_cause or not (right or untried)):
         untried.insert(0, Remedy(advice.text))
@@ -71,8 +75,23 @@ def _affordable(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Prog
     fits = max(replay.largest_size, state) <= _MOST_ELEMENTS
     if can_change and fits and (replay.is_small or (seconds < _MOST_SECONDS and snapshot.has_time(seconds))):
         return whole_call(fault, snapshot)
-    ends = [*(fact.at for fact in facts if fact.kind is Cause.ZERO_MASK), trail.birth]
-    return window(ends[0], snapshot)
+    # The window goes on to a product that was meant to remove the bad value, and to the end of that line.
+    end = next((fact.at for fact in facts if fact.kind is Cause.ZERO_MASK), trail.birth)
+    path = list(trail.path)
+    for later in reversed(path[: path.index(end)] if end in path else []):
+        if later.frame is not end.frame or not (later.node and end.node and later.node.primitive.scalar):
+            break
+        if later.node.origin.gradient or line_of(later.node) != line_of(end.node):
+            break
+        end = later
+    return window(end, snapshot, with_gradient=_is_in_model(fault) and any(node.origin.gradient for node in nodes))
+
+
+def _is_in_model(fault: Fault) -> bool:
+    """Whether the birth is in what is differentiated or in its gradient, and not in what is then done with that."""
+    frame, variable, _ = birth = fault.trail.birth
+    outer = frame.path[0][0].out if frame.path else variable
+    return bool(birth.node and birth.node.origin.gradient) or outer not in downstream_of_gradients(fault.replay.graph)
 
 
 def _is_sound_in_float64(facts: Sequence[Fact]) -> bool:
@@ -90,35 +109,26 @@ def _in_float64(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot, wide: W
     return []
 
 
-def _location(fact: Fact) -> Location | None:
-    return None if fact.at.node is None else fact.at.node.origin.location
-
-
-class _Outcome(NamedTuple):
-    verdict: Verdict
-    outputs: list[np.ndarray] | None
-    mismatch: Mismatch | None = None
-
-
 class _Trials:
     def __init__(self, program: Program, facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> None:
         self.program, self.facts, self.fault, self.snapshot = program, facts, fault, snapshot
-        self.scope = "this call" if program.is_whole else "the values at this line"
         self.before = program.run()
-        self.tried: list[tuple[Edit, _Outcome]] = []
-        wrapped = [node for fact in facts if fact.kind is Cause.WRAPPED and (node := copies(fact.at)[-1].node)]
-        exact = replace(program, unwrapped=wrapped[0].origin.location) if wrapped else program
-        # A kink or a cusp leaves a gradient with no true value, and any stand-in will do. A fault in what is then done
-        # with the gradient, as in an optimiser, has no such excuse.
-        frame, variable, _ = birth = fault.trail.birth
-        is_gradient = birth.node is not None and birth.node.origin.gradient
-        outer = frame.path[0][0].out if frame.path else variable
-        is_in_model = is_gradient or outer not in downstream_of_gradients(fault.replay.graph)
-        self.excused = [is_in_model and reads for reads in program.reads_gradient]
+        self.tried: list[tuple[Edit, Outcome]] = []
+        # A kink or a cusp leaves a gradient with no true value, and any stand-in will do. A fault in an optimiser has
+        # no such excuse.
+        self.excused = [_is_in_model(fault) and reads for reads in program.reads_gradient]
+        unwrapped = frozenset(node.origin.location for node in unwrapped_nodes(program, facts))
+        exact = replace(program, unwrapped=unwrapped).stabilized() if unwrapped else program.stabilized()
         nan_decides = fault.lost is not None and np.isnan(fault.lost.value)
-        self._adopt(find_reference(exact, nan_decides))
-        if not self.has_truth and any(is_mask(program.arguments[position]) for position in program.suspects):
-            self._adopt(find_reference(exact, nan_decides, masks_too=True))  # they may be unit vectors
+        self._adopt(first := find_reference(exact, nan_decides))
+        others = [(exact, True)] if held(program) or program.parameters else []
+        if any(fact.kind is Cause.CONSTANT for fact in facts):  # which a rule takes at its rounded value
+            others.insert(0, (replace(exact, settings=replace(exact.settings, optimizer="none")), False))
+        for other, everything in others:
+            if not self.has_truth:
+                self._adopt(find_reference(other, nan_decides, everything))
+        if not self.has_truth:
+            self._adopt(first)
 
     def _adopt(self, reference: Reference | None) -> None:
         limits = reference.truths if reference is not None and reference.is_limit else []
@@ -127,11 +137,12 @@ class _Trials:
         self.reference = None if is_stalled else reference
         truths = [truth.value for truth in self.reference.truths] if self.reference else []
         strict = [value for value, is_excused in zip(truths, self.excused, strict=False) if not is_excused]
-        self.is_complete = all(np.isfinite(value).all() for value in truths) and bool(truths)
+        is_complete = all(np.isfinite(value).all() for value in truths) and bool(truths)
         has_bounds = self.reference is not None and not any(np.isinf(value).any() for value in truths)
         self.has_truth = all(np.isfinite(v).all() for v in strict) and bool(strict or has_bounds)
-        if self.fault.trail.birth.node is None:  # a missing value that matters at all is no kink
-            self.has_truth = self.is_complete
+        # A missing value that matters at all is no kink, and what comes after a window may smooth out its cusp.
+        if self.fault.trail.birth.node is None or not self.program.is_whole:
+            self.has_truth = is_complete
 
     def run(self, advice: Advice | None) -> list[Remedy]:
         if not self.program.is_whole and self.before is not None and self._is_clean(self.before):
@@ -146,7 +157,11 @@ class _Trials:
         # What stops the training goes last. Of the right edits, the shortest is the easiest to make.
         self.tried.sort(key=lambda pair: (len(pair[0].code) or 100) * (pair[1].verdict == "right"))
         self.tried.sort(key=lambda pair: bool(pair[1].outputs and self._still(pair[1].outputs)))
-        return [self._remedy(edit, outcome) for edit, outcome in self.tried]
+        stalls = [self._still(o.outputs) if o.outputs and o.verdict != "fails" else None for _, o in self.tried]
+        fewest = min((len(names) for names in stalls if names is not None), default=0)
+        writer = Writer(self.program, self.before, self.reference, self.fault.trail.birth.node is None)
+        pairs = zip(self.tried, stalls, strict=True)
+        return [writer.remedy(*pair, names if names and len(names) > fewest else ()) for pair, names in pairs]
 
     def _has_right(self) -> bool:
         return any(outcome.verdict == "right" for _, outcome in self.tried)
@@ -162,25 +177,27 @@ class _Trials:
             if not is_luck and (outcome.verdict == "right" or not (edit.is_speculative or is_nearly_right)):
                 self.tried.append((edit, outcome))
 
-    def _completed(self, edit: Edit) -> tuple[Edit, _Outcome]:
+    def _completed(self, edit: Edit) -> tuple[Edit, Outcome]:
         """If the edit only moves the fault on to another line, make the same kind of edit there too."""
         first = edit, outcome = edit, self._judge(edit)
+        places = [edit.location]
         for _ in range(_MOST_PLACES - 1):
             if outcome.verdict != "fails" or outcome.outputs is None or not edit.code:
                 break
             fault = self._checked(edit).fault()
-            facts = (
-                []
-                if fault is None
-                else find_causes(fault, self.snapshot.names.first_shared, WideReplay(fault.replay, self.snapshot))
-            )
-            if fault is None or _location(facts[0]) == _location(self.facts[0]):
+            if fault is None:
                 break
+            facts = find_causes(fault, self.snapshot.names.first_shared, WideReplay(fault.replay, self.snapshot))
             later = Proposer(facts, fault, self.snapshot, edit.program, self.has_truth, self.facts[0].at.node).edits()
-            if (more := next((other for other in later if other.noun == edit.noun and other.code), None)) is None:
+            more = next((other for other in later if other.noun == edit.noun and other.code), None)
+            if more is None or more.location is None or more.location in places:
                 break
+            action = more.action.replace("Write", "Also write", 1)
+            if any(p and (lies_within(p, more.location) or lies_within(more.location, p)) for p in places):
+                action = f"Make the same change to `{shorten(source_of(more.location))}`"  # whose text is changing too
+            places.append(more.location)
             edit = replace(
-                more, action=f"{edit.action}. {more.action.replace('Write', 'Also write', 1)}", code=edit.code
+                more, action=f"{edit.action}. {action}", code=edit.code, is_false=edit.is_false or more.is_false
             )
             outcome = self._judge(edit)
         return first if outcome.verdict == "fails" else (edit, outcome)
@@ -204,27 +221,26 @@ class _Trials:
             action = "Run the whole function in float64, with floatX=float64 and inputs of that dtype"
             yield Edit(action, "float64", self.program, arithmetic=Wide(), is_speculative=True)
 
-    def _judge(self, edit: Edit) -> _Outcome:
+    def _judge(self, edit: Edit) -> Outcome:
         outputs = edit.program.run(edit.arithmetic)
         if outputs is not None and edit.arithmetic is not None:
-            with np.errstate(
-                all="ignore"
-            ):  # state keeps its dtype, and so do the results of lines that are not widened
+            # State keeps its dtype, and so do the results of lines that are not widened.
+            with np.errstate(all="ignore"):
                 kept = self.program.updates if type(edit.arithmetic) is Wide else range(len(outputs))
                 dtypes = [variable.dtype for variable in self.program.graph.outputs]
                 outputs = [x.astype(dtypes[k]) if k in kept else x for k, x in enumerate(outputs)]
         if outputs is None or not self._is_clean(outputs):
-            return _Outcome("fails", outputs)
+            return Outcome("fails", outputs)
         if self.reference is not None and not edit.changes_formula:
-            mismatches = list(self.reference.mismatches(outputs, self.excused))
+            mismatches = list(self.reference.mismatches(outputs, self.program, self.excused, self.before))
             if not self.has_truth:  # then only an infinite truth is firm enough to call anything wrong
                 mismatches = [m for m in mismatches if m.excess == np.inf]
             if mismatches:
                 notable = [m for m in mismatches if m.excess > _NOTABLY_WRONG] or mismatches
-                return _Outcome("wrong", outputs, min(notable, key=lambda m: outputs[m.output].ndim))
+                return Outcome("wrong", outputs, min(notable, key=lambda m: outputs[m.output].ndim))
             if self.has_truth:
-                return _Outcome("right", outputs)
-        return _Outcome("fails" if self._still_loses_it(edit) else "untried", outputs)
+                return Outcome("right", outputs)
+        return Outcome("fails" if self._still_loses_it(edit) else "untried", outputs)
 
     def _is_clean(self, outputs: Sequence[np.ndarray]) -> bool:
         return not any(self.snapshot.options.forbids(x).any() for x in outputs if x.dtype.kind == "f")
@@ -243,76 +259,8 @@ class _Trials:
         names, still = self.snapshot.names.inputs, []
         for output, position in self.program.updates.items():
             old, new = self.program.arguments[position], outputs[output]
-            if (
-                self.program.reads_gradient[output]
-                and position in self.program.parameters
-                and old.shape == new.shape
-                and old.any()
-            ):
+            if position in self.program.parameters and old.shape == new.shape:
                 with np.errstate(all="ignore"):
-                    is_still = np.abs(new - old) <= (slacks[output] if slacks else 0)
+                    is_still = np.abs(new - old) <= (slacks[output] + 1e-7 * np.abs(old) if slacks else 0)
                 still += [f"'{names[position]}'"] * bool(is_still.all())
         return still
-
-    def _remedy(self, edit: Edit, outcome: _Outcome) -> Remedy:
-        verdict, outputs, mismatch = outcome
-        example = f", as in `{edit.code}`," if edit.code else ""
-        if outputs is None or verdict == "fails":
-            text = f"{edit.noun}{example} is not enough: tried on {self.scope}, it still fails."
-        elif mismatch is not None and self.reference is not None:
-            truth = self.reference.truths[mismatch.output].value
-            wanted = truth[mismatch.at] if truth.shape == outputs[mismatch.output].shape else np.nan
-            should = (
-                f"and should be {number(float(f'{wanted:.4g}'))}" if np.isfinite(wanted) else "unlike any value nearby"
-            )
-            should = (
-                "a number that only reflects the constant, since the true one is infinite"
-                if np.isinf(wanted)
-                else should
-            )
-            reading = self._reading(outputs, *mismatch[:2])
-            text = f"{edit.noun}{example} makes {self.scope} finite but wrong: {reading}, {should}."
-        else:
-            reading = self._reading(outputs, *self._focus(outputs))
-            text = f"{edit.action}. Tried on {self.scope}: {reading}{self._basis(edit, verdict)}."
-            others = (other.outputs for _, other in self.tried if other.outputs and other.verdict != "fails")
-            if (still := self._still(outputs)) and any(len(self._still(other)) < len(still) for other in others):
-                text += f" But {listing(still)} {'does' if len(still) == 1 else 'do'} not move at all."
-        results = outputs and [x for k, x in enumerate(outputs) if k not in self.program.updates]
-        return Remedy(text, verdict, results if self.program.is_whole else None)
-
-    def _basis(self, edit: Edit, verdict: Verdict) -> str:
-        if verdict != "right":
-            reason = "it changes the formula" if edit.changes_formula else "the formula has no true value here"
-            return f". All is finite, but unchecked: {reason}"
-        assert self.reference is not None
-        if not self.reference.is_limit:
-            return ", as in float64"
-        is_given = self.fault.trail.birth.node is None
-        basis = ", whatever the missing values were" if is_given else ", as in the limit from nearby inputs"
-        return (
-            basis if self.is_complete else f"{basis}. The gradient has no true value at this point, and is now finite"
-        )
-
-    def _focus(self, outputs: Sequence[np.ndarray]) -> tuple[int, tuple[int, ...]]:
-        """The element to quote: one that was bad, in a scalar such as the loss if there is one."""
-        before = self.before or outputs
-        changed, is_hidden = [], self._is_clean(before) and [x.shape for x in before] == [x.shape for x in outputs]
-        for position, (old, new) in enumerate(zip(before, outputs, strict=True)):
-            with np.errstate(all="ignore"):
-                is_changed = ~np.isclose(old, new, 1e-3, 0) if is_hidden else ~np.isfinite(old)
-                is_changed = is_changed if old.shape == new.shape else np.ones(new.shape, bool)
-            if is_changed.any():
-                sizes = np.where(is_changed, np.abs(new.astype("float64")), -1)
-                changed.append((position, tuple(map(int, np.unravel_index(sizes.argmax(), sizes.shape)))))
-        if not self.is_complete and self.has_truth and self.reference is not None:
-            truths = self.reference.truths
-            changed = [(k, at) for k, at in changed if np.isfinite(truths[k].value[at])]
-        first = [(k, (0,) * x.ndim) for k, x in enumerate(outputs) if x.size][:1]
-        return min(changed or first, key=lambda place: (place[0] in self.program.updates, bool(place[1])))
-
-    def _reading(self, outputs: Sequence[np.ndarray], position: int, at: tuple[int, ...]) -> str:
-        label, output = shorten(self.program.labels[position], 60), outputs[position]
-        if len(at) != output.ndim:
-            return f"{label} has shape {output.shape}"
-        return f"{label} is {number(output[at])}" + f" at {key_text(at)}" * (bool(at) and self.program.is_whole)
