@@ -128,6 +128,8 @@ def fits():
         "sin": (0, 6, lambda z: (mp.sinc(sqrt(z)) - 1) / z, abs, tiny, 0.617),
         "cos": (0, 6, lambda z: (mp.cos(sqrt(z)) - 1 + z / 2) / z**2, lambda z: z * z, tiny, 0.617),
         "arctan": (5, 12, lambda z: (mp.atan(sqrt(z)) / sqrt(z) - 1) / z, abs, tiny, 0.25),
+        "short_log": (0, 5, *relative(lambda z: 2 + z * atanh_tail(z)), tiny, 0.02944),
+        "short_exp": (0, 8, *relative(mp.exp), -0.3467, 0.3467),
         "long_log": (0, 7, lambda z: (atanh_tail(z) - mp.mpf(2) / 3) / z, lambda z: z * z / 2, tiny, 0.02944),
         "long_exp": (0, 11, lambda r: (mp.expm1(r) - r) / r**2, lambda r: r * r, -0.3467, 0.3467),
     }

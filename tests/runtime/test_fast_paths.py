@@ -42,6 +42,15 @@ CASES = {
     "arcsin": (mpmath.asin, 4, (-1, 1)),
     "arccos": (mpmath.acos, 4, (-1, 1)),
     "arctan2": (mpmath.atan2, 2, (-3, 3)),
+    "exp2": (lambda x: 2 ** min(max(x, mpmath.mpf(-3000)), mpmath.mpf(3000)), 2, (-160, 140)),
+    "log2": (lambda x: mpmath.log(x, 2), 1, (0, 4)),
+    "log10": (mpmath.log10, 1, (0, 4)),
+    "sinh": (lambda x: mpmath.sinh(min(max(x, -800), 800)), 4, (-10, 10)),
+    "cosh": (lambda x: mpmath.cosh(min(abs(x), 800)), 4, (-10, 10)),
+    "arcsinh": (mpmath.asinh, 4, (-5, 5)),
+    "arccosh": (mpmath.acosh, 4, (1, 5)),
+    "arctanh": (mpmath.atanh, 4, (-1, 1)),
+    "hypot": (mpmath.hypot, 2, (-3, 3)),
     "pow": (mpmath.power, 1, (0, 4)),
 }
 TYPES = {"float32": ("f32", "f"), "float64": ("f64", "")}
@@ -92,11 +101,12 @@ def samples(name, dtype, count):
     places = rng.choice([0.5, 1, 1.4616321449683622, 2, 4, np.pi, 2.0**26], count)
     near = places * (1 + signs * 2.0 ** rng.uniform(-info.nmant, -1, count))
     x = np.concatenate([rng.uniform(low, high, 2 * count), sizes, near])
-    x = (x[np.abs(x) <= 1] if high == 1 else x).astype(dtype)
+    x = (x[np.abs(x) <= 1] if high == 1 else x[x >= 1] if low == 1 else x).astype(dtype)
     if name == "pow":
         exponents = rng.uniform(-750, 712, x.size) / np.log(np.where(x == 1, 2, x))
+        exponents = (exponents * info.maxexp / 1024).astype(dtype)
         return np.concatenate([x, -x]), np.concatenate([exponents, np.rint(exponents)])
-    if name == "arctan2":
+    if SCALARS[name].arity == 2:
         other = np.concatenate([rng.permutation(x), x * rng.uniform(-3, 3, x.size)]).astype(dtype)
         return np.tile(x, 2), np.clip(other, -info.max, info.max)
     return (x,)
@@ -159,11 +169,17 @@ def test_where_the_reduction_cancels(evaluate, name):
     assert errors_in_ulp(name, evaluate(name, x), [x]).max() <= CASES[name][1]
 
 
-def test_a_power_that_is_a_float64_is_exact(evaluate):
-    cases = [(x, y, x**y) for x in range(-400, 400) for y in range(1, 60) if float(x**y if y < 23 else 0) == x**y]
-    cases += [(x * x, 0.5, x) for x in range(2000)] + [(2, y, 2.0**y) for y in range(-1074, 1024)]
-    x, y, truth = np.array(cases, "float64").T.copy()
+@pytest.mark.parametrize("dtype", TYPES)
+def test_powers_and_logarithms_that_can_be_exact_are(evaluate, dtype):
+    info = np.finfo(dtype)
+    cases = [(x, y, x**y) for x in range(-400, 400) for y in range(23) if float(info.dtype.type(x**y)) == x**y]
+    x, y, truth = np.array(cases + [(x * x, 0.5, x) for x in range(2000)], dtype).T.copy()
     assert np.array_equal(evaluate("pow", x, y), truth)
+    assert np.array_equal(evaluate("log10", truth[x == 10]), y[x == 10])
+    whole = np.arange(info.minexp - info.nmant, info.maxexp).astype(dtype)
+    powers = np.ldexp(np.ones_like(whole), whole.astype("int32"))
+    assert np.array_equal(evaluate("pow", np.full_like(whole, 2), whole), powers)
+    assert np.array_equal(evaluate("exp2", whole), powers) and np.array_equal(evaluate("log2", powers), whole)
 
 
 def test_the_loops_are_vectorised(compiler):

@@ -28,19 +28,18 @@ TRUTHS = {
 }
 DTYPES = {"f": "float32", "": "float64"}
 UNARY = [(name, suffix) for name in TRUTHS for suffix in DTYPES]
-LEFT_TO_LIBM = {"sin", "cos", "pow"}  # in float64
+LEFT_TO_LIBM = {"sin", "cos"}  # in float64
 
 
 def loop(name, suffix):
     element = "f32" if suffix else "f64"
-    operands = "x[i], y[i]" if name == "pow" else "x[i]"
     return (
-        f"void each_{name}{suffix}(const {element} *x, const {element} *y, {element} *restrict z, i64 n) "
-        f"{{ for (i64 i = 0; i < n; i++) z[i] = sg_{name}{suffix}({operands}); }}"
+        f"void each_{name}{suffix}(const {element} *x, {element} *restrict z, i64 n) "
+        f"{{ for (i64 i = 0; i < n; i++) z[i] = sg_{name}{suffix}(x[i]); }}"
     )
 
 
-LOOPS = {name + suffix: loop(name, suffix) for name in [*TRUTHS, "pow"] for suffix in DTYPES}
+LOOPS = {name + suffix: loop(name, suffix) for name in TRUTHS for suffix in DTYPES}
 HEADERS = "".join((native.FOLDER / name).read_text() for name in ("program.h", "maths.h"))
 
 
@@ -53,12 +52,12 @@ def evaluate(request, compiler):
         words.append("-march=x86-64")
     with config.change_flags(cc=shlex.join(words)):
         library = compile_library([HEADERS + "\n".join(LOOPS.values())])
-    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, ctypes.c_int64)
 
-    def evaluate(name, x, y=None):
+    def evaluate(name, x):
         result = np.empty_like(x)
         function = signature(library.address(f"each_{name}{'f' if x.dtype == 'float32' else ''}"))
-        function(x.ctypes.data, (x if y is None else y).ctypes.data, result.ctypes.data, x.size)
+        function(x.ctypes.data, result.ctypes.data, x.size)
         return result
 
     return evaluate
@@ -172,24 +171,6 @@ def test_float32_sines_where_the_reduction_cancels(evaluate, name):
     assert np.abs(truth).min() < 1e-8
     found = evaluate(name, x.astype("float32"))
     assert errors_in_ulp(found, truth).max() <= 4 and np.abs(found).max() == 1
-
-
-@np.errstate(all="ignore")
-def test_float32_power(evaluate):
-    rng = np.random.default_rng(1)
-    bases = samples("float32", 20_000)
-    in_range = (rng.uniform(-110, 95, bases.size) / np.log(np.abs(bases))).astype("float32")
-    pairs = [
-        (bases, in_range),
-        (bases, np.round(in_range)),
-        (bases, rng.permutation(bases)),
-        [grid.ravel() for grid in np.meshgrid(landmarks("float32"), landmarks("float32"))],
-    ]
-    for x, y in pairs:
-        found, truth = evaluate("pow", x, y), np.power(x.astype("float64"), y.astype("float64"))
-        errors = errors_in_ulp(found, truth)
-        assert errors.max() <= 4, (x[errors.argmax()], y[errors.argmax()])
-        assert (np.signbit(found) == np.signbit(truth))[~np.isnan(truth)].all()
 
 
 def test_plain_loops_are_vectorised(compiler):

@@ -10,14 +10,19 @@ from __future__ import annotations
 from symgraph.backends.loops.text import C_TYPES, Dialect
 from symgraph.graph.dtypes import FLOAT32, FLOAT64
 from symgraph.ops.elemwise import Scalar
-from symgraph.ops.scalar.arithmetic import pow_
-from symgraph.ops.scalar.gamma import gammaln, psi, tri_gamma
-from symgraph.ops.scalar.transcendental import arccos, arcsin, arctan, arctan2, cos, sin, tan
+from symgraph.ops.scalar import arithmetic, gamma
+from symgraph.ops.scalar import transcendental as elementary
 
-_IN_BOTH = (gammaln, psi, tri_gamma, tan, arctan, arctan2, arcsin, arccos)
-# In float32, native/maths.h computes the sine, the cosine and the power of every argument without a branch.
+_IN_BOTH = (
+    *(arithmetic.pow_, gamma.gammaln, gamma.psi, gamma.tri_gamma),
+    *(elementary.tan, elementary.arctan, elementary.arctan2, elementary.arcsin, elementary.arccos),
+    *(elementary.exp2, elementary.log2, elementary.log10, elementary.hypot),
+    *(elementary.sinh, elementary.cosh, elementary.arcsinh, elementary.arccosh, elementary.arctanh),
+)
+# In float32, native/maths.h computes the sine and the cosine of every argument without a branch.
 FAST_PATHS = frozenset(
-    [(op.scalar, FLOAT32) for op in _IN_BOTH] + [(op.scalar, FLOAT64) for op in (*_IN_BOTH, sin, cos, pow_)]
+    [(op.scalar, FLOAT32) for op in _IN_BOTH]
+    + [(op.scalar, FLOAT64) for op in (*_IN_BOTH, elementary.sin, elementary.cos)]
 )
 
 # A batch is padded to whole vectors, so that the compiler needs no second copy of the routine for a remainder.

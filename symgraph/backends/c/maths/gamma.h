@@ -1,9 +1,5 @@
 /* Fast paths for the logarithm of the gamma function and its derivatives, at positive arguments. */
 
-SG_INLINE $t sg_if_positive_normal$f($t x, $t result) {
-    return (x >= $either(__FLT_MIN__, __DBL_MIN__)) & (x <= $either(__FLT_MAX__, __DBL_MAX__)) ? result : SG_NAN;
-}
-
 /* From 4 on this is Stirling's formula. Below, both zeros are factors, which keeps the digits near them. Below 1/2,
  * gamma(x) = gamma(x + 1) / x. The ranges share one division and one logarithm. */
 SG_INLINE $t sg_fast_gammaln$f($t x) {

@@ -1,4 +1,4 @@
-/* The fast path of the float64 power. A name that ends in _low holds what rounding took from the name without it. */
+/* The fast path of the power. A name that ends in _low holds what rounding took from the name without it. */
 
 /* log(x) to 63 bits, as the result plus *low, for a positive normal x. It sums 2 atanh(s) = 2 s + 2 s^3 / 3 + ... */
 SG_INLINE f64 sg_long_log(f64 x, f64 *low) {
@@ -24,16 +24,34 @@ SG_INLINE f64 sg_long_exp(f64 x, f64 low) {
     return sg_scale(head + tail, sg_to_bits(rounded));
 }
 
-/* For a normal x or a zero, and a finite y. */
+/* log(x) to 37 bits, for a positive normal x. */
+SG_INLINE f64 sg_short_log(f32 x) {
+    f32 n;
+    f64 f = sg_fractionf(x, &n), s = f / (2 + f);
+    return SG_FMA(s, sg_short_log_fit(s * s), n * 0.6931471805599453);
+}
+
+/* x ** y from |x| ** y, where x is normal or zero and y is not huge. */
+SG_INLINE $t sg_signed_power$f($t x, $t y, $t of_size) {
+    $t result = sg_if_positive_normal$f(__builtin_fabs$f(x), of_size);
+    result = (x == 0) & (y > 0) ? 0 : result;
+    $t of_whole = __builtin_trunc$f(0.5f * y) == 0.5f * y ? result : __builtin_copysign$f(result, x);
+    $t of_fraction = x < 0 ? SG_NAN : result;
+    result = __builtin_trunc$f(y) == y ? of_whole : of_fraction;
+    return __builtin_fabs$f(y) < $either(0x1p127f, 0x1p900) ? result : SG_NAN;
+}
+
+SG_INLINE f32 sg_fast_powf(f32 x, f32 y) {
+    u64 power;
+    f64 exponent = y * sg_short_log(__builtin_fabsf(x));
+    exponent = exponent < -200 ? -200 : exponent;
+    f64 near = sg_short_exp_fit(sg_reduce(exponent > 200 ? 200 : exponent, 1023, &power));
+    return sg_signed_powerf(x, y, (f32)(near * sg_from_bits(power << 52)));
+}
+
 SG_INLINE f64 sg_fast_pow(f64 x, f64 y) {
-    f64 size = __builtin_fabs(x), low, high = sg_long_log(size, &low), exponent = y * high;
+    f64 low, high = sg_long_log(__builtin_fabs(x), &low), exponent = y * high;
     low = SG_FMA(y, low, sg_product_error(y, high, exponent));
     f64 limited = __builtin_fabs(exponent) < 1400 ? exponent : __builtin_copysign(1400, exponent);
-    f64 result = sg_long_exp(limited, limited == exponent ? low : 0);
-    result = (size >= __DBL_MIN__) & (size <= __DBL_MAX__) ? result : SG_NAN;
-    result = (size == 0) & (y > 0) ? 0 : result;
-    f64 of_whole = __builtin_trunc(0.5 * y) == 0.5 * y ? result : __builtin_copysign(result, x);
-    f64 of_fraction = x < 0 ? SG_NAN : result;
-    result = __builtin_trunc(y) == y ? of_whole : of_fraction;
-    return __builtin_fabs(y) < 0x1p900 ? result : SG_NAN;
+    return sg_signed_power(x, y, sg_long_exp(limited, limited == exponent ? low : 0));
 }

@@ -31,3 +31,8 @@ SG_INLINE $t sg_log_minus$f($t x, $t whole) {
     $t rest = $fma(s, $fma(sg_log_fit$f(z), z, -f), n * $either(1.4286068e-6f, 1.9082149292705877e-10));
     return $fma(n, $either(0x1.62e4p-1f, 0x1.62e42feep-1), -whole) + f + rest;
 }
+
+/* Declines any other x. */
+SG_INLINE $t sg_if_positive_normal$f($t x, $t result) {
+    return (x >= $either(__FLT_MIN__, __DBL_MIN__)) & (x <= $either(__FLT_MAX__, __DBL_MAX__)) ? result : SG_NAN;
+}

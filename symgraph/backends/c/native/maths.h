@@ -228,17 +228,10 @@ SG_INLINE f32 sg_sinef(f64 x, f64 phase) {
 SG_INLINE f32 sg_sinf(f32 x) { return sg_sinef(x, 0.0); }
 SG_INLINE f32 sg_cosf(f32 x) { return sg_sinef(x, 0.5); }
 
-SG_INLINE f32 sg_powf(f32 x, f32 y) {
-    f32 size = __builtin_fabsf(x), magnitude = (f32)sg_exp(y * sg_log(size));
-    magnitude = (y == 0.0f) | (x == 1.0f) | ((size == 1.0f) & (y == y)) ? 1.0f : magnitude;
-    f32 of_integer = __builtin_truncf(0.5f * y) == 0.5f * y ? magnitude : __builtin_copysignf(magnitude, x);
-    f32 of_fraction = (x < 0.0f) & (x > -__builtin_inff()) ? __builtin_nanf("") : magnitude;
-    return __builtin_truncf(y) == y ? of_integer : of_fraction;
-}
-
 /* These do not vectorise. Kernels call them only for what the fast paths in ../maths/ decline. */
 SG_INLINE f64 sg_sin(f64 x) { return __builtin_sin(x); }
 SG_INLINE f64 sg_cos(f64 x) { return __builtin_cos(x); }
+SG_INLINE f32 sg_powf(f32 x, f32 y) { return __builtin_powf(x, y); }
 SG_INLINE f64 sg_pow(f64 x, f64 y) { return __builtin_pow(x, y); }
 
 #endif
