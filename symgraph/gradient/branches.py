@@ -17,7 +17,7 @@ def branch_gradient(
     node: Apply[Branch], grads: Gradients, wanted: Sequence[bool], backpropagate: Backpropagate
 ) -> Gradients:
     given = {position: part for position, part in enumerate(grads) if part is not None}
-    seeds = {p: Masked(g.type(), None if mask is None else mask.type()) for p, (g, mask, _) in given.items()}
+    seeds = {p: Masked(g.type(), None if mask is None else mask.type(), drops) for p, (g, mask, drops) in given.items()}
     positions = [position for position, is_wanted in enumerate(wanted[1:]) if is_wanted]
     found = [
         backpropagate([(side.outputs[p], seed) for p, seed in seeds.items()], [side.inputs[p] for p in positions])
@@ -34,7 +34,8 @@ def branch_gradient(
         sides.append(Graph([*side.inputs, *_flat(seeds)], outputs))
     outputs = Branch(*sides).make_node(*node.inputs, *_flat(given)).outputs
     masks = dict(zip(masked, outputs[len(positions) :], strict=True))
-    results = {position: Masked(outputs[i], masks.get(i)) for i, position in enumerate(positions)}
+    drops_data = all(part.drops_data for part in given.values())
+    results = {position: Masked(outputs[i], masks.get(i), drops_data) for i, position in enumerate(positions)}
     return [None, *(results.get(position) for position in range(len(node.inputs) - 1))]
 
 

@@ -38,6 +38,7 @@ class _Backward:
         self.node, self.op, self.asked = node, op, asked
         self.outer = dict(zip(op.body.inputs, node.inputs[1:], strict=True))
         self.final_grads, self.stack_grads = _split_gradients(op, grads)
+        self.drops_data = all(part.drops_data for part in grads if part is not None)
         self.carried = _carried(op, asked, self.final_grads, self.stack_grads)
         self.sequences: dict[Variable, Variable] = {}  # from the backward body's input
         self.initials: dict[Variable, Variable] = {}  # likewise
@@ -56,12 +57,12 @@ class _Backward:
 
         steps, start, outputs = self._run([variable for pair in stacked.values() for variable in pair])
         results = iter(outputs)
-        found = {variable: Masked(*(next(results) for _ in pair)) for variable, pair in held.items()}
+        found = {variable: self._masked(*(next(results) for _ in pair)) for variable, pair in held.items()}
         if start is not None:
             reached = {state: found[state] for state in states if state in found}
-            found |= {state: Masked(only_where(eq(start, 0), g), mask) for state, (g, mask, _) in reached.items()}
+            found |= {state: self._masked(only_where(eq(start, 0), g), mask) for state, (g, mask, _) in reached.items()}
         for row, pair in stacked.items():
-            found[row] = Masked(*(_padded(next(results), self.outer[row], start, steps) for _ in pair))
+            found[row] = self._masked(*(_padded(next(results), self.outer[row], start, steps) for _ in pair))
         return found
 
     def _differentiate_step(
@@ -77,7 +78,7 @@ class _Backward:
                 feeds = _with_mask(part, stack)
                 stand_ins = [row.type.clone(dtype=feed.dtype)() for feed in feeds]
                 self.sequences.update(zip(stand_ins, feeds, strict=True))
-                row_seeds.append((row, Masked(*stand_ins)))
+                row_seeds.append((row, self._masked(*stand_ins)))
         wrt = [*(states[p] for p in self.carried), *(v for v in (*rows, *invariants) if v in self.asked)]
 
         # A state's gradient has a mask if it starts with one and each step hands one on. Assume so, until refuted.
@@ -86,13 +87,18 @@ class _Backward:
         if any(part.mask is not None for part in given):
             masked = {p for p in self.carried if _is_masked(self.final_grads[p])}
         while True:
-            seeds = {p: Masked(states[p].type(), _mask_for(states[p]) if p in masked else None) for p in self.carried}
+            seeds = {
+                p: self._masked(states[p].type(), _mask_for(states[p]) if p in masked else None) for p in self.carried
+            }
             found = backpropagate([*((new_states[p], seed) for p, seed in seeds.items()), *row_seeds], wrt)
             parts = dict(zip(wrt, found, strict=True))
             refuted = {p for p in masked if not _is_masked(parts[states[p]])}
             if not refuted:
                 return seeds, parts
             masked -= refuted
+
+    def _masked(self, gradient: Variable, mask: Variable | None = None) -> Masked:
+        return Masked(gradient, mask, self.drops_data)
 
     def _add_state(self, inner: Variable, initial: Variable, new: Variable) -> Variable:
         self.initials[inner] = initial

@@ -184,7 +184,7 @@ class Program:
             operands[1] = T.switch(T.eq(operands[1], 0), 3, operands[1])
         if op.scalar.name.startswith("uniform"):  # a key and a counter
             operands = [T.cast(operand, "uint64") for operand in operands]
-        if op.scalar.name in ("gammainc", "gammaincc", "ive", "kve"):  # they have no derivative in this one
+        if op.scalar.name.startswith(("gammainc", "ive", "kve", "shifted_")):  # they have no derivative in this one
             operands[0] = disconnected_grad(T.as_tensor_variable(operands[0]))
         return op(*operands)
 

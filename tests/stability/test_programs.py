@@ -208,6 +208,18 @@ def test_dropped_rows_leave_no_trace_in_a_gradient(model, total):
     np.testing.assert_allclose(gradient, on_kept_rows, rtol=1e-12, equal_nan=False)
 
 
+@pytest.mark.parametrize("by_index", [False, True])
+def test_padding_leaves_no_trace_in_a_recurrent_gradient(by_index, backend):
+    x, valid, w = T.dtensor3("x"), T.matrix("valid", dtype="bool"), symgraph.shared(np.array([[0.5, -1], [0.25, 2]]))
+    states, _ = symgraph.scan(lambda row, h: T.tanh(row + T.dot(h, w)), T.dot(x, w), T.zeros_like(x[0]))
+    loss = (T.dot(states, w) ** 2).sum(2)
+    cost = loss[valid].sum() if by_index else T.switch(valid, loss, 0).sum()
+    gradient = symgraph.function([x, valid], T.grad(cost, w))
+    kept, data = np.arange(4)[:, None] < [4, 2, 1], np.random.default_rng(0).normal(size=(4, 3, 2))
+    with_zeros, with_nans = (gradient(np.where(kept[..., None], data, filler), kept) for filler in (0, NAN))
+    np.testing.assert_allclose(with_nans, with_zeros, rtol=1e-12, equal_nan=False)
+
+
 def test_elements_that_an_index_leaves_out_get_no_gradient():
     p = T.dmatrix("p")
     costs = [T.log(p)[T.arange(2), [1, 0]].sum(), T.sqrt(p)[p > 0].sum(), T.log(p)[:, 0][1:].sum()]

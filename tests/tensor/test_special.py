@@ -1,5 +1,7 @@
 """Special functions against mpmath."""
 
+import itertools
+
 import mpmath
 import numpy as np
 import pytest
@@ -16,16 +18,6 @@ def erfcinv(y):
         return mpmath.erfinv(1 - mpmath.mpf(y))
 
 
-def scaled_i(v):
-    points = [*(POSITIVE[1:] if abs(v) < 5 else [15, 20]), 31, 400, 1e5, 1e30]
-    return lambda x: T.ive(v, x), lambda x: mpmath.besseli(v, x) / mpmath.exp(x), points
-
-
-def scaled_k(v):
-    points = [*POSITIVE[0 if abs(v) < 5 else 2 :], 21.5, 31, 400, 1e30]
-    return lambda x: T.kve(v, x), lambda x: mpmath.besselk(v, x) * mpmath.exp(x), points
-
-
 NATIVE = {
     "gamma": (T.gamma, mpmath.gamma, REAL),
     "gammaln": (T.gammaln, lambda x: mpmath.log(abs(mpmath.gamma(x))), REAL),
@@ -36,8 +28,6 @@ NATIVE = {
     "erfcx": (T.erfcx, lambda x: mpmath.erfc(x) * mpmath.exp(x * x), [-3, *POSITIVE]),
     "i0e": (T.i0e, lambda x: mpmath.besseli(0, x) / mpmath.exp(abs(x)), [*REAL, 0, 29.9, 30, 1e30]),
     "i1e": (T.i1e, lambda x: mpmath.besseli(1, x) / mpmath.exp(abs(x)), [*REAL, 0, 29.9, -30, 1e30]),
-    **{f"ive {v}": scaled_i(v) for v in (-40.25, -3, -0.5, 2.5, 29, 60)},
-    **{f"kve {v}": scaled_k(v) for v in (0, -0.25, 3, 20.5)},
 }
 HOST = {
     "polygamma": (lambda x: T.polygamma(3, x), lambda x: mpmath.psi(3, x), POSITIVE),
@@ -65,6 +55,21 @@ def test_values_on_each_back_end(backend, dtype, tolerance):
         with mpmath.workdps(30):
             expected = [float(FUNCTIONS[name][1](mpmath.mpf(float(x)))) for x in at]
         assert_same(result, expected, tolerance, 0, name)
+
+
+def test_scaled_bessel_functions_on_each_back_end(backend):
+    """On both sides of the change of method at 30, with the ends of the domain."""
+    orders, points = [-40.25, -3, -0.5, 0, 2.5, 20.5, 29, 60], [1e-3, 0.7, 11.9, 21.5, 29.9, 31, 400, 1e5, 1e30]
+    pairs = [*itertools.product(orders, points), (0.25, 1e-300), (0, 5e-324), (-3, -2), (2, -50), (0.5, -1), (3, 0)]
+
+    def real(function, v, x):
+        value = function(v, x) if x >= 0 or (function is mpmath.besseli and v % 1 == 0) else np.nan
+        return float(mpmath.re(value) * mpmath.exp(-abs(x) if function is mpmath.besseli else x))
+
+    results = run(lambda v, x: [T.ive(v, x), T.kve(v, x)], *np.transpose(pairs), mode="fast_run")
+    for result, function in zip(results, (mpmath.besseli, mpmath.besselk), strict=True):
+        with mpmath.workdps(50):
+            assert_same(result, [real(function, *pair) for pair in pairs], 2e-13, 0)
 
 
 def around(*centres):
@@ -123,7 +128,7 @@ def test_poles_and_domains_on_each_back_end(backend):
     assert_same(run(build, edges, mode="fast_run"), run(build, edges), 1e-13, 1e-15)
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if " " not in name or name[-3:] in ("2.5", "e 0")])
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_first_and_second_derivative(name):
     ours, at = FUNCTIONS[name][0], np.array([0.3, 0.55, 0.8])
     check_gradient(lambda x: [ours(x), T.grad(ours(x).sum(), x)], at)

@@ -66,11 +66,16 @@ def _first_term(v: np.ndarray, x: np.ndarray, shift: np.ndarray) -> Any:
     return scaled * (0.5**v * from_scipy("rgamma")(v + 1))
 
 
+def _near(name: str, v: np.ndarray, x: np.ndarray) -> Any:
+    """SciPy's function, which can take minutes over a huge order. It is NaN where Debye's expansion takes over."""
+    return replaced(np.full(x.shape, np.nan), np.hypot(v, x) < _FAR, from_scipy(name), v, x)
+
+
 def _shifted_iv(*operands: Any) -> Any:
     v, x, shift = np.broadcast_arrays(*(np.asarray(operand, "float64") for operand in operands))
     is_whole, size = v == np.rint(v), np.abs(x)
     v = np.where(is_whole, np.abs(v), v)
-    result = replaced(from_scipy("iv")(v, size) * np.exp(-shift), size < 1e-8, _first_term, v, size, shift)
+    result = replaced(_near("iv", v, size) * np.exp(-shift), size < 1e-8, _first_term, v, size, shift)
     result = replaced(result, np.hypot(v, x) >= _FAR, _far_i, v, size, shift)
     return np.where(x < 0, np.where(is_whole, 1 - 2 * np.fmod(v, 2), np.nan) * result, result)
 
@@ -84,22 +89,26 @@ def _k_integral(v: float, x: float, shift: float) -> float:
 def _shifted_kve(*operands: Any) -> Any:
     v, x, shift = np.broadcast_arrays(*(np.asarray(operand, "float64") for operand in operands))
     v, is_far = np.abs(v), np.hypot(v, x) >= _FAR
-    result = np.where(x == 0, np.inf + v, from_scipy("kve")(v, x)) * np.exp(-shift)
-    result = replaced(result, (x > 0) & ~is_far & ~np.isfinite(result), np.vectorize(_k_integral), v, x, shift)
+    result = np.where(x == 0, np.inf + v, _near("kve", v, x)) * np.exp(-shift)
+    result = replaced(
+        result, (x > 0) & (np.hypot(v, x) < _FAR) & ~np.isfinite(result), np.vectorize(_k_integral), v, x, shift
+    )
     return replaced(result, is_far & (x > 0), lambda v, x, shift: _debye(v, x, -1, -shift), v, x, shift)
 
 
-def _horner(row: Sequence[float]) -> str:
-    return "(" * (len(row) - 1) + repr(row[-1]) + "".join(f" * p + {coefficient!r})" for coefficient in row[-2::-1])
-
-
-_DEBYE_SUM = "\n".join(f"    total = total * step + {_horner(row)};" for row in reversed(_POLYNOMIALS))
+# The highest power of the last polynomial comes first. A table compiles far faster than the sum written out.
+_TABLE = ",\n".join(", ".join(map(repr, row[::-1])) for row in reversed(_POLYNOMIALS))
 _SUPPORT = f"""
 #ifndef SG_BESSEL
 #define SG_BESSEL
 SG_INLINE f64 sg_debye(f64 v, f64 x, f64 sign, f64 extra) {{
     f64 w = ${{m}}hypot(v, x), p = (v / w) * (v / w), step = sign / w, total = 0;
-{_DEBYE_SUM}
+    static const f64 table[] = {{{_TABLE}}};
+    for (int count = {_TERMS}, at = 0; count > 0; count--) {{
+        f64 term = 0;
+        for (int j = 0; j < count; j++) term = term * p + table[at++];
+        total = total * step + term;
+    }}
     f64 half = ${{m}}exp((sign * v * (v / (w + x) - ${{m}}asinh(v / x)) + extra) / 2);
     f64 scale = (sign > 0 ? 0.3989422804014327 : 1.2533141373155003) / ${{m}}sqrt(w);
     return extra == SG_INFINITY ? extra : total * scale * half * half;
