@@ -8,7 +8,7 @@ All work is in float64, and a shift is subtracted from the exponent before the e
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
