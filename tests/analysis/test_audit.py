@@ -13,7 +13,7 @@ from symgraph.tensor.shared_randomstreams import RandomStreams
 
 ROOT = Path(__file__).parents[2]
 CASES = [path for path in sorted(ROOT.glob("tests/casebook/blame/*.py")) if "# culprit" in path.read_text()]
-CASES = [path for path in CASES if "RANGES" not in path.read_text()]  # the others need their ranges and the search
+CASES = [path for path in CASES if "RANGES" not in path.read_text()]  # `score.py files` has the others
 # A square overflows, on an input of 3e19 and on weights that another function updates. No range foretells that.
 UNFORESEEABLE = {"overflow_absorbed_by_division", "split_step_diverges"}
 

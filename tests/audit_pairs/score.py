@@ -3,6 +3,9 @@
 A program is a function of `(p, fixed)`, where `p` makes inputs with their ranges. It returns its outputs, and enters
 any updates in `p.updates`. The audit is to name a line marked `# culprit` if `fixed` is false, and nothing otherwise.
 The programs, their ranges and their labels are model-written.
+
+`score.py files` scores the programs in tests/casebook that have `RANGES`, by the first function that each compiles.
+They have no corrected versions.
 """
 
 import inspect
@@ -11,11 +14,13 @@ import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import symgraph
 import symgraph.tensor as T
+from symgraph.graph import leaves
 
 SETS = sorted(path.stem for path in Path(__file__).parent.glob("*.py") if path.name != "score.py")
 
@@ -67,6 +72,33 @@ def judge(program, **options):
     return Result(program.__name__, found, [f for f in faulty if f not in found], findings(program, True, **options))
 
 
+class Audited(Exception):
+    pass
+
+
+def judge_file(path, **options):
+    case = runpy.run_path(str(path))
+
+    def audit_instead(inputs, outputs=(), updates=(), **ignored):
+        results = [*(outputs if isinstance(outputs, list | tuple) else [outputs]), *dict(updates).values()]
+        ranges = {v: case["RANGES"][v.name] for v in leaves(results) if v.name in case["RANGES"]}
+        raise Audited(symgraph.audit(outputs, updates=updates, ranges=ranges, **options))
+
+    with symgraph.config.change_flags(floatX="float32"), mock.patch.object(symgraph, "function", audit_instead):
+        try:
+            case["run"]()
+        except Audited as audited:
+            (listed,) = audited.args
+    lines = path.read_text().splitlines()
+    found = [f for f in listed if f.filename == str(path) and lines[f.lineno - 1].endswith("# culprit")]
+    return Result(path.stem, found, [f for f in listed if f not in found], [])
+
+
+def files():
+    paths = sorted(Path(__file__).resolve().parents[1].glob("casebook/*/*.py"))
+    return [path for path in paths if "\nRANGES" in (text := path.read_text()) and "# culprit" in text]
+
+
 def summary(results):
     confirmed = sum(any(finding.witness for finding in result.found) for result in results)
     return (
@@ -78,9 +110,10 @@ def summary(results):
 
 if __name__ == "__main__":
     options = {"search": False} if "--no-search" in sys.argv else {}
-    for name in [name for name in SETS if name in sys.argv] or SETS:
+    for name in [name for name in [*SETS, "files"] if name in sys.argv] or SETS:
         start = time.process_time()
-        results = [judge(program, **options) for program in programs(name)]
+        score, cases = (judge_file, files()) if name == "files" else (judge, programs(name))
+        results = [score(case, **options) for case in cases]
         for result in results if "-v" in sys.argv else ():
             notes = [] if result.found else ["missed"]
             notes += ["no witness"] * (bool(result.found) and not any(finding.witness for finding in result.found))
