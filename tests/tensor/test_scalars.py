@@ -66,17 +66,21 @@ def wrong_entries(table, dtype):
         for array in moved:
             array[-N_ORDINARY:] = np.nextafter(array[-N_ORDINARY:], np.inf)
     nearby = reference(*moved)
-    return [name for name in outputs if not agree(results[name], expected[name], nearby[name])]
+    return [name for name in outputs if not agree(results[name], expected[name], nearby[name], table[name].ulps)]
 
 
-def agree(result, expected, nearby):
-    """To 8 ulp, beyond what one ulp in the ordinary operands does: a random point may be ill-conditioned."""
+def agree(result, expected, nearby, declared_ulps):
+    """To 8 ulp, beyond what one ulp in the ordinary operands does: a random point may be ill-conditioned.
+
+    A record that declares a larger error computes in float64, so only its float64 results may show it.
+    """
     if result.dtype.kind != "f":
         return np.array_equal(result, expected)
     limits = np.finfo(result.dtype)
     with np.errstate(all="ignore"):
         sensitivity = np.nan_to_num(np.abs(nearby - expected), posinf=0)
-    return np.allclose(result, expected, 8 * limits.eps, limits.tiny + sensitivity, equal_nan=True)
+    rtol = max(8 * limits.eps, declared_ulps * np.finfo("float64").eps)
+    return np.allclose(result, expected, rtol, limits.tiny + sensitivity, equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -88,11 +88,10 @@ def _k_integral(v: float, x: float, shift: float) -> float:
 
 def _shifted_kve(*operands: Any) -> Any:
     v, x, shift = np.broadcast_arrays(*(np.asarray(operand, "float64") for operand in operands))
-    v, is_far = np.abs(v), np.hypot(v, x) >= _FAR
-    result = np.where(x == 0, np.inf + v, _near("kve", v, x)) * np.exp(-shift)
-    result = replaced(
-        result, (x > 0) & (np.hypot(v, x) < _FAR) & ~np.isfinite(result), np.vectorize(_k_integral), v, x, shift
-    )
+    v, is_far = np.abs(v), (np.hypot(v, x) >= _FAR) & (v == v)
+    plain = np.where(x == 0, np.inf + v, _near("kve", v, x))
+    overflowed = (x > 0) & (np.hypot(v, x) < _FAR) & ~np.isfinite(plain)
+    result = replaced(plain * np.exp(-shift), overflowed, np.vectorize(_k_integral), v, x, shift)
     return replaced(result, is_far & (x > 0), lambda v, x, shift: _debye(v, x, -1, -shift), v, x, shift)
 
 
