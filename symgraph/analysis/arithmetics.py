@@ -147,13 +147,13 @@ class Perturbed(Arithmetic):
 
     Over the graph's own arithmetic this is a run on another machine, or with its sums in another order. Over `Precise`
     it also gives made-up values to whatever leaves even the wider range, and so shows what hangs on them.
-    `strength` multiplies the errors, and the nodes in `exact` get none.
+    `strength` multiplies the errors, and the nodes in `exact` get none. At 0, only the limits of range are left.
     """
 
     def __init__(self, base: Arithmetic, seed: int, strength: float = 1, exact: Collection[Apply] = ()) -> None:
         self.base, self.strength, self.exact = base, strength, exact
         self._random = np.random.default_rng(seed)
-        self._drops_signs, self._marks_overflows = self._random.random(2) < 0.5
+        self._drops_signs, self._marks_overflows = self._random.random(2) < (0.5 if strength else 0)
         self._is_wide = isinstance(base, Precise)
 
     def load(self, array: np.ndarray) -> np.ndarray:
@@ -172,6 +172,9 @@ class Perturbed(Arithmetic):
         if self._drops_signs and node.primitive.scalar and node not in self.exact:
             # Rules take -0 for 0, as in `x + 0`. Adding 0 drops that sign.
             values = [np.asarray(value + 0) if value.dtype.kind == "f" else value for value in values]
+        if self._is_wide and self.strength == 0 and node.primitive.scalar and not node.out.dtype.is_float:
+            # Every program must decide on operands of the graph's dtype, in which a tiny number is 0.
+            values = [self.load(value.astype(x.dtype)) for value, x in zip(values, node.inputs, strict=True)]
         op, results = node.primitive, self.base.evaluate(node, values)
         if node in self.exact or not any(output.dtype.is_float for output in node.outputs):
             return results

@@ -20,7 +20,7 @@ from symgraph.ops.scalar.logic import clip
 
 ULPS = 4  # what "a few units in the last place" comes to, in epsilons of the value
 MARGIN = 4  # how many times the written program's largest sampled error a right result may be off by
-_SAMPLES, _FIRST_SAMPLES, _SHIFT_SAMPLES = 48, 4, 8
+_SAMPLES, _FIRST_SAMPLES, _SHIFT_SAMPLES = 49, 4, 8
 _NEIGHBOURS = 12
 _NUDGE = 2.0**-8  # how far a neighbour is from the arguments, relatively
 _CONSISTENTLY = 16  # the ratio of errors that luck does not explain, when it holds at most neighbours
@@ -66,6 +66,7 @@ class Truth:
         self.graph, self.arguments, self._updates, self._runner = graph, arguments, updates or {}, runner
         self._baseline, self._precise = baseline or Arithmetic(), Precise()
         self._samples = 0
+        self._range_only: Sequence[np.ndarray] | None = None  # the last sample, once it has been drawn
 
     @cached_property
     def written(self) -> Sequence[np.ndarray]:
@@ -148,6 +149,8 @@ class Truth:
         # Where terms cancel, to 0 or to no right digit, there is none to keep. The samples have explained the rest.
         worse = {p: mask & (self._written_error(p) < np.abs(self.values[p])) for p, mask in worse.items()}
         for p in worse:
+            if self._range_only and self._range_only[p].shape == errors[p].shape:  # it decided on an underflow, rightly
+                worse[p] = worse[p] & (_distance(found[p], self._range_only[p]) * _CONSISTENTLY >= errors[p])
             if worse[p].any() and self._is_derivative(p):  # the samples have shown that it is about to overflow
                 worse[p] = worse[p] & np.isfinite(found[p])
         return self._first("accuracy", found, self._consistently_worse(rewritten, worse, errors))
@@ -213,9 +216,13 @@ class Truth:
         number, self._samples = self._samples, self._samples + 1
         # Scaling up what small errors do would miss the comparisons that larger ones turn, so half have larger ones.
         is_wide, strength = number % 2, MARGIN if number % 4 > 1 else 1
+        if number == _SAMPLES - 1:  # rounding errors can hide what depends on the range alone
+            is_wide, strength = True, 0
         exact = {node for additions in self._additions.values() for node in additions}
         arithmetic = Perturbed(Precise() if is_wide else Arithmetic(), number, strength, exact)
         results = self._attempt(self.graph, self.arguments, arithmetic)
+        if not strength:
+            self._range_only = results
         for position, centre in enumerate(self.values if is_wide else self.written):
             if results is None or results[position].shape != centre.shape:
                 strayed = np.array(np.inf)
@@ -223,7 +230,7 @@ class Truth:
                 strayed = np.where(results[position] == centre, 0, np.inf)
             else:
                 # After a turned comparison the distance is a jump, which a right result may make in full.
-                strayed = _distance(results[position], centre) * max(MARGIN / strength, 1.5)
+                strayed = _distance(results[position], centre) * max(MARGIN / (strength or 1), 1.5)
                 # A large result that rounding moves by more than its size is not determined: no sample bounds it.
                 strayed = np.where(strayed > MARGIN * np.maximum(np.abs(centre), 1), np.inf, strayed)
             if np.shape(self._reach[position]) not in ((), strayed.shape) and strayed.ndim:
