@@ -113,3 +113,17 @@ def test_a_log_determinant_that_is_switched_away_has_a_zero_gradient():
     slopes = [T.grad(T.switch(keep, size, 0).sum(), x) for size in sizes]
     found = symgraph.function([x, keep], slopes, mode="fast_compile")([2 * np.eye(2), np.full((2, 2), np.nan)], [1, 0])
     np.testing.assert_allclose(found, [[np.eye(2) / 2, np.zeros((2, 2))]] * 2)
+
+
+def test_a_masked_pole_stays_nan_and_a_masked_overflow_does_not():
+    x = T.fvector()
+    products = [T.gamma(x) * (x > 1e3), T.exp(T.gamma(x)) * (x > 1e3), T.exp(T.exp(x)) * (x > 1e3)]
+    found = symgraph.function([x], products, mode="fast_compile")([0, 100, np.nan])
+    np.testing.assert_array_equal(found, [[np.nan, 0, np.nan], [np.nan, 0, np.nan], [0, 0, np.nan]])
+
+
+def test_a_float32_power_keeps_its_digits_in_a_float64_difference():
+    x = T.fvector()
+    found = symgraph.function([x], 1 - 0.5**x * T.ones_like(x, "float64"), mode="fast_compile")([35, 2.0**-30])
+    np.testing.assert_allclose(found[0], 1 - 2.0**-35, rtol=1e-15)
+    np.testing.assert_allclose(found[1], -np.expm1(-np.log(2) * 2.0**-30), rtol=1e-6)

@@ -108,7 +108,12 @@ def without_cancellation(analysis: Analysis, variable: Variable, at_any_cost: bo
         # Far above its level, the core is most of the complement. Far below, it still makes the slope.
         is_above = stop_gradient(core) > like(-offset / scale, core)
         found = corrected(corrected_slope(found, only_where(~is_above, residue)), only_where(is_above, residue))
-    return conform(scaled(cast(found, variable.dtype), -scale), variable.type)
+    found = cast(found, variable.dtype)
+    if any(x.dtype.wider == variable.dtype for x in (core, *analysis.operands(core)) if x.owner is not None):
+        # The subtraction is wider than the core, so away from the level it keeps digits that the complement lacks.
+        plain = like(-offset / scale, found) - barrier(cast(core, variable.dtype))
+        found = switch(abs(found) < like(abs(offset / scale) / 2, found), found, plain)
+    return conform(scaled(found, -scale), variable.type)
 
 
 def _with_common_factor(analysis: Analysis, difference: Variable) -> Query[Variable | None]:

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import Any
 
 from symgraph.graph import Apply, Constant, Op, Variable
-from symgraph.ops.scalar.arithmetic import add, mul, neg, pow_, sub, true_div
+from symgraph.ops.scalar.arithmetic import add, floor, mul, neg, pow_, sub, true_div
 from symgraph.ops.scalar.casts import CASTS
-from symgraph.ops.scalar.logic import eq, isinf, maximum, minimum, switch
+from symgraph.ops.scalar.logic import eq, isinf, maximum, minimum, or_, switch
 from symgraph.ops.scalar.residues import corrected
 from symgraph.ops.scalar.stable import masked
 from symgraph.rewrites.stability.normal_forms import FLOAT_CASTS, as_power, choices, monomial, number, unmoved
@@ -84,13 +85,33 @@ def _with_mask(analysis: Analysis, variable: Variable, mask: Variable, depth: in
     is_power = op == pow_ if power is None else power[1] > 1
     if not ((yield range_class, variable).overflows or ((is_power or bases) and analysis.range(source).hi == math.inf)):
         return None
-    cause = bases[0] if bases else operands[0]
-    is_elementwise = source is variable and node.primitive.scalar is not None and node.op != switch
-    if not is_elementwise or (yield range_class, cause).overflows:
+    if source is not variable or node.primitive.scalar is None or node.op == switch:
         return masked(variable, mask)
     # An infinite operand, or a pole, is no overflow, and its NaN is the program's own.
-    has_pole = op == pow_ and (power is None or power[1] < 0)
-    return masked(variable, switch(mask, True, isinf(cause) | eq(cause, 0) if has_pole else isinf(cause)))
+    is_own = yield _own_infinities, bases[0] if bases else operands[0], _DEPTH
+    return masked(variable, switch(mask, True, or_(is_own, *_at_poles(node, power))))
+
+
+def _own_infinities(analysis: Analysis, variable: Variable, depth: int) -> Query[Variable]:
+    """Where the variable may be infinite for another reason than an overflow."""
+    node = analysis.node(variable)
+    if not depth or node is None or not node.primitive.scalar or not (yield range_class, variable).overflows:
+        return isinf(variable)
+    found = _at_poles(node, (yield as_power, variable))
+    for operand in node.inputs:
+        found.append((yield _own_infinities, operand, depth - 1))
+    return or_(*found)
+
+
+def _at_poles(node: Apply, power: Any) -> list[Variable]:
+    """Conditions for an elementwise node to be at a pole. `power` is what `as_power` says of it."""
+    if node.op == pow_:
+        return [eq(node.inputs[0], 0)] if power is None or power[1] < 0 else []
+    found = []
+    for x, argument in zip(node.inputs, node.primitive.scalar.arguments if node.primitive.scalar else (), strict=False):
+        found += [eq(x, pole) for pole in argument.poles]
+        found += [(x <= 0) & eq(x, floor(x))] if argument.negative_poles else []
+    return found
 
 
 @stability_rule(mul, tag="mask", witness="exp(x) * (x < 0)", at={"x": [800, -1]})
