@@ -6,8 +6,9 @@ guard       the cheap verdict on each call, from what the compiled code watched,
 diagnosis   runs the later stages on a call that looks suspicious, within `budget`, unless it is one of the `repeats`
 replay/     runs the call again, op by op, so that any value in it can be inspected
 trace/      decides whether the bad value matters, and follows it back to its birth
-explain/    finds the causes, as `facts`, and fills in the `report`
+explain/    finds the causes, as `facts`, and puts them into words
 remedies/   tries edits to the program, and compares their results with the true ones
+reporting/  fills in the `report`
 precision/  checks a sample of the clean calls for errors that stay finite
 bundle/     saves a call, so that `command` can explain it on another machine
 

@@ -16,8 +16,8 @@ from symgraph.guard.report import Report, wants_colour
 
 def replay_bundle(path: str | os.PathLike[str]) -> Report:
     """Replay a bundle on NumPy and explain it again. Raises BundleError if the file is damaged or beyond a limit."""
-    from symgraph.guard.explain.precision import explain_finding
-    from symgraph.guard.explain.reporting import explain
+    from symgraph.guard.reporting.faults import explain
+    from symgraph.guard.reporting.precision import explain_finding
     from symgraph.guard.trace.birth import CheckedReplay
 
     snapshot, data = load(path)

@@ -17,8 +17,6 @@ from symgraph.graph.relabelling import relabelled
 from symgraph.guard import bisection
 from symgraph.guard.budget import Timing, kept_arguments, make_room, resources_for
 from symgraph.guard.bundle.snapshot import Snapshot
-from symgraph.guard.explain.precision import explain_finding
-from symgraph.guard.explain.reporting import describe_failure, explain
 from symgraph.guard.explain.sentences import KINDS
 from symgraph.guard.growth import Journal, long_history
 from symgraph.guard.naming import Names, assigned_name, input_name, listing
@@ -30,6 +28,8 @@ from symgraph.guard.replay.arithmetic import Arithmetic, Jittered, Native
 from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog
 from symgraph.guard.replay.interpreter import Element, Resources
 from symgraph.guard.report import Report, own_stack
+from symgraph.guard.reporting.faults import describe_failure, explain
+from symgraph.guard.reporting.precision import explain_finding
 from symgraph.guard.trace.attribution import Expressions, attribute
 from symgraph.guard.trace.birth import CheckedReplay, Fault, Verdict, kind_of
 from symgraph.guard.trace.sources import regions

@@ -29,7 +29,7 @@ NAN, COMPILER = np.float32(np.nan), symgraph.config.cc
 
 @pytest.fixture(autouse=True)
 def no_remedies(monkeypatch):
-    monkeypatch.setattr("symgraph.guard.explain.reporting.find_remedies", lambda *_: [])
+    monkeypatch.setattr("symgraph.guard.reporting.faults.find_remedies", lambda *_: [])
 
 
 def findings(report):

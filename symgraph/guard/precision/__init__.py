@@ -7,5 +7,5 @@ clamps     a floor or a clip that holds most of what it clamps
 wrapping   an integer that wraps around and changes a result
 tracing    follows an error back to the place where the digits were lost
 shadow     one call's replays in higher precision, and a count of their work
-findings   what the checks found, as data that a bundle can hold; `explain.precision` turns it into a report
+findings   what the checks found, as data that a bundle can hold; `reporting.precision` turns it into a report
 """

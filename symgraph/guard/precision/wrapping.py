@@ -15,10 +15,10 @@ from symgraph.graph import Apply, Graph, all_nodes
 from symgraph.graph.reads import stretched
 from symgraph.guard.precision.findings import WrappedInteger
 from symgraph.guard.precision.shadow import Shadow, ShadowedCall
-from symgraph.guard.remedies.program import Unwrapped
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.blocks import Value
 from symgraph.guard.replay.hosts import TRIAL_ERRORS
+from symgraph.guard.replay.integers import Unwrapped
 from symgraph.guard.replay.interpreter import Element, Frame, Replay
 from symgraph.ops.constants import scalar_value
 from symgraph.ops.scalar.arithmetic import abs_, add, mod, mul, neg, pow_, sqr, sub

@@ -30,6 +30,7 @@ from symgraph.graph.reads import Access, Axis
 from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.naming import op_name
 from symgraph.guard.replay.hosts import TRIAL_ERRORS, HostLog
+from symgraph.guard.replay.integers import Unwrapped
 from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.trace.birth import Fault, downstream_of_gradients
 from symgraph.ops.scalar.arithmetic import add, mul, pow_, sqr, sub
@@ -133,27 +134,6 @@ class Program:
 
 def _everywhere(graph: Graph, visit: Callable[[Apply, list[Variable]], Sequence[Variable] | None]) -> Graph:
     return rebuild(graph, visit, lambda inner: _everywhere(inner, visit))
-
-
-class Unwrapped(Arithmetic):
-    """`base`, but some expressions' integers are int64, and so by promotion are those that are computed from them."""
-
-    def __init__(self, base: Arithmetic, *locations: Location | None) -> None:
-        self._base, self._locations = base, locations
-        self.load, self.constant = base.load, base.constant  # type: ignore[method-assign]
-
-    def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        scalar, pairs = node.primitive.scalar, zip(node.inputs, values, strict=True)
-        is_promoted = any(x.dtype.is_integer and value.dtype != x.dtype for x, value in pairs)
-        if is_promoted and node.op in CASTS.values() and not node.out.dtype.is_integer:
-            return [self.load(values[0].astype(node.out.dtype))]
-        if not node.out.dtype.is_integer or not (is_promoted or node.origin.location in self._locations):
-            return self._base.evaluate(node, values)
-        if node.op in CASTS.values():
-            return [values[0].astype("int64")]
-        dtype = "int64" if node.out.dtype.itemsize < 8 else "float64"
-        wide = [x.astype(dtype) if read.is_data else x for x, read in zip(values, node.reads, strict=True)]
-        return [np.asarray(scalar.numpy(*wide) if scalar else node.primitive.evaluate(node, *wide))]
 
 
 def whole_call(fault: Fault, snapshot: Snapshot) -> Program:

@@ -12,7 +12,6 @@ import numpy as np
 from symgraph.graph import Apply
 from symgraph.graph.dtypes import FLOAT64
 from symgraph.guard.bundle.snapshot import Snapshot
-from symgraph.guard.explain.reporting import assemble
 from symgraph.guard.explain.sentences import tell
 from symgraph.guard.facts import Cause, Fact
 from symgraph.guard.naming import Names, formula, key_text, number, op_name, where
@@ -25,6 +24,7 @@ from symgraph.guard.remedies.precision import PrecisionTrials
 from symgraph.guard.remedies.trials import find_remedies
 from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.report import Remedy, Report
+from symgraph.guard.reporting.faults import assemble
 from symgraph.guard.trace.birth import Fault, Trail
 from symgraph.guard.trace.sources import operands
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from symgraph.graph import Apply, Location
 from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.explain.causes import blamed, find_causes
-from symgraph.guard.explain.excerpts import picture, subgraph, summarize_inputs
 from symgraph.guard.explain.sentences import KINDS, tell
 from symgraph.guard.facts import Cause, Fact
 from symgraph.guard.growth import find_jump, summarize
@@ -21,6 +20,7 @@ from symgraph.guard.remedies.trials import find_remedies
 from symgraph.guard.replay import blocks
 from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.report import Remedy, Report, own_stack, shown_remedies
+from symgraph.guard.reporting.excerpts import picture, subgraph, summarize_inputs
 from symgraph.guard.shadowing import WideReplay
 from symgraph.guard.trace.attribution import Expressions
 from symgraph.guard.trace.birth import TESTS, Fault, kind_of
@@ -28,20 +28,20 @@ from symgraph.guard.trace.sources import copied_from
 from symgraph.ops.scan import Scan
 
 
-def explain(fault: Fault, snapshot: Snapshot, facts: Sequence[Fact] | None = None) -> Report:
-    """`facts` are given for a fault that is no NaN or Inf. The first of them is about the birth."""
+def explain(fault: Fault, snapshot: Snapshot) -> Report:
     names, trail = snapshot.names, fault.trail
     wide = WideReplay(fault.replay, snapshot)
+    facts: list[Fact] = []
     remedies: list[Remedy] = []
     why: list[str] = []
     # If one stage fails, the rest of the report is still worth having.
     try:
-        facts = facts or find_causes(fault, names.first_shared, wide)
+        facts = find_causes(fault, names.first_shared, wide)
         why = tell(facts, names)
         remedies = find_remedies(facts, fault, snapshot, wide)
     except Exception as error:
         why.append(f"The guard {describe_failure(error)} while {'trying remedies' if why else 'finding out why'}.")
-        facts = [*(facts or ()), Fact(Cause.UNEXPLAINED, trail.birth)]
+        facts = [*facts, Fact(Cause.UNEXPLAINED, trail.birth)]
     birth, kind = trail.birth, kind_of(trail.birth.value)
     position = names.input_position(birth.frame, birth.variable)
     shown = blamed(trail) if position is None else _first_reader(fault)
