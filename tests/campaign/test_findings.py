@@ -127,3 +127,9 @@ def test_a_float32_power_keeps_its_digits_in_a_float64_difference():
     found = symgraph.function([x], 1 - 0.5**x * T.ones_like(x, "float64"), mode="fast_compile")([35, 2.0**-30])
     np.testing.assert_allclose(found[0], 1 - 2.0**-35, rtol=1e-15)
     np.testing.assert_allclose(found[1], -np.expm1(-np.log(2) * 2.0**-30), rtol=1e-6)
+
+
+def test_a_ratio_of_bessel_functions_keeps_a_small_gradient_near_zero():
+    x = T.dvector()
+    slope = T.grad((1e-200 * (T.i1(x) / T.i0(x))).sum(), x)
+    np.testing.assert_allclose(symgraph.function([x], slope, mode="fast_compile")([1e-200, 0]), 5e-201, rtol=1e-15)

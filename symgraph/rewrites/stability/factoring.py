@@ -108,6 +108,8 @@ def _bessel(function: Op, order: Variable, given: Variable) -> Scaled:
     lag = only_where((abs(lag) > 8) & ~isinf(lag), lag)
     if function == kve:
         return Scaled(given.dtype, barrier(shifted_kve(v, x, -lag)), -lag)
+    # Up to order 1, I underflows no sooner than x does, and a shift would make a small gradient underflow.
+    lag = only_where(reach > 1, lag)
     # A negative fractional order brings in a multiple of K, which is large where I is small.
     shift = only_where((size + lag > 8) | ((size + lag < 0) & ((v >= 0) | eq(v, floor(v)))), size + lag)
     shift = stop_gradient(only_where(~isinf(size), shift))
