@@ -1,8 +1,10 @@
 """Compiled linear algebra against NumPy: the plain loops, the blocks for LAPACK, and what happens when they fail."""
 
+import ctypes
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -12,6 +14,7 @@ from tensor.checks import assert_same, inputs_for, normal, run
 
 import symgraph
 import symgraph.tensor as T
+from symgraph.backends.c import routines
 from symgraph.ops.linalg import Cofactors, MatrixOp
 from symgraph.tensor import nlinalg, slinalg
 
@@ -198,3 +201,39 @@ def test_small_matrices_need_no_scipy_and_large_ones_repeat_on_any_number_of_thr
         return subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment)
 
     assert digest("1") == digest("3")
+
+
+def test_scipy_gets_its_threads_back_after_calls_from_several_threads():
+    addresses = routines._thread_controls(scipy.linalg.cython_blas)
+    if None in addresses:
+        pytest.skip("SciPy's BLAS is not OpenBLAS")
+    get_threads, set_threads = (
+        ctypes.CFUNCTYPE(ctypes.c_int)(addresses[0]),
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(addresses[1]),
+    )
+    a, before = definite(200), get_threads()
+    function = compiled(slinalg.cholesky, a)
+    expected = function(a)
+    set_threads(2)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            assert all(np.array_equal(result, expected) for result in pool.map(function, [a] * 30))
+        with pytest.raises(np.linalg.LinAlgError):
+            function(-a)
+        assert get_threads() == 2
+    finally:
+        set_threads(before)
+
+
+@pytest.mark.parametrize(
+    "mode", ["fast_run", symgraph.NanGuardMode(), symgraph.NanGuardMode(strict=True)], ids=["plain", "guard", "strict"]
+)
+def test_state_that_a_routine_reads_is_overwritten_only_afterwards(mode):
+    a, b = definite(4), normal(3, 4, 2)
+    first, second = symgraph.shared(a), symgraph.shared(b)
+    updates = [(first, slinalg.cholesky(first)), (second, slinalg.solve_lower_triangular(first, second))]
+    step = symgraph.function([], slinalg.solve(first, second), updates=updates, mode=mode)
+    for _ in range(3):
+        assert_same(step(), np.linalg.solve(a, b))
+        a, b = np.linalg.cholesky(a), np.linalg.solve(np.tril(a), b)
+        assert_same([first.get_value(), second.get_value()], [a, b])

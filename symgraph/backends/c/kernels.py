@@ -15,6 +15,7 @@ from symgraph.backends.c.interrupts import (
     work_per_tile,
 )
 from symgraph.backends.c.maths.batches import independent_loop
+from symgraph.backends.c.routines import routine_scratch_bytes
 from symgraph.backends.c.tiling import TASK, Accumulation, TiledKernel
 from symgraph.backends.loops.ir import LoopNest, Member, Product, Reduction, RoutineCall, Store, Watch
 from symgraph.backends.loops.memory import pack, spans_of
@@ -31,7 +32,7 @@ from symgraph.backends.loops.text import (
     polynomial_text,
 )
 from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex, neutral
-from symgraph.graph.dtypes import DType
+from symgraph.graph.dtypes import DType, as_dtype
 from symgraph.ops.reduction import COMBINERS
 
 _FIRST, _ROWS = Atom(), Atom()  # the tile's first row, and how many it has
@@ -268,8 +269,11 @@ class KernelPrinter:
         body = self._body(routine, runs, at_zero=[a for a in atoms if isinstance(a, Axis) and a not in routine.axes])
         numbers = ", ".join(map(self._integer, routine.numbers))
         arrays = ", ".join(f"&{body.element(place)}" for place in routine.operands)
-        function = f"((void (*)(const sg_call *, const i64 *, void *const *)){self.table.routines[routine.name]})"
-        call = f"{function}(call, (i64[]){{{numbers}}}, (void *[]){{{arrays}}});"
+        scratch = Buffer(as_dtype("uint8"), self.sizes.derived(routine_scratch_bytes, routine.numbers[0], natural=True))
+        self.scratch[scratch] = scratch.bytes
+        address = self.table.routines[routine.name]
+        function = f"((void (*)(const sg_call *, char *, const i64 *, void *const *)){address})"
+        call = f"{function}(call, (char *){self._pointer(scratch)}, (i64[]){{{numbers}}}, (void *[]){{{arrays}}});"
         return self._nest(routine, runs, body, [*([] for _ in runs), [call]])
 
     def _product(self, product: Product) -> list[str]:

@@ -88,7 +88,7 @@ class CModule:
         self._scratch_bytes: set[Expr] = {0}
         self._work = work_of([*body, *self._deferral.commits])
         self._commits = Commits(body)
-        self._multiplies = any(isinstance(member, Product) for kernel in self.kernels for member in kernel.members)
+        self._multiplies = any(isinstance(m, Product | RoutineCall) for k in self.kernels for m in k.members)
         self._printed = {kernel: self._print_kernel(kernel) for kernel in self._numbers}
         self._loads: dict[str, int] = {}  # by function
         load = sum({printed.body: _load(kernel, printed.body) for kernel, printed in self._printed.items()}.values())

@@ -198,6 +198,8 @@ def find_row_locals(sizes: Sizes, kernels: Sequence[Kernel]) -> None:
     """Fill in each kernel's `row_local`."""
     users = Counter(buffer for kernel in kernels for buffer in {access.buffer for access in kernel.accesses})
     for kernel in kernels:
+        if any(isinstance(member, RoutineCall) for member in kernel.members):
+            continue  # the tasks that a routine starts use each thread's scratch from its beginning
         strides: dict[Buffer, Expr | None] = {}
         for member in kernel.members:
             for access in member.accesses:

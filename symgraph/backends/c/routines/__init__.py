@@ -17,6 +17,7 @@ from symgraph.backends.loops.ir import DECLINED
 
 # A matrix of up to this many rows is left to plain loops, which take less time than it would to import SciPy.
 SMALL = 32
+_TILE = 256  # the longest side of a product that one task computes
 
 _FOLDER = Path(__file__).parent
 _OPENBLAS_PREFIXES = ("scipy_openblas", "openblas")
@@ -26,7 +27,13 @@ _OPENBLAS_PREFIXES = ("scipy_openblas", "openblas")
 def load_routines(compiler: Compiler) -> Library:
     paths = [native.FOLDER / name for name in ("program.h", "maths.h", "kernel.h")]
     texts = [path.read_text(encoding="utf-8") for path in (*paths, _FOLDER / "blocks.h", _FOLDER / "linalg.c")]
-    return compile_library(["".join([f"#define SMALL {SMALL}\n#define DECLINED {DECLINED}\n", *texts])], compiler)
+    definitions = f"#define SMALL {SMALL}\n#define TILE {_TILE}\n#define DECLINED {DECLINED}\n"
+    return compile_library(["".join([definitions, *texts])], compiler)
+
+
+def routine_scratch_bytes(rows: int) -> int:
+    """What a routine needs on each thread, for a matrix with this many rows."""
+    return 0 if rows <= SMALL else 8 * _TILE * _TILE
 
 
 @functools.cache
@@ -34,9 +41,9 @@ def connect_lapack(routines: Library) -> None:
     """Give the routines the functions in their `sg_lapack`, in its order."""
     from scipy.linalg import cython_blas, cython_lapack
 
-    addresses = [_exported(cython_blas, name) for name in ("dgemm", "dtrsm", "dtrsv")]
+    addresses = [_exported(cython_blas, name) for name in ("dtrsm", "dtrsv")]
     addresses += [_exported(cython_lapack, name) for name in ("dpotrf", "dgetrf")]
-    table = (ctypes.c_void_p * 7)(*addresses, *_thread_controls(cython_blas))
+    table = (ctypes.c_void_p * 6)(*addresses, *_thread_controls(cython_blas))
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(routines.address("sg_use_lapack"))(table)
 
 

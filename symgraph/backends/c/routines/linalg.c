@@ -1,9 +1,14 @@
 /* The routines of linear algebra that generated programs call. `loops/linalg.py` says what each one takes.
  *
  * Up to SMALL rows they are plain loops. Above that they cut the matrix into blocks, for LAPACK.
- * This file is compiled after program.h, maths.h, kernel.h and blocks.h, with SMALL and DECLINED defined. */
+ * This file is compiled after program.h, maths.h, kernel.h and blocks.h, with SMALL, TILE and DECLINED defined. */
 
-#define ROUTINE(name) void name(const sg_call *call, const i64 *numbers, void *const *arrays)
+#define ROUTINE(name) \
+    SG_INLINE void name##_on(worker self, const i64 *numbers, void *const *arrays); \
+    void name(const sg_call *call, char *scratch, const i64 *numbers, void *const *arrays) { \
+        name##_on((worker){call, scratch}, numbers, arrays); \
+    } \
+    SG_INLINE void name##_on(worker self, const i64 *numbers, void *const *arrays)
 
 /* The call stops before its updates, and runs again on NumPy. That raises the error, if there is one. */
 static void decline(const sg_call *call) { __atomic_store_n(call->status, DECLINED, __ATOMIC_RELAXED); }
@@ -36,14 +41,10 @@ static int has_zero_pivot(const f64 *a, i64 n) {
     return 0;
 }
 
-SG_INLINE void subtract_multiple(f64 *restrict to, const f64 *restrict from, f64 factor, i64 count) {
-    for (i64 k = 0; k < count; k++) to[k] -= factor * from[k];
-}
-
 /* b, which is dense, becomes x with t x = b. */
-static void divide(const sg_call *call, triangle t, view b) {
+static void divide(worker self, triangle t, view b) {
     i64 n = b.rows, m = b.columns;
-    if (n > SMALL) return divide_large(call, t, b);
+    if (n > SMALL) return divide_large(self, t, b);
     for (i64 step = 0; step < n; step++) {
         i64 i = t.lower ? step : n - 1 - step, first = t.lower ? 0 : i + 1;
         f64 *row = b.data + i * m, pivot = *at(t.matrix, i, i);
@@ -63,9 +64,9 @@ ROUTINE(sg_solve_triangle) {
     i64 n = numbers[0], m = numbers[1];
     view a = dense(arrays[0], n, n);
     if (!is_finite(a.data, n * n)) return fill(arrays[1], n * m, SG_NAN);
-    if (m && has_zero_pivot(a.data, n)) return decline(call);
+    if (m && has_zero_pivot(a.data, n)) return decline(self.call);
     enter(n);
-    divide(call, (triangle){numbers[2] ? transposed(a) : a, (int)numbers[3], 0}, dense(arrays[1], n, m));
+    divide(self, (triangle){numbers[2] ? transposed(a) : a, (int)numbers[3], 0}, dense(arrays[1], n, m));
     leave(n);
 }
 
@@ -85,7 +86,7 @@ static int cholesky_small(view a) {
     return 1;
 }
 
-static int cholesky_large(const sg_call *call, view a) {
+static int cholesky_large(worker self, view a) {
     i64 n = a.rows, k = half_of(n);
     if (n <= SMALL) return cholesky_small(a);
     if (n <= BLOCK) {
@@ -94,20 +95,20 @@ static int cholesky_large(const sg_call *call, view a) {
         return !failed_at && is_finite(at(a, n - 1, n - 1), 1); /* OpenBLAS lets a pivot of NaN pass */
     }
     view corner = part(a, 0, 0, k, k), below = part(a, k, 0, n - k, k), rest = part(a, k, k, n - k, n - k);
-    if (call->runtime->interrupted(call) || !cholesky_large(call, corner)) return 0;
-    divide_large(call, (triangle){corner, 1, 0}, transposed(below));
-    subtract_product(call, rest, below, transposed(below), 1);
-    return cholesky_large(call, rest);
+    if (is_interrupted(self) || !cholesky_large(self, corner)) return 0;
+    divide_large(self, (triangle){corner, 1, 0}, transposed(below));
+    subtract_product(self, rest, below, transposed(below), 1);
+    return cholesky_large(self, rest);
 }
 
 ROUTINE(sg_cholesky) {
     i64 n = numbers[0];
     if (!is_finite(arrays[0], n * n)) return fill(arrays[0], n * n, SG_NAN);
     enter(n);
-    int is_definite = cholesky_large(call, dense(arrays[0], n, n));
+    int is_definite = cholesky_large(self, dense(arrays[0], n, n));
     leave(n);
     if (is_definite) return clear_upper(arrays[0], n);
-    if (numbers[1]) return decline(call);
+    if (numbers[1]) return decline(self.call);
     fill(arrays[0], n * n, SG_NAN);
 }
 
@@ -117,7 +118,7 @@ ROUTINE(sg_cholesky) {
  *     s22 from l22 and g22,    s21 = (g21 - s22 l21) / l11,    s11 from l11 and g11 - s21' l21.
  *
  * A small matrix takes the same steps with one column at a time. */
-static void reverse_cholesky(const sg_call *call, view l, view g) {
+static void reverse_cholesky(worker self, view l, view g) {
     i64 n = l.rows, k = half_of(n);
     if (n <= SMALL) {
         for (i64 j = n - 1; j >= 0; j--) {
@@ -132,14 +133,14 @@ static void reverse_cholesky(const sg_call *call, view l, view g) {
         }
         return;
     }
-    if (call->runtime->interrupted(call)) return;
+    if (is_interrupted(self)) return;
     view l11 = part(l, 0, 0, k, k), l21 = part(l, k, 0, n - k, k), l22 = part(l, k, k, n - k, n - k);
     view g11 = part(g, 0, 0, k, k), g21 = part(g, k, 0, n - k, k), g22 = part(g, k, k, n - k, n - k);
-    reverse_cholesky(call, l22, g22);
-    subtract_product(call, g21, g22, l21, 0);
-    divide_large(call, (triangle){transposed(l11), 0, 0}, transposed(g21));
-    subtract_product(call, g11, transposed(g21), l21, 1);
-    reverse_cholesky(call, l11, g11);
+    reverse_cholesky(self, l22, g22);
+    subtract_product(self, g21, g22, l21, 0);
+    divide_large(self, (triangle){transposed(l11), 0, 0}, transposed(g21));
+    subtract_product(self, g11, transposed(g21), l21, 1);
+    reverse_cholesky(self, l11, g11);
     for (i64 top = k; top < n; top += 16) /* in bands, so that the rows being read stay in the cache */
         for (i64 j = 0; j < k; j++)
             for (i64 i = top; i < MIN(top + 16, n); i++) g.data[j * g.stride + i] = g.data[i * g.stride + j];
@@ -151,7 +152,7 @@ ROUTINE(sg_cholesky_gradient) {
     clear_upper(g, n);
     if (!is_finite(l, n * n) || !is_finite(g, n * n)) return fill(g, n * n, SG_NAN);
     enter(n);
-    reverse_cholesky(call, dense(l, n, n), dense(g, n, n));
+    reverse_cholesky(self, dense(l, n, n), dense(g, n, n));
     leave(n);
     clear_upper(g, n);
     for (i64 i = 0; i < n; i++) g[i * n + i] /= 2;
@@ -180,10 +181,10 @@ static void lu_small(f64 *a, i64 n, i32 *pivots) {
     }
 }
 
-static void lu_large(const sg_call *call, view a, i32 *pivots) {
+static void lu_large(worker self, view a, i32 *pivots) {
     i64 n = a.rows;
     for (i64 k = 0; k < n; k++) pivots[k] = (i32)k; /* they must be valid even after an interrupt */
-    for (i64 k = 0; k < n && !call->runtime->interrupted(call); k += BLOCK) {
+    for (i64 k = 0; k < n && !is_interrupted(self); k += BLOCK) {
         i64 width = MIN(BLOCK, n - k), end = k + width, rest = n - end;
         int zero_at;
         lapack.dgetrf(INT(n - k), INT(width), at(a, k, k), INT(a.stride), pivots + k, &zero_at);
@@ -192,8 +193,8 @@ static void lu_large(const sg_call *call, view a, i32 *pivots) {
             if (j < k || j >= end)
                 for (i64 i = k; i < end; i++) exchange(at(a, i, j), at(a, pivots[i], j));
         view beside = part(a, k, end, width, rest);
-        divide_large(call, (triangle){part(a, k, k, width, width), 1, 1}, beside);
-        subtract_product(call, part(a, end, end, rest, rest), part(a, end, k, rest, width), beside, 0);
+        divide_large(self, (triangle){part(a, k, k, width, width), 1, 1}, beside);
+        subtract_product(self, part(a, end, end, rest, rest), part(a, end, k, rest, width), beside, 0);
     }
 }
 
@@ -206,7 +207,7 @@ ROUTINE(sg_lu) {
     }
     if (n <= SMALL) return lu_small(arrays[0], n, pivots);
     enter(n);
-    lu_large(call, transposed(dense(arrays[0], n, n)), pivots);
+    lu_large(self, transposed(dense(arrays[0], n, n)), pivots);
     leave(n);
 }
 
@@ -218,20 +219,20 @@ static void exchange_rows(view b, const i32 *pivots, int backwards) {
     }
 }
 
-static void divide_by_lu(const sg_call *call, f64 *factors, const i32 *pivots, view b, int is_transposed) {
+static void divide_by_lu(worker self, f64 *factors, const i32 *pivots, view b, int is_transposed) {
     i64 n = b.rows;
-    if (has_zero_pivot(factors, n)) return decline(call);
+    if (has_zero_pivot(factors, n)) return decline(self.call);
     view a = is_transposed ? dense(factors, n, n) : transposed(dense(factors, n, n));
     if (!is_transposed) exchange_rows(b, pivots, 0);
     enter(n);
-    divide(call, (triangle){a, 1, !is_transposed}, b);
-    divide(call, (triangle){a, 0, is_transposed}, b);
+    divide(self, (triangle){a, 1, !is_transposed}, b);
+    divide(self, (triangle){a, 0, is_transposed}, b);
     leave(n);
     if (is_transposed) exchange_rows(b, pivots, 1);
 }
 
 ROUTINE(sg_solve_lu) {
-    divide_by_lu(call, arrays[0], arrays[1], dense(arrays[2], numbers[0], numbers[1]), (int)numbers[2]);
+    divide_by_lu(self, arrays[0], arrays[1], dense(arrays[2], numbers[0], numbers[1]), (int)numbers[2]);
 }
 
 /* Determinants */
@@ -271,12 +272,12 @@ ROUTINE(sg_determinant) { determinant(arrays[0], arrays[1], numbers[0], numbers[
 
 /* The cofactors with no division, for when the inverse does not exist or is out of range. Those of the upper factor u
  * come from back substitution, with each unknown multiplied by the pivots that it would be divided by. */
-static void singular_cofactors(const sg_call *call, f64 *factors, const i32 *pivots, i64 n, f64 *result) {
+static void singular_cofactors(worker self, f64 *factors, const i32 *pivots, i64 n, f64 *result) {
     view u = transposed(dense(factors, n, n));
     f64 later = 1; /* the sign of the exchanges, times the pivots after j */
     for (i64 k = 0; k < n; k++) later = pivots[k] == k ? later : -later;
     fill(result, n * n, 0);
-    for (i64 j = n - 1; j >= 0 && !(n > BLOCK && call->runtime->interrupted(call)); j--) {
+    for (i64 j = n - 1; j >= 0 && !(n > BLOCK && is_interrupted(self)); j--) {
         f64 *row = result + j * n, earlier = 1;
         row[j] = later;
         for (i64 k = j; k > 0; k--)
@@ -288,7 +289,7 @@ static void singular_cofactors(const sg_call *call, f64 *factors, const i32 *piv
         later *= *at(u, j, j);
     }
     enter(n);
-    divide(call, (triangle){transposed(u), 0, 1}, dense(result, n, n));
+    divide(self, (triangle){transposed(u), 0, 1}, dense(result, n, n));
     leave(n);
     exchange_rows(dense(result, n, n), pivots, 1);
 }
@@ -303,11 +304,11 @@ ROUTINE(sg_cofactors) {
     if (__builtin_isnormal(pair[0])) {
         fill(result, n * n, 0);
         for (i64 i = 0; i < n; i++) result[i * n + i] = 1;
-        divide_by_lu(call, factors, arrays[1], dense(result, n, n), !is_transposed);
+        divide_by_lu(self, factors, arrays[1], dense(result, n, n), !is_transposed);
         for (i64 k = 0; k < n * n; k++) result[k] *= pair[0];
         if (pair[1] != 0 || is_finite(result, n * n)) return;
     }
-    singular_cofactors(call, factors, arrays[1], n, result);
+    singular_cofactors(self, factors, arrays[1], n, result);
     for (i64 i = 0; is_transposed && i < n; i++)
         for (i64 j = 0; j < i; j++) exchange(result + i * n + j, result + j * n + i);
 }
