@@ -4,8 +4,8 @@
  * diagonal, and otherwise in the runtime's matrix product. So the runtime's pool is the only one awake, and the bits of
  * a result do not depend on how many threads it has. */
 
-#define BLOCK 128         /* the largest matrix that LAPACK factorises whole, and the usual side of a task's tile */
-#define TRIANGLE_BLOCK 32 /* the largest triangle that BLAS solves whole: products are much faster than its solves */
+#define BLOCK 128         /* the width of a panel of an LU factorisation, and the usual side of a tile */
+#define TRIANGLE_BLOCK 16 /* the largest triangle that BLAS solves whole: products are much faster than its solves */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 /* Element (i, j) is at i * stride + j if the view is `by_rows`, and otherwise at j * stride + i. */

@@ -89,7 +89,7 @@ static int cholesky_small(view a) {
 static int cholesky_large(worker self, view a) {
     i64 n = a.rows, k = half_of(n);
     if (n <= SMALL) return cholesky_small(a);
-    if (n <= BLOCK) {
+    if (n <= BLOCK / 2) {
         int failed_at;
         lapack.dpotrf("U", INT(n), a.data, INT(a.stride), &failed_at);
         return !failed_at && is_finite(at(a, n - 1, n - 1), 1); /* OpenBLAS lets a pivot of NaN pass */
