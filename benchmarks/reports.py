@@ -1,6 +1,6 @@
 """What a guard report costs at real size, beside the step that it explains.
 
-    python benchmarks/reports.py [model] [loops] [--small]
+    python benchmarks/reports.py [model | loops] [--small]
 
 `model` is distilgpt2 with Adam, from `examples/language_model.py`. `loops` are scans of 30,000 steps with their
 gradients. The time of a report is that of the whole failing call, with an empty compile cache. Its bound is 5 steps
@@ -163,7 +163,7 @@ def run(workload, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", choices=["model", "loops"])
+    parser.add_argument("workload", nargs="?", choices=["model", "loops"])
     parser.add_argument("--small", action="store_true", help="a model of 8 million random weights, with no download")
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=64)
@@ -171,11 +171,10 @@ def main():
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; use with one thread")
     parser.add_argument("--show", action="store_true", help="print the reports")
     options = parser.parse_args()
-    if len(options.workloads) == 1:
-        return run(options.workloads[0], options)
-    flags = [word for word in sys.argv[1:] if word not in options.workloads]
+    if options.workload:
+        return run(options.workload, options)
     for workload in ("model", "loops"):  # each in its own process, so that one's memory does not count for the other
-        subprocess.run([sys.executable, __file__, workload, *flags], check=True)
+        subprocess.run([sys.executable, __file__, workload, *sys.argv[1:]], check=True)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ _SHARE_BEFORE_WRITING = 0.85
 # Of compiled code over a replay. A step that seemed slower than a replay is taken to have included its compilation.
 _USUAL_SPEED_UP = 3
 _SHARE_OF_MEMORY = 0.12
-_INTERPRETER_BYTES = 64 << 20
+_LEAST_ROOM = 8 << 20  # bytes
 
 
 class Timing(NamedTuple):
@@ -43,7 +43,7 @@ def resources_for(target: str, options: GuardOptions, arguments: Sequence[Array]
     given = sum(math.prod(argument.shape) * argument.dtype.itemsize for argument in arguments)
     if target == "c":
         idle = _runtime().idle_bytes()  # what the step worked in; see `make_room`
-        room = int(idle / 2 + _SHARE_OF_MEMORY * (_INTERPRETER_BYTES + given + idle))
+        room = max(int(idle / 2 + _SHARE_OF_MEMORY * (given + idle)), _LEAST_ROOM)
     else:
         room = max(Resources().room, int(_SHARE_OF_MEMORY * given))
     compiler = LoopCompiler(options) if target != "numpy" and config.cc else None
