@@ -31,7 +31,7 @@ from symgraph.guard.report import Report, own_stack
 from symgraph.guard.reporting.faults import describe_failure, explain
 from symgraph.guard.reporting.precision import explain_finding
 from symgraph.guard.trace.attribution import Expressions, attribute
-from symgraph.guard.trace.birth import CheckedReplay, Fault, Verdict, kind_of
+from symgraph.guard.trace.birth import CheckedReplay, Fault, CompiledVerdict, kind_of
 from symgraph.guard.trace.sources import regions
 from symgraph.guard.trace.taint import TaintedGraph
 from symgraph.rewrites.pipeline import prepare
@@ -45,7 +45,7 @@ _REWRITTEN = "a rewrite changed the rounding. Without it this call is finite, bu
 Place = tuple[object, bool, blocks.Index]
 
 
-class _Call(NamedTuple):
+class _TrippedCall(NamedTuple):
     """A call that tripped the first stage."""
 
     number: int
@@ -56,7 +56,7 @@ class _Call(NamedTuple):
     timing: Timing
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """For a repeat of a fault that is to be skipped, `report` is a short one, and `explain` makes the whole one."""
 
     report: Report
@@ -82,12 +82,12 @@ class Diagnoser:
         number: int,
         timing: tuple[float, float],
         will_skip: bool = False,
-    ) -> Finding | None:
+    ) -> Diagnosis | None:
         """None if nothing bad mattered. If outputs are bad, there is a finding whatever else happens."""
         bad = self._bad_outputs(outputs, watched)
         if not (bad or watched.suspicious or self.options.strict):
             return None
-        call = _Call(number, arguments, HostLog(watched.host_results), bad, watched.suspicious, Timing(*timing))
+        call = _TrippedCall(number, arguments, HostLog(watched.host_results), bad, watched.suspicious, Timing(*timing))
         try:
             if not bad and self._checker is not None and not np.asarray(self._checker.run(arguments)[0][0]):
                 return None
@@ -99,16 +99,16 @@ class Diagnoser:
                     return self._postponed(short, call)
             return self._investigate(call, outputs, will_skip, symptoms)
         except Exception as error:
-            return Finding(self._unexplained(call, error))
+            return Diagnosis(self._unexplained(call, error))
 
-    def _unexplained(self, call: _Call, error: Exception) -> Report:
+    def _unexplained(self, call: _TrippedCall, error: Exception) -> Report:
         problem = f"The guard {describe_failure(error)} while replaying the call, so it cannot say where or why."
         if not call.bad:
             problem += " A NaN or an Inf was lost in a finite result, and may have tainted it."
         advice = ["Call the function on a smaller batch that shows the same fault."] * isinstance(error, MemoryError)
         return replace(self._bare_report(call.bad, call.number), why=[problem], advice=advice, causes=("unexplained",))
 
-    def _postponed(self, short: Report, call: _Call) -> Finding:
+    def _postponed(self, short: Report, call: _TrippedCall) -> Diagnosis:
         call = call._replace(arguments=kept_arguments(self.subject.graph.inputs, call.arguments))
         short = replace(short, call_number=call.number, reaches=self._bare_report(call.bad, call.number).reaches)
 
@@ -119,7 +119,7 @@ class Diagnoser:
                 return self._unexplained(call, error)
             return short if finding is None else finding.report
 
-        return Finding(short, explain_now)
+        return Diagnosis(short, explain_now)
 
     def _bad_outputs(self, outputs: Sequence[Array], watched: Watched) -> dict[int, str]:
         """By position, the kind of bad value in each output that has one."""
@@ -134,8 +134,8 @@ class Diagnoser:
         return bad
 
     def _investigate(
-        self, call: _Call, outputs: Sequence[Array], will_skip: bool = False, symptoms: Hashable | None = None
-    ) -> Finding | None:
+        self, call: _TrippedCall, outputs: Sequence[Array], will_skip: bool = False, symptoms: Hashable | None = None
+    ) -> Diagnosis | None:
         resources = resources_for(self.subject.target, self.options, call.arguments, call.timing)
         try:
             return self._investigate_within(resources, call, outputs, will_skip, symptoms)
@@ -143,10 +143,10 @@ class Diagnoser:
             resources.release()
 
     def _trace(
-        self, call: _Call, arguments: Sequence[np.ndarray], resources: Resources
+        self, call: _TrippedCall, arguments: Sequence[np.ndarray], resources: Resources
     ) -> tuple[CheckedReplay, Fault | None]:
         self._graph = self._graph or relabelled(self.subject.prepared.stabilized, lambda node: None)
-        graph, verdict = call.hosts.stand_in(self._graph), Verdict(list(call.bad), call.is_suspicious)
+        graph, verdict = call.hosts.stand_in(self._graph), CompiledVerdict(list(call.bad), call.is_suspicious)
         checked = CheckedReplay(graph, arguments, call.hosts, self.options, None, resources, verdict)
         if not checked.replay.is_small:
             make_room(self.subject.target)
@@ -159,8 +159,13 @@ class Diagnoser:
         return checked, fault
 
     def _investigate_within(
-        self, resources: Resources, call: _Call, outputs: Sequence[Array], will_skip: bool, symptoms: Hashable | None
-    ) -> Finding | None:
+        self,
+        resources: Resources,
+        call: _TrippedCall,
+        outputs: Sequence[Array],
+        will_skip: bool,
+        symptoms: Hashable | None,
+    ) -> Diagnosis | None:
         arguments, hosts, bad = [np.asarray(argument) for argument in call.arguments], call.hosts, call.bad
         checked, fault = self._trace(call, arguments, resources)
         if fault is None and not bad and (checked.sites or not _differ(outputs, checked)):
@@ -177,7 +182,7 @@ class Diagnoser:
             resources.release()  # its arrays go before another replay starts
             report = self._look_closer(snapshot, outputs, bad)
         else:
-            told, snapshot, culprit = self._as_written(fault, snapshot, Verdict(list(bad), call.is_suspicious))
+            told, snapshot, culprit = self._as_written(fault, snapshot, CompiledVerdict(list(bad), call.is_suspicious))
             report = self._explained(told, snapshot, bad)
             if culprit is not None and self._is_fragile(self.subject.prepared.written, snapshot):
                 report = _on_last_digit(report, _REWRITTEN)
@@ -185,7 +190,8 @@ class Diagnoser:
                 report = self._blaming(report, "The formula as you wrote it is finite on this call.", culprit)
             if will_skip:
                 self._known.add(fault, symptoms, report)
-        return None if report is None else Finding(replace(report, evidence=self._evidence(snapshot, call.arguments)))
+        resources.release()  # before the arguments are copied
+        return None if report is None else Diagnosis(replace(report, evidence=self._evidence(snapshot, call.arguments)))
 
     def report_on(self, fault: Fault, arguments: Sequence[np.ndarray], call: int) -> Report:
         """The report on a fault that another check has found, in a replay of the stabilised graph."""
@@ -222,7 +228,7 @@ class Diagnoser:
         snapshot: Snapshot,
         arithmetic: Arithmetic | None = None,
         resources: Resources | None = None,
-        verdict: Verdict | None = None,
+        verdict: CompiledVerdict | None = None,
     ) -> CheckedReplay:
         graph = snapshot.hosts.stand_in(graph)
         return CheckedReplay(graph, snapshot.arguments, snapshot.hosts, self.options, arithmetic, resources, verdict)
@@ -251,7 +257,7 @@ class Diagnoser:
         return replace(report, why=[*report.why, _NARROWED])
 
     def _as_written(
-        self, fault: Fault, snapshot: Snapshot, verdict: Verdict
+        self, fault: Fault, snapshot: Snapshot, verdict: CompiledVerdict
     ) -> tuple[Fault, Snapshot, bisection.Culprit | None]:
         """Replay without the stability rules. If that is clean, a rule is to blame.
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import networkx
 import numpy as np
 
 from symgraph.graph import Apply, Graph, all_nodes
@@ -40,6 +39,8 @@ class Wraps:
 
     def __init__(self, graph: Graph) -> None:
         nodes = [node for node in all_nodes(graph) if node.primitive.scalar and node.out.dtype.is_integer]
+        import networkx  # slow to import, and every guarded function imports this module
+
         links = networkx.Graph([(x, node.out) for node in nodes for x in node.inputs if x.owner is not None])
         seeds = {node.out for node in nodes if _is_modular(node)}
         modular = seeds.union(*(group for group in networkx.connected_components(links) if not seeds.isdisjoint(group)))

@@ -73,7 +73,7 @@ def kind_of(value: float) -> str:
     return "nan" if np.isnan(value) else "inf" if np.isinf(value) else "big"
 
 
-class Verdict(NamedTuple):
+class CompiledVerdict(NamedTuple):
     """What the compiled code found."""
 
     bad: Sequence[int]  # the positions of the outputs that are bad
@@ -94,7 +94,7 @@ class CheckedReplay:
         options: GuardOptions,
         arithmetic: Arithmetic | None = None,
         resources: Resources | None = None,
-        verdict: Verdict | None = None,
+        verdict: CompiledVerdict | None = None,
     ) -> None:
         self._options, self._sites, self._seeks_sites = options, set[Apply](), True
         self._first_bad: Element | None = None
