@@ -31,7 +31,7 @@ from symgraph.guard.report import Report, own_stack
 from symgraph.guard.reporting.faults import describe_failure, explain
 from symgraph.guard.reporting.precision import explain_finding
 from symgraph.guard.trace.attribution import Expressions, attribute
-from symgraph.guard.trace.birth import CheckedReplay, Fault, CompiledVerdict, kind_of
+from symgraph.guard.trace.birth import CheckedReplay, CompiledVerdict, Fault, kind_of
 from symgraph.guard.trace.sources import regions
 from symgraph.guard.trace.taint import TaintedGraph
 from symgraph.rewrites.pipeline import prepare
