@@ -148,9 +148,10 @@ def test_a_failed_factorisation_says_whether_jitter_would_do(matrix, words, take
     assert any("T.eye(" in remedy.text and remedy.outputs for remedy in report.remedies) == takes_jitter
 
 
-def test_a_singular_system_gives_its_rank(report_of):
+@pytest.mark.parametrize("function", [T.nlinalg.matrix_inverse, lambda a: T.nlinalg.slogdet(a)[1]])
+def test_a_singular_matrix_gives_its_rank(function, report_of):
     a = T.dmatrix("a")
-    report = report_of(symgraph.function([a], T.nlinalg.matrix_inverse(a)), [[1, 2], [0, 0]])
+    report = report_of(symgraph.function([a], function(a)), [[1, 2], [0, 0]])
     assert "rank is 1 of 2" in report.why[0] and "Row 1 is all zeros" in report.why[0]
 
 

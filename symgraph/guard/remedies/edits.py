@@ -44,8 +44,8 @@ class Editor:
     shown: Apply | None  # the node whose source the report shows
 
     def site(self, node: Apply | None, op: Any = None) -> Apply | None:
-        """The user's own node for one of the replay's."""
-        found = [] if node is None else self.program.written_at(node)
+        """The user's own node for one of the replay's, if it has one result that an edit can replace."""
+        found = [] if node is None or len(node.outputs) > 1 else self.program.written_at(node)
         return next((other for other in found if node and other.op == (node.op if op is None else op)), None)
 
     def edit(self, node: Apply, noun: str, build: Callable[[Site], Code], **traits: bool) -> Edit:
