@@ -61,7 +61,7 @@ bench: $(VENV)/installed-bench
 	$(ACTIVATE) && python benchmarks/run.py -e symgraph,torch,jax --module other_workloads --json build/bench/other.json
 	$(ACTIVATE) && python benchmarks/run.py -e symgraph,jax --cold
 	$(ACTIVATE) && python benchmarks/overheads.py && python benchmarks/guard.py
-	$(ACTIVATE) && python benchmarks/transformations.py
+	$(ACTIVATE) && python benchmarks/transformations.py && python benchmarks/functions.py
 	$(ACTIVATE) && python benchmarks/plot.py build/bench/performance.png build/bench/main.json build/bench/other.json
 
 lint: dev

@@ -24,7 +24,7 @@ _MACROS = "#define SG_FIRST(a, b) (a)\n#define SG_SECOND(a, b) (b)\n"
 @functools.cache
 def _routines() -> dict[str, str]:
     routines = {}
-    for path in Path(__file__).parent.glob("*.h"):
+    for path in sorted(Path(__file__).parent.glob("*.h")):
         for paragraph in path.read_text(encoding="utf-8").split("\n\n"):
             for words in _PRECISIONS:
                 text = Template(paragraph).substitute(words)

@@ -12,11 +12,14 @@ SG_INLINE u64 sg_quadrant(f64 x, f64 *sine, f64 *cosine) {
     return sg_to_bits(rounded);
 }
 
+/* -1 for an odd n, and otherwise 1. A mask in its place becomes a 64-bit product, which NEON does not have. */
+SG_INLINE f64 sg_parity(u64 n) { return sg_from_bits(n << 63 | sg_to_bits(1.0)); }
+
 /* sin(x + quarters pi / 2). */
 SG_INLINE f64 sg_turned_sine(f64 x, u64 quarters) {
     f64 sine, cosine;
-    u64 n = sg_quadrant(x, &sine, &cosine) + quarters, is_odd = -(n & 1);
-    return sg_from_bits(((sg_to_bits(cosine) & is_odd) | (sg_to_bits(sine) & ~is_odd)) ^ (n >> 1 << 63));
+    u64 n = sg_quadrant(x, &sine, &cosine) + quarters;
+    return (sg_parity(n) < 0 ? cosine : sine) * sg_parity(n >> 1);
 }
 
 SG_INLINE f64 sg_fast_sin(f64 x) { return sg_turned_sine(x, 0); }
@@ -25,8 +28,8 @@ SG_INLINE f64 sg_fast_cos(f64 x) { return sg_turned_sine(x, 1); }
 
 SG_INLINE f64 sg_fast_tan(f64 x) {
     f64 sine, cosine;
-    u64 n = sg_quadrant(x, &sine, &cosine), swap = (sg_to_bits(sine) ^ sg_to_bits(cosine)) & -(n & 1);
-    return sg_from_bits(sg_to_bits(sine) ^ swap ^ (n << 63)) / sg_from_bits(sg_to_bits(cosine) ^ swap);
+    f64 parity = sg_parity(sg_quadrant(x, &sine, &cosine));
+    return parity * (parity < 0 ? cosine : sine) / (parity < 0 ? sine : cosine);
 }
 
 SG_INLINE f32 sg_fast_tanf(f32 x) { return (f32)sg_fast_tan(x); }
