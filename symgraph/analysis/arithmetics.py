@@ -211,6 +211,12 @@ class Perturbed(Arithmetic):
         moved = self._moved(result, size, dtype)
         if scalar.arity == 1:
             moved = np.asarray(np.clip(moved, *scalar.image), result.dtype)
+        if self.strength == 0 and scalar.is_library and scalar.arity == 1:
+            # A sigmoid never reaches 1, though it does even in the wider precision.
+            is_saturated = np.isin(result, scalar.image) & (np.abs(result) >= 1) & np.isfinite(result)
+            is_saturated &= np.isfinite(values[0]) & (np.abs(values[0]) > 4)
+            inward = np.sign(sum(scalar.image) / 2 - result) * 1024 * np.finfo(result.dtype).eps  # to outlast a root
+            moved = np.asarray(np.where(is_saturated, result + inward, moved), result.dtype)
         for value in values:  # sqrt(-0) is -0, and (-0) ** 0.5 is 0
             moved = np.where((moved == 0) & (value == 0) & np.signbit(value) & self._coins(result), -moved, moved)
         if scalar.is_library and scalar.arity > 1:

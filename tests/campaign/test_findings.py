@@ -133,3 +133,12 @@ def test_a_ratio_of_bessel_functions_keeps_a_small_gradient_near_zero():
     x = T.dvector()
     slope = T.grad((1e-200 * (T.i1(x) / T.i0(x))).sum(), x)
     np.testing.assert_allclose(symgraph.function([x], slope, mode="fast_compile")([1e-200, 0]), 5e-201, rtol=1e-15)
+
+
+def test_a_truth_that_saturates_does_not_condemn_a_right_result():
+    x = T.fvector()
+    f = symgraph.function([x], T.tanh(T.dot(T.log(1 - T.nnet.sigmoid(x) ** 0.5), T.cos(x))), mode="fast_compile")
+    data = np.linspace(50, 90, 40, dtype="float32")
+    exact = np.tanh(np.dot(-data - np.log(2), np.cos(data.astype("float64"))))
+    np.testing.assert_allclose(f(data), exact, rtol=1e-4)
+    assert Truth(f._prepared.written, [data]).judge([f(data)], f.graph) is None
