@@ -231,6 +231,8 @@ class Perturbed(Arithmetic):
         is_ordinary, is_negative_zero = np.ones(result.shape, bool), (result == 0) & np.signbit(result)
         for value in values:
             is_ordinary &= (np.isfinite(value) | is_negative_zero) & (value != 0)
+        if isinstance(self.base, Precise) and str(node.op) in self.base.not_widened:  # it has the range of float64
+            return np.asarray(self._in_range(_shortened(np.asarray(moved)), is_ordinary), result.dtype)
         return self._in_range(moved, is_ordinary)
 
     def _sum(self, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
