@@ -24,7 +24,7 @@ class NoTruth(Exception):
 
 
 def _checked(name, function):
-    grows = name in ("exp", "expm1", "exp2", "sigmoid", "softplus", "sinh", "cosh", "tanh", "erfc", "gamma", "cos")
+    grows = name in "exp expm1 exp2 sigmoid softplus sinh cosh tanh erfc gamma cos i0 i1 gammaln".split()
 
     def apply(x):
         if isinstance(x, mp.mpc) or (grows and abs(x) > (60 if name == "erfc" else 1e5)):
@@ -34,7 +34,8 @@ def _checked(name, function):
     return np.frompyfunc(apply, 1, 1)
 
 
-_NAMES = {**EXACT, **{name: _checked(name, function) for name, function in EXACT_SCALARS.items()}}
+_SCALARS = {**EXACT_SCALARS, "i0": EXACT["i0"], "i1": EXACT["i1"], "gammaln": lambda x: mp.log(abs(mp.gamma(x)))}
+_NAMES = {**EXACT, **{name: _checked(name, function) for name, function in _SCALARS.items()}}
 
 
 def truths(formula, inputs, digits):
@@ -142,6 +143,7 @@ def losses(formula, points, dtype, must_judge=False):
 
 
 FUNCTIONS = "exp exp exp sigmoid sigmoid log log log softplus tanh cosh sinh erf erfc expm1 log1p sqrt sqr cos".split()
+# Each @ is an operand of its own. Every $ in a pattern is the same operand.
 PATTERNS = [
     *(f"{name}(@)" for name in [*FUNCTIONS, "arctanh", "arccos"]),
     *["(@ + @)", "(@ - @)", "(@ * @)", "(@ * @)", "(@ / @)", "(@ / @)", "(1 - @)", "(1 - @)", "(@ + 1)", "(@ - 1)"],
@@ -149,6 +151,9 @@ PATTERNS = [
     *["(@ ** sigmoid(y))", "maximum(@, @)", "softmax(@)", "cumsum(@)", "cumprod(@)", "dot(@, m)", "dot(@, exp(m))"],
     *["dot(stack([@, @]), m)[1]", "dot(stack([@, @]), exp(m))[0]", "concatenate([@, @])[1:3]", "switch(y > 0, @, @)"],
     *[f"{name}(@, keepdims=True)" for name in ("sum", "sum", "mean", "prod")],
+    *["i0(@)", "i1(@)", "(gammaln(@ + y) - gammaln(y))", "(gammaln(@) - log(@))", "(@ * (y > 0))", "(@ * (x < 1) * @)"],
+    *["(1 - 0.5 ** @)", "(1 - exp(logsoftmax(@)))", "sqrt(@ ** 2 + y ** 2)"],
+    *["($ / ($ + @))", "($ / sum($, keepdims=True))", "($ * w / sum($, keepdims=True))", "(dot($, m) / sum($))"],
 ]
 LEAVES = ["x", "y", "w", "exp(x)", "exp(y)", "sigmoid(x)", "(w * exp(x))"]
 
@@ -156,7 +161,10 @@ LEAVES = ["x", "y", "w", "exp(x)", "exp(y)", "sigmoid(x)", "(w * exp(x))"]
 def random_formula(rng, depth):
     if depth == 0:
         return rng.choice(LEAVES)
-    first, *rest = rng.choice(PATTERNS).split("@")
+    pattern = rng.choice(PATTERNS)
+    if "$" in pattern:
+        pattern = pattern.replace("$", random_formula(rng, depth - 1))
+    first, *rest = pattern.split("@")
     return first + "".join(random_formula(rng, rng.choice([depth - 1, depth - 1, 0])) + text for text in rest)
 
 

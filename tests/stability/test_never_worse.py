@@ -62,6 +62,8 @@ OTHERS = [
     ("log(w * exp(x))", {"w": [1e-30, 3e25], "x": [69.1, -58.6]}, "float32"),
     ("(w * exp(x) + w * exp(y)) / sigmoid(x)", {"w": [0, 2], "x": [-18, 1], "y": [3, 1]}, "float32"),
     ("exp(y) / (w * exp(x))", {"w": [7e-22, 1.2e23], "x": [-2.9, -19.4], "y": [-30.3, 80.6]}, "float32"),
+    ("log(0.5 + (exp(y) + exp(y)))", {"y": [-112.88416681877084, -500.3]}, "float64"),
+    ("dot(stack([exp(y), log1p(x)]), exp(m))[0] / exp(y)", {"x": [15, -12], "y": [4, 17], "m": SWAP}, "float32"),
 ]
 
 
@@ -121,6 +123,16 @@ def test_a_wide_gradient_of_a_narrow_input_is_not_rounded():
 def test_an_infinite_power_stays():
     w, x = T.fvector("w"), T.fvector("x")
     assert symgraph.function([w, x], (w * T.exp(x)) ** -4, mode="fast_compile")([0], [80]) == np.inf
+
+
+@pytest.mark.parametrize("term", ["(w * exp(y))", "(dot(exp(y), m) / sum(exp(y)))"])
+@pytest.mark.parametrize("outer", ["", "log", "1 - "])
+def test_a_share_near_one_keeps_its_distance_from_it(outer, term):
+    inputs = {"x": [1e-9, -6.4e-8], "y": [0.3, -1.2], "w": [-3e-3, 41], "m": [[2e-3, -3.6e-3], [0.5, 1e-4]]}
+    del inputs["m" if "w" in term else "w"]
+    formula = f"{outer}({term} / ({term} + x))"
+    assert_right(formula, inputs, atol=0, order=0)
+    assert not losses(formula, [inputs], "float32", must_judge=True)
 
 
 def test_the_layout_of_the_source_does_not_matter():

@@ -12,7 +12,7 @@ from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import matmul
 from symgraph.ops.reduction import reduce
 from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, true_div
-from symgraph.ops.scalar.logic import only_where
+from symgraph.ops.scalar.logic import only_where, switch
 from symgraph.ops.scalar.residues import corrected, corrected_slope
 from symgraph.ops.scalar.special import erf, erfc
 from symgraph.ops.scalar.stable import barrier, logistic, saturating, sloped_tanh
@@ -164,12 +164,22 @@ def _is_exponential(found: RangeClass) -> bool:
 
 @stability_rule(true_div, tag="quotient", witness="exp(a) / exp(b)", at={"a": -800, "b": -801})
 def ratio_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
-    """A quotient whose denominator can underflow or overflow subtracts exponents."""
+    """A quotient whose denominator can underflow or overflow subtracts exponents. A term's share of a sum,
+    `a / (a + b)`, is `1 / (1 + b / a)` where it is near 1."""
     above, below = (analysis.query(range_class, x) for x in node.inputs)
     leave_together = (above.underflows and below.underflows) or (above.overflows and below.overflows)
     # Even under an ordinary numerator, the derivative squares the denominator.
     is_risky = _is_risky_divisor(below) and not analysis.query(range_class, node.out).only_scaled
-    return analysis.query(factored, node.out).value() if leave_together or is_risky else None
+    if not (leave_together or is_risky):
+        return None
+    result = analysis.query(factored, node.out).value()
+    if (rest := other_terms(analysis, node.inputs[1], node.inputs[0])) is None:
+        return result
+    # As written, the rounding of `a` cancels from a share near 1. It would not if the two sides were scaled apart.
+    other, own = (analysis.query(operand, x, node.out.dtype) for x in (rest, node.inputs[0]))
+    odds = barrier(product(other, own, -1).value())
+    is_near = (odds > -0.5) & (odds < 1)
+    return switch(is_near, 1 / (1 + only_where(is_near, odds)), result)
 
 
 def _is_risky_divisor(found: RangeClass) -> bool:

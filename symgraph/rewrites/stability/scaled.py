@@ -358,7 +358,7 @@ def _log_of_sum(left: Scaled, right: Scaled) -> Variable:
         return (
             softplus(term.log) if residue is None else corrected(softplus(term.log), only_where(term.log < 0, residue))
         )
-    residue = share_residue(left, right)
+    residue = share_residue(left.with_unit_mantissa(), right.with_unit_mantissa())
     lead = left.log - right.log
     first = corrected_slope(left.log, only_where(lead < 0, residue))
     return logaddexp(first, corrected_slope(right.log, only_where(lead > 0, -residue)))

@@ -13,7 +13,7 @@ from symgraph.ops.constants import like
 from symgraph.ops.normalizers import finite_peak
 from symgraph.ops.products import matmul
 from symgraph.ops.reduction import Cumulative, Recurrence, restore_axes, shifted_along
-from symgraph.ops.scalar.logic import clip, eq, maximum, only_where, switch
+from symgraph.ops.scalar.logic import clip, eq, isnan, maximum, only_where, switch
 from symgraph.ops.scalar.stable import barrier, kept_finite, stop_gradient
 from symgraph.ops.scalar.transcendental import log
 from symgraph.ops.views import dimshuffle
@@ -29,12 +29,15 @@ def _reach(dtype: DType) -> float:
 
 
 def _sizes(terms: Scaled) -> Variable:
-    """The logarithms of the terms' magnitudes, to choose shifts by. A weight can outweigh an exponent."""
+    """The logarithms of the terms' magnitudes, to choose shifts by. A weight can outweigh an exponent.
+
+    A NaN has no say in a shift, through which it would spread to the gradients of its neighbours.
+    """
     sizes = live_exponent(terms)
     if terms.mantissa is not None and terms.is_unbounded:
         weight = abs(stop_gradient(terms.mantissa))
         sizes = sizes + log(switch(eq(weight, 0), like(1, weight), weight))
-    return stop_gradient(terms.spread(sizes))
+    return stop_gradient(terms.spread(switch(isnan(sizes), like(-math.inf, sizes), sizes)))
 
 
 def _least_shift(peak: Variable, lowest: float, highest: float) -> Variable:
