@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from symgraph.graph import Apply, Assume, Constant, DType, Graph, evaluate_node,
 from symgraph.graph.reads import Access
 from symgraph.ops.elemwise import Scalar
 from symgraph.ops.gathering import Put
-from symgraph.ops.normalizers import Softmax
+from symgraph.ops.normalizers import LogSoftmax, Softmax
 from symgraph.ops.reduction import Recurrence
 from symgraph.ops.scalar.casts import CASTS, ToHalf
 
@@ -21,6 +22,10 @@ HAS_LONG_DOUBLE = np.finfo(np.longdouble).eps < np.finfo(np.float64).eps
 # The chain rule, not the user, orders the factors of a derivative. A partial product this close to overflowing might
 # overflow in another order.
 _DERIVATIVE_HEADROOM = 16
+
+# For a decision and the number of times that it has run before, NaN where an operand is NaN. Elsewhere, for a test of
+# equality, the sign of the difference of its operands.
+Orders = dict[tuple[Apply, int], np.ndarray]
 
 
 class Arithmetic:
@@ -134,6 +139,14 @@ def is_sum(node: Apply) -> bool:
     return node.primitive.combiner == "sum" or isinstance(node.op, Recurrence)
 
 
+def _opposing_terms(node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+    """The total size of those finite terms of a sum whose sign is not that of its result."""
+    precise = Precise()
+    finite = [precise.load(np.nan_to_num(value, nan=0, posinf=0, neginf=0)) for value in values]
+    sizes = [np.abs(value) if value.dtype.kind == "f" else value for value in finite]
+    return (precise.evaluate(node, sizes)[0] - np.sign(result) * precise.evaluate(node, finite)[0]) / 2
+
+
 def _is_long(array: np.ndarray) -> bool:
     return array.dtype.kind == "f" and array.dtype.itemsize > 8
 
@@ -148,12 +161,22 @@ class Perturbed(Arithmetic):
     Over the graph's own arithmetic this is a run on another machine, or with its sums in another order. Over `Precise`
     it also gives made-up values to whatever leaves even the wider range, and so shows what hangs on them.
     `strength` multiplies the errors, and the nodes in `exact` get none. At 0, only the limits of range are left.
+    Runs of one graph on the same arguments may share `orders`, to find the decisions that could go either way.
     """
 
-    def __init__(self, base: Arithmetic, seed: int, strength: float = 1, exact: Collection[Apply] = ()) -> None:
+    def __init__(
+        self,
+        base: Arithmetic,
+        seed: int,
+        strength: float = 1,
+        exact: Collection[Apply] = (),
+        orders: Orders | None = None,
+    ) -> None:
         self.base, self.strength, self.exact = base, strength, exact
+        self._orders = {} if orders is None else orders
+        self._visits: Counter[Apply] = Counter()
         self._random = np.random.default_rng(seed)
-        self._drops_signs, self._marks_overflows = self._random.random(2) < (0.5 if strength else 0)
+        self._drops_signs, self._marks_overflows, self._keeps_zeros = self._random.random(3) < (0.5 if strength else 0)
         self._is_wide = isinstance(base, Precise)
 
     def load(self, array: np.ndarray) -> np.ndarray:
@@ -176,6 +199,8 @@ class Perturbed(Arithmetic):
             # Every program must decide on operands of the graph's dtype, in which a tiny number is 0.
             values = [self.load(value.astype(x.dtype)) for value, x in zip(values, node.inputs, strict=True)]
         op, results = node.primitive, self.base.evaluate(node, values)
+        if self._is_wide and op.scalar and not node.out.dtype.is_float:
+            return [self._decision(op.scalar, node, values, results[0])]
         if node in self.exact or not any(output.dtype.is_float for output in node.outputs):
             return results
         if op.scalar:
@@ -190,8 +215,30 @@ class Perturbed(Arithmetic):
                 result = self._moved(result, op.error_scale(values, result), output.dtype)
                 if op.combiner == "prod" or isinstance(op, Softmax):
                     result = self._in_range(result, np.True_)
+                if self.strength == 0 and isinstance(op, LogSoftmax):  # no class is certain while another is possible
+                    has_rival = np.isfinite(result).sum(op.axes, keepdims=True) > 1
+                    result = np.where((result == 0) & has_rival, -np.finfo(result.dtype).eps, result)
             moved.append(result)
         return moved
+
+    def _decision(self, scalar: Scalar, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
+        """A comparison, or a cast to an integer, with the other answer where runs disagree about its operands."""
+        if not any(value.dtype.kind == "f" for value in values):
+            return result
+        is_equality = scalar.name in ("eq", "neq")
+        order = np.asarray(values[0] > values[1], float) - (values[0] < values[1]) if is_equality else np.zeros(())
+        for value in values:
+            order = np.where(np.isnan(value), np.nan, order)
+        first = self._orders.setdefault((node, self._visits[node]), np.array(order, np.float16))
+        self._visits[node] += 1
+        if order.shape != first.shape:
+            return result
+        # Random errors never make two numbers equal. But rounding that can put them in either order can do that.
+        result = np.where(order * first < 0, scalar.name == "eq", result) if is_equality else result
+        # A NaN in only some runs marks a value that the truth does not know, and the decision would hide that mark.
+        is_unknown = np.isnan(order) != np.isnan(first)
+        first[np.isnan(order)] = np.nan
+        return np.asarray(result ^ (is_unknown & (self._coins(result) | (self.strength == 0))))
 
     def _elementwise(self, scalar: Scalar, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
         dtype = node.out.dtype
@@ -217,8 +264,18 @@ class Perturbed(Arithmetic):
             is_saturated &= np.isfinite(values[0]) & (np.abs(values[0]) > 4)
             inward = np.sign(sum(scalar.image) / 2 - result) * 1024 * np.finfo(result.dtype).eps  # to outlast a root
             moved = np.asarray(np.where(is_saturated, result + inward, moved), result.dtype)
+            # Nor is the exp or the cosh of a tiny number 1. A larger argument shows on which side of 1 it lies.
+            if (is_rounded := (result == 1) & (values[0] != 0) & (np.abs(values[0]) < 2.0**-20)).any():
+                side = np.sign(scalar.numpy(np.sign(values[0]).astype(np.float64) / 1024) - 1)
+                moved = np.asarray(
+                    np.where(is_rounded, result + side * np.finfo(result.dtype).eps, moved), result.dtype
+                )
         for value in values:  # sqrt(-0) is -0, and (-0) ** 0.5 is 0
             moved = np.where((moved == 0) & (value == 0) & np.signbit(value) & self._coins(result), -moved, moved)
+        if self._keeps_zeros and scalar.is_library and scalar.arity == 1:
+            # Like a difference that cancels, the log of what has rounded to 1 stands for a tiny number of either sign.
+            is_root = (result == 0) & (values[0] == 1) & (scalar.image[0] < 0) & (node.inputs[0].owner is not None)
+            moved = np.where(is_root, -result, np.where(result == 1, result, moved))
         if scalar.is_library and scalar.arity > 1:
             # That 1 ** nan is 1, and that (-inf) ** 0.5 is inf, are conventions. As much can be said for NaN.
             is_conventional = np.isnan(values[0]) | np.isnan(values[1])
@@ -253,7 +310,10 @@ class Perturbed(Arithmetic):
         if self._is_wide and np.isinf(result).any() and all(np.isfinite(value).all() for value in values):
             moved = self._in_range(moved, np.isinf(result))
         # Whether a partial sum overflows depends on the order.
-        return np.where(np.isinf(terms) & np.isfinite(result) & self._coins(result), result.dtype.type(np.nan), moved)
+        may_overflow = np.isinf(terms) & np.isfinite(result)
+        if not self._is_wide and np.isinf(result).any():
+            may_overflow |= np.isinf(result) & (_opposing_terms(node, values, result) > dtype.max)
+        return np.where(may_overflow & self._coins(result), result.dtype.type(np.nan), moved)
 
     def _coins(self, like: np.ndarray) -> np.ndarray:
         return self._random.random(like.shape) < 0.5
@@ -271,7 +331,8 @@ class Perturbed(Arithmetic):
         if not self._is_wide:
             return result
         huge = np.finfo(result.dtype).max / 2 ** self._random.uniform(1, 16, result.shape).astype(result.dtype)
-        is_tiny = np.abs(result) < np.finfo(result.dtype).tiny
+        # A rule that cures an overflow need not cure an underflow beside it, so some runs leave those.
+        is_tiny = (np.abs(result) < np.finfo(result.dtype).tiny) & ~self._keeps_zeros
         # No finite value bounds an overflow, least of all under a logarithm, so some runs follow it with a NaN.
         made_up = np.copysign(np.where(is_tiny, 1 / huge, np.nan if self._marks_overflows else huge), result)
         return np.where(is_ordinary & (is_tiny | np.isinf(result)), made_up, result)

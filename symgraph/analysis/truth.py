@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from symgraph.analysis.arithmetics import Arithmetic, Perturbed, Precise, is_float_cast, run
+from symgraph.analysis.arithmetics import Arithmetic, Orders, Perturbed, Precise, is_float_cast, run
 from symgraph.graph import Apply, Assume, Graph, Variable, all_nodes, toposort
 from symgraph.graph.forking import cached_property
 from symgraph.ops.normalizers import Peak
@@ -67,6 +67,8 @@ class Truth:
         self._baseline, self._precise = baseline or Arithmetic(), Precise()
         self._samples = 0
         self._range_only: Sequence[np.ndarray] | None = None  # the last sample, once it has been drawn
+        self._reshaped: set[int] = set()  # the outputs that had another shape in some sample
+        self._orders: Orders = {}
 
     @cached_property
     def written(self) -> Sequence[np.ndarray]:
@@ -110,6 +112,8 @@ class Truth:
             elif rewritten is not None and differs[position].any() and self._is_derivative(position):
                 # The chain rule gives 0 * inf at points that have a slope, and a rule may find that slope.
                 differs[position] &= np.isfinite(true)
+                # Whether a slope beyond the dtype's range comes out infinite or NaN depends on the order of its terms.
+                differs[position] &= np.isfinite(true.astype(new.dtype)) | ~np.isnan(new)
         judged = [position for position, mask in enumerate(differs) if mask.any()]
         errors = {p: _distance(found[p], self.values[p]) for p in judged}
         off = {p: differs[p] & (errors[p] > self._floor(p)) for p in judged}
@@ -149,11 +153,23 @@ class Truth:
         # Where terms cancel, to 0 or to no right digit, there is none to keep. The samples have explained the rest.
         worse = {p: mask & (self._written_error(p) < np.abs(self.values[p])) for p, mask in worse.items()}
         for p in worse:
-            if self._range_only and self._range_only[p].shape == errors[p].shape:  # it decided on an underflow, rightly
-                worse[p] = worse[p] & (_distance(found[p], self._range_only[p]) * _CONSISTENTLY >= errors[p])
+            # Nor has an infinity more digits than a NaN.
+            worse[p] = worse[p] & (np.isfinite(self.written[p]) | ~np.isnan(found[p]))
             if worse[p].any() and self._is_derivative(p):  # the samples have shown that it is about to overflow
                 worse[p] = worse[p] & np.isfinite(found[p])
-        return self._first("accuracy", found, self._consistently_worse(rewritten, worse, errors))
+        worse = self._consistently_worse(rewritten, worse, errors)
+        return self._first("accuracy", found, self._where_truth_is_sure(found, errors, worse)) if _any(worse) else None
+
+    def _where_truth_is_sure(self, found: Sequence[np.ndarray], errors: Arrays, worse: Arrays) -> Arrays:
+        """A fault that the truth shares with the written program makes that program look exact."""
+        while self._samples < _SAMPLES:
+            self._sample()
+        noise = self._error_of_truth()
+        worse = {p: mask & (errors[p] > noise.get(p, 0)) for p, mask in worse.items()}
+        for p in worse:
+            if self._range_only and self._range_only[p].shape == errors[p].shape:  # it decided on an underflow, rightly
+                worse[p] = worse[p] & (_distance(found[p], self._range_only[p]) * _CONSISTENTLY >= errors[p])
+        return worse
 
     def _first(
         self, kind: Literal["error", "meaning", "accuracy"], found: Sequence[np.ndarray], masks: Arrays
@@ -219,13 +235,14 @@ class Truth:
         if number == _SAMPLES - 1:  # rounding errors can hide what depends on the range alone
             is_wide, strength = True, 0
         exact = {node for additions in self._additions.values() for node in additions}
-        arithmetic = Perturbed(Precise() if is_wide else Arithmetic(), number, strength, exact)
+        arithmetic = Perturbed(Precise() if is_wide else Arithmetic(), number, strength, exact, self._orders)
         results = self._attempt(self.graph, self.arguments, arithmetic)
         if not strength:
             self._range_only = results
         for position, centre in enumerate(self.values if is_wide else self.written):
             if results is None or results[position].shape != centre.shape:
                 strayed = np.array(np.inf)
+                self._reshaped.add(position)
             elif centre.dtype.kind != "f":
                 strayed = np.where(results[position] == centre, 0, np.inf)
             else:
@@ -240,9 +257,9 @@ class Truth:
                 self._wide_reach[position] = np.maximum(self._wide_reach[position], strayed)
 
     def _keeps_its_shape(self, position: int) -> bool:
-        while self._samples < _SAMPLES:
+        while self._samples < _SAMPLES and position not in self._reshaped:
             self._sample()
-        return not np.isinf(self._reach[position]).all() or self._reach[position].ndim > 0
+        return position not in self._reshaped
 
     def _unexplained(self, suspects: Arrays, excess: Arrays, reach: list[np.ndarray], most: int = _SAMPLES) -> Arrays:
         while True:
@@ -257,13 +274,23 @@ class Truth:
         This is the one loss that rules are allowed: a share of exp(-d) is up to d / 2 units out. Undoing that rounding
         would slow every softmax down, for the sake of shares that are tiny.
         """
-        nodes = set(all_nodes(rewritten))
-        others = {node for node in nodes if not _is_softmax_shift(node)}
-        if others == nodes or (centres := self._attempt(rewritten, self.arguments, Precise())) is None:
+        return self._error_of_nodes(rewritten, _is_softmax_shift)
+
+    def _error_of_truth(self) -> Arrays:
+        """How far the truth itself may be off, by the ops that had no higher precision."""
+        return self._error_of_nodes(
+            self.graph, lambda node: str(node.op) in self.not_widened and node.outputs[0].dtype.wider is None
+        )
+
+    def _error_of_nodes(self, graph: Graph, rounds: Callable[[Apply], bool]) -> Arrays:
+        """What the rounding of some nodes alone can do to the results."""
+        nodes = set(all_nodes(graph))
+        others = {node for node in nodes if not rounds(node)}
+        if others == nodes or (centres := self._attempt(graph, self.arguments, Precise())) is None:
             return {}
         reach: Arrays = {}
         for seed in range(_SHIFT_SAMPLES):
-            results = self._attempt(rewritten, self.arguments, Perturbed(Precise(), seed, exact=others)) or centres
+            results = self._attempt(graph, self.arguments, Perturbed(Precise(), seed, exact=others)) or centres
             for p, (result, centre) in enumerate(zip(results, centres, strict=True)):
                 if centre.dtype.kind == "f" and result.shape == centre.shape == self.written[p].shape:
                     reach[p] = np.maximum(reach.get(p, 0), 2 * np.nan_to_num(_distance(result, centre), posinf=0))
@@ -337,7 +364,10 @@ def _few_ulps(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _nudged(argument: np.ndarray, random: np.random.Generator) -> np.ndarray:
     if argument.dtype.kind != "f":
         return argument
-    return np.asarray(argument * (1 + _NUDGE * random.uniform(-1, 1, argument.shape)), argument.dtype)
+    nudged = np.asarray(argument * (1 + _NUDGE * random.uniform(-1, 1, argument.shape)), argument.dtype)
+    # The smallest subnormals would round back to themselves, and so be their own neighbours.
+    steps = np.sign(argument) * random.integers(1, 4, argument.shape) * np.finfo(argument.dtype).smallest_subnormal
+    return np.asarray(nudged + steps, argument.dtype)
 
 
 def path_of_additions(new: Variable, old: Variable) -> list[Apply]:

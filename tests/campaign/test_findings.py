@@ -2,6 +2,7 @@
 
 import mpmath
 import numpy as np
+import pytest
 from campaign.programs import PRIVATE
 
 import symgraph
@@ -142,3 +143,65 @@ def test_a_truth_that_saturates_does_not_condemn_a_right_result():
     exact = np.tanh(np.dot(-data - np.log(2), np.cos(data.astype("float64"))))
     np.testing.assert_allclose(f(data), exact, rtol=1e-4)
     assert Truth(f._prepared.written, [data]).judge([f(data)], f.graph) is None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_large_factors_that_cancel_leave_the_log_of_their_product_its_digits(dtype):
+    x = T.vector(dtype=dtype)
+    data = np.array([-32.79783213, -40.80051078, 73.35873885, 4.43015056, -3.1], dtype)
+    products = T.cumprod(T.exp(x))
+    f = symgraph.function([x], [T.log1p(products), T.log(products), T.log(T.exp(x).prod())], mode="fast_compile")
+    with mpmath.workdps(50):
+        sums = np.cumsum([mpmath.mpf(float(term)) for term in data])
+        exact = [[float(mpmath.log1p(mpmath.exp(total))) for total in sums], sums.astype(float), float(sums[-1])]
+    for found, expected in zip(f(data), exact, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=3 * np.finfo(dtype).eps)
+    np.testing.assert_array_equal(f(np.array([1, -np.inf, 2], dtype))[1], [1, -np.inf, -np.inf])
+
+
+def test_a_float32_operand_of_a_float64_power_keeps_a_float64_gradient():
+    short, long = T.fvector(), T.dvector()
+    slopes = [T.grad(T.log1p(power).sum(), short) for power in (short**long, long**short)]
+    f = symgraph.function([short, long], slopes, mode="fast_compile")
+    a, b = mpmath.mpf(1.375), mpmath.mpf(2.3)
+    exact = [b * a ** (b - 1) / (1 + a**b), mpmath.log(b) * b**a / (1 + b**a)]
+    np.testing.assert_allclose(np.ravel(f([1.375], [2.3])), np.array(exact, float), rtol=1e-14)
+
+
+def test_a_weighted_sum_of_exponentials_over_itself_is_exactly_one():
+    x, w = T.dmatrix(), T.dvector()
+    total = T.dot(T.cosh(x), w)
+    f = symgraph.function([x, w], total / total, mode="fast_compile")
+    assert (f(np.linspace(-900, 30, 300).reshape(100, 3), [0.3, -1.7, 2.9]) == 1).all()
+
+
+def accepts(formula, data, result):
+    """Whether the judge takes `result` for the formula's value, in the shape and dtype given."""
+    x = T.TensorType(str(data.dtype), [False] * data.ndim)()
+    f = symgraph.function([x], formula(x), mode="fast_compile")
+    return Truth(f._prepared.written, [data]).judge([result], f.graph) is None
+
+
+def test_an_equality_may_hold_only_where_rounding_can_turn_the_order_of_its_operands():
+    def formula(x):
+        return T.eq(x, T.exp(x) - 1)
+
+    assert accepts(formula, np.float32([5.699877e-10]), np.array([True]))
+    assert not accepts(formula, np.float32([0.1]), np.array([True]))
+
+
+def test_an_infinite_sum_may_be_nan_only_if_its_other_terms_can_overflow_the_other_way():
+    def formula(x):
+        return T.dot(x, np.float32([1, 2, -1]))
+
+    nan = np.array(np.nan, "float32")
+    assert accepts(formula, np.float32([-np.inf, 1.5e38, -1.5e38]), nan)
+    assert not accepts(formula, np.float32([-np.inf, -1.5e38, 1.5e38]), nan)
+
+
+def test_a_length_may_differ_only_if_it_hangs_on_an_overflow_of_the_truth():
+    def formula(x):
+        return x[T.exp(x) / T.exp(x) > 0]
+
+    assert accepts(formula, np.float32([1, 1e4]), np.float32([1, 1e4]))
+    assert not accepts(formula, np.float32([1, 2]), np.float32([1]))

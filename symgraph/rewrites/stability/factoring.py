@@ -185,9 +185,13 @@ def operand(analysis: Analysis, variable: Variable, dtype: DType) -> Query[Scale
     if not variable.dtype.is_float:
         return Scaled.plain(cast(variable, dtype))
     if variable.dtype != dtype and not (yield range_class, variable):
-        # Not a cast, whose derivative would round a gradient that is wider as written.
-        return Scaled.plain(variable * constant(1, dtype=dtype))
+        return Scaled.plain(_promoted(variable, dtype))
     return (yield factored, variable).widened(dtype)
+
+
+def _promoted(x: Variable, dtype: DType) -> Variable:
+    """An operand of arithmetic in `dtype`. The derivative of a cast would round a gradient that is wider as written."""
+    return x * constant(1, dtype=dtype) if x.dtype.is_float and x.dtype != dtype else x
 
 
 def _of_elementwise(analysis: Analysis, node: Apply) -> Query[Scaled]:
@@ -201,7 +205,7 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[Scaled]:
     if (fixed := (yield as_power, node.out)) is not None:
         return (yield from _of_power(fixed[0], fixed[1], dtype))
     if op == pow_:
-        return (yield from _of_power(first, node.inputs[1], dtype))
+        return (yield from _of_power(first, _promoted(node.inputs[1], dtype), dtype))
     if op in (add, sub) and (difference := (yield from saturating_difference(analysis, node))) is not None:
         return (yield from _of_saturating_difference(*difference[1:], dtype)).times(difference[0])
     left = yield operand, first, dtype
@@ -215,6 +219,10 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[Scaled]:
     if op == times_exp:
         return product(left, Scaled.exp(cast(node.inputs[1], dtype)))
     right = yield operand, node.inputs[1], dtype
+    if op == true_div and first is node.inputs[1] and left.mantissa is not None:
+        # This is exactly 1 as written, and a divisor that is taken apart would round.
+        exponent = None if left.exponent is None else left.exponent - left.exponent
+        return Scaled(dtype, barrier(barrier(left.mantissa) / barrier(left.mantissa)), exponent)
     if op in (mul, true_div):
         return product(left, right, 1 if op == mul else -1)
     if op in (maximum, minimum):
@@ -246,7 +254,7 @@ def _base(variable: Variable, dtype: DType) -> Query[Scaled]:
     the result is no less accurate than it was."""
     if (yield range_class, variable):
         return (yield operand, variable, dtype)
-    base = (yield operand, cast(variable, FLOAT64), FLOAT64).with_unit_mantissa()
+    base = (yield operand, cast(_promoted(variable, dtype), FLOAT64), FLOAT64).with_unit_mantissa()
     below_one = yield complement_of, variable, 1.0, True
     if below_one is None or base.exponent is None:
         return base
@@ -309,7 +317,8 @@ def _of_tensor_op(analysis: Analysis, node: Apply) -> Query[Scaled]:
     kind = node.primitive.combiner
     if kind == "prod":
         base = yield from _base(node.inputs[0], dtype)
-        return _of_prod(op, base if base.parts else first)
+        found = yield range_class, node.out
+        return _of_prod(op, base if base.parts else first, found.underflows and found.overflows)
     if isinstance(op, Cumulative):
         return running_sum(first, op.axis) if kind == "sum" else Scaled.plain(barrier(node.out))
     if axes := reduced_axes(node, "sum"):
@@ -322,18 +331,15 @@ def _of_tensor_op(analysis: Analysis, node: Apply) -> Query[Scaled]:
     return Scaled.plain(barrier(node.out))
 
 
-def _of_prod(op: Op, factors: Scaled) -> Scaled:
+def _of_prod(op: Op, factors: Scaled, may_cancel: bool) -> Scaled:
+    """If large and small factors `may_cancel`, a plain sum of exponents would keep the error of its largest part."""
     factors = factors.with_unit_mantissa().with_unit_coefficient()
     add_up, exponents = as_sum(op), factors.spread(factors.exponent_or_zero())
-    exponent = add_up(exponents)
     # Whole numbers add up exactly, and what is left of each exponent is too small to lose much.
-    whole = round_half_to_even(stop_gradient(exponents))
-    rest = (
-        stop_gradient(exponents) - whole
-        if factors.residue is None
-        else stop_gradient(exponents) - whole + factors.residue
-    )
-    residue = log_difference(add_up(whole), exponent, add_up(only_where(abs(rest) < 1, rest)))
+    whole = stop_gradient(only_where(~isinf(exponents), round_half_to_even(stop_gradient(exponents))))
+    rest = exponents - whole if factors.residue is None else exponents - whole + stop_gradient(factors.residue)
+    exponent = add_up(whole) + add_up(rest) if may_cancel else add_up(exponents)
+    residue = log_difference(add_up(whole), exponent, add_up(rest))
     if factors.mantissa is None and factors.coefficient > 0:
         return Scaled.exp(exponent, residue)
     return Scaled(factors.dtype, barrier(op(factors.spread(factors.factor()))), exponent, residue=residue)
