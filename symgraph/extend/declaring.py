@@ -52,6 +52,7 @@ def define(
     return op
 
 
+@graph.stored_as("ExtensionPrimitive")  # its base already has the name
 class Primitive(graph.Primitive):
     """The base of a new tensor op. A subclass has `make_node` and `expand`, or else declares its rules itself.
 
