@@ -173,9 +173,11 @@ def test_scalar_table_agrees_with_numpy(device, dtype):
         with np.errstate(all="ignore"):
             expected = np.asarray(scalar.numpy(*operands[: scalar.arity])).astype(result)
         if expected.dtype.kind == "f":
-            # CUDA documents up to 4 ulp for these functions, and NumPy has its own error.
+            # CUDA documents up to 4 ulp for these functions, and NumPy has its own error. A few that have no
+            # counterpart in either declare more.
             info = np.finfo(result)
-            assert_allclose(y.get(), expected, rtol=8 * info.eps, atol=info.smallest_subnormal, err_msg=scalar.name)
+            rtol = max(8 * info.eps, scalar.ulps * np.finfo("float64").eps)
+            assert_allclose(y.get(), expected, rtol=rtol, atol=info.smallest_subnormal, err_msg=scalar.name)
         else:
             assert_array_equal(y.get(), expected, err_msg=scalar.name)
 

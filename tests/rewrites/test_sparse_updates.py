@@ -21,8 +21,10 @@ def trained(cost_of, initial, batches, mode=None):
 @pytest.mark.parametrize("rows", [4, 30_000])
 @pytest.mark.parametrize("mode", [None, "nanguard"])
 def test_shares_that_each_round_away_add_up(backend, rows, mode):
-    found, _ = trained(lambda w, i: w[i].mean(), np.ones((rows, 2), "float32"), [np.zeros(20_000)] * 4, mode)
-    np.testing.assert_allclose(found[0], 1 - 4 * 5e-4, rtol=1e-6)
+    """Each share is 2.5e-8, under half the spacing of float32 below 1."""
+    table, batches = np.ones((rows, 2), "float32"), [np.zeros(800)] * 4
+    found, _ = trained(lambda w, i: w[i].mean() * np.float32(0.04), table, batches, mode)
+    np.testing.assert_allclose(found[0], 1 - 4 * 2e-5, rtol=1e-6)
     assert (found[1:] == 1).all()
 
 
