@@ -10,7 +10,8 @@ import pytest
 
 import symgraph
 import symgraph.tensor as T
-from symgraph.rewrites.sizing import regions, stacks
+from symgraph.graph import Graph
+from symgraph.rewrites.sizing import SIZING_RULES, Sizer, regions, stacks
 
 AS_WRITTEN = symgraph.Mode(linker="py", optimizer=None)
 
@@ -155,6 +156,21 @@ def test_each_call_gets_the_variant_for_its_sizes():
         np.testing.assert_allclose(f(np.ones(length), np.zeros(count, int)), np.e)
         assert ("select_rows_first" in fired(f)) == is_narrowed
     assert pickle.loads(pickle.dumps(f))([0.0], [0]) == 1
+
+
+@pytest.mark.parametrize("classes", [4000, 50_000])
+def test_columns_of_a_computed_matrix_are_gathered_only_to_skip_much_work(classes):
+    x, w, labels = T.fmatrix("x"), T.fmatrix("w"), T.lvector("labels")
+    shares, rows = T.nnet.softmax(x), T.arange(labels.shape[0])
+
+    def is_narrowed(output):
+        sizer = Sizer(Graph([x, w, labels], [output]), SIZING_RULES)
+        return bool(sizer.decide([(1024, classes), (1024, 1024), (1024,)], lambda variable: None))
+
+    assert not is_narrowed(T.log(shares)[rows, labels])
+    assert not is_narrowed(T.log(shares + 1e-8)[rows, labels])
+    assert is_narrowed(T.log(x)[:, labels])
+    assert is_narrowed(T.dot(w, shares)[:, labels])
 
 
 def test_the_guard_counts_calls_across_variants_and_says_that_rows_were_selected():

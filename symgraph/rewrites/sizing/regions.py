@@ -145,6 +145,11 @@ class Regions:
         is_view = len(selectors) == 1 and isinstance(selectors[0], slice)
         if not is_view and share * moved > max(stored, moved / 16):
             return None
+        # Columns of a computed tensor must be stored to be gathered, and their gradient scattered. That costs more than
+        # a few passes that would fuse with its rows, as the log does in `log(softmax(x))[arange(n), labels]`.
+        columns = sum(shapes.elements(v) for v, axis in set(region.sources) if axis == v.ndim - 1 > 0 and _is_made(v))
+        if not is_view and work < _LEAST_WORK_PER_ELEMENT_MOVED * columns:
+            return None
         may_repeat = all(isinstance(index, Variable) and not _counts_up(index) for index in selectors)
         overhead = _LEAST_WORK_PER_ELEMENT_MOVED * (moved + sum(count or 0 for count in counts))
         if may_repeat and share * work >= LEAST_WORK_FOR_DISTINCT and work >= overhead:
@@ -155,6 +160,13 @@ class Regions:
         depth = self._product_depth(member)
         factor = 0 if depth is None else _length(depth, shapes) // _PRODUCT_DEPTH_PER_ELEMENT
         return shapes.elements(member) * (1 + factor)
+
+
+def _is_made(variable: Variable) -> bool:
+    """Whether the variable is computed, and not an input or a view of one."""
+    while (node := variable.owner) and node.primitive.is_view:
+        variable = node.inputs[0]
+    return node is not None
 
 
 def _length(axis: Axis, shapes: ConcreteShapes) -> int:
