@@ -54,15 +54,23 @@ sanitize: dev
 	$(ACTIVATE) && tests/campaign/sanitized python -m pytest -q -s -p campaign.sanitizing -m "not cuda" \
 		tests/backends/test_random_graphs.py tests/campaign -k "not is_found"
 
-# Online, and outside CI: the tables in docs/performance.md. About 20 minutes.
+# Online, and outside CI: the tables in docs/performance.md. About an hour, and longer the first time,
+# since torch.compile takes a minute or more for each model until its cache is filled.
+bench: export TORCHINDUCTOR_CACHE_DIR ?= $(CURDIR)/build/bench/cache/inductor
+bench: export JAX_COMPILATION_CACHE_DIR ?= $(CURDIR)/build/bench/cache/jax
 bench: $(VENV)/installed-bench
 	mkdir -p build/bench
+	$(ACTIVATE) && python benchmarks/run.py --module models --json build/bench/models.json
+	$(ACTIVATE) && python benchmarks/run.py --module more_models --json build/bench/more_models.json
+	$(ACTIVATE) && python benchmarks/attention_memory.py
 	$(ACTIVATE) && python benchmarks/run.py -e symgraph,symgraph+guard,pytensor,torch,inductor,jax --json build/bench/main.json
 	$(ACTIVATE) && python benchmarks/run.py -e symgraph,torch,jax --module other_workloads --json build/bench/other.json
 	$(ACTIVATE) && python benchmarks/run.py -e symgraph,jax --cold
+	$(ACTIVATE) && python benchmarks/run.py -e symgraph,jax --cold --module models
+	$(ACTIVATE) && python benchmarks/run.py -e symgraph,jax --cold --module more_models
 	$(ACTIVATE) && python benchmarks/overheads.py && python benchmarks/guard.py
 	$(ACTIVATE) && python benchmarks/transformations.py && python benchmarks/functions.py
-	$(ACTIVATE) && python benchmarks/plot.py build/bench/performance.png build/bench/main.json build/bench/other.json
+	$(ACTIVATE) && python benchmarks/plot.py build/bench/performance.png $(patsubst %,build/bench/%.json,models more_models main other)
 
 lint: dev
 	$(ACTIVATE) && ruff check . && ruff format --check . && mypy && lint-imports

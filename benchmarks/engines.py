@@ -55,14 +55,25 @@ class Graph:
         outputs, _ = self.lib.scan(step, sequences=[xs], outputs_info=state)
         return [o[-1] for o in (outputs if len(state) > 1 else [outputs])]
 
+    def placeholders(self, arrays):
+        return {k: self.T.TensorType(str(v.dtype), (False,) * v.ndim)(k) for k, v in arrays.items()}
+
+    def shared(self, arrays):
+        return {k: self.lib.shared(v, k) for k, v in arrays.items()}
+
     def build(self, work):
+        function, values = self.compiled(work)
+        return lambda: function(*values)
+
+    def compiled(self, work):
+        """The function of one step, and its arguments."""
         fed = work.data if work.job == "train" else {**work.params, **work.data}
-        names = {k: self.T.TensorType(str(v.dtype), (False,) * v.ndim)(k) for k, v in fed.items()}
-        inputs = list(names.values())
+        names = self.placeholders(fed)
+        inputs, keys = list(names.values()), list(work.params)
         if work.job == "train":
-            names.update({k: self.lib.shared(v, k) for k, v in work.params.items()})
+            names |= self.shared(work.params)
         outputs, updates = [work.formula(self, **names)], []
-        params = [names[k] for k in work.params]
+        params = [names[k] for k in keys]
         if work.job == "grad":
             outputs += self.lib.grad(outputs[0], params)
         if work.job == "train":
@@ -75,8 +86,7 @@ class Graph:
 
             values = [DeviceArray.from_host(self.device(), value) for value in values]
             outputs = [self.lib.Out(output, on_device=True) for output in outputs]
-        function = self.lib.function(inputs, outputs, updates=updates)
-        return lambda: function(*values)
+        return self.lib.function(inputs, outputs, updates=updates), values
 
     def device(self):
         from symgraph.backends.cuda.device import open_device

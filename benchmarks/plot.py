@@ -1,4 +1,7 @@
-"""Draws the tables that `run.py --json` wrote: plot.py PICTURE TABLE..."""
+"""Draws the tables that `run.py --json` wrote: plot.py PICTURE TABLE...
+
+Each table gets a panel, under the name of its file.
+"""
 
 import json
 import sys
@@ -13,25 +16,40 @@ PEERS = {
     "torch": ("PyTorch", "^"),
     "pytensor": ("PyTensor", "D"),
 }
+TITLES = {"models": "Whole models", "more_models": "More models", "main": "Small workloads", "other": "Other shapes"}
 
 
-def main(picture, *tables):
-    rows = {name: row for table in tables for name, row in json.loads(Path(table).read_text()).items()}
-    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.26 * len(rows)), layout="constrained")
-    for peer, (label, marker) in PEERS.items():
-        points = [(row[peer] / row["symgraph"], place) for place, row in enumerate(rows.values()) if peer in row]
+def draw(axes, title, rows):
+    for colour, (peer, (label, marker)) in enumerate(PEERS.items()):
+        points = [
+            (row[peer]["step"] / row["symgraph"]["step"], place)
+            for place, row in enumerate(rows.values())
+            if {peer, "symgraph"} <= row.keys()
+        ]
         if points:
-            axes.scatter(*zip(*points, strict=True), label=label, marker=marker, s=28, zorder=2)
+            axes.scatter(*zip(*points, strict=True), label=label, marker=marker, color=f"C{colour}", s=28, zorder=2)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log")
     axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50, 100])
     axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set_yticks(range(len(rows)), list(rows))
-    axes.invert_yaxis()
+    axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(color="0.9")
-    axes.set_xlabel("Peer's time per step over symgraph's (right of the line, symgraph is faster)")
-    figure.legend(loc="outside upper center", ncols=len(PEERS), frameon=False)
+    axes.set_title(title, loc="left", fontsize="medium")
+
+
+def main(picture, *paths):
+    tables = [json.loads(Path(path).read_text()) for path in paths]
+    heights = [len(rows) for rows in tables]
+    size = 8, 1 + 0.26 * (sum(heights) + len(heights))
+    figure = plt.figure(figsize=size, layout="constrained")
+    panels = figure.subplots(len(tables), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for axes, path, rows in zip(panels, map(Path, paths), tables, strict=True):
+        draw(axes, TITLES.get(path.stem, path.stem), rows)
+    panels[-1].set_xlabel("Peer's time per step over symgraph's (right of the line, symgraph is faster)")
+    marks = {mark.get_label(): mark for axes in panels for mark in axes.collections}
+    figure.legend(handles=list(marks.values()), loc="outside upper center", ncols=len(PEERS), frameon=False)
     figure.savefig(picture, dpi=110)
 
 
