@@ -193,7 +193,7 @@ def test_what_is_proved_finite_is_finite_in_numpy():
             pool.append(rng.choice(UNARY)(pool[-1]) if rng.random() < 0.4 else rng.choice(BINARY)(pool[-1], other))
         graph = Graph(inputs, [pool[-1]])
         program = lower(graph, Shapes(Sizes(), graph, [(9,), (9,)], {}), {}, Target())
-        schedule(program), add_watches(program, strict=False)
+        schedule(program, Target()), add_watches(program, strict=False)
         ends = [(rng.choice([0.0, -(2.0**n)]), 2.0**n) for n in rng.choices([-80, -1, 0, 4, 40, 70, 127], k=2)]
         leaves = {array.buffer: Interval(*pair) for array, pair in zip(program.inputs, ends, strict=True)}
         if all(stays_finite(kernel, leaves, {}, np.inf) for kernel in program.body):

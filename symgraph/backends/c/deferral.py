@@ -102,7 +102,7 @@ def _choose(program: Program, body: Sequence[Kernel | Repeat]) -> dict[TiledKern
     written_later: set[Buffer] = set()
     for step in reversed(body):
         spares = {access.buffer for access in step.accesses} & program.spares.keys()
-        if isinstance(step, TiledKernel) and size(spares) >= _LEAST_BYTES_PER_KERNEL:
+        if isinstance(step, TiledKernel) and step.window is None and size(spares) >= _LEAST_BYTES_PER_KERNEL:
             commit = _split(step, spares)[1]
             read = {access.buffer for access in commit.accesses if not access.writes} - step.row_local.keys()
             if (

@@ -54,7 +54,10 @@ def work_per_position(member: Member) -> Expr:
 
 def work_per_tile(kernel: TiledKernel) -> Expr:
     return sum(
-        work_per_position(member) * product(kernel.tile if axis is member.row else axis.extent for axis in member.axes)
+        work_per_position(member)
+        * product(
+            kernel.tile if axis is member.row else axis.extent for axis in member.axes if axis not in member.outer
+        )
         for member in kernel.members
     )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from symgraph.backends.c.interrupts import (
@@ -16,7 +16,8 @@ from symgraph.backends.c.interrupts import (
 )
 from symgraph.backends.c.maths.batches import independent_loop
 from symgraph.backends.c.routines import routine_scratch_bytes
-from symgraph.backends.c.tiling import TASK, Accumulation, TiledKernel
+from symgraph.backends.c.skipping import Window
+from symgraph.backends.c.tiling import SPLIT, TASK, Accumulation, TiledKernel
 from symgraph.backends.loops.ir import LoopNest, Member, Product, Reduction, RoutineCall, Store, Watch
 from symgraph.backends.loops.memory import pack, spans_of
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, product, substitute
@@ -36,6 +37,8 @@ from symgraph.graph.dtypes import DType, as_dtype
 from symgraph.ops.reduction import COMBINERS
 
 _FIRST, _ROWS = Atom(), Atom()  # the tile's first row, and how many it has
+_LEFT, _WIDTH = Atom(), Atom()  # the same for the columns of its window
+_WINDOW_UNIT = 16  # a window is widened to whole vectors
 
 
 class SizeTable:
@@ -72,13 +75,17 @@ def _kept_by_columns(kernel: TiledKernel) -> set[Buffer]:
 class KernelPrinter:
     def __init__(self, kernel: TiledKernel, sizes: Sizes, dialect: Dialect, table: SizeTable) -> None:
         self.kernel, self.sizes, self.dialect, self.table = kernel, sizes, dialect, table
-        self.is_tiled = kernel.tile != kernel.rows
+        self.is_tiled = kernel.is_tiled
         self.first: Expr = _FIRST.expr if self.is_tiled else 0
         is_even = isinstance(kernel.rows, int) and isinstance(kernel.tile, int) and kernel.rows % kernel.tile == 0
         self.rows: Expr = kernel.tile if is_even or not self.is_tiled else _ROWS.expr
         self.pointers: dict[Buffer, str] = {}
-        self.names: dict[Atom, str] = {TASK: "task", _FIRST: "first", _ROWS: "rows"}
+        self.names: dict[Atom, str] = {TASK: "task", _FIRST: "first", _ROWS: "rows", _LEFT: "left", _WIDTH: "width"}
+        self.column = kernel.window and kernel.window.column
+        self.outer = [Atom() for _ in kernel.outer]  # the tile's position
+        self.names |= {atom: f"outer{number}" for number, atom in enumerate(self.outer)}
         self.declarations: list[str] = []
+        self.names[SPLIT] = f"(task % ({self._integer(kernel.splits)}))"
         self.scratch = {
             buffer: kernel.tile * length * buffer.dtype.itemsize for buffer, length in kernel.row_local.items()
         }
@@ -92,7 +99,10 @@ class KernelPrinter:
         kernel = self.kernel
         members = {member: self._member(member) for member in kernel.members}
         lines = [line for loop in kernel.per_task for line in members.pop(loop)]
-        lines += self._over_tiles([line for member_lines in members.values() for line in member_lines])
+        if kernel.window is None:
+            lines += self._over_tiles([line for member_lines in members.values() for line in member_lines])
+        else:
+            lines += self._over_tiles(self._in_window(kernel.window, members))
         operands = [buffer for buffer in self.pointers if buffer not in self.scratch]
         spans = spans_of([buffer for buffer in buffers if buffer in self.scratch] for buffers in self.used)
         offsets, scratch_bytes = pack(self.sizes, spans, self.scratch)
@@ -111,17 +121,50 @@ class KernelPrinter:
             lines.append("if (failed) sg_fail(call);")
         return PrintedKernel("\n".join(indented([*self.declarations, *lines])), operands, scratch_bytes)
 
+    def _in_window(self, window: Window, members: Mapping[Member, list[str]]) -> list[str]:
+        """One tile. After one that had to run again on whole rows, the task no longer tries to skip."""
+        parts: list[list[str]] = [[]]  # up to the window's ends, up to its check, and the rest
+        for member, lines in members.items():
+            parts[-1] += lines
+            if any(access.writes and access.buffer in (window.stops, window.trusted) for access in member.accesses):
+                parts.append([])
+        starts, stops, trusted = (self.pointers[buffer] for buffer in window[1:])
+        count, unit = self._integer(window.column.extent), _WINDOW_UNIT
+        each_row = f"for (i64 row = 0; row < {self._integer(self.rows)}; row++)"
+        ends = [f"if ({starts}[row] < left) left = {starts}[row];", f"if ({stops}[row] > right) right = {stops}[row];"]
+        opening = [
+            f"i64 left = skips ? {count} : 0, right = skips ? 0 : {count};",
+            *block(each_row, ends),
+            f"left -= left % {unit}, right += (-right) & {unit - 1};",
+            f"i64 width = (right < {count} ? right : {count}) - left;",
+            *(f"const i64 {name}_before = {name};" for name in self.watches.values()),
+        ]
+        check = [
+            f"{each_row} skips &= {trusted}[row] || width == {count};",
+            f"if (skips || width == {count}) break;",
+            f"left = 0, width = {count};",
+            *(f"{name} = {name}_before;" for name in self.watches.values()),
+        ]
+        self.declarations.append("int skips = 1;")
+        return [*parts[0], *opening, *block("for (;;)", [*parts[1], *check]), *parts[2]]
+
     def _over_tiles(self, lines: list[str]) -> list[str]:
         if not self.is_tiled:
             return lines
         total, tile, tasks = map(self._integer, (self.kernel.rows, self.kernel.tile, self.kernel.tasks))
-        start = [f"const i64 first = tile * ({tile});"]
+        blocks = f"({total} + {tile} - 1) / ({tile})"
+        start = [f"const i64 first = {'tile % blocks' if self.outer else 'tile'} * ({tile});"]
+        position = "tile / blocks"
+        for atom, extent in reversed(list(zip(self.outer, map(self._integer, self.kernel.outer), strict=True))):
+            start.append(f"const i64 {self.names[atom]} = {position} % ({extent});")
+            position += f" / ({extent})"
         if self.rows == _ROWS.expr:
             start.append(f"const i64 rows = {total} - first < {tile} ? {total} - first : {tile};")
         if not is_negligible(work_of([self.kernel])):
             start.append(self._spend(self._integer(charge(self.sizes, work_per_tile(self.kernel)))))
         opening = f"for (i64 tile = task * tiles / ({tasks}), end = (task + 1) * tiles / ({tasks}); tile < end; tile++)"
-        return [f"const i64 tiles = ({total} + {tile} - 1) / ({tile});", *block(opening, [*start, *lines])]
+        counts = f"const i64 blocks = {blocks}, tiles = blocks * ({self._integer(product(self.kernel.outer))});"
+        return [counts, *block(opening, [*start, *lines])]
 
     def _spend(self, work: str) -> str:
         self.has_budget = True
@@ -153,14 +196,19 @@ class KernelPrinter:
         meaning: dict[Atom, Expr] = dict.fromkeys([*at_zero, *(axis for run in runs for axis in run.axes[:-1])], 0)
         if member.row is not None:
             meaning[member.row] = self.first + meaning.get(member.row, member.row.expr)
+        if self.column is not None:
+            meaning[self.column] = _LEFT.expr + meaning.get(self.column, self.column.expr)
+        meaning |= {axis: atom.expr for axis, atom in zip(member.outer, self.outer, strict=False)}
 
         def address(place: Load) -> tuple[str, Expr]:
-            length = self.kernel.row_local.get(place.buffer, 0)
+            length, offset = self.kernel.row_local.get(place.buffer, 0), place.offset
+            if member.outer and place.buffer in self.kernel.row_local:
+                offset = substitute(offset, dict.fromkeys(member.outer, 0))
             if place.buffer in self.by_columns:
                 assert member.row is not None
-                column = place.offset - member.row.expr * length
+                column = offset - member.row.expr * length
                 return self._pointer(place.buffer), column * self.kernel.tile + member.row.expr - self.first
-            return self._pointer(place.buffer), place.offset - self.first * length
+            return self._pointer(place.buffer), offset - self.first * length
 
         return Body(
             self.dialect,
@@ -176,12 +224,10 @@ class KernelPrinter:
         counts = self.has_long_tiles  # until one level has taken on the counting
         work = work_per_position(member)  # of one pass of the loop at `level`
         if isinstance(member, Product):
-            work = work * product(
-                Run((a,)).extent_in_tile(member.row, self.kernel.tile) for a in (member.i, member.j, member.k)
-            )
+            work = work * Run(member.axes[len(member.batch) :]).extent_in_tile(member.row, self.kernel.tile)
         for level in reversed(range(len(runs))):
             run, counter = runs[level], f"i{level}"
-            extent = self._integer(run.extent_in_tile(member.row, self.rows))
+            extent = self._integer(self._extent(member, run))
             whole = work * run.extent_in_tile(member.row, self.kernel.tile)
             if extent == "1":
                 lines = block("", [f"const i64 {counter} = 0;", *lines])
@@ -234,7 +280,7 @@ class KernelPrinter:
         body.lines[level].append(f"{C_TYPES[dtype].register} {total} = {start};")
         if level < len(runs) and dtype.is_float and kind != "prod":
             # A compiler may not reorder a float reduction, so the runtime does the innermost loop's.
-            length = runs[-1].extent_in_tile(loop.row, self.rows)
+            length = self._extent(loop, runs[-1])
             terms = self._terms(loop, reduction, body, endings[-1])
             call = f"call->runtime->{kind}_{C_TYPES[value.dtype].storage}({terms}, {self._integer(length)})"
             term, term_level = f"{total}_part", len(runs) - 1
@@ -261,7 +307,7 @@ class KernelPrinter:
         return self._pointer(staged)
 
     def _run_start(self, loop: LoopNest, run: Run) -> Expr:
-        return self.first if run.axis is loop.row else 0
+        return self.first if run.axis is loop.row else _LEFT.expr if run.axis is self.column else 0
 
     def _routine(self, routine: RoutineCall) -> list[str]:
         runs = [Run((axis,)) for axis in routine.axes]
@@ -278,11 +324,25 @@ class KernelPrinter:
 
     def _product(self, product: Product) -> list[str]:
         i, j, k = product.i, product.j, product.k
-        runs = [Run((axis,)) for axis in product.batch]
-        body = self._body(product, runs, at_zero=(i, j, k))
-        fields = [self._integer(Run((axis,)).extent_in_tile(product.row, self.rows)) for axis in (i, j, k)]
+        runs = [Run((axis,)) for axis in product.batch if axis not in product.outer]
+        body = self._body(product, runs, at_zero=product.axes[len(product.batch) :])
+        fields = [self._integer(self._extent(product, Run(axes))) for axes in (product.height, (j,), product.depth)]
         for place, axes in ((product.a, (i, k)), (product.b, (k, j)), (product.c, (i,))):
             fields += [f"&{body.element(place)}", *(self._integer(coefficient(place.offset, axis)) for axis in axes)]
+        fields += [str(int(product.adds)), *([self._folding(product)] if product.is_folded else [])]
         function = f"call->runtime->product_{C_TYPES[product.c.dtype].storage}"
         call = f"if ({function}(call, &(sg_product){{{', '.join(fields)}}}, 1)) return;"
         return self._nest(product, runs, body, [*([] for _ in runs), [call]])
+
+    def _folding(self, product: Product) -> str:
+        def described(axis: Axis) -> str:
+            strides = [coefficient(place.offset, axis) for place in (product.a, product.c)]
+            return f"{{{', '.join(map(self._integer, [self._extent(product, Run((axis,))), *strides]))}}}"
+
+        rows, depth = (f"(sg_axis[]){{{', '.join(map(described, axes))}}}" for axes in (product.height, product.depth))
+        follows_columns = int(product.j in atoms_of(product.a.offset))
+        return f"&(sg_folding){{{len(product.height)}, {len(product.depth)}, {rows}, {depth}, {follows_columns}}}"
+
+    def _extent(self, member: Member, run: Run) -> Expr:
+        """In the present tile."""
+        return _WIDTH.expr if run.axis is self.column else run.extent_in_tile(member.row, self.rows)

@@ -21,7 +21,7 @@ def _runs(loop: LoopNest) -> list[Run]:
     def may_join(outer: Axis, inner: Axis) -> bool:
         return inner is not loop.row and all((outer in group) == (inner in group) for group in groups)
 
-    return coalesce(loop, loop.axes, may_join)
+    return coalesce(loop, [axis for axis in loop.axes if axis not in loop.outer], may_join)
 
 
 def arrange(sizes: Sizes, loop: LoopNest, rows: int) -> list[Run]:

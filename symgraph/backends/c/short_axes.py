@@ -23,7 +23,7 @@ def unrolled(loop: LoopNest, order: Sequence[Run]) -> LoopNest | None:
         return None
     for axis in loop.axes:
         extent = axis.extent
-        if axis is loop.row or not isinstance(extent, int) or extent > LONGEST_SHUFFLED_STRIDE:
+        if axis is loop.row or axis in loop.outer or not isinstance(extent, int) or extent > LONGEST_SHUFFLED_STRIDE:
             continue
         strides = {
             (coefficient(s.place.offset, axis), coefficient(s.place.offset, order[-1].axis)) for s in loop.writes
@@ -40,7 +40,7 @@ def with_reductions_apart(sizes: Sizes, loop: LoopNest, order: Sequence[Run]) ->
 
     Reducing a short row straight after storing it would wait for the stores, which costs more than the arithmetic.
     """
-    if len(order) < 2 or loop.row is not loop.axes[0] or loop.row in order[-1].axes or loop.ordered:
+    if len(order) < 2 or loop.row is not loop.axes[len(loop.outer)] or loop.row in order[-1].axes or loop.ordered:
         return None
     if sizes.hint(order[-1].extent) > _LONGEST_SHORT_ROW:
         return None
@@ -58,5 +58,5 @@ def with_reductions_apart(sizes: Sizes, loop: LoopNest, order: Sequence[Run]) ->
             offset = flat_offset([axis.expr for axis in loop.axes], [axis.extent for axis in loop.axes])
             stored[value] = Load(Buffer(value.dtype, loop.positions), offset)
             statements.append(Store(stored[value], value))
-        reductions.append(LoopNest(loop.axes, (replace(statement, value=stored[value]),), loop.row))
+        reductions.append(LoopNest(loop.axes, (replace(statement, value=stored[value]),), loop.row, outer=loop.outer))
     return [replace(loop, statements=tuple(statements)), *reductions] if reductions else None

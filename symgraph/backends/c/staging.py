@@ -24,6 +24,7 @@ class Staging:
 
     def __init__(self, sizes: Sizes, loop: LoopNest, order: Sequence[Run], written: Container[Buffer]) -> None:
         self.sizes, self.loop, self.order = sizes, loop, order
+        self._outer = [Run((axis,)) for axis in loop.outer]
         self._copies: dict[Value, Value] = {}
         self._shared: dict[tuple[Axis, ...], list[Store]] = {}
         self._gathered: list[Store] = []
@@ -33,7 +34,7 @@ class Staging:
             if sizes.hint(order[-1].extent) >= _SHORTEST_RUN:
                 self._choose(written)
         if self._gathered:
-            self.per_tile.append((LoopNest(loop.axes, tuple(self._gathered), loop.row), list(order)))
+            self.per_tile.append((LoopNest(loop.axes, tuple(self._gathered), loop.row, outer=loop.outer), list(order)))
         # Loops that copy what every row reads. They run once, before the kernel.
         self.shared = [LoopNest(axes, tuple(stores), axes[0]) for axes, stores in self._shared.items()]
         self.staged_loop = loop.with_values(self._copies) if self._copies else loop
@@ -52,7 +53,7 @@ class Staging:
             # One such load would keep the whole loop from being vectorised.
             if is_expensive and stride > LONGEST_SHUFFLED_STRIDE and load.buffer not in self._temporaries(written):
                 rows_first = sorted(self.order, key=lambda run: self.loop.row not in run.axes)
-                self._gathered.append(self._copy(load, rows_first, 0))
+                self._gathered.append(self._copy(load, [*self._outer, *rows_first], 0))
 
     def _temporaries(self, written: Container[Buffer]) -> Container[Buffer]:
         """A loop across the rows finds what its own kernel wrote already stored by columns."""
@@ -64,14 +65,16 @@ class Staging:
         runs = [run for run in self.order if run.axis in atoms_of(load.offset)]
         axes = tuple(axis for run in runs for axis in run.axes)
         if row not in axes and self.sizes.hint(row.extent) >= _FEWEST_REUSES:
-            self._shared.setdefault(axes, []).append(self._copy(load, runs, 0))
+            runs = [*(run for run in self._outer if run.axis in atoms_of(load.offset)), *runs]
+            self._shared.setdefault(tuple(a for run in runs for a in run.axes), []).append(self._copy(load, runs, 0))
             return True
         adjacent = next((run for run in runs if coefficient(load.offset, run.axis) in (1, -1)), None)
         if adjacent is None or row not in runs[0].axes or stride * load.dtype.itemsize < _FAR_STRIDE_BYTES:
             return False
         if self.sizes.hint(adjacent.extent) < _SHORTEST_RUN:
             return False
-        transposing = LoopNest(axes, (self._copy(load, runs, _PADDING),), row)
+        copy, outer = self._copy(load, [*self._outer, *runs], _PADDING), self.loop.outer
+        transposing = LoopNest((*outer, *axes), (copy,), row, outer=outer)
         self.per_tile.append((transposing, [*(run for run in runs if run is not adjacent), adjacent]))
         return True
 

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from symgraph.backends.c.nests import arrange
+from symgraph.backends.c.scratch import with_compact_scratch
 from symgraph.backends.c.short_axes import unrolled, with_reductions_apart
+from symgraph.backends.c.skipping import Window, with_window
 from symgraph.backends.c.staging import Staging
 from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Product, Reduction, Repeat, Statement, Store
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, ceiling, coefficient, product
@@ -18,6 +20,7 @@ from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Axis, Buffer, Load, Lookup, convert, neutral
 
 TASK = Atom()
+SPLIT = Atom()  # which of the tasks that share one position of the outer axes
 
 _TILE_BYTES = 48 * 1024
 _CACHE_LINE = 64
@@ -27,6 +30,11 @@ _TASKS_PER_PRODUCT_TILE = 32
 _WORK_PER_TASK = 120_000
 _MOST_TASKS = 128
 _WORK_PER_PARTIAL = 2000  # each element of a task's partial result is cleared, and added up afterwards
+# For a product that adds up over the rows, of which each split has a partial result.
+_FEWEST_ROWS_PER_SPLIT = 256
+_FEWEST_SPLIT_TASKS = 8
+_MOST_SPLIT_TASKS = 64
+_CHEAP_PARTIAL_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +46,8 @@ class Accumulation(Reduction):
 class TiledKernel(Kernel):
     tile: Expr = 1
     tasks: Expr = 1
+    splits: Expr = 1
+    window: Window | None = None
     # Loops that each task runs before its first tile. They are also among the members.
     per_task: list[LoopNest] = field(default_factory=list)
     orders: dict[Member, list[Run]] = field(default_factory=dict)
@@ -45,6 +55,10 @@ class TiledKernel(Kernel):
     @property
     def rows(self) -> Expr:
         return next((member.row.extent for member in self.members if member.row is not None), 1)
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.tile != self.rows or bool(self.outer)
 
 
 def tile_block(sizes: Sizes, block: Sequence[Kernel | Repeat]) -> list[Kernel | Repeat]:
@@ -81,9 +95,20 @@ def _useful_tasks(work: int, partial_elements: int) -> int:
     return max(1, min(_MOST_TASKS, work // max(_WORK_PER_TASK, _WORK_PER_PARTIAL * partial_elements)))
 
 
-def _task_count(rows: int, tile: int, useful: int) -> int:
+def _share(tasks: int, positions: int) -> int:
+    return ceiling(tasks, max(positions, 1))
+
+
+def _split_count(positions: int, rows: int, tile: int, terms: int, result_bytes: int) -> int:
+    """How many tasks share each of the outer `positions`. Each element of the result has so many `terms`."""
+    cheap = min(_share(_MOST_SPLIT_TASKS, positions), _CHEAP_PARTIAL_BYTES // max(result_bytes, 1))
+    most = min(max(cheap, _share(_FEWEST_SPLIT_TASKS, positions)), terms // _FEWEST_ROWS_PER_SPLIT, ceiling(rows, tile))
+    return 1 << (max(most, 1).bit_length() - 1)
+
+
+def _task_count(positions: int, rows: int, tile: int, useful: int) -> int:
     """A power of two, since such a number of cores is common, unless each tile is a task."""
-    tiles = max(1, ceiling(rows, tile))
+    tiles = max(1, positions * ceiling(rows, tile))
     return tiles if tiles <= useful else 1 << (useful.bit_length() - 1)
 
 
@@ -91,25 +116,40 @@ class _Tiler:
     def __init__(self, sizes: Sizes, kernel: Kernel) -> None:
         self.sizes, self.kernel = sizes, kernel
         self.tiled = TiledKernel([])
-        self.written = {access.buffer for access in kernel.accesses if access.writes}
         self.before: list[LoopNest] = []
         self.combiners: list[LoopNest] = []
         if kernel.members[0].row is not None:
             self._choose_tile()
+            wide: set[Buffer] = set()
+            if (skipping := with_window(sizes, kernel)) is not None:
+                self.before, kernel, self.tiled.window, wide = skipping
+            self.kernel = with_compact_scratch(sizes, kernel, wide)
+        self.written = {access.buffer for access in self.kernel.accesses if access.writes}
+        self.is_tiled = self.tiled.tile != kernel.rows or bool(kernel.outer)
 
     def _choose_tile(self) -> None:
         sizes, members, rows = self.sizes, self.kernel.members, self.kernel.rows
         if len(members) == 1 and isinstance(members[0], Product) and not members[0].batch:
             self.tiled.tile = rows  # the runtime shares it out better
             return
-        reductions = [s for m in members if isinstance(m, LoopNest) for s in m.writes if _crosses_rows(m, s)]
+        reductions = [s for m in members if isinstance(m, LoopNest) for s in m.writes if m.crosses_rows(s)]
         work = sum(member.work for member in members)
         useful = sizes.derived(_useful_tasks, work, sum(s.place.buffer.size for s in reductions))
         granule = max(self._granule(member) for member in members)
-        products = [member for member in members if isinstance(member, Product) and not member.batch]
-        operand_bytes = sum(member.k.extent * member.j.extent * member.b.dtype.itemsize for member in products)
-        self.tiled.tile = sizes.derived(_rows_per_tile, rows, self._row_bytes(), operand_bytes, useful, granule)
-        self.tiled.tasks = sizes.derived(_task_count, rows, self.tiled.tile, useful)
+        products = [m for m in members if isinstance(m, Product) and m.row not in m.batch]
+        operand_bytes = sum(map(_fixed_bytes, products))
+        outer = product(self.kernel.outer)
+        wanted = sizes.derived(_share, useful, outer)
+        tile = self.tiled.tile = sizes.derived(_rows_per_tile, rows, self._row_bytes(), operand_bytes, wanted, granule)
+        if summing := [member for member in products if member.row in member.depth]:
+            terms, result_bytes = (
+                product(axis.extent for axis in summing[0].depth),
+                sum(m.c.buffer.bytes for m in summing),
+            )
+            self.tiled.splits = sizes.derived(_split_count, outer, rows, tile, terms, result_bytes)
+            self.tiled.tasks = sizes.derived(max, outer * self.tiled.splits, 1)
+        else:
+            self.tiled.tasks = sizes.derived(_task_count, outer, rows, tile, useful)
 
     def _row_bytes(self) -> Expr:
         """How much memory one row brings into the cache."""
@@ -118,7 +158,9 @@ class _Tiler:
             for access in member.accesses:
                 atoms = atoms_of(access.offset)
                 if member.row in atoms or any(isinstance(atom, Lookup) for atom in atoms):
-                    elements = product(axis.extent for axis in member.axes if axis in atoms and axis is not member.row)
+                    elements = product(axis.extent for axis in _within_row(member) if axis in atoms)
+                    if isinstance(member, Product) and member.is_folded and member.row is not None:
+                        elements = coefficient(access.offset, member.row)  # its windows overlap
                     # State counts once as read and once as written, as it does under the guard.
                     key = access.buffer, access.writes and access.buffer.role == "input"
                     touched.setdefault(key, elements * access.buffer.dtype.itemsize)
@@ -128,7 +170,7 @@ class _Tiler:
             for m in self.kernel.members
             if isinstance(m, LoopNest) and any(isinstance(s, Reduction) for s in m.writes)
         ]
-        lengths = [product(axis.extent for axis in loop.axes if axis is not loop.row) for loop in loops]
+        lengths = [product(axis.extent for axis in _within_row(loop)) for loop in loops]
         return sum(touched.values()) + 4 * max(lengths, key=self.sizes.hint, default=1)
 
     def _granule(self, member: Member) -> int:
@@ -137,17 +179,20 @@ class _Tiler:
         if not isinstance(member, LoopNest):
             return 1
         for access in member.accesses:
-            is_wide = any(isinstance(a, Axis | Lookup) and a is not member.row for a in atoms_of(access.offset))
+            is_wide = any(isinstance(a, Lookup) or a in _within_row(member) for a in atoms_of(access.offset))
             if is_wide and coefficient(access.offset, member.row) in (1, -1):
-                return (4 if member.row is not member.axes[0] else 1) * _CACHE_LINE // access.buffer.dtype.itemsize
+                is_inner = member.row is not member.axes[len(member.outer)]
+                return (4 if is_inner else 1) * _CACHE_LINE // access.buffer.dtype.itemsize
         return 1
 
     def kernels(self) -> list[TiledKernel]:
         for member in self.kernel.members:
-            if not isinstance(member, LoopNest):
-                self.tiled.members.append(member)
-            else:
+            if isinstance(member, LoopNest):
                 self._add_loop(member)
+            elif isinstance(member, Product) and member.row in member.depth:
+                self.tiled.members.append(self._by_split(member))
+            else:
+                self.tiled.members.append(member)
         return [*self._alone(self.before), self.tiled, *self._alone(self.combiners)]
 
     def _alone(self, loops: Sequence[LoopNest]) -> list[TiledKernel]:
@@ -180,7 +225,7 @@ class _Tiler:
         for statement in loop.statements:
             if isinstance(statement, Reduction):
                 reduced = [run.axis in statement.axes for run in order]
-                if _crosses_rows(loop, statement) and self.tiled.tile != self.kernel.rows:
+                if loop.crosses_rows(statement) and self.is_tiled:
                     statement = self._by_task(loop, statement)
                 elif reduced != sorted(reduced):
                     statement = self._in_memory(loop, statement, afterwards)
@@ -194,9 +239,9 @@ class _Tiler:
         kept = tuple(axis for axis in loop.axes if axis not in reduction.axes)
         row = loop.row if loop.row in kept else None
         total = place if dtype == place.dtype else Load(Buffer(dtype, place.buffer.size), place.offset)
-        self._append(LoopNest(kept, (Store(total, neutral(reduction.kind, dtype)),), row))
+        self._append(LoopNest(kept, (Store(total, neutral(reduction.kind, dtype)),), row, outer=loop.outer))
         if total is not place:
-            afterwards.append(LoopNest(kept, (Store(place, convert(total, place.dtype)),), row))
+            afterwards.append(LoopNest(kept, (Store(place, convert(total, place.dtype)),), row, outer=loop.outer))
         return Accumulation(total, reduction.value, reduction.kind, reduction.axes, reduction.node)
 
     def _by_task(self, loop: LoopNest, reduction: Reduction) -> Accumulation:
@@ -216,6 +261,30 @@ class _Tiler:
         ours = Load(partials, TASK.expr * stride + place.offset)
         return Accumulation(ours, reduction.value, kind, reduction.axes, reduction.node)
 
+    def _by_split(self, member: Product) -> Product:
+        """Each tile adds to the result of its split, and a later kernel adds those up in order."""
+        if not self.is_tiled and self.tiled.window is None:
+            return member
+        result, splits = member.c.buffer, self.tiled.splits
+        partials = result if splits == 1 else Buffer(result.dtype, result.size * splits)
+        every, split, element = Axis(partials.size), Axis(splits), Axis(result.size)
+        self.before.append(
+            LoopNest((every,), (Store(Load(partials, every.expr), neutral("sum", result.dtype)),), every)
+        )
+        if splits == 1:
+            return replace(member, adds=True)
+        partial = Load(partials, split.expr * result.size + element.expr)
+        total = Reduction(Load(result, element.expr), partial, "sum", frozenset([split]), member.node)
+        self.combiners.append(LoopNest((split, element), (total,), element))
+        return replace(member, c=Load(partials, SPLIT.expr * result.size + member.c.offset), adds=True)
 
-def _crosses_rows(loop: LoopNest, statement: Statement) -> bool:
-    return isinstance(statement, Reduction) and loop.row in statement.axes
+
+def _within_row(member: Member) -> list[Axis]:
+    return [axis for axis in member.axes if axis is not member.row and axis not in member.outer]
+
+
+def _fixed_bytes(member: Product) -> Expr:
+    """The size of the matrix that each tile passes over."""
+    side = member.height if member.row in member.depth else member.depth
+    batch = [axis for axis in member.batch if axis not in member.outer]
+    return product(axis.extent for axis in (*batch, *side, member.j)) * member.c.dtype.itemsize

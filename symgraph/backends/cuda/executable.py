@@ -27,6 +27,7 @@ class GpuDevice:
         gathers_overlaps=True,
         has_own_memory=True,
         has_routines=False,
+        has_tiles=False,
     )
     failure: type[Exception] = KernelFailure
 

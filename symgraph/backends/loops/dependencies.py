@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from symgraph.backends.loops.ir import Member, MemoryAccess
-from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product
+from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product, substitute
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Axis, Buffer, Lookup, bounds
 
@@ -35,9 +35,13 @@ def relations(sizes: Sizes, steps: Sequence[Sequence[MemoryAccess]]) -> tuple[li
 
 
 class Footprint(NamedTuple):
-    """Row r touches offsets from r * stride + low to r * stride + high."""
+    """A row touches offsets from `low` to `high`, counted from its position times the `strides`.
 
-    stride: Expr
+    There is a stride, and an extent, for each outer axis and then for the rows.
+    """
+
+    strides: tuple[Expr, ...]
+    extents: tuple[Expr, ...]
     low: Expr
     high: Expr
     writes: bool
@@ -46,17 +50,27 @@ class Footprint(NamedTuple):
 
 def footprint(sizes: Sizes, member: Member, access: MemoryAccess) -> Footprint:
     assert member.row is not None
-    stride = coefficient(access.offset, member.row)
-    low, high = bounds(sizes, access.offset - stride * member.row.expr, (Axis, Lookup))
+    axes = (*member.outer, member.row)
+    strides = tuple(coefficient(access.offset, axis) for axis in axes)
+    low, high = bounds(sizes, substitute(access.offset, dict.fromkeys(axes, 0)), (Axis, Lookup))
     extents = [atom.extent for atom in atoms_of(access.offset) if isinstance(atom, Axis | Lookup)]
-    return Footprint(stride, low, high, access.writes, product(extents) if sizes.general else 1)
+    elements = product(extents) if sizes.general else 1
+    return Footprint(strides, tuple(axis.extent for axis in axes), low, high, access.writes, elements)
 
 
 def rows_are_independent(sizes: Sizes, first: Footprint, second: Footprint) -> bool:
     """Whether nothing that one row writes is touched by another row."""
     if not (first.writes or second.writes):
         return True
-    return first.stride == second.stride and all(
-        sizes.assume_unless_empty(first.stride - 1, reach, first.elements * second.elements)
-        for reach in (first.high - second.low, second.high - first.low)
-    )
+    if first.strides != second.strides:
+        return False
+    # Each stride has to clear all that the smaller ones span.
+    reaches, elements = (first.high - second.low, second.high - first.low), first.elements * second.elements
+    span: Expr = 0
+    for stride, extent in sorted(
+        zip(first.strides[::-1], first.extents[::-1], strict=True), key=lambda axis: sizes.hint(axis[0])
+    ):
+        if not all(sizes.assume_unless_empty(stride - 1, reach + span, elements) for reach in reaches):
+            return False
+        span = span + stride * (extent - 1)
+    return True

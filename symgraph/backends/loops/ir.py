@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from symgraph.backends.loops.polynomial import Atom, Expr, product, substitute
+from symgraph.backends.loops.polynomial import Expr, atoms_of, product
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import (
     Axis,
     Buffer,
     Checked,
     Compute,
-    Integer,
     Load,
     ScanIndex,
+    Substitution,
     Value,
     can_fail,
     cost_of,
@@ -52,6 +52,8 @@ class Target:
     has_own_memory: bool = False
     # It has the routines of linear algebra. Otherwise those ops are steps on NumPy.
     has_routines: bool = True
+    # It runs kernels tile by tile. So rows may be nested in outer axes, and a product may add up over tiles.
+    has_tiles: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +106,8 @@ class LoopNest:
     axes that it does not depend on, since a load is in bounds whenever its own axes are not empty.
 
     Positions are independent, except along the `ordered` axes, which must run in order. `row` is the axis, never an
-    ordered one, along which the loop is cut into tiles and shared between threads.
+    ordered one, along which the loop is cut into tiles and shared between threads. A tile has one position of each
+    `outer` axis, and some rows.
     """
 
     axes: tuple[Axis, ...]
@@ -113,6 +116,7 @@ class LoopNest:
     ordered: frozenset[Axis] = frozenset()
     # Whether it writes the caller's state: the "whole" of a variable, or some elements in a "scatter".
     commits: Literal["", "whole", "scatter"] = ""
+    outer: tuple[Axis, ...] = ()
 
     @cached_property
     def writes(self) -> list[Store | Reduction]:
@@ -132,30 +136,23 @@ class LoopNest:
     def nodes(self) -> list[Apply | None]:
         return [*(v.node for v in self.values if isinstance(v, Compute | Checked)), *(s.node for s in self.writes)]
 
+    def crosses_rows(self, statement: Statement) -> bool:
+        return isinstance(statement, Reduction) and not statement.axes.isdisjoint([*self.outer, self.row])
+
     def with_values(self, replacements: Mapping[Value, Value]) -> LoopNest:
         """This loop with some of its values replaced by equal ones."""
-        return self._rebuilt(replacements, {})
+        return self.rebuilt(Substitution(known=replacements))
 
     def at(self, axis: Axis, position: int) -> LoopNest:
         """The part of this loop, which has no reduction, where `axis` has one position."""
         axes = tuple(other for other in self.axes if other is not axis)
-        return replace(self._rebuilt({}, {axis: position}), axes=axes, ordered=self.ordered - {axis})
+        return replace(self.rebuilt(Substitution({axis: position})), axes=axes, ordered=self.ordered - {axis})
 
-    def _rebuilt(self, replacements: Mapping[Value, Value], fixed: Mapping[Atom, Expr]) -> LoopNest:
-        new = dict(replacements)
-
-        def rebuilt(value: Value) -> Any:
-            if any(new[operand] is not operand for operand in value.operands):
-                value = value.rebuilt(new.__getitem__)
-            if fixed and isinstance(value, Load):
-                return Load(value.buffer, substitute(value.offset, fixed))
-            return Integer(substitute(value.expr, fixed)) if fixed and isinstance(value, Integer) else value
-
-        for value in self.values:
-            if value not in new:
-                new[value] = rebuilt(value)
-        statements = [replace(statement, value=new[statement.value]) for statement in self.statements]
-        statements = [s if isinstance(s, Watch) else replace(s, place=rebuilt(s.place)) for s in statements]
+    def rebuilt(self, new: Substitution) -> LoopNest:
+        """This loop with other values and places. Its axes are the caller's to change."""
+        new.visit(self.values)
+        statements = [replace(statement, value=new(statement.value)) for statement in self.statements]
+        statements = [s if isinstance(s, Watch) else replace(s, place=new.place(s.place)) for s in statements]
         return replace(self, statements=tuple(statements))
 
     @property
@@ -172,7 +169,10 @@ class LoopNest:
 class Product:
     """c[i, j] = the sum over k of a[i, k] b[k, j], at every position of `batch`. The columns of c are adjacent.
 
-    `row` is the first batch axis or `i`. Without one, the product is a kernel of its own.
+    `row` is a batch axis, or one of the rows or of the depth. Without one, the product is a kernel of its own.
+
+    In a *folded* product, as a convolution's is, the rows run through `more_i` and then `i`, and the depth through
+    `more_k` and then `k`. The depth has one stride in b. There, a may also depend on j, with a stride of 1.
     """
 
     batch: tuple[Axis, ...]
@@ -184,14 +184,34 @@ class Product:
     c: Load
     row: Axis | None
     node: Apply
+    outer: tuple[Axis, ...] = ()
+    more_i: tuple[Axis, ...] = ()
+    more_k: tuple[Axis, ...] = ()
+    adds: bool = False  # to what c holds. Then the batch runs in order, and its positions may overlap in c
+
+    @property
+    def height(self) -> tuple[Axis, ...]:
+        return (*self.more_i, self.i)
+
+    @property
+    def depth(self) -> tuple[Axis, ...]:
+        return (*self.more_k, self.k)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        return (*self.batch, self.i, self.j, self.k)
+        return (*self.batch, *self.height, self.j, *self.depth)
+
+    @property
+    def is_folded(self) -> bool:
+        return bool(self.more_i or self.more_k) or self.j in atoms_of(self.a.offset)
+
+    def rebuilt(self, new: Substitution) -> Product:
+        new.visit(self.values)
+        return replace(self, a=new.place(self.a), b=new.place(self.b), c=new.place(self.c))
 
     @cached_property
     def values(self) -> list[Value]:
-        return walk([self.a, self.b])
+        return walk([self.a, self.b, self.c] if self.adds else [self.a, self.b])
 
     @cached_property
     def accesses(self) -> list[MemoryAccess]:
@@ -222,6 +242,7 @@ class RoutineCall:
     outputs: int
     cost: Expr  # of one call, in scalar operations
     node: Apply
+    outer: tuple[Axis, ...] = ()
 
     @property
     def row(self) -> Axis | None:
@@ -250,10 +271,10 @@ Member = LoopNest | Product | RoutineCall
 
 @dataclass(eq=False)
 class Kernel:
-    """Members that run in order, and whose `row` axes have one extent.
+    """Members that run in order, and whose `outer` and `row` axes have the same extents.
 
-    No row depends on another, so the kernel may run row by row or tile by tile. The exception is a Reduction over
-    the row axis, whose result nothing in the kernel reads.
+    No row depends on another, so the kernel may run row by row or tile by tile. The exception is a Reduction or a
+    Product that adds up over those axes, whose result nothing in the kernel reads.
     """
 
     members: list[Member]
@@ -264,6 +285,10 @@ class Kernel:
     def rows(self) -> Expr:
         row = self.members[0].row
         return 1 if row is None else row.extent
+
+    @property
+    def outer(self) -> tuple[Expr, ...]:
+        return next((tuple(axis.extent for axis in member.outer) for member in self.members if member.outer), ())
 
     @property
     def accesses(self) -> list[MemoryAccess]:

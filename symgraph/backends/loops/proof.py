@@ -24,7 +24,7 @@ from symgraph.backends.loops.ir import (
     Store,
     Watch,
 )
-from symgraph.backends.loops.polynomial import atoms_of
+from symgraph.backends.loops.polynomial import atoms_of, product
 from symgraph.backends.loops.sizes import Binding, Size, value_of
 from symgraph.backends.loops.values import Buffer, Compute, Load, Number, Value, positions_in
 from symgraph.graph.interval import ANYTHING, Interval, Numbers, limits, point
@@ -72,10 +72,14 @@ def stays_finite(kernel: Kernel, leaves: Mapping[Leaf, Interval], sizes: Binding
         stored |= {v.buffer: _anything(v) for v in member.values if isinstance(v, Load) and v.buffer in written}
         ranges = _ranges(member, {**leaves, **stored} if stored else leaves)
         if isinstance(member, Product):
-            a, b, terms = ranges[member.a], ranges[member.b], value_of(member.k.extent, sizes)
+            a, b, terms = (
+                ranges[member.a],
+                ranges[member.b],
+                value_of(product(axis.extent for axis in member.depth), sizes),
+            )
             rounding = math.exp(min(member.c.dtype.eps * (terms + 1), 700))
             bound = terms * a.magnitude * b.magnitude * rounding
-            is_finite = a.is_finite and b.is_finite and bound < member.c.dtype.max
+            is_finite = not member.adds and a.is_finite and b.is_finite and bound < member.c.dtype.max
             stored[member.c.buffer] = Interval(-bound, bound) if is_finite else ANYTHING
             continue
         for statement in member.statements:

@@ -21,6 +21,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from symgraph.backends.loops.clustering import cluster
+from symgraph.backends.loops.cuts import Cut, Cutter, Grid, Merit
 from symgraph.backends.loops.dependencies import Footprint, footprint, relations, rows_are_independent
 from symgraph.backends.loops.ir import (
     Kernel,
@@ -31,10 +32,12 @@ from symgraph.backends.loops.ir import (
     Reduction,
     Repeat,
     RoutineCall,
+    Target,
     Watch,
     kernels_in,
 )
 from symgraph.backends.loops.polynomial import Expr
+from symgraph.backends.loops.recomputation import Recomputation
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Buffer, Load, cost_of
 
@@ -46,74 +49,156 @@ _MOST_STREAMS = 24
 _COSTLIEST_KERNEL = 1000
 _COSTLIEST_LOOP = 240
 _CHEAP_LOOP = 12
+_RECOMPUTATION_TRIALS = 3
 
 Block = list[Kernel | Repeat]
 
 
-def schedule(program: Program) -> None:
+def schedule(program: Program, target: Target) -> None:
     _drop_unread(program)
-    program.body = _fuse(program.sizes, program.body)
+    program.body = _Fusion(program.sizes, target).fused(program.body)
     _drop_unread(program)
 
 
-@dataclass
+_Footprints = dict[Buffer, set[Footprint]]
+
+
+@dataclass(eq=False)
 class _Candidate:
-    """A kernel in the making. `step` is None for the point after which nothing can fail."""
+    """A kernel in the making. One with no `steps` stands for the point after which nothing can fail."""
 
-    step: Kernel | Repeat | None
-    is_open: bool = False
+    steps: list[Kernel | Repeat]
+    members: list[LoopNest | Product] = field(default_factory=list)
+    # The grids that every member offers, the best first. With none, it stays alone.
+    grids: dict[Grid, Merit] = field(default_factory=dict)
+    # For the grids that have been looked into: None if the rows depend on each other.
+    footprints: dict[Grid, _Footprints | None] = field(default_factory=dict)
     size: int = 0
     cost: int = 0
-    footprints: dict[Buffer, set[Footprint]] = field(default_factory=dict)
+    work: int = 0
 
 
-def _candidate(sizes: Sizes, step: Kernel | Repeat) -> _Candidate:
-    if isinstance(step, Repeat):
-        return _Candidate(Repeat(step.step, step.reverse, _fuse(sizes, step.body)))
-    (member,) = step.members
-    if isinstance(member, RoutineCall):
-        return _Candidate(step)
-    stands_alone = member.row is None if isinstance(member, Product) else member.commits == "scatter"
-    candidate = _Candidate(step, not stands_alone, len(member.values) + 4, cost_of(member.values))
-    if member.row is not None:
-        for access in member.accesses:
-            candidate.footprints.setdefault(access.buffer, set()).add(footprint(sizes, member, access))
-    return candidate
+class _Fusion:
+    def __init__(self, sizes: Sizes, target: Target) -> None:
+        self._sizes, self._target, self._cutter = sizes, target, Cutter(sizes, target)
+        self._cuts: dict[Member, dict[Grid, Cut]] = {}
+        self._cut_members: dict[tuple[Member, Grid], Member] = {}
 
+    def fused(self, block: Block) -> Block:
+        candidates = self._clustered(block)
+        if self._target.has_tiles:
+            recomputation = Recomputation(self._sizes, block, [candidate.steps for candidate in candidates])
+            for _ in range(_RECOMPUTATION_TRIALS):
+                if (proposal := recomputation.propose()) is None:
+                    break
+                trial = self._clustered(proposal)
+                if recomputation.accepts([candidate.steps for candidate in trial]):
+                    candidates = trial
+                    break
+        return [self._finished(candidate) for candidate in candidates]
 
-def _fuse(sizes: Sizes, block: Block) -> Block:
-    def can_merge(first: _Candidate, second: _Candidate) -> bool:
-        if not (first.is_open and second.is_open) or first.size + second.size > _LARGEST_KERNEL:
-            return False
-        if first.cost + second.cost > _COSTLIEST_KERNEL:
-            return False
-        assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)
-        return first.step.rows == second.step.rows and all(
-            rows_are_independent(sizes, ours, theirs)
-            for buffer, footprints in second.footprints.items()
+    def _clustered(self, block: Block) -> list[_Candidate]:
+        candidates = list(map(self._candidate, block))
+        fallible = [position for position, step in enumerate(block) if step.can_fail]
+        safe_from = fallible[-1] + 1 if fallible else 0
+        candidates.insert(safe_from, _Candidate([]))
+        edges, pairs = relations(self._sizes, [c.steps[0].accesses if c.steps else [] for c in candidates])
+        commits = [position + 1 for position, step in enumerate(block) if _commits(step)]
+        if commits:
+            edges += [(position, safe_from) for position in fallible] + [(safe_from, position) for position in commits]
+        return [
+            candidate
+            for candidate in cluster(candidates, edges, pairs, self._can_merge, self._merge)
+            if candidate.steps
+        ]
+
+    def _candidate(self, step: Kernel | Repeat) -> _Candidate:
+        member = step.members[0] if isinstance(step, Kernel) else None
+        if not isinstance(member, LoopNest | Product) or (isinstance(member, LoopNest) and member.commits == "scatter"):
+            return _Candidate([step])
+        if member not in self._cuts:
+            self._cuts[member] = self._cutter.cuts(member)
+        grids = {grid: cut.merit for grid, cut in self._cuts[member].items()}
+        size, cost = len(member.values) + 4, cost_of(member.values)
+        return _Candidate([step], [member], grids, {}, size, cost, self._sizes.hint(member.work))
+
+    def _cut(self, member: LoopNest | Product, grid: Grid) -> Member:
+        if (member, grid) not in self._cut_members:
+            self._cut_members[member, grid] = self._cutter.apply(member, self._cuts[member][grid])
+        return self._cut_members[member, grid]
+
+    def _footprints(self, candidate: _Candidate, grid: Grid) -> _Footprints | None:
+        if grid not in candidate.footprints:
+            found: _Footprints | None = {}
+            for member in (self._cut(member, grid) for member in candidate.members):
+                own: _Footprints = {}
+                for access in member.accesses if member.row is not None else ():
+                    own.setdefault(access.buffer, set()).add(footprint(self._sizes, member, access))
+                if found is None or not self._are_independent(found, own):
+                    found = None
+                    break
+                _include(found, own)
+            candidate.footprints[grid] = found
+        return candidate.footprints[grid]
+
+    def _are_independent(self, first: _Footprints, second: _Footprints) -> bool:
+        return all(
+            rows_are_independent(self._sizes, ours, theirs)
+            for buffer, footprints in second.items()
             for theirs in footprints
-            for ours in first.footprints.get(buffer, ())
+            for ours in first.get(buffer, ())
         )
 
-    def merge(first: _Candidate, second: _Candidate) -> _Candidate:
-        assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)
-        first.step.members += second.step.members
+    def _common_grids(self, first: _Candidate, second: _Candidate) -> dict[Grid, Merit]:
+        """In the order that suits the one with more work."""
+        common = {}
+        for grid in max(first, second, key=lambda candidate: candidate.work).grids:
+            if grid in first.grids and grid in second.grids:
+                merits = first.grids[grid], second.grids[grid]
+                common[grid] = Merit.COARSE if Merit.COARSE in merits else min(merits)
+        return dict(sorted(common.items(), key=lambda entry: entry[1]))
+
+    def _shared_grid(self, first: _Candidate, second: _Candidate) -> Grid | None:
+        # What already runs in the cache does not give that up for a neighbour.
+        is_in_cache = any(len(c.members) > 1 and next(iter(c.grids.values())) == Merit.GOOD for c in (first, second))
+        for grid, merit in self._common_grids(first, second).items():
+            if merit == Merit.GOOD or (merit == Merit.COARSE and not is_in_cache):
+                ours, theirs = self._footprints(first, grid), self._footprints(second, grid)
+                if ours is not None and theirs is not None and self._are_independent(ours, theirs):
+                    return grid
+        return None
+
+    def _can_merge(self, first: _Candidate, second: _Candidate) -> bool:
+        is_small = first.size + second.size <= _LARGEST_KERNEL and first.cost + second.cost <= _COSTLIEST_KERNEL
+        return is_small and self._shared_grid(first, second) is not None
+
+    def _merge(self, first: _Candidate, second: _Candidate) -> _Candidate:
+        grid, common = self._shared_grid(first, second), self._common_grids(first, second)
+        assert grid is not None
+        ours, theirs = first.footprints[grid], second.footprints[grid]
+        assert ours is not None and theirs is not None
+        _include(ours, theirs)
+        first.grids, first.footprints = {grid: common[grid], **common}, {grid: ours}
+        first.steps += second.steps
+        first.members += second.members
         first.size += second.size
         first.cost += second.cost
-        for buffer, footprints in second.footprints.items():
-            first.footprints.setdefault(buffer, set()).update(footprints)
+        first.work += second.work
         return first
 
-    candidates = [_candidate(sizes, step) for step in block]
-    fallible = [position for position, step in enumerate(block) if step.can_fail]
-    safe_from = fallible[-1] + 1 if fallible else 0
-    candidates.insert(safe_from, _Candidate(None))
-    edges, pairs = relations(sizes, [candidate.step.accesses if candidate.step else [] for candidate in candidates])
-    commits = [position + 1 for position, step in enumerate(block) if _commits(step)]
-    if commits:
-        edges += [(position, safe_from) for position in fallible] + [(safe_from, position) for position in commits]
-    steps = [candidate.step for candidate in cluster(candidates, edges, pairs, can_merge, merge) if candidate.step]
-    return [Kernel(_merge_loops(sizes, step.members)) if isinstance(step, Kernel) else step for step in steps]
+    def _finished(self, candidate: _Candidate) -> Kernel | Repeat:
+        step, members = candidate.steps[0], candidate.members
+        if isinstance(step, Repeat):
+            return Repeat(step.step, step.reverse, self.fused(step.body))
+        if not candidate.grids or (len(members) == 1 and isinstance(members[0], Product)):
+            return step
+        grid = next(iter(candidate.grids))
+        return Kernel(_merge_loops(self._sizes, [self._cut(member, grid) for member in members]))
+
+
+def _include(footprints: _Footprints, more: _Footprints) -> None:
+    for buffer, found in more.items():
+        footprints.setdefault(buffer, set()).update(found)
 
 
 def _commits(step: Kernel | Repeat) -> bool:
@@ -130,7 +215,7 @@ def _merge_loops(sizes: Sizes, members: list[Member]) -> list[Member]:
 def _can_share_a_body(first: Member, second: Member) -> bool:
     if not (isinstance(first, LoopNest) and isinstance(second, LoopNest)) or first.ordered or second.ordered:
         return False
-    if (first.axes, first.row) != (second.axes, second.row):
+    if (first.axes, first.outer, first.row) != (second.axes, second.outer, second.row):
         return False
     values = {*first.values, *second.values}
     # A cheap loop may always join, so that a copy or a sum after a costly formula needs no temporary.
@@ -213,6 +298,6 @@ def find_row_locals(sizes: Sizes, kernels: Sequence[Kernel]) -> None:
 def _row_stride(sizes: Sizes, touched: Footprint) -> Expr | None:
     stays_in_row = all(
         sizes.assume_unless_empty(*pair, touched.elements)
-        for pair in ((touched.low, 0), (touched.stride - 1, touched.high))
+        for pair in ((touched.low, 0), (touched.strides[-1] - 1, touched.high))
     )
-    return touched.stride if stays_in_row else None
+    return touched.strides[-1] if stays_in_row else None

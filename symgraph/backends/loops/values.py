@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -182,6 +182,42 @@ def walk(roots: Iterable[Value]) -> list[Value]:
             stack.append((value, True))
             stack += [(operand, False) for operand in reversed(value.operands)]
     return list(order)
+
+
+class Substitution:
+    """Copies values with other positions for some `atoms`, or with their loads `moved`. What is shared stays so."""
+
+    def __init__(
+        self,
+        atoms: Mapping[Atom, Expr] | None = None,
+        moved: Callable[[Load], Load] = lambda load: load,
+        known: Mapping[Value, Value] | None = None,
+    ) -> None:
+        self._atoms, self._moved, self._new = atoms or {}, moved, dict(known or {})
+
+    def __call__(self, value: Value) -> Value:
+        if value not in self._new:
+            self.visit(walk([value]))
+        return self._new[value]
+
+    def visit(self, values: Iterable[Value]) -> None:
+        """Copy these values, which come each after its operands."""
+        for value in values:
+            if value not in self._new:
+                self._new[value] = self._copy(value)
+
+    def place(self, place: Load) -> Load:
+        """The copy of a place that is written, whatever is known of the value there."""
+        copy = self._copy(place)
+        assert isinstance(copy, Load)
+        return copy
+
+    def _copy(self, value: Value) -> Value:
+        if any(self(operand) is not operand for operand in value.operands):
+            value = value.rebuilt(self)
+        if isinstance(value, Load):
+            return self._moved(Load(value.buffer, substitute(value.offset, self._atoms)) if self._atoms else value)
+        return Integer(substitute(value.expr, self._atoms)) if self._atoms and isinstance(value, Integer) else value
 
 
 def convert(value: Value, dtype: str, node: Apply | None = None) -> Value:

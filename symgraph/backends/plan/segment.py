@@ -234,7 +234,7 @@ class Segment:
         program = lower(self.graph, shapes, options.updates, self.device.target, inline)
         report_stage("fusing loops")
         if options.fuse:
-            schedule(program)
+            schedule(program, self.device.target)
         if options.watch != "off":
             add_watches(program, strict=options.watch == "strict", outputs=options.watch_outputs)
         find_row_locals(sizes, list(kernels_in(program.body)))

@@ -60,7 +60,7 @@ INLINE void TYPED(inner_tile_at)(const sg_product *p, i64 i, i64 j, i64 k) {
         .b = (const T *)p->b + j * p->b_column + k, .b_column = p->b_column,
         .c = (T *)p->c + i * p->c_row + j, .c_row = p->c_row,
     };
-    TYPED(any_inner_tile)(&tile, k > 0);
+    TYPED(any_inner_tile)(&tile, k > 0 || p->adds);
 }
 
 /* One short row of a. Wider tiles share the sums across lanes, which are then much of the work. */
@@ -70,7 +70,7 @@ static __attribute__((noinline)) void TYPED(short_row_by_columns)(const sg_produ
     for (; j + WIDE_COLUMNS <= p->n; j += WIDE_COLUMNS) {
         tile.b = (const T *)p->b + j * p->b_column;
         tile.c = (T *)p->c + j;
-        TYPED(inner_tile)(1, WIDE_COLUMNS, &tile, 0);
+        TYPED(inner_tile)(1, WIDE_COLUMNS, &tile, p->adds);
     }
     for (; j < p->n; j += INNER_COLUMNS) TYPED(inner_tile_at)(p, 0, j, 0);
 }

@@ -217,12 +217,12 @@ static void TYPED(by_outer_products)(const sg_product *p, i64 depth, char *buffe
                     .c = (T *)p->c + i * p->c_row + j, .c_row = p->c_row,
                 };
                 if (is_wide) {
-                    TYPED(wide_tile)(&tile, k > 0);
+                    TYPED(wide_tile)(&tile, k > 0 || p->adds);
                     continue;
                 }
                 TYPED(prefetch_rows)(&band, next_rows, 2 * ((u64)j / PANEL_COLUMNS));
                 const int packs = !b_serves || width % LANES;
-                TYPED(band_by_panel)(&tile, band.m, k > 0, packs, i == 0, (T *)buffer + j * panel_spacing);
+                TYPED(band_by_panel)(&tile, band.m, k > 0 || p->adds, packs, i == 0, (T *)buffer + j * panel_spacing);
             }
         }
 }

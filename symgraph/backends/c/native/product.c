@@ -24,8 +24,8 @@ typedef struct {
 /* Gives axes of length one the strides that suit the kernels, and turns matrix times vector into vector times
  * matrix, whose result fills the lanes. */
 static sg_product normalised(sg_product p) {
-    if (p.n == 1 && p.m > 1 && p.c_row == 1)
-        p = (sg_product){1, p.m, p.k, p.b, 0, p.b_row, p.a, p.a_column, p.a_row, p.c, p.m};
+    if (p.n == 1 && p.m > 1 && p.c_row == 1 && !p.folding)
+        p = (sg_product){1, p.m, p.k, p.b, 0, p.b_row, p.a, p.a_column, p.a_row, p.c, p.m, p.adds};
     if (p.n == 1) p.b_column = 1;
     return p;
 }
@@ -33,7 +33,7 @@ static sg_product normalised(sg_product p) {
 /* Inner products need no transposed copy of b and waste no lanes on a narrow c, but each ends in a sum across
  * lanes, and they load more. Costs are in vector instructions per element of c. */
 static int prefers_inner_products(const sg_product *p, int lanes) {
-    if (p->a_column != 1 || p->b_row != 1) return 0;
+    if (p->folding || p->a_column != 1 || p->b_row != 1) return 0;
     f64 inner = 1.15 * (f64)(sg_divide_up(p->k, lanes) + 3);
     f64 outer = (f64)p->k * (f64)sg_divide_up(p->n, lanes) / (f64)p->n * (1 + 5.0 / (f64)p->m);
     return inner < outer;
@@ -43,7 +43,7 @@ static i64 choose_depth(const sg_product *p, int item_bytes) {
     if (p->m <= FEW_ROWS && p->b_column == 1 && p->n * item_bytes >= 1024 && p->k * p->n * item_bytes > STREAMED_BYTES)
         return STREAMED_DEPTH;
     i64 most = SG_MAX_DEPTH(item_bytes);
-    return p->k <= most ? p->k : sg_round_up(sg_divide_up(p->k, sg_divide_up(p->k, most)), 16);
+    return p->k <= most ? SG_MAX(p->k, 1) : sg_round_up(sg_divide_up(p->k, sg_divide_up(p->k, most)), 16);
 }
 
 /* Blocks side by side each fetch the same rows of a; blocks one above another each pack the same columns of b.
@@ -70,7 +70,9 @@ static void share_out(plan *work, int threads) {
 
 static void compute(const plan *work, const sg_product *block, const sg_call *call) {
     char *buffer = work->packing + call->thread * SG_PACKING_BYTES;
-    if (work->inner)
+    if (block->folding)
+        work->kernels->by_offsets(block, work->depth, buffer, work->polls ? call : NULL);
+    else if (work->inner)
         work->kernels->by_inner_products(block, work->polls ? call : NULL);
     else
         work->kernels->by_outer_products(block, work->depth, buffer, work->polls ? call : NULL);
@@ -86,18 +88,48 @@ static void compute_block(const void *context, i64 task, const sg_call *call) {
     i64 right = work->column_units * (across + 1) / work->column_blocks * work->column_unit;
     block.m = SG_MIN(bottom, block.m) - top;
     block.n = SG_MIN(right, block.n) - left;
-    block.a = (const char *)block.a + top * block.a_row * item;
     block.b = (const char *)block.b + left * block.b_column * item;
-    block.c = (char *)block.c + (top * block.c_row + left) * item;
+    block.c = (char *)block.c + left * item;
+    if (block.folding) {
+        block.first_row = top;
+        block.a = (const char *)block.a + (block.folding->follows_columns ? left * item : 0);
+    } else {
+        block.a = (const char *)block.a + top * block.a_row * item;
+        block.c = (char *)block.c + top * block.c_row * item;
+    }
     compute(work, &block, call);
+}
+
+void sg_unfold(const sg_axis *axes, int rank, i64 first, i64 count, i64 *in_a, i64 *in_c) {
+    if (count <= 0) return;
+    const sg_axis last = axes[rank - 1];
+    i64 position[rank], a = 0, c = 0;
+    for (int axis = rank - 1; axis >= 0; first /= axes[axis--].extent) {
+        position[axis] = first % axes[axis].extent;
+        a += position[axis] * axes[axis].a;
+        c += position[axis] * axes[axis].c;
+    }
+    for (i64 done = 0; done < count;) {
+        const i64 run = SG_MIN(last.extent - position[rank - 1], count - done);
+        for (i64 k = 0; k < run; k++) in_a[done + k] = a + k * last.a;
+        for (i64 k = 0; k < run && in_c; k++) in_c[done + k] = c + k * last.c;
+        done += run;
+        /* Carry, as an odometer does. */
+        for (int axis = rank - 1; axis > 0; axis--) {
+            a += axes[axis - 1].a - position[axis] * axes[axis].a;
+            c += axes[axis - 1].c - position[axis] * axes[axis].c;
+            position[axis] = 0;
+            if (++position[axis - 1] < axes[axis - 1].extent) break;
+        }
+    }
 }
 
 int sg_multiply(const sg_call *call, const sg_product_kernels *kernels, const sg_product *product, char *packing,
                 int threads) {
     i64 item = kernels->item_bytes;
     if (product->m <= 0 || product->n <= 0) return 0;
-    if (product->k <= 0) {
-        for (i64 row = 0; row < product->m; row++)
+    if (product->k <= 0 && !product->folding) {
+        for (i64 row = 0; row < product->m && !product->adds; row++)
             memset((char *)product->c + row * product->c_row * item, 0, product->n * item);
         return 0;
     }
@@ -113,12 +145,12 @@ int sg_multiply(const sg_call *call, const sg_product_kernels *kernels, const sg
     work.polls = shares > WORK_THAT_POLLS / WORK_PER_THREAD;
     if (shares < threads) threads = SG_MAX((int)shares, 1);
     /* With one band of rows, a packed panel is not needed again, so there is no limit on a block's width. */
-    int keeps_panels = !work.inner && p->m > SG_LONE_BAND_ROWS;
+    int keeps_panels = p->folding || (!work.inner && p->m > SG_LONE_BAND_ROWS);
     if (threads == 1 && (!keeps_panels || (p->n + kernels->panel_columns) * work.depth * item <= SG_PACKED_B_BYTES)) {
         compute(&work, p, call);
         return work.polls && sg_stops(call);
     }
-    work.row_unit = work.inner ? 4 : 2;
+    work.row_unit = p->folding ? SG_BAND_ROWS : work.inner ? 4 : 2;
     work.column_unit = work.inner ? 4 : kernels->panel_columns;
     work.row_units = sg_divide_up(p->m, work.row_unit);
     work.column_units = sg_divide_up(p->n, work.column_unit);

@@ -21,6 +21,17 @@ typedef struct sg_call sg_call;
 /* One piece of a kernel. `scratch` is 64-byte aligned memory that only the running thread uses. */
 typedef void (*sg_task)(const sg_call *call, i64 task, char *scratch);
 
+/* Several axes that count as one, outermost first, with the strides of a and of c along each. */
+typedef struct {
+    i64 extent, a, c;
+} sg_axis;
+
+typedef struct {
+    int row_axes, depth_axes;
+    const sg_axis *rows, *depth;
+    int follows_columns; /* a has an element for each column of c, and those are adjacent: a[m, k, n] */
+} sg_folding;
+
 /* c[m, n] = a[m, k] b[k, n]. Strides count elements and may be zero or negative; the columns of c are adjacent. */
 typedef struct {
     i64 m, n, k;
@@ -30,6 +41,9 @@ typedef struct {
     i64 b_row, b_column;
     void *c;
     i64 c_row;
+    int adds;                  /* to what c holds */
+    const sg_folding *folding; /* if set, it takes the place of a_row, a_column and c_row */
+    i64 first_row;             /* of the folded rows, for a block of a product */
 } sg_product;
 
 typedef struct {

@@ -49,7 +49,12 @@ typedef struct {
     void (*by_outer_products)(const sg_product *block, i64 depth, char *buffer, const sg_call *call);
     /* For operands that are both adjacent along k. */
     void (*by_inner_products)(const sg_product *block, const sg_call *call);
+    /* For a product with a folding. */
+    void (*by_offsets)(const sg_product *block, i64 depth, char *buffer, const sg_call *call);
 } sg_product_kernels;
+
+/* The offsets in a, and in c unless that is NULL, of `count` positions of some folded axes, from `first` on. */
+void sg_unfold(const sg_axis *axes, int rank, i64 first, i64 count, i64 *in_a, i64 *in_c);
 
 /* `packing` has SG_PACKING_BYTES for each thread of the call. Returns true if the call was interrupted. */
 int sg_multiply(const sg_call *call, const sg_product_kernels *kernels, const sg_product *product, char *packing,
