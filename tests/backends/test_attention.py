@@ -66,7 +66,7 @@ WEIGHTS = {
 
 
 def attend(q, k, v, weights):
-    return T.matmul(weights(T.matmul(q, k.swapaxes(-1, -2)) * SIZE**-0.5), v)
+    return T.matmul(weights(T.matmul(q, k.swapaxes(-1, -2)) * np.float32(SIZE**-0.5)), v)
 
 
 def program(name, layers=1, dtype="float64"):

@@ -97,17 +97,21 @@ class Cutter:
             yield from [] if p.row is None else [Cut((p.row,))]
             return
         m, n, k = (self._sizes.hint(axis.extent) for axis in (p.i, p.j, p.k))
-        matrix = m * max(n, k)
+        matrix = max(m * n, m * k, k * n)
+        finer = list(self._within_matrices(p, m, n, k)) if not p.batch or matrix > _LONGEST_ROW else []
         for count in range(1, len(p.batch) + 1):
             is_short = self._count(p.batch[count:]) * matrix <= _LONGEST_ROW
             if is_short or count in (1, len(p.batch)):
-                yield Cut(p.batch[:count], Merit.GOOD if is_short or m < _FEWEST_PRODUCT_ROWS else Merit.COARSE)
-        if p.batch and matrix <= _LONGEST_ROW:
-            return
-        # The rows follow the memory of a. If it is transposed, each tile adds its share to all of c.
-        strides = [abs(self._sizes.hint(coefficient(p.a.offset, axis))) for axis in (p.i, p.k)]
+                is_finest = count == len(p.batch) and not finer
+                yield Cut(p.batch[:count], Merit.GOOD if is_short or is_finest else Merit.COARSE)
+        yield from finer
+
+    def _within_matrices(self, p: Product, m: int, n: int, k: int) -> Iterator[Cut]:
+        """The rows follow the memory of the larger operand. If they are the depth, each tile adds to all of c."""
+        larger, across = (p.a, p.i) if m >= n else (p.b, p.j)
+        along, down = (abs(self._sizes.hint(coefficient(larger.offset, axis))) for axis in (across, p.k))
         fewest = _FEWEST_PRODUCT_ROWS if p.batch else _FEWEST_SUMMED_ROWS
-        if strides[0] < strides[1] and k >= fewest and self._can_stream(p, k, m, n):
+        if along < down and k >= max(fewest, 2 * min(m, n)) and min(m, n) > 1 and self._can_stream(p, k, m, n):
             yield Cut((*p.batch, p.k))
         if m >= _FEWEST_PRODUCT_ROWS and self._can_stream(p, m, k, n):
             yield Cut((*p.batch, p.i))
