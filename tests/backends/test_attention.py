@@ -5,20 +5,15 @@ import pytest
 
 import symgraph
 import symgraph.tensor as T
-from symgraph.backends.c import module
 from symgraph.backends.loops import recomputation
 
 ON_NUMPY = symgraph.Mode(linker="py")
 LENGTH, SIZE = 200, 8
 
 
-@pytest.fixture
-def modules(monkeypatch):
-    """The programs that are compiled, with recomputation even at these small sizes."""
-    found, create = [], module.CModule.__init__
-    monkeypatch.setattr(module.CModule, "__init__", lambda self, *given: found.append(self) or create(self, *given))
+@pytest.fixture(autouse=True)
+def recomputation_at_small_sizes(monkeypatch):
     monkeypatch.setattr(recomputation, "_LEAST_BYTES", 1 << 16)
-    return found
 
 
 def windows(compiled):

@@ -1,19 +1,25 @@
-"""Emits the loops that put tensors into memory."""
+"""Emits the loops that put tensors into memory.
+
+A tensor is stored with its axes in their own order, unless it comes from a convolution, which puts the channels last.
+What is computed from such a tensor is stored, and looped over, in the same order.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Reduction, Repeat, Statement, Store, Target
-from symgraph.backends.loops.polynomial import Expr, product
+from symgraph.backends.loops.polynomial import Expr, coefficient, product
 from symgraph.backends.loops.shapes import Extents, Shapes
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.tensors import Index, Tensor, new_tensor
-from symgraph.backends.loops.values import Axis, Buffer, Load
+from symgraph.backends.loops.tensors import Index, Tensor, in_buffer, new_tensor
+from symgraph.backends.loops.values import Axis, Buffer, Load, Value, walk
 from symgraph.graph import Apply, Variable
+from symgraph.graph.dtypes import DType
 
 _FEW_ROWS = 8
 _LONG_ROW = 8192
@@ -32,6 +38,7 @@ class Builder:
         self.scan_states: set[Buffer] = set()
         # The LU factors of matrices. The shapes tell apart two scans that have one body.
         self.factorizations: dict[tuple[Shapes, Variable], Sequence[Tensor]] = {}
+        self._reordered: set[Buffer] = set()
         self._axes: dict[tuple[int, Expr], Axis] = {}
 
     def domain(self, shape: Extents) -> tuple[list[Axis | None], Index]:
@@ -56,8 +63,34 @@ class Builder:
     ) -> LoopNest:
         """Positions that differ along a `coupled` axis may collide, but only at different ordered positions."""
         real = tuple(axis for axis in axes if axis is not None)
+        leader = statement.place if isinstance(statement, Store) else statement.value
+        real = tuple(real[k] for k in self._order(real, leader) or range(len(real)))
         row = self._row_axis(real, [axis for axis in real if axis not in ordered and axis not in coupled])
         return LoopNest(real, (statement,), row, frozenset(axis for axis in real if axis in ordered))
+
+    def _order(self, axes: Sequence[Axis | None], value: Value) -> list[int] | None:
+        """The numbers of the axes, by falling stride in a reordered buffer that the value reads along all of them."""
+        for load in walk([value]) if self._reordered else ():
+            if isinstance(load, Load) and load.buffer in self._reordered and not load.operands:
+                strides = [math.inf if a is None else abs(self.sizes.hint(coefficient(load.offset, a))) for a in axes]
+                if all(strides):
+                    return sorted(range(len(axes)), key=lambda k: -strides[k])
+        return None
+
+    def order_of(self, tensor: Tensor) -> list[int] | None:
+        """The order in which to store the tensor's axes, if it is computed from a reordered one."""
+        if not self._reordered or 0 in tensor.shape:
+            return None
+        axes, index = self.domain(tensor.shape)
+        return self._order(axes, tensor.at(index))
+
+    def new(self, dtype: DType, shape: Extents, order: Sequence[int] | None) -> Tensor:
+        real = [axis for axis in order or () if shape[axis] != 1]
+        if real == sorted(real):
+            return new_tensor(dtype, shape)
+        buffer = Buffer(dtype, product(shape))
+        self._reordered.add(buffer)
+        return in_buffer(buffer, shape, order)
 
     def _row_axis(self, axes: Sequence[Axis], candidates: Sequence[Axis]) -> Axis | None:
         """The first axis, which is the one that neighbours share, unless it gives only a few long rows."""
@@ -88,8 +121,8 @@ class Builder:
             assert isinstance(kernel, Kernel)
             kernel.members = [replace(member, commits=kind) for member in kernel.members]  # type: ignore[call-arg, arg-type]
 
-    def copy(self, tensor: Tensor, node: Apply | None = None) -> Tensor:
-        copy = new_tensor(tensor.dtype, tensor.shape)
+    def copy(self, tensor: Tensor, node: Apply | None = None, order: Sequence[int] | None = None) -> Tensor:
+        copy = self.new(tensor.dtype, tensor.shape, order)
         self.assign(copy, tensor, node)
         return copy
 
@@ -101,13 +134,14 @@ class Builder:
         return isinstance(value, Load) and not value.operands
 
     def in_memory(self, tensor: Tensor, node: Apply | None = None) -> Tensor:
-        return tensor if self.is_in_memory(tensor) else self.copy(tensor, node)
+        return tensor if self.is_in_memory(tensor) else self.copy(tensor, node, self.order_of(tensor))
 
     def reduce(self, kind: str, source: Tensor, reduced: Collection[int], node: Apply) -> Tensor:
         """Reduce a tensor that is not empty, over axes that are not all of length 1."""
         axes, index = self.domain(source.shape)
         kept = [k for k in range(len(axes)) if k not in reduced]
-        result = new_tensor(source.dtype, tuple(source.shape[k] for k in kept))
+        order = [kept.index(k) for k in self.order_of(source) or kept if k in kept]
+        result = self.new(source.dtype, tuple(source.shape[k] for k in kept), order)
         over = frozenset(axis for k, axis in enumerate(axes) if k in reduced and axis is not None)
         self.add(self.loop(axes, Reduction(result.place([index[k] for k in kept]), source.at(index), kind, over, node)))
         return result

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from enum import IntEnum
 
+from symgraph.backends.loops.convolution import Convolution
 from symgraph.backends.loops.movement import is_scatter
 from symgraph.backends.loops.shapes import Shapes, reads_only_shapes
 from symgraph.backends.loops.tensors import Tensor
@@ -33,12 +35,15 @@ class Demand(IntEnum):
 class Demands:
     """A variable that only gives a size or a shape has no readers, and is not computed."""
 
-    def __init__(self, graph: Graph, shapes: Shapes) -> None:
+    def __init__(self, graph: Graph, shapes: Shapes, convolutions: Mapping[Apply, Convolution]) -> None:
         self.readers = Counter(graph.outputs)
         self._graph, self._shapes = graph, shapes
         self._demands = dict.fromkeys(graph.outputs, Demand.ONCE)
         for node in reversed(graph.nodes):
-            if self.is_needed(node):
+            if self.is_needed(node) and node in convolutions:
+                self.readers.update(convolutions[node].operands)
+                self._demands.update(dict.fromkeys(convolutions[node].operands, Demand.MEMORY))
+            elif self.is_needed(node):
                 positions = self.read_positions(node)
                 read = {node.inputs[k]: self._on_input(node, k) for k in positions}
                 # An elementwise op that takes one variable twice loads it once.

@@ -52,7 +52,7 @@ class Target:
     has_own_memory: bool = False
     # It has the routines of linear algebra. Otherwise those ops are steps on NumPy.
     has_routines: bool = True
-    # It runs kernels tile by tile. So rows may be nested in outer axes, and a product may add up over tiles.
+    # It runs kernels tile by tile. So rows may be nested in outer axes, and products folded or added up over tiles.
     has_tiles: bool = True
 
 

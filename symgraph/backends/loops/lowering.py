@@ -8,6 +8,7 @@ import numpy as np
 
 from symgraph.backends.loops import arithmetic, movement, overlaps
 from symgraph.backends.loops.builder import Builder
+from symgraph.backends.loops.convolution import find_convolutions
 from symgraph.backends.loops.demand import Demands
 from symgraph.backends.loops.ir import Array, Program, Repeat, Target
 from symgraph.backends.loops.linalg import ROUTINE_RULES, lower_to_routines
@@ -24,7 +25,7 @@ from symgraph.ops.gathering import Put, Take
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import ArgReduce, Cumulative, Recurrence, Reduce
 from symgraph.ops.scan import Scan
-from symgraph.ops.slicing import Slice
+from symgraph.ops.slicing import SetSlice, Slice
 from symgraph.ops.views import Alloc, Dim, DimShuffle, Iota, Rebroadcast, Reshape, ShapeOf
 from symgraph.ops.windows import OverlapAdd, Windows
 
@@ -114,7 +115,8 @@ class _Lowering:
         self.inputs = inputs
         self.tensors = dict(zip(graph.inputs, inputs, strict=True))
         self.made_here: set[Variable] = set()
-        self.demands = Demands(graph, shapes)
+        self.convolutions = find_convolutions(graph, shapes) if builder.target.has_tiles and inline else {}
+        self.demands = Demands(graph, shapes, self.convolutions)
         self.deferred: dict[Apply, Callable[[], None] | None] = {}
         self.scattered = [output for output in updates if self._defer_scatters(output)]
 
@@ -151,9 +153,13 @@ class _Lowering:
         for node in self.graph.nodes:
             if self.demands.is_needed(node):
                 self.builder.sizes.current_node = node
-                read = set(self.demands.read_positions(node))
-                inputs = [self.tensor(v) if position in read else None for position, v in enumerate(node.inputs)]
-                results = self._lower(Site(self.builder, self.shapes, node, node.op, inputs))
+                if (convolution := self.convolutions.get(node)) is not None:
+                    operands = list(map(self.tensor, convolution.operands))
+                    results: Sequence[Tensor] = [convolution.lower(self.builder, node, self.shapes[node.out], operands)]
+                else:
+                    read = set(self.demands.read_positions(node))
+                    inputs = [self.tensor(v) if position in read else None for position, v in enumerate(node.inputs)]
+                    results = self._lower(Site(self.builder, self.shapes, node, node.op, inputs))
                 self.tensors.update(zip(node.outputs, results, strict=True))
                 self.made_here.update(node.outputs)
 
@@ -174,7 +180,7 @@ class _Lowering:
         if node in self.deferred or tensor.buffer is not None:
             return [tensor]
         if self.demands.should_store(node, tensor) or (not self.inline and not node.primitive.moves_data):
-            tensor = self.builder.copy(tensor, node)
+            tensor = self.builder.copy(tensor, node, self.builder.order_of(tensor))
         return [tensor]
 
     def _lower_scatter(self, site: Site) -> Tensor:
@@ -187,7 +193,10 @@ class _Lowering:
         if self._is_only_read_back(node):
             base = new_tensor(base.dtype, base.shape)
         elif base.buffer is None or source not in self.made_here or self.demands.readers[source] > 1:
-            base = self.builder.copy(base, node)
+            # Padding is a write into zeros, which take the order of what is written.
+            is_alike = isinstance(node.op, SetSlice) and len(value.shape) == len(base.shape)
+            order = self.builder.order_of(base) or (self.builder.order_of(value) if is_alike else None)
+            base = self.builder.copy(base, node, order)
         movement.prepare_scatter(site, base, value)()
         return base
 

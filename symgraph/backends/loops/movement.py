@@ -142,7 +142,8 @@ def lower_iota(site: Site) -> Tensor:
 
 def lower_concatenate(site: Site[Concatenate]) -> Tensor:
     op = site.op
-    result = new_tensor(site.node.out.dtype, site.shape)
+    orders = (site.builder.order_of(site.input(position)) for position in range(len(site.inputs)))
+    result = site.builder.new(site.node.out.dtype, site.shape, next(filter(None, orders), None))
     start: Expr = 0
     for position, variable in enumerate(site.node.inputs):
         length = site.shapes[variable][op.axis]
@@ -254,7 +255,7 @@ def prepare_scatter(site: Site[SetSlice | Put], base: Tensor, value: Tensor) -> 
     return lambda: site.builder.assign(region, source, site.node, ordered)
 
 
-def _windows(op: Windows | OverlapAdd, image: Tensor, shape: Extents) -> Tensor:
+def windows_of(op: Windows | OverlapAdd, image: Tensor, shape: Extents) -> Tensor:
     rank = op.rank
 
     def source(index: Index) -> list[Expr]:
@@ -265,13 +266,15 @@ def _windows(op: Windows | OverlapAdd, image: Tensor, shape: Extents) -> Tensor:
 
 
 def lower_windows(site: Site[Windows]) -> Tensor:
-    return _windows(site.op, site.input(0), site.shape)
+    return windows_of(site.op, site.input(0), site.shape)
 
 
 def lower_overlap_add(site: Site[OverlapAdd]) -> Tensor:
     op, windows = site.op, site.input(0)
-    image = site.builder.copy(uniform(Number(windows.dtype, 0), site.shape), site.node)
-    region, rank = _windows(op, image, windows.shape), len(windows.shape)
+    rank = len(windows.shape)
     cells, places = range(rank - 2 * op.rank, rank - op.rank), range(rank - op.rank, rank)
+    order = [k - op.rank * (k in places) for k in site.builder.order_of(windows) or () if k not in cells]
+    image = site.builder.copy(uniform(Number(windows.dtype, 0), site.shape), site.node, order)
+    region = windows_of(op, image, windows.shape)
     site.builder.assign(region, _added(site, region, windows), site.node, ordered=cells, coupled=places)
     return image

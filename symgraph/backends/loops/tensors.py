@@ -81,9 +81,15 @@ def flat_offset(index: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
     return offset
 
 
-def in_buffer(buffer: Buffer, shape: Extents) -> Tensor:
-    weight = Weight(streams=frozenset([buffer]))
-    return Tensor(buffer.dtype, shape, lambda index: Load(buffer, flat_offset(index, shape)), weight, buffer)
+def in_buffer(buffer: Buffer, shape: Extents, order: Sequence[int] | None = None) -> Tensor:
+    """`order` lists the axes from the outermost in memory to the innermost, if that is not their own order."""
+
+    def element(index: Index) -> Value:
+        if order is None:
+            return Load(buffer, flat_offset(index, shape))
+        return Load(buffer, flat_offset([index[axis] for axis in order], [shape[axis] for axis in order]))
+
+    return Tensor(buffer.dtype, shape, element, Weight(streams=frozenset([buffer])), buffer)
 
 
 def new_tensor(dtype: DType, shape: Extents) -> Tensor:

@@ -1,0 +1,241 @@
+"""Finds the products with sliding windows that convolution is made of, and lowers them without copying the windows.
+
+Each becomes a folded `Product`, which reads the image where it lies. Its columns, along which the vectors run, are
+channels, so its result has the channels last. Where each group is one channel, the columns are the groups.
+
+With the windows as X, the filters as W and the output as Y, the three kinds are Y = W X, the sum of Y X' over the
+batch, and W' Y added back into an image.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from symgraph.backends.loops.builder import Builder
+from symgraph.backends.loops.ir import Product
+from symgraph.backends.loops.movement import windows_of
+from symgraph.backends.loops.polynomial import Expr, coefficient, product
+from symgraph.backends.loops.shapes import Extents, Shapes
+from symgraph.backends.loops.sizes import untraced
+from symgraph.backends.loops.tensors import Tensor, flat_offset, in_buffer, uniform
+from symgraph.backends.loops.values import Axis, Buffer, Load, Number, Substitution
+from symgraph.graph import Apply, Graph, Variable
+from symgraph.ops.products import MatMul
+from symgraph.ops.reduction import Reduce
+from symgraph.ops.views import DimShuffle, Rebroadcast, Reshape
+from symgraph.ops.windows import OverlapAdd, Windows
+
+_FEWEST_COLUMNS = 8  # with fewer, vectors are better filled along the image, by a product with a copy of the windows
+_FEWEST_FUSED_IMAGES = 8
+
+
+class Geometry(NamedTuple):
+    sliding: Windows | OverlapAdd
+    windows: Extents  # (images, all channels, *cells, *positions)
+    groups: Extents  # empty, or their number
+    channels: Expr  # in each group
+    filters: Expr  # in each group
+
+    @property
+    def is_depthwise(self) -> bool:
+        return bool(self.groups) and self.channels == self.filters == 1
+
+
+class Convolution(NamedTuple):
+    """What to lower in the place of a node. It reads the `operands`, and not the node's inputs."""
+
+    rule: Callable[[_Lowering, Tensor, Tensor], Tensor]
+    operands: tuple[Variable, Variable]
+    geometry: Geometry
+
+    def lower(self, builder: Builder, node: Apply, shape: Extents, operands: Sequence[Tensor]) -> Tensor:
+        return self.rule(_Lowering(builder, node, shape, self.geometry), *operands)
+
+
+def find_convolutions(graph: Graph, shapes: Shapes) -> dict[Apply, Convolution]:
+    if not any(isinstance(node.op, Windows | OverlapAdd) for node in graph.nodes):
+        return {}
+    finders = _forward, _to_filters, _to_images
+    return {node: found for node in graph.nodes for find in finders if (found := find(node, shapes))}
+
+
+def _made_by(variable: Variable, *kinds: type) -> Apply | None:
+    """The node at the far end of a chain of these kinds, each of which is the first input of the one before."""
+    node = None
+    for kind in kinds:
+        while variable.owner is not None and isinstance(variable.owner.op, Rebroadcast):
+            variable = variable.owner.inputs[0]
+        if (node := variable.owner) is None or not isinstance(node.op, kind):
+            return None
+        variable = node.inputs[0]
+    return node
+
+
+def _geometry(
+    shapes: Shapes, sliding: Apply, matrices: Extents, filters: Expr, to_channels: bool = False
+) -> Geometry | None:
+    """If `matrices` are the windows that go into or come out of `sliding`, with a column for each position."""
+    op = sliding.op
+    assert isinstance(op, Windows | OverlapAdd)
+    windows = shapes[sliding.out if isinstance(op, Windows) else sliding.inputs[0]]
+    groups = matrices[1:-2]
+    if len(windows) != 2 + 2 * op.rank or len(matrices) not in (3, 4) or 0 in (*windows, filters):
+        return None
+    if not sliding.out.dtype.is_float or not isinstance(count := product(groups), int):
+        return None
+    channels = untraced(shapes.sizes.traced(windows[1]) // count)
+    if matrices != (windows[0], *groups, channels * product(windows[2 : -op.rank]), product(windows[-op.rank :])):
+        return None
+    geometry = Geometry(op, windows, groups, channels, filters)
+    columns = count if geometry.is_depthwise else channels if to_channels else filters
+    return geometry if shapes.sizes.hint(columns) >= _FEWEST_COLUMNS else None
+
+
+def _forward(node: Apply, shapes: Shapes) -> Convolution | None:
+    if not isinstance(node.op, MatMul) or (sliding := _made_by(node.inputs[1], Reshape, Windows)) is None:
+        return None
+    filters, matrices = shapes[node.inputs[0]], shapes[node.inputs[1]]
+    geometry = _geometry(shapes, sliding, matrices, filters[-2])
+    if geometry is None or filters[:-2] != (1, *geometry.groups):
+        return None
+    return Convolution(_Lowering.forward, (sliding.inputs[0], node.inputs[0]), geometry)
+
+
+def _to_filters(node: Apply, shapes: Shapes) -> Convolution | None:
+    if not isinstance(node.op, Reduce) or (node.op.kind, node.op.axes) != ("sum", (0,)):
+        return None
+    if (multiplied := _made_by(node.inputs[0], MatMul)) is None or multiplied.out.dtype != node.out.dtype:
+        return None
+    outputs, right = multiplied.inputs
+    flip, sliding = _made_by(right, DimShuffle), _made_by(right, DimShuffle, Reshape, Windows)
+    if (
+        flip is None
+        or sliding is None
+        or flip.op != DimShuffle((*range(right.ndim - 2), right.ndim - 1, right.ndim - 2))
+    ):
+        return None
+    geometry = _geometry(shapes, sliding, shapes[flip.inputs[0]], shapes[outputs][-2])
+    if geometry is None or shapes[outputs][:-2] != shapes[right][:-2]:
+        return None
+    return Convolution(_Lowering.to_filters, (sliding.inputs[0], outputs), geometry)
+
+
+def _to_images(node: Apply, shapes: Shapes) -> Convolution | None:
+    if not isinstance(node.op, OverlapAdd) or (multiplied := _made_by(node.inputs[0], Reshape, MatMul)) is None:
+        return None
+    filters, outputs = multiplied.inputs
+    geometry = _geometry(shapes, node, shapes[multiplied.out], shapes[outputs][-2], to_channels=True)
+    if geometry is None or (shapes[filters][:-2], shapes[outputs][:-2]) != (
+        (1, *geometry.groups),
+        shapes[multiplied.out][:-2],
+    ):
+        return None
+    return Convolution(_Lowering.to_images, (filters, outputs), geometry)
+
+
+def _flat(axes: Sequence[Axis]) -> Expr:
+    return flat_offset([axis.expr for axis in axes], [axis.extent for axis in axes])
+
+
+class _Lowering:
+    """Filters are (1, *groups, filters, channels and cells), and outputs are (images, *groups, filters, places)."""
+
+    def __init__(self, builder: Builder, node: Apply, shape: Extents, geometry: Geometry) -> None:
+        self.builder, self.node, self.shape, self.geometry = builder, node, shape, geometry
+        windows, rank = geometry.windows, geometry.sliding.rank
+        self.image, self.channel, self.filter = Axis(windows[0]), Axis(geometry.channels), Axis(geometry.filters)
+        self.groups, self.cells, self.positions = (
+            tuple(map(Axis, extents)) for extents in (geometry.groups, windows[2:-rank], windows[-rank:])
+        )
+        self.in_groups = [axis.expr for axis in self.groups]
+        self.at_output = [self.image.expr, *self.in_groups, self.filter.expr, _flat(self.positions)]
+
+    def _in_window(self, image: Tensor) -> Load:
+        index = [
+            self.image.expr,
+            _flat((*self.groups, self.channel)),
+            *(a.expr for a in (*self.cells, *self.positions)),
+        ]
+        return windows_of(self.geometry.sliding, image, self.geometry.windows).place(index)
+
+    def _image_order(self) -> list[int]:
+        return [0, *range(2, 2 + len(self.cells)), 1]
+
+    def _output_order(self) -> list[int]:
+        last = len(self.at_output) - 1
+        return [0, last, *range(1, last)]
+
+    def _suits_lanes(self, place: Load) -> bool:
+        return not self.geometry.is_depthwise or coefficient(place.offset, self.groups[0]) == 1
+
+    def _read(
+        self, tensor: Tensor, place: Callable[[Tensor], Load], order: Sequence[int], suits: Callable[[Load], bool]
+    ) -> Load:
+        """The tensor's place as it lies, if that suits, or else that of a copy in this order."""
+        is_ready = self.builder.is_in_memory(tensor) and suits(place(tensor))
+        return place(tensor if is_ready else self.builder.copy(tensor, self.node, order))
+
+    def _add(
+        self,
+        rows: Sequence[Axis],
+        column: Axis,
+        depth: Sequence[Axis],
+        a: Load,
+        b: Load,
+        c: Load,
+        taps: Sequence[Axis] = (),
+    ) -> None:
+        """A product with `taps` adds to c, once for each of their positions."""
+        geometry, hint = self.geometry, self.builder.sizes.hint
+        batch, column = ((), self.groups[0]) if geometry.is_depthwise else (self.groups, column)
+        filters = product(axis.extent for axis in (*self.groups, self.filter, self.channel, *self.cells))
+        is_small = hint(filters) * c.dtype.itemsize <= (self.builder.target.fused_product_bytes or 0)
+        row = self.image if is_small and hint(self.image.extent) >= _FEWEST_FUSED_IMAGES else None
+        (*more_i, i), (*more_k, k) = ([axis for axis in axes if axis.extent != 1] or axes[:1] for axes in (rows, depth))
+        member = Product(
+            (*batch, *taps), i, column, k, a, b, c, row, self.node, (), tuple(more_i), tuple(more_k), bool(taps)
+        )
+        unused = {axis: 0 for axis in (*rows, *depth, self.filter, self.channel) if axis not in member.axes}
+        self.builder.add(member.rebuilt(Substitution(unused)))
+
+    def forward(self, image: Tensor, filters: Tensor) -> Tensor:
+        depth = (self.channel, *self.cells)
+        a = self._read(image, self._in_window, self._image_order(), self._suits_lanes)
+        b = self.builder.in_memory(filters, self.node).place([0, *self.in_groups, self.filter.expr, _flat(depth)])
+        result = self.builder.new(image.dtype, self.shape, self._output_order())
+        self._add((self.image, *self.positions), self.filter, depth, a, b, result.place(self.at_output))
+        return result
+
+    def to_filters(self, image: Tensor, outputs: Tensor) -> Tensor:
+        def has_one_stride(place: Load) -> bool:
+            stride = coefficient(place.offset, self.positions[-1])
+            count = product(axis.extent for axis in self.positions)
+            return self.image.extent == 1 or coefficient(place.offset, self.image) == stride * count
+
+        a = self._read(image, self._in_window, self._image_order(), self._suits_lanes)
+        b = self._read(outputs, lambda tensor: tensor.place(self.at_output), self._output_order(), has_one_stride)
+        axes = (*self.groups, self.filter, self.channel, *self.cells)
+        in_memory = (*self.cells, self.channel, *self.groups, self.filter)
+        shape = tuple(axis.extent for axis in axes)
+        sums = in_buffer(Buffer(image.dtype, product(shape)), shape, [axes.index(axis) for axis in in_memory])
+        c = sums.place([axis.expr for axis in axes])
+        self._add((*self.cells, self.channel), self.filter, (self.image, *self.positions), a, b, c)
+        result = self.builder.copy(sums, self.node).buffer
+        assert result is not None
+        return in_buffer(result, self.shape)
+
+    def to_images(self, filters: Tensor, outputs: Tensor) -> Tensor:
+        """The filters come transposed."""
+        a = self._read(outputs, lambda tensor: tensor.place(self.at_output), self._output_order(), self._suits_lanes)
+        axes = (*self.cells, *self.groups, self.filter, self.channel)
+        extents, rank = [axis.extent for axis in axes], len(self.cells)
+
+        def source(index: Sequence[Expr]) -> list[Expr]:
+            *cells, filter_, channel = (*index[:rank], *index[-2:])
+            return [0, *index[rank:-2], flat_offset([channel, *cells], [extents[-1], *extents[:rank]]), filter_]
+
+        b = self.builder.copy(filters.view(extents, source), self.node).place([axis.expr for axis in axes])
+        image = self.builder.copy(uniform(Number(a.dtype, 0), self.shape), self.node, self._image_order())
+        self._add((self.image, *self.positions), self.channel, (self.filter,), a, b, self._in_window(image), self.cells)
+        return image
