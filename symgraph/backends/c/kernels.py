@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from symgraph.backends.c.gathers import rows_to_fetch
 from symgraph.backends.c.interrupts import (
     WORK_PER_POLL,
     charge,
@@ -32,7 +33,7 @@ from symgraph.backends.loops.text import (
     literal,
     polynomial_text,
 )
-from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex, neutral
+from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex, neutral, walk
 from symgraph.graph.dtypes import DType, as_dtype
 from symgraph.ops.reduction import COMBINERS
 
@@ -229,19 +230,69 @@ class KernelPrinter:
             run, counter = runs[level], f"i{level}"
             extent = self._integer(self._extent(member, run))
             whole = work * run.extent_in_tile(member.row, self.kernel.tile)
-            if extent == "1":
+            if extent == "1" and self.kernel.owners is None:
                 lines = block("", [f"const i64 {counter} = 0;", *lines])
             elif lines:
                 in_strips = counts and not is_negligible(whole)
                 start, end = ("strip", "strip_end") if in_strips else ("0", extent)
-                if isinstance(member, LoopNest) and run is runs[-1] and run.axis not in member.ordered:
+                if isinstance(member, LoopNest) and self._is_owned(member, runs, level):
+                    lines = self._owned_loop(member, runs, level, body, start, end, lines)
+                elif isinstance(member, LoopNest) and run is runs[-1] and run.axis not in member.ordered:
                     lines = independent_loop(counter, start, end, lines)
                 else:
+                    if isinstance(member, LoopNest) and level == len(runs) - 2:
+                        # The rows go on into the next tile.
+                        last = self._integer(
+                            run.extent - (self.first * Run(run.axes[1:]).extent if member.row in run.axes else 0) - 1
+                        )
+                        lines = (
+                            self._fetches(
+                                member, runs, f"{counter} + SG_AHEAD < {last} ? {counter} + SG_AHEAD : {last}"
+                            )
+                            + lines
+                        )
                     lines = block(f"for (i64 {counter} = {start}; {counter} < {end}; {counter}++)", lines)
                 if in_strips:
                     lines, counts = self._over_strips(lines, extent, work), False
             lines, work = [*body.lines[level], *lines, *endings[level]], whole
         return block("", lines)
+
+    def _is_owned(self, loop: LoopNest, runs: Sequence[Run], level: int) -> bool:
+        """Whether the run is the last that the index of a shared scatter depends on."""
+        return self.kernel.owners is not None and level == sum(run.axis in loop.ordered for run in runs) - 1
+
+    def _owned_loop(
+        self, loop: LoopNest, runs: Sequence[Run], level: int, body: Body, start: str, end: str, lines: list[str]
+    ) -> list[str]:
+        """The task first lists its positions in a batch, since a branch on each index would be mispredicted."""
+        assert self.kernel.owners is not None and loop.scatter_index is not None
+        (tasks, rows), counter = self.kernel.owners, f"i{level}"
+        is_ours = f"(u64){body.element(loop.scatter_index)} / {rows} % {tasks} == (u64)task"
+        listing = f"for (i64 {counter} = from; {counter} < {end} && {counter} < from + SG_OWNED; {counter}++)"
+        fetches = (
+            self._fetches(loop, runs, "ours[k + SG_AHEAD < count ? k + SG_AHEAD : k]") if level == len(runs) - 2 else []
+        )
+        batch = [
+            "i64 ours[SG_OWNED], count = 0;",
+            *block(listing, [f"ours[count] = {counter};", f"count += {is_ours};"]),
+            *block("for (i64 k = 0; k < count; k++)", [f"const i64 {counter} = ours[k];", *fetches, *lines]),
+        ]
+        return block(f"for (i64 from = {start}; from < {end}; from += SG_OWNED)", batch)
+
+    def _fetches(self, loop: LoopNest, runs: Sequence[Run], ahead: str) -> list[str]:
+        """Asks for the rows that the last but one run will need at the position `ahead`."""
+        places = rows_to_fetch(self.sizes, loop, runs)
+        places = [
+            p for p in places if not any(v.buffer in self.kernel.row_local for v in walk([p]) if isinstance(v, Load))
+        ]
+        if not places or any(run.axis is self.column for run in runs):
+            return []
+        body, length = self._body(loop, runs), self._integer(self._extent(loop, runs[-1]))
+        calls = [f"sg_fetch(&{body.element(place)}, {length} * {place.dtype.itemsize});" for place in places]
+        counters = f"const i64 i{len(runs) - 2} = ahead, i{len(runs) - 1} = 0;"
+        return block(
+            "", [f"const i64 ahead = {ahead};", *block("", [counters, *(x for xs in body.lines for x in xs), *calls])]
+        )
 
     def _over_strips(self, loop: list[str], extent: str, work: Expr) -> list[str]:
         """A long loop goes in strips, so that looking for Ctrl-C does not keep it from being vectorised."""

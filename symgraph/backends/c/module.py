@@ -66,7 +66,7 @@ class CModule:
     def __init__(self, program: Program, options: Options, compiler: Compiler, threads: int) -> None:
         self.program, self.options, self.compiler, self.threads = program, options, compiler, threads
         sizes = program.sizes
-        body = tile_block(sizes, program.body)
+        body = tile_block(sizes, program.body, min(threads, available_cpus()))
         find_row_locals(sizes, list(kernels_in(body)))
         may_defer = options.may_defer and options.watch == "guard" and not options.profile
         self._deferral = defer_updates(program, body) if may_defer else Deferral(body)

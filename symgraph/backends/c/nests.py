@@ -15,7 +15,7 @@ _ROW_REDUCTION_OVERHEAD = 40
 LONGEST_SHUFFLED_STRIDE = 4
 
 
-def _runs(loop: LoopNest) -> list[Run]:
+def runs_of(loop: LoopNest) -> list[Run]:
     groups = [loop.ordered, *(s.axes for s in loop.writes if isinstance(s, Reduction))]
 
     def may_join(outer: Axis, inner: Axis) -> bool:
@@ -26,7 +26,7 @@ def _runs(loop: LoopNest) -> list[Run]:
 
 def arrange(sizes: Sizes, loop: LoopNest, rows: int) -> list[Run]:
     """The loop's runs from outermost to innermost, for tiles of about `rows` rows."""
-    runs = _runs(loop)
+    runs = runs_of(loop)
     if len(runs) < 2:
         return runs
     ordered = [run for run in runs if run.axis in loop.ordered]

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from symgraph.backends.c.nests import arrange
+from symgraph.backends.c.gathers import Owners, owners_of
+from symgraph.backends.c.nests import arrange, runs_of
 from symgraph.backends.c.scratch import with_compact_scratch
 from symgraph.backends.c.short_axes import unrolled, with_reductions_apart
 from symgraph.backends.c.skipping import Window, with_window
@@ -48,6 +49,7 @@ class TiledKernel(Kernel):
     tasks: Expr = 1
     splits: Expr = 1
     window: Window | None = None
+    owners: Owners | None = None  # then each task has one tile of all the rows
     # Loops that each task runs before its first tile. They are also among the members.
     per_task: list[LoopNest] = field(default_factory=list)
     orders: dict[Member, list[Run]] = field(default_factory=dict)
@@ -61,14 +63,24 @@ class TiledKernel(Kernel):
         return self.tile != self.rows or bool(self.outer)
 
 
-def tile_block(sizes: Sizes, block: Sequence[Kernel | Repeat]) -> list[Kernel | Repeat]:
+def tile_block(sizes: Sizes, block: Sequence[Kernel | Repeat], threads: int = 1) -> list[Kernel | Repeat]:
     steps: list[Kernel | Repeat] = []
     for step in block:
         if isinstance(step, Repeat):
-            steps.append(Repeat(step.step, step.reverse, tile_block(sizes, step.body)))
+            steps.append(Repeat(step.step, step.reverse, tile_block(sizes, step.body, threads)))
+        elif (owners := owners_of(sizes, step, threads)) is not None:
+            steps.append(_by_owners(step, owners))
         else:
             steps += _Tiler(sizes, step).kernels()
     return steps
+
+
+def _by_owners(kernel: Kernel, owners: Owners) -> TiledKernel:
+    tiled = TiledKernel(kernel.members, tile=kernel.rows, tasks=owners.tasks, owners=owners)
+    for loop in kernel.members:
+        assert isinstance(loop, LoopNest)
+        tiled.orders[loop] = sorted(runs_of(loop), key=lambda run: run.axis not in loop.ordered)
+    return tiled
 
 
 def _rows_per_tile(rows: int, row_bytes: int, operand_bytes: int, tasks: int, granule: int) -> int:

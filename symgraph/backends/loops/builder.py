@@ -38,6 +38,7 @@ class Builder:
         self.scan_states: set[Buffer] = set()
         # The LU factors of matrices. The shapes tell apart two scans that have one body.
         self.factorizations: dict[tuple[Shapes, Variable], Sequence[Tensor]] = {}
+        self.checked_indices: dict[tuple[Shapes, Value, Extents, Expr], Tensor] = {}
         self._reordered: set[Buffer] = set()
         self._axes: dict[tuple[int, Expr], Axis] = {}
 

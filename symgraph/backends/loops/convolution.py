@@ -15,7 +15,7 @@ from typing import NamedTuple
 from symgraph.backends.loops.builder import Builder
 from symgraph.backends.loops.ir import Product
 from symgraph.backends.loops.movement import windows_of
-from symgraph.backends.loops.polynomial import Expr, coefficient, product
+from symgraph.backends.loops.polynomial import Atom, Expr, coefficient, product
 from symgraph.backends.loops.shapes import Extents, Shapes
 from symgraph.backends.loops.sizes import untraced
 from symgraph.backends.loops.tensors import Tensor, flat_offset, in_buffer, uniform
@@ -196,7 +196,9 @@ class _Lowering:
         member = Product(
             (*batch, *taps), i, column, k, a, b, c, row, self.node, (), tuple(more_i), tuple(more_k), bool(taps)
         )
-        unused = {axis: 0 for axis in (*rows, *depth, self.filter, self.channel) if axis not in member.axes}
+        unused: dict[Atom, Expr] = {
+            axis: 0 for axis in (*rows, *depth, self.filter, self.channel) if axis not in member.axes
+        }
         self.builder.add(member.rebuilt(Substitution(unused)))
 
     def forward(self, image: Tensor, filters: Tensor) -> Tensor:

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Mapping
 from enum import IntEnum
 
+from symgraph.backends.loops.builder import Builder
 from symgraph.backends.loops.convolution import Convolution
 from symgraph.backends.loops.movement import is_scatter
 from symgraph.backends.loops.shapes import Shapes, reads_only_shapes
 from symgraph.backends.loops.tensors import Tensor
 from symgraph.graph import Apply, Graph, Variable
 from symgraph.graph.reads import Access
+from symgraph.ops.gathering import Put
 from symgraph.ops.reduction import ArgReduce
 from symgraph.ops.scan import Scan
 
@@ -23,6 +25,8 @@ _LARGEST_SHARED_SCALAR = 40
 _COSTLIEST_RECOMPUTED = 5
 _MOST_RECOMPUTED_STREAMS = 2
 _COSTLIEST_BROADCAST = 1
+_LEAST_GATHERED_BYTES = 8 << 20
+_COSTLIEST_GATHERED = 80
 
 
 class Demand(IntEnum):
@@ -39,7 +43,20 @@ class Demands:
         self.readers = Counter(graph.outputs)
         self._graph, self._shapes = graph, shapes
         self._demands = dict.fromkeys(graph.outputs, Demand.ONCE)
+        outputs = set(graph.outputs)
+        self._only_scattered: set[Variable] = set()  # by index, at once or after elementwise work
         for node in reversed(graph.nodes):
+            if (
+                node.primitive.scalar
+                and node.out not in outputs
+                and all(
+                    reader.outputs[0] in self._only_scattered
+                    or (isinstance(reader.op, Put) and reader.inputs[1] is node.out)
+                    for reader in graph.readers.get(node.out, ())
+                    if not reads_only_shapes(reader)
+                )
+            ):
+                self._only_scattered.add(node.out)
             if self.is_needed(node) and node in convolutions:
                 self.readers.update(convolutions[node].operands)
                 self._demands.update(dict.fromkeys(convolutions[node].operands, Demand.MEMORY))
@@ -74,7 +91,7 @@ class Demands:
         if is_scatter(node):
             return Demand.BROADCAST if position == 1 and any(x.broadcastable) else Demand.ONCE
         demand = self[node.out] if op.is_view else Demand.ONCE
-        if node.out.ndim <= x.ndim and self._elements(node.out) < self._elements(x):
+        if self._takes_part(node, x):
             return min(demand, Demand.BROADCAST)  # a reader that needs a part in memory copies just that part
         # If each result comes from one element of one tensor, then more results than elements means repeats.
         picks_one = reads[position].access is Access.ELEMENT or (op.moves_data and sum(r.is_data for r in reads) == 1)
@@ -82,19 +99,34 @@ class Demands:
             return max(demand, Demand.BROADCAST)
         return demand
 
+    def _takes_part(self, node: Apply, x: Variable) -> bool:
+        return node.out.ndim <= x.ndim and self._elements(node.out) < self._elements(x)
+
+    def _is_better_gathered_again(self, variable: Variable, tensor: Tensor) -> bool:
+        """A graph's messages are gathered from the nodes, and scattered back. They would be its largest tensors."""
+        hint, weight = self._shapes.sizes.hint, tensor.weight
+        size = hint(tensor.size) * tensor.dtype.itemsize
+        sources = sum(hint(buffer.bytes) for buffer in weight.streams)
+        is_large = size >= max(_LEAST_GATHERED_BYTES, sources) and weight.cost <= _COSTLIEST_GATHERED
+        return is_large and variable in self._only_scattered
+
     def _elements(self, variable: Variable) -> int:
         return math.prod(map(self._shapes.sizes.hint, self._shapes[variable]))
 
-    def should_store(self, node: Apply, tensor: Tensor) -> bool:
+    def should_store(self, node: Apply, tensor: Tensor, builder: Builder) -> bool:
         weight, demand = tensor.weight, self[node.out]
         if weight.depth > _DEEPEST_FORMULA or weight.size > _LARGEST_FORMULA or weight.cost > _COSTLIEST_FORMULA:
             return True
-        # A view hands its demand on to what it views.
+        # A view hands its demand on to what it views, unless it takes only a part.
+        if node.primitive.is_view and demand == Demand.MEMORY and self._takes_part(node, node.inputs[0]):
+            return not builder.is_in_memory(tensor)
         if node.primitive.is_view or demand == Demand.ONCE:
             return False
         if tensor.size == 1:  # it is computed outside its readers' loops, so only copies of its text count
             is_copied = self.readers[node.out] > 1 or any(r.primitive.is_view for r in self._graph.readers[node.out])
             return is_copied and weight.size > _LARGEST_SHARED_SCALAR
+        if demand == Demand.SHARED and self._is_better_gathered_again(node.out, tensor):
+            return False
         if demand == Demand.SHARED:
             return weight.cost > _COSTLIEST_RECOMPUTED or len(weight.streams) > _MOST_RECOMPUTED_STREAMS
         return demand == Demand.MEMORY or weight.cost > _COSTLIEST_BROADCAST

@@ -136,6 +136,17 @@ class LoopNest:
     def nodes(self) -> list[Apply | None]:
         return [*(v.node for v in self.values if isinstance(v, Compute | Checked)), *(s.node for s in self.writes)]
 
+    @cached_property
+    def scatter_index(self) -> Load | None:
+        """The one stored index that picks where each statement writes, if there is such an index."""
+        indices = [index for statement in self.writes for index in statement.place.operands]
+        is_single = all(isinstance(s, Store) and len(s.place.operands) == 1 for s in self.writes)
+        loads = {
+            (index.buffer, index.offset): index for index in indices if isinstance(index, Load) and not index.operands
+        }
+        is_loaded = all(isinstance(index, Load) and not index.operands for index in indices)
+        return next(iter(loads.values())) if is_single and is_loaded and len(loads) == 1 else None
+
     def crosses_rows(self, statement: Statement) -> bool:
         return isinstance(statement, Reduction) and not statement.axes.isdisjoint([*self.outer, self.row])
 

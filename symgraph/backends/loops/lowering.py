@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -49,6 +50,8 @@ RULES: dict[type, Callable[[Site], Tensor]] = {
     Windows: movement.lower_windows,
     OverlapAdd: overlaps.lower_overlap_add,
 }
+
+_LEAST_STATE_PER_WRITE = 4
 
 
 def rule_for(op: Op) -> Callable[[Site], Tensor] | None:
@@ -117,23 +120,37 @@ class _Lowering:
         self.made_here: set[Variable] = set()
         self.convolutions = find_convolutions(graph, shapes) if builder.target.has_tiles and inline else {}
         self.demands = Demands(graph, shapes, self.convolutions)
-        self.deferred: dict[Apply, Callable[[], None] | None] = {}
+        # The scatters that are made in the state itself, each with the state, and then with the write that is to come.
+        self.deferred: dict[Apply, Tensor] = {}
+        self.deferred_writes: list[Callable[[], None]] = []
+        self.unread: set[Apply] = set()  # the steps towards those whose results nothing else needs
         self.scattered = [output for output in updates if self._defer_scatters(output)]
 
     def _defer_scatters(self, output: int) -> bool:
-        """If an update only changes parts of its input, those parts are written in place, once all else is done."""
+        """If an update only changes parts of its input, those parts are written in place, once all else is done.
+
+        What reads the new value before then, as attention reads its cache, gets a copy of its own.
+        """
         variable, chain = self.graph.outputs[output], []
-        while variable not in self.tensors and variable.owner and self.demands.readers[variable] == 1:
-            if (
-                not (is_scatter(variable.owner) or isinstance(variable.owner.op, Rebroadcast))
-                or 0 in self.shapes[variable]
-            ):
+        while variable not in self.tensors and variable.owner and 0 not in self.shapes[variable]:
+            if not (is_scatter(variable.owner) or isinstance(variable.owner.op, Rebroadcast)):
                 break
             chain.append(variable.owner)
             variable = variable.owner.inputs[0]
-        if variable is not self.graph.inputs[self.updates[output]] or not any(map(is_scatter, chain)):
+        scatters, state = list(filter(is_scatter, chain)), self.inputs[self.updates[output]]
+        if variable is not self.graph.inputs[self.updates[output]] or not scatters:
             return False
-        self.deferred.update(dict.fromkeys(reversed(chain)))
+        unread = list(takewhile(lambda node: self.demands.readers[node.out] == 1, chain))
+        if len(unread) < len(chain):
+            hint = self.builder.sizes.hint
+            if state.buffer in self.builder.scan_states and self.demands.readers[variable] == 1:
+                self.made_here.add(variable)  # a loop's state need not survive a failure, so it is written at once
+                return False
+            written = sum(hint(product(self.shapes[node.inputs[1]])) for node in scatters)
+            if not self.deferred.keys().isdisjoint(scatters) or _LEAST_STATE_PER_WRITE * written > hint(state.size):
+                return False
+        self.deferred.update(dict.fromkeys(scatters, state))
+        self.unread.update(unread)
         return True
 
     def tensor(self, variable: Variable) -> Tensor:
@@ -177,9 +194,9 @@ class _Lowering:
         assert rule is not None
         tensor = rule(site)
         tensor.shape = site.shape
-        if node in self.deferred or tensor.buffer is not None:
+        if node in self.unread or tensor.buffer is not None:
             return [tensor]
-        if self.demands.should_store(node, tensor) or (not self.inline and not node.primitive.moves_data):
+        if self.demands.should_store(node, tensor, self.builder) or (not self.inline and not node.primitive.moves_data):
             tensor = self.builder.copy(tensor, node, self.builder.order_of(tensor))
         return [tensor]
 
@@ -187,8 +204,10 @@ class _Lowering:
         node, base, value = site.node, site.input(0), site.input(1)
         if node in self.deferred:
             # The value may read state, which other updates are about to overwrite.
-            self.deferred[node] = movement.prepare_scatter(site, base, self.builder.copy(value, node))
-            return base
+            value = self.builder.copy(value, node)
+            self.deferred_writes.append(movement.prepare_scatter(site, self.deferred[node], value))
+            if node in self.unread:
+                return base
         source = node.inputs[0]
         if self._is_only_read_back(node):
             base = new_tensor(base.dtype, base.shape)
@@ -236,6 +255,8 @@ class _Lowering:
         """Write the updates, as if all at once. The scheduler removes the temporary copies wherever it can."""
         builder = self.builder
         outputs = {k: self.graph.outputs[k] for k in self.updates if k not in self.scattered}
+        if not is_callers:
+            outputs = {k: v for k, v in outputs.items() if self.tensor(v) is not self.inputs[self.updates[k]]}
         copies = {k: builder.copy(self.tensor(variable), variable.owner) for k, variable in outputs.items()}
         first = len(builder.blocks[-1])
         for output, copy in copies.items():
@@ -243,7 +264,7 @@ class _Lowering:
         if is_callers:
             builder.mark_as_commits(first, "whole")
         first = len(builder.blocks[-1])
-        for write in filter(None, self.deferred.values()):
+        for write in self.deferred_writes:
             write()
         if is_callers:
             builder.mark_as_commits(first, "scatter")

@@ -172,8 +172,12 @@ def _positions(site: Site, indices: Tensor, extent: Expr, check_first: bool) -> 
     if smaller(traced(extent), 1) < smaller(traced(indices.size), 1):
         raise IndexError("Every index is out of bounds for an empty axis.")
     checked = Tensor(INT64, indices.shape, lambda index: Checked(indices.at(index), extent, site.node))
-    if check_first and _in_range(site, indices.at(site.builder.domain(indices.shape)[1]), extent) is None:
-        stored = site.builder.copy(checked, site.node)
+    value = indices.at(site.builder.domain(indices.shape)[1]) if check_first else None
+    if value is not None and _in_range(site, value, extent) is None:
+        key = site.shapes, value, indices.shape, extent
+        if key not in site.builder.checked_indices:
+            site.builder.checked_indices[key] = site.builder.copy(checked, site.node)
+        stored = site.builder.checked_indices[key]
         return lambda index: Lookup(extent, stored.at(index)).expr
 
     def position(index: Index) -> Expr:

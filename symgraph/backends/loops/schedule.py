@@ -213,7 +213,9 @@ def _merge_loops(sizes: Sizes, members: list[Member]) -> list[Member]:
 
 
 def _can_share_a_body(first: Member, second: Member) -> bool:
-    if not (isinstance(first, LoopNest) and isinstance(second, LoopNest)) or first.ordered or second.ordered:
+    if not (isinstance(first, LoopNest) and isinstance(second, LoopNest)):
+        return False
+    if (first.ordered or second.ordered) and not _scatter_alike(first, second):
         return False
     if (first.axes, first.outer, first.row) != (second.axes, second.outer, second.row):
         return False
@@ -232,6 +234,18 @@ def _can_share_a_body(first: Member, second: Member) -> bool:
         for theirs in second.accesses
         if ours.buffer is theirs.buffer and (ours.writes or theirs.writes)
     )
+
+
+def _scatter_alike(first: LoopNest, second: LoopNest) -> bool:
+    """Whether the loops scatter by the same indices, and neither touches what the other writes."""
+    index = first.scatter_index
+    if index is None or second.scatter_index is None or first.ordered != second.ordered:
+        return False
+    ours, theirs = ({access.buffer for access in loop.accesses} for loop in (first, second))
+    is_apart = not any(
+        a.writes and a.buffer in ours and a.buffer in theirs for a in (*first.accesses, *second.accesses)
+    )
+    return is_apart and (index.buffer, index.offset) == (second.scatter_index.buffer, second.scatter_index.offset)
 
 
 def _one_body(first: Member, second: Member) -> Member:

@@ -15,6 +15,14 @@
 #define SG_BATCH 256
 #define SG_BATCH_ARRAY(type, name) _Alignas(64) type name[SG_BATCH + 64 / sizeof(type)]
 
+/* See gathers.py: the positions that a task sorts out at a time, and how many rows ahead it fetches. */
+#define SG_OWNED 512
+#define SG_AHEAD 6
+
+SG_INLINE void sg_fetch(const void *row, i64 bytes) {
+    for (i64 k = 0; k < bytes; k += 64) __builtin_prefetch((const char *)row + k);
+}
+
 /* No iteration of the next loop reads what another writes. */
 #ifdef __clang__
 #pragma clang diagnostic ignored "-Wpass-failed"
