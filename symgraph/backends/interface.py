@@ -26,7 +26,7 @@ class Options:
     watch_outputs: bool = True
     # Without fusion every node is a kernel of its own.
     fuse: bool = True
-    # Fill new buffers with NaN, to expose reads of memory that nothing wrote.
+    # Fill new buffers with NaN, to expose reads of memory that nothing wrote, and verify the program's form.
     poison: bool = False
     profile: bool = False
     # Under "guard", large updates may be left for the caller to commit: see `Watched.pending`.

@@ -7,6 +7,8 @@ import symgraph
 import symgraph.tensor as T
 from symgraph.backends.loops import recomputation
 
+pytestmark = pytest.mark.usefixtures("verified")
+
 ON_NUMPY = symgraph.Mode(linker="py")
 LENGTH, SIZE = 200, 8
 

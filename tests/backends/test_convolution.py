@@ -9,6 +9,8 @@ from symgraph.backends.c.runtime import load_runtime
 from symgraph.backends.loops.ir import Product
 from symgraph.tensor.signal.pool import pool_2d
 
+pytestmark = pytest.mark.usefixtures("verified")
+
 ON_NUMPY = symgraph.Mode(linker="py")
 
 # The shapes of the images and the filters, and the options.

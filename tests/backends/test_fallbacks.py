@@ -80,7 +80,7 @@ def test_a_fault_at_any_other_stage(caught, monkeypatch, owner, name, error):
 def test_a_fault_in_one_segment_leaves_the_others_native(caught, monkeypatch):
     monkeypatch.setitem(lowering.RULES, Cumulative, failing(ValueError, []))
     x = T.dvector("x")
-    f = symgraph.function([x], T.cumsum(T.sort(2 * x)))
+    f = symgraph.function([x], T.cumsum(T.extra_ops.unique(2 * x)))
     assert f([2, 1]).tolist() == [2, 6] and the_warning(caught)
     assert f.target == "c" and f.kernels()[0].place == "native" and f.kernels()[-1].place == "host"
 
@@ -118,10 +118,10 @@ def test_a_scalar_function_without_code(caught):
 
 def test_a_scan_that_python_must_drive(caught):
     x = T.dvector("x")
-    rows, _ = symgraph.scan(lambda row: -T.sort(row), outputs_info=x, n_steps=2)
+    rows, _ = symgraph.scan(lambda row: -T.extra_ops.unique(row), outputs_info=x, n_steps=2)
     f = symgraph.function([x], rows)
     assert f([1, 2]).tolist() == [[-1, -2], [2, 1]] and "host" in places(f)
-    assert "holds sort" in the_warning(caught) and "symgraph.scan(" in the_warning(caught)
+    assert "holds unique" in the_warning(caught) and "symgraph.scan(" in the_warning(caught)
 
 
 def test_what_is_slow_by_choice_or_as_fast_as_it_can_be_is_silent(caught):

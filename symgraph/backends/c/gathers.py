@@ -6,7 +6,7 @@ whose rows it owns. The bits of the result do not depend on the number of tasks.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from symgraph.backends.loops.ir import Kernel, LoopNest
@@ -46,16 +46,14 @@ def owners_of(sizes: Sizes, kernel: Kernel, threads: int) -> Owners | None:
         columns = sizes.hint(loop.positions) // sizes.hint(loop.scatter_index.buffer.size)
         if set(atoms_of(loop.scatter_index.offset)) & set(loop.axes) != loop.ordered:
             return None
+        if not _SHORTEST_ROW <= columns <= _LONGEST_ROW:
+            return None
         for buffer, offset in places:
             (lookup,) = lookups_in(offset)
             stride = coefficient(offset, lookup)
             low, high = bounds(sizes, substitute(offset, {lookup: 0}))
             is_in_row = sizes.assume_at_least(low, 0) and sizes.assume_at_least(stride - 1, high)
-            if (
-                not is_in_row
-                or strides.setdefault(buffer, stride) != stride
-                or not _SHORTEST_ROW <= columns <= _LONGEST_ROW
-            ):
+            if not is_in_row or strides.setdefault(buffer, stride) != stride:
                 return None
     tasks = min(threads, _MOST_TASKS, sum(sizes.hint(loop.work) for loop in loops) // _LEAST_WORK_PER_TASK)
     if tasks < 2:
@@ -65,7 +63,7 @@ def owners_of(sizes: Sizes, kernel: Kernel, threads: int) -> Owners | None:
     return Owners(tasks, 1 << (block.bit_length() - 1))
 
 
-def rows_to_fetch(sizes: Sizes, loop: LoopNest, runs: Sequence[Run]) -> list[Load]:
+def rows_to_fetch(sizes: Sizes, loop: LoopNest, runs: Sequence[Run], local: Container[Buffer]) -> list[Load]:
     """The rows of large tables that the last run walks along, one for each position of the run before it."""
     if len(runs) < 2 or sizes.hint(loop.positions) * 4 < _LEAST_FETCHED_BYTES:
         return []
@@ -78,6 +76,8 @@ def rows_to_fetch(sizes: Sizes, loop: LoopNest, runs: Sequence[Run]) -> list[Loa
             continue
         index = known.get(load.operands[0], load.operands[0])
         if not isinstance(index, Load) or index.operands or index.buffer in written:
+            continue
+        if index.buffer in local or load.buffer in local:
             continue
         is_picked = runs[-2].axis in atoms_of(index.offset) and runs[-1].axis not in atoms_of(index.offset)
         is_short = sizes.hint(runs[-1].extent) * load.dtype.itemsize in _ROW_BYTES_FETCHED

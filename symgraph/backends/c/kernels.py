@@ -33,7 +33,7 @@ from symgraph.backends.loops.text import (
     literal,
     polynomial_text,
 )
-from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex, neutral, walk
+from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex, neutral
 from symgraph.graph.dtypes import DType, as_dtype
 from symgraph.ops.reduction import COMBINERS
 
@@ -241,21 +241,18 @@ class KernelPrinter:
                     lines = independent_loop(counter, start, end, lines)
                 else:
                     if isinstance(member, LoopNest) and level == len(runs) - 2:
-                        # The rows go on into the next tile.
-                        last = self._integer(
-                            run.extent - (self.first * Run(run.axes[1:]).extent if member.row in run.axes else 0) - 1
-                        )
-                        lines = (
-                            self._fetches(
-                                member, runs, f"{counter} + SG_AHEAD < {last} ? {counter} + SG_AHEAD : {last}"
-                            )
-                            + lines
-                        )
+                        lines = [*self._fetches(member, runs, self._ahead(member, run, counter)), *lines]
                     lines = block(f"for (i64 {counter} = {start}; {counter} < {end}; {counter}++)", lines)
                 if in_strips:
                     lines, counts = self._over_strips(lines, extent, work), False
             lines, work = [*body.lines[level], *lines, *endings[level]], whole
         return block("", lines)
+
+    def _ahead(self, loop: LoopNest, run: Run, counter: str) -> str:
+        """A later position of the run. The rows go on into the next tile."""
+        passed = self.first * Run(run.axes[1:]).extent if loop.row in run.axes else 0
+        last = self._integer(run.extent - passed - 1)
+        return f"{counter} + SG_AHEAD < {last} ? {counter} + SG_AHEAD : {last}"
 
     def _is_owned(self, loop: LoopNest, runs: Sequence[Run], level: int) -> bool:
         """Whether the run is the last that the index of a shared scatter depends on."""
@@ -269,9 +266,8 @@ class KernelPrinter:
         (tasks, rows), counter = self.kernel.owners, f"i{level}"
         is_ours = f"(u64){body.element(loop.scatter_index)} / {rows} % {tasks} == (u64)task"
         listing = f"for (i64 {counter} = from; {counter} < {end} && {counter} < from + SG_OWNED; {counter}++)"
-        fetches = (
-            self._fetches(loop, runs, "ours[k + SG_AHEAD < count ? k + SG_AHEAD : k]") if level == len(runs) - 2 else []
-        )
+        ahead = "ours[k + SG_AHEAD < count ? k + SG_AHEAD : k]"
+        fetches = self._fetches(loop, runs, ahead) if level == len(runs) - 2 else []
         batch = [
             "i64 ours[SG_OWNED], count = 0;",
             *block(listing, [f"ours[count] = {counter};", f"count += {is_ours};"]),
@@ -281,18 +277,14 @@ class KernelPrinter:
 
     def _fetches(self, loop: LoopNest, runs: Sequence[Run], ahead: str) -> list[str]:
         """Asks for the rows that the last but one run will need at the position `ahead`."""
-        places = rows_to_fetch(self.sizes, loop, runs)
-        places = [
-            p for p in places if not any(v.buffer in self.kernel.row_local for v in walk([p]) if isinstance(v, Load))
-        ]
+        places = rows_to_fetch(self.sizes, loop, runs, self.kernel.row_local)
         if not places or any(run.axis is self.column for run in runs):
             return []
         body, length = self._body(loop, runs), self._integer(self._extent(loop, runs[-1]))
         calls = [f"sg_fetch(&{body.element(place)}, {length} * {place.dtype.itemsize});" for place in places]
         counters = f"const i64 i{len(runs) - 2} = ahead, i{len(runs) - 1} = 0;"
-        return block(
-            "", [f"const i64 ahead = {ahead};", *block("", [counters, *(x for xs in body.lines for x in xs), *calls])]
-        )
+        lines = [counters, *(line for level in body.lines for line in level), *calls]
+        return block("", [f"const i64 ahead = {ahead};", *block("", lines)])
 
     def _over_strips(self, loop: list[str], extent: str, work: Expr) -> list[str]:
         """A long loop goes in strips, so that looking for Ctrl-C does not keep it from being vectorised."""
@@ -366,7 +358,7 @@ class KernelPrinter:
         body = self._body(routine, runs, at_zero=[a for a in atoms if isinstance(a, Axis) and a not in routine.axes])
         numbers = ", ".join(map(self._integer, routine.numbers))
         arrays = ", ".join(f"&{body.element(place)}" for place in routine.operands)
-        scratch = Buffer(as_dtype("uint8"), self.sizes.derived(routine_scratch_bytes, routine.numbers[0], natural=True))
+        scratch = Buffer(as_dtype("uint8"), routine_scratch_bytes(self.sizes, routine))
         self.scratch[scratch] = scratch.bytes
         address = self.table.routines[routine.name]
         function = f"((void (*)(const sg_call *, char *, const i64 *, void *const *)){address})"

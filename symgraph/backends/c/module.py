@@ -6,6 +6,7 @@ import functools
 import heapq
 import re
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from symgraph.backends.c.maths.fast_paths import CDialect
 from symgraph.backends.c.maths.library import routines_for
 from symgraph.backends.c.merging import NUMBER_TYPE, merge_alike
 from symgraph.backends.c.pending import LaterPhases
-from symgraph.backends.c.routines import SMALL, connect_lapack, load_routines
+from symgraph.backends.c.routines import routine_address
 from symgraph.backends.c.runtime import load_runtime
 from symgraph.backends.c.tiling import TiledKernel, tile_block
 from symgraph.backends.c.toolchain import Compiler, Library, compile_library
@@ -29,6 +30,7 @@ from symgraph.backends.loops.schedule import find_row_locals
 from symgraph.backends.loops.sizes import Binding, value_of
 from symgraph.backends.loops.text import block
 from symgraph.backends.loops.values import Buffer, cost_of
+from symgraph.backends.loops.verify import verify
 from symgraph.backends.plan.device import BoundProgram, Deferrer
 from symgraph.graph.dtypes import as_dtype
 
@@ -68,6 +70,8 @@ class CModule:
         sizes = program.sizes
         body = tile_block(sizes, program.body, min(threads, available_cpus()))
         find_row_locals(sizes, list(kernels_in(body)))
+        if options.poison:
+            verify(sizes, body, attrgetter("counters"))
         may_defer = options.may_defer and options.watch == "guard" and not options.profile
         self._deferral = defer_updates(program, body) if may_defer else Deferral(body)
         body, later = self._deferral.body, self._deferral.later
@@ -162,7 +166,8 @@ class CModule:
             f"call->steps[{depth}] = {f'{steps} - 1 - {turn}' if repeat.reverse else turn};",
             *self._print_steps(repeat.body, is_tiny),
         ]
-        return block(f"for (i64 {turn} = 0; {turn} < {steps}; {turn}++)", lines)
+        goes_on = "" if repeat.condition is None else f" && *({self._address(repeat.condition)})"
+        return block(f"for (i64 {turn} = 0; {turn} < {steps}{goes_on}; {turn}++)", lines)
 
     def _spend(self, work: Expr) -> str:
         return f"sg_spend(call, &call->budget, {self._table.text(charge(self.program.sizes, work))})"
@@ -254,9 +259,9 @@ class CModule:
         assert self._library is not None
         constants = self.program.constants
         addresses = [data.ctypes.data for data in constants.values()]
-        addresses += [load_routines(self.compiler).address(routine) for routine in self._table.routines]
-        if any(value_of(call.numbers[0], sizes) > SMALL for call in self._routine_calls):
-            connect_lapack(load_routines(self.compiler))
+        for routine in self._table.routines:
+            rows = max(value_of(call.numbers[0], sizes) for call in self._routine_calls if call.name == routine)
+            addresses.append(routine_address(self.compiler, routine, rows))
         entry: BoundProgram = load_runtime().Entry(
             self._library.address(name),
             (self._library, constants),

@@ -59,6 +59,10 @@ class TiledKernel(Kernel):
         return next((member.row.extent for member in self.members if member.row is not None), 1)
 
     @property
+    def counters(self) -> dict[Atom, Expr]:
+        return {TASK: self.tasks, SPLIT: self.splits}
+
+    @property
     def is_tiled(self) -> bool:
         return self.tile != self.rows or bool(self.outer)
 
@@ -67,7 +71,7 @@ def tile_block(sizes: Sizes, block: Sequence[Kernel | Repeat], threads: int = 1)
     steps: list[Kernel | Repeat] = []
     for step in block:
         if isinstance(step, Repeat):
-            steps.append(Repeat(step.step, step.reverse, tile_block(sizes, step.body, threads)))
+            steps.append(replace(step, body=tile_block(sizes, step.body, threads)))
         elif (owners := owners_of(sizes, step, threads)) is not None:
             steps.append(_by_owners(step, owners))
         else:

@@ -28,6 +28,7 @@ class GpuDevice:
         has_own_memory=True,
         has_routines=False,
         has_tiles=False,
+        has_conditions=False,
     )
     failure: type[Exception] = KernelFailure
 

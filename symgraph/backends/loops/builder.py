@@ -7,7 +7,8 @@ What is computed from such a tensor is stored, and looped over, in the same orde
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from symgraph.backends.loops.polynomial import Expr, coefficient, product
 from symgraph.backends.loops.shapes import Extents, Shapes
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.tensors import Index, Tensor, in_buffer, new_tensor
-from symgraph.backends.loops.values import Axis, Buffer, Load, Value, walk
+from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex, Value, walk
 from symgraph.graph import Apply, Variable
 from symgraph.graph.dtypes import DType
 
@@ -50,6 +51,17 @@ class Builder:
             axes.append(None if extent == 1 else self._axes.setdefault((count, extent), Axis(extent)))
             count += extent != 1
         return axes, tuple(0 if axis is None else axis.expr for axis in axes)
+
+    @contextmanager
+    def repeating(self, steps: Expr, reverse: bool = False, condition: Buffer | None = None) -> Iterator[ScanIndex]:
+        """What is added meanwhile is the body of a Repeat."""
+        step = ScanIndex(steps, len(self.blocks) - 1)
+        self.blocks.append([])
+        self.written.append(set())
+        yield step
+        body, written = self.blocks.pop(), self.written.pop()
+        self.blocks[-1].append(Repeat(step, reverse, body, condition))
+        self.written[-1] |= written
 
     def add(self, member: Member) -> None:
         self.blocks[-1].append(Kernel([member]))

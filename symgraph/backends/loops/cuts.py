@@ -59,7 +59,7 @@ class Cutter:
         if isinstance(member, Product):
             found = list(self._of_product(member)) if self._target.has_tiles else own[: member.row is not None]
         else:
-            is_plain = self._target.has_tiles and len(member.axes) > 1 and not member.ordered
+            is_plain = self._target.has_tiles and len(member.axes) > 1 and member.row and not member.ordered
             found = list(self._of_loop(member)) if is_plain else own
         cuts: dict[Grid, Cut] = {}
         for cut in sorted(found, key=lambda cut: cut.merit):
@@ -80,9 +80,8 @@ class Cutter:
         finer = []
         for count in range(2, len(axes) + 1):
             crossing = [s for s in reductions if loop.row not in s.axes and not s.axes.isdisjoint(axes[:count])]
-            if _POSITIONS_PER_PARTIAL * sum(self._sizes.hint(s.place.buffer.size) for s in crossing) > self._count(
-                axes
-            ):
+            partials = sum(self._sizes.hint(s.place.buffer.size) for s in crossing)
+            if _POSITIONS_PER_PARTIAL * partials > self._count(axes):
                 break
             if count >= len(axes) - 1 or self._count(axes[count:]) <= _LONGEST_ROW:
                 merit = Merit.GUEST if count == len(axes) else Merit.GOOD

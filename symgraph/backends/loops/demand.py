@@ -14,6 +14,7 @@ from symgraph.backends.loops.shapes import Shapes, reads_only_shapes
 from symgraph.backends.loops.tensors import Tensor
 from symgraph.graph import Apply, Graph, Variable
 from symgraph.graph.reads import Access
+from symgraph.ops.branch import Branch
 from symgraph.ops.gathering import Put
 from symgraph.ops.reduction import ArgReduce
 from symgraph.ops.scan import Scan
@@ -46,16 +47,7 @@ class Demands:
         outputs = set(graph.outputs)
         self._only_scattered: set[Variable] = set()  # by index, at once or after elementwise work
         for node in reversed(graph.nodes):
-            if (
-                node.primitive.scalar
-                and node.out not in outputs
-                and all(
-                    reader.outputs[0] in self._only_scattered
-                    or (isinstance(reader.op, Put) and reader.inputs[1] is node.out)
-                    for reader in graph.readers.get(node.out, ())
-                    if not reads_only_shapes(reader)
-                )
-            ):
+            if node.primitive.scalar and node.out not in outputs and self._is_only_scattered(node.out):
                 self._only_scattered.add(node.out)
             if self.is_needed(node) and node in convolutions:
                 self.readers.update(convolutions[node].operands)
@@ -67,6 +59,13 @@ class Demands:
                 self.readers.update(list(read) if node.primitive.scalar else [node.inputs[k] for k in positions])
                 for variable, demand in read.items():
                     self._demands[variable] = max(demand, self._demands.get(variable, Demand.ONCE))
+
+    def _is_only_scattered(self, variable: Variable) -> bool:
+        return all(
+            reader.outputs[0] in self._only_scattered or (isinstance(reader.op, Put) and reader.inputs[1] is variable)
+            for reader in self._graph.readers.get(variable, ())
+            if not reads_only_shapes(reader)
+        )
 
     def is_needed(self, node: Apply) -> bool:
         return any(self.readers[output] for output in node.outputs)
@@ -84,6 +83,8 @@ class Demands:
         op, x, reads = node.primitive, node.inputs[position], node.reads
         if isinstance(op, Scan):  # states are copied in, and every step loads from the other inputs
             return Demand.ONCE if op.n_sequences < position <= op.n_sequences + op.n_states else Demand.MEMORY
+        if isinstance(op, Branch):  # only one side reads it, and that may do so many times
+            return Demand.MEMORY if position else Demand.ONCE
         if isinstance(op, ArgReduce):  # one pass finds the extreme, and another its position
             return Demand.SHARED
         if reads[position].access is Access.FACTOR:

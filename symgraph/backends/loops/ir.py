@@ -50,10 +50,12 @@ class Target:
     gathers_overlaps: bool = False
     # A step on NumPy has to copy its data from the device and back.
     has_own_memory: bool = False
-    # It has the routines of linear algebra. Otherwise those ops are steps on NumPy.
+    # It has the routines of linear algebra and sorting. Otherwise those ops are steps on NumPy.
     has_routines: bool = True
     # It runs kernels tile by tile. So rows may be nested in outer axes, and products folded or added up over tiles.
     has_tiles: bool = True
+    # A Repeat may have a condition. Otherwise `ifelse` and `until` are driven from Python.
+    has_conditions: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,7 +244,7 @@ class Product:
 class RoutineCall:
     """Calls the library's routine `name` at every position of `axes`. It is a kernel of its own, and may fail.
 
-    Each operand is a dense matrix, whose place has two more axes of its own. The routine gets its first element's
+    Each operand is a dense matrix or vector, whose place has more axes of its own. The routine gets its first element's
     address. It may read any operand, and writes the last `outputs` of them.
     """
 
@@ -316,16 +318,21 @@ class Kernel:
 
 @dataclass(eq=False)
 class Repeat:
-    """Runs `body` once for each value of `step`, of which there may be none. Ctrl-C can stop it."""
+    """Runs `body` once for each value of `step`, of which there may be none. Ctrl-C can stop it.
+
+    It ends early if its `condition`, one bool, is false before a step. One side of a branch is a Repeat of one step.
+    """
 
     step: ScanIndex
     reverse: bool
     body: list[Kernel | Repeat]
+    condition: Buffer | None = None
     can_fail = True
 
     @property
     def accesses(self) -> list[MemoryAccess]:
-        return [access for kernel in kernels_in(self.body) for access in kernel.accesses]
+        own = [] if self.condition is None else [MemoryAccess(self.condition, 0, False)]
+        return [*own, *(access for step in self.body for access in step.accesses)]
 
 
 def kernels_in(block: Sequence[Kernel | Repeat]) -> Iterator[Kernel]:

@@ -14,6 +14,7 @@ from functools import partial
 from symgraph.backends.loops.ir import RoutineCall
 from symgraph.backends.loops.movement import Site, stretched
 from symgraph.backends.loops.polynomial import Expr, coefficient
+from symgraph.backends.loops.sorting import lower_argsort
 from symgraph.backends.loops.tensors import Tensor, new_tensor
 from symgraph.backends.loops.values import Axis, Integer, Load, compute, convert
 from symgraph.graph import Variable
@@ -21,6 +22,7 @@ from symgraph.graph.dtypes import FLOAT64, DType, as_dtype
 from symgraph.ops.determinants import FactoredCofactors, FactoredDet
 from symgraph.ops.linalg import Cholesky, CholeskyGradient, Cofactors, Det, Inverse, SLogDet, Solve
 from symgraph.ops.scalar.logic import eq
+from symgraph.ops.searching import ArgSort
 from symgraph.ops.views import DimShuffle
 
 _CALL_COST = 50
@@ -167,6 +169,7 @@ ROUTINE_RULES: dict[Hashable, Callable[[Site], list[Tensor]]] = {
     FactoredDet: partial(_lower_determinant, _Form.FACTORED),
     Cofactors: partial(_lower_cofactors, _Form.WHOLE),
     FactoredCofactors: partial(_lower_cofactors, _Form.FACTORED),
+    ArgSort: lower_argsort,
 }
 
 

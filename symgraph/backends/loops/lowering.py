@@ -11,20 +11,22 @@ from symgraph.backends.loops import arithmetic, movement, overlaps
 from symgraph.backends.loops.builder import Builder
 from symgraph.backends.loops.convolution import find_convolutions
 from symgraph.backends.loops.demand import Demands
-from symgraph.backends.loops.ir import Array, Program, Repeat, Target
+from symgraph.backends.loops.ir import Array, Program, Target
 from symgraph.backends.loops.linalg import ROUTINE_RULES, lower_to_routines
-from symgraph.backends.loops.movement import Site, is_scatter
+from symgraph.backends.loops.movement import EmptyAxisIndexed, Site, is_scatter
 from symgraph.backends.loops.polynomial import product
-from symgraph.backends.loops.shapes import Shapes
+from symgraph.backends.loops.shapes import BranchNeedsHost, Shapes
 from symgraph.backends.loops.tensors import Tensor, flat_offset, in_buffer, new_tensor, uniform
-from symgraph.backends.loops.values import Buffer, Load, Number, ScanIndex
+from symgraph.backends.loops.values import Buffer, Load, Number, compute
 from symgraph.graph import Apply, Constant, Graph, Op, Variable
-from symgraph.graph.dtypes import DType
+from symgraph.graph.dtypes import BOOL, DType
 from symgraph.ops.assembly import Concatenate
+from symgraph.ops.branch import Branch
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.gathering import Put, Take
 from symgraph.ops.products import MatMul
 from symgraph.ops.reduction import ArgReduce, Cumulative, Recurrence, Reduce
+from symgraph.ops.scalar.logic import eq, neq
 from symgraph.ops.scan import Scan
 from symgraph.ops.slicing import SetSlice, Slice
 from symgraph.ops.views import Alloc, Dim, DimShuffle, Iota, Rebroadcast, Reshape, ShapeOf
@@ -102,8 +104,16 @@ def _as_result(builder: Builder, tensor: Tensor, variable: Variable) -> Buffer:
     return value.buffer
 
 
+def _new_condition() -> Tensor:
+    return in_buffer(Buffer(BOOL, 1, "condition"), ())
+
+
+def _compared_with_zero(test: Elemwise, x: Tensor, node: Apply) -> Tensor:
+    return uniform(compute(test, x.at(()), Number(x.dtype, 0), node=node), ())
+
+
 class _Lowering:
-    """Lowers one graph: the program's, or a scan's body, whose states are its updates."""
+    """Lowers one graph: the program's, a side of a branch, or a scan's body, whose states are its updates."""
 
     def __init__(
         self,
@@ -186,6 +196,8 @@ class _Lowering:
             return [uniform(Number(output.dtype, 0), self.shapes[output]) for output in node.outputs]
         if isinstance(op, Scan):
             return self._lower_scan(site, op)
+        if isinstance(op, Branch):
+            return self._lower_branch(site, op)
         if is_scatter(node):
             return [self._lower_scatter(site)]
         if node.primitive.key in ROUTINE_RULES:
@@ -235,21 +247,39 @@ class _Lowering:
         if builder.sizes.is_empty(steps):
             return [*states, *stacks]
         builder.scan_states.update(state.buffer for state in states if state.buffer)
-        step = ScanIndex(steps, len(builder.blocks) - 1)
-        builder.blocks.append([])
-        builder.written.append(set())
-        inputs = [*(sequence.row(step.expr) for sequence in sequences), *states, *invariants]
-        updates = {k: op.n_sequences + k for k in range(op.n_states)}
-        body = _Lowering(builder, op.body, self.shapes.bodies[node], inputs, updates, self.inline)
-        body.run()
-        for stack, row in zip(stacks, op.split_outputs(op.body.outputs)[1], strict=True):
-            builder.assign(stack.row(step.expr), body.tensor(row), node)
-        body.commit(is_callers=False)
-        repeat = Repeat(step, op.reverse, builder.blocks.pop())
-        builder.blocks[-1].append(repeat)
-        written = builder.written.pop()
-        builder.written[-1] |= written
+        goes_on = _new_condition()
+        if op.until:
+            for tensor, number in ((goes_on, 1), *((stack, 0) for stack in stacks)):
+                builder.assign(tensor, uniform(Number(tensor.dtype, number), tensor.shape), node)
+        with builder.repeating(steps, op.reverse, goes_on.buffer if op.until else None) as step:
+            inputs = [*(sequence.row(step.expr) for sequence in sequences), *states, *invariants]
+            updates = {k: op.n_sequences + k for k in range(op.n_states)}
+            body = _Lowering(builder, op.body, self.shapes.bodies[node][0], inputs, updates, self.inline)
+            body.run()
+            for stack, row in zip(stacks, op.split_outputs(op.body.outputs)[1], strict=True):
+                builder.assign(stack.row(step.expr), body.tensor(row), node)
+            if op.until:
+                builder.assign(goes_on, _compared_with_zero(eq, body.tensor(op.body.outputs[-1]), node), node)
+            body.commit(is_callers=False)
         return [*states, *stacks]
+
+    def _lower_branch(self, site: Site, op: Branch) -> list[Tensor]:
+        builder, node = self.builder, site.node
+        inputs = [site.input(k) for k in range(1, len(node.inputs))]
+        results = [new_tensor(output.dtype, self.shapes[output]) for output in node.outputs]
+        conditions = _new_condition(), _new_condition()
+        for condition, test in zip(conditions, (neq, eq), strict=True):
+            builder.assign(condition, _compared_with_zero(test, site.input(0), node), node)
+        for condition, graph, shapes in zip(conditions, op.graphs, self.shapes.bodies[node], strict=True):
+            with builder.repeating(1, condition=condition.buffer):
+                side = _Lowering(builder, graph, shapes, inputs, {}, self.inline)
+                try:
+                    side.run()
+                except EmptyAxisIndexed as error:
+                    raise BranchNeedsHost from error
+                for result, output in zip(results, graph.outputs, strict=True):
+                    builder.assign(result, side.tensor(output), node)
+        return results
 
     def commit(self, is_callers: bool) -> None:
         """Write the updates, as if all at once. The scheduler removes the temporary copies wherever it can."""

@@ -54,7 +54,8 @@ def lifetimes(body: Sequence[Kernel | Repeat]) -> dict[Buffer, tuple[int, int]]:
             first, last = spans[buffer]
             if first < start or last > end:
                 spans[buffer] = min(first, start), max(last, end)
-    return spans
+    conditions = (a.buffer for kernel in kernels for a in kernel.accesses if a.buffer.role == "condition")
+    return spans | dict.fromkeys(conditions, (0, len(kernels)))
 
 
 def spans_of(uses: Iterable[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:

@@ -38,6 +38,10 @@ from symgraph.ops.windows import OverlapAdd, Windows
 OpType = TypeVar("OpType", covariant=True)
 
 
+class EmptyAxisIndexed(IndexError):
+    pass
+
+
 @dataclass(frozen=True)
 class Site(Generic[OpType]):
     """One node being lowered. `inputs` has None for those that only give a size or a shape."""
@@ -170,7 +174,7 @@ def _positions(site: Site, indices: Tensor, extent: Expr, check_first: bool) -> 
     """The position that each element of `indices` selects. `check_first` checks them all in a loop of its own."""
     traced = site.builder.sizes.traced
     if smaller(traced(extent), 1) < smaller(traced(indices.size), 1):
-        raise IndexError("Every index is out of bounds for an empty axis.")
+        raise EmptyAxisIndexed("Every index is out of bounds for an empty axis.")
     checked = Tensor(INT64, indices.shape, lambda index: Checked(indices.at(index), extent, site.node))
     value = indices.at(site.builder.domain(indices.shape)[1]) if check_first else None
     if value is not None and _in_range(site, value, extent) is None:

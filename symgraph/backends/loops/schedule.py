@@ -189,7 +189,7 @@ class _Fusion:
     def _finished(self, candidate: _Candidate) -> Kernel | Repeat:
         step, members = candidate.steps[0], candidate.members
         if isinstance(step, Repeat):
-            return Repeat(step.step, step.reverse, self.fused(step.body))
+            return replace(step, body=self.fused(step.body))
         if not candidate.grids or (len(members) == 1 and isinstance(members[0], Product)):
             return step
         grid = next(iter(candidate.grids))

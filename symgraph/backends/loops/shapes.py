@@ -14,11 +14,15 @@ from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_graph, lea
 from symgraph.graph.dtypes import INT64, UINT64
 from symgraph.graph.reads import Access
 from symgraph.graph.types import MAX_ELEMENTS
+from symgraph.ops.branch import Branch
 from symgraph.ops.lengths import larger, smaller
 from symgraph.ops.scan import Scan
 from symgraph.ops.views import Dim
 
 Extents = tuple[Expr, ...]
+
+# Memory is set aside for both sides of a compiled branch. With more elements than this, Python's share is nothing.
+_LARGEST_IN_A_BRANCH = 1 << 22
 
 _INT64_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -34,6 +38,10 @@ _INT64_FUNCTIONS: dict[str, Callable[..., Any]] = {
 _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq")} | {"neq": operator.ne}
 
 
+class BranchNeedsHost(Exception):
+    """At these sizes, a side of a branch cannot be compiled before it is known to be the one that runs."""
+
+
 def is_integer_scalar(variable: Variable) -> bool:
     return variable.ndim == 0 and not variable.dtype.is_float
 
@@ -43,11 +51,11 @@ def reads_only_shapes(node: Apply) -> bool:
 
 
 def size_positions(node: Apply) -> Sequence[int]:
-    """The inputs whose values decide shapes: the node's own, and for a scan those inside its body."""
+    """The inputs whose values decide shapes: the node's own, and for a scan or a branch those inside it."""
     op = node.primitive
-    if not isinstance(op, Scan):
+    if not isinstance(op, Scan | Branch):
         return op.size_inputs(node)
-    return [0, *(1 + position for position in sizing_inputs(op.body))]
+    return [*op.size_inputs(node), *(1 + position for graph in op.graphs for position in sizing_inputs(graph))]
 
 
 def sizing_inputs(graph: Graph) -> list[int]:
@@ -65,12 +73,12 @@ class Shapes:
 
     def __init__(self, sizes: Sizes, graph: Graph, inputs: Sequence[Extents], values: Mapping[int, Expr]) -> None:
         self.sizes = sizes
-        self.bodies: dict[Apply, Shapes] = {}
+        self.bodies: dict[Apply, list[Shapes]] = {}
         self._shapes = dict(zip(graph.inputs, map(self._checked_extents, inputs), strict=True))
         self._values = {graph.inputs[position]: value for position, value in values.items()}
         for node in graph.nodes:
             sizes.current_node = node
-            shapes = self._of_scan(node, node.op) if isinstance(node.op, Scan) else self._of_node(node)
+            shapes = self._of_node(node)
             self._shapes.update(zip(node.outputs, map(self._checked_extents, shapes), strict=True))
 
     def __getitem__(self, variable: Variable) -> Extents:
@@ -95,6 +103,10 @@ class Shapes:
         return extents
 
     def _of_node(self, node: Apply) -> Sequence[Sequence[Any]]:
+        if isinstance(node.op, Scan):
+            return self._of_scan(node, node.op)
+        if isinstance(node.op, Branch):
+            return self._of_branch(node, node.op)
         shapes = node.primitive.output_shapes(node, list(map(self.traced, node.inputs)), self.traced_sizes(node))
         assert shapes is not None
         return shapes
@@ -104,12 +116,32 @@ class Shapes:
         op.check_steps(node, list(map(self.traced, node.inputs)), steps)
         sequences, states, invariants = op.split_inputs(node.inputs[1:])
         inputs = [*(self[sequence][1:] for sequence in sequences), *(self[v] for v in (*states, *invariants))]
-        values = {position: self.value(node.inputs[1 + position]) for position in sizing_inputs(op.body)}
-        body = self.bodies[node] = Shapes(self.sizes, op.body, inputs, values)
+        body = self._of_body(node, op.body, inputs)
         new_states, rows = op.split_outputs(op.body.outputs)
         for position, (state, new_state) in enumerate(zip(states, new_states, strict=True)):
             op.check_state(position, self.traced(state), body.traced(new_state))
         return [*(self[state] for state in states), *((steps, *body[row]) for row in rows)]
+
+    def _of_body(self, node: Apply, graph: Graph, inputs: Sequence[Extents]) -> Shapes:
+        values = {position: self.value(node.inputs[1 + position]) for position in sizing_inputs(graph)}
+        self.bodies.setdefault(node, []).append(Shapes(self.sizes, graph, inputs, values))
+        return self.bodies[node][-1]
+
+    def _of_branch(self, node: Apply, op: Branch) -> Sequence[Sequence[Any]]:
+        try:
+            sides = [self._of_body(node, graph, [self[v] for v in node.inputs[1:]]) for graph in op.graphs]
+        except (ArithmeticError, IndexError, ValueError, MemoryError) as error:
+            raise BranchNeedsHost from error  # it is an error only if that side is taken
+        first, second = (list(map(side.traced, graph.outputs)) for side, graph in zip(sides, op.graphs, strict=True))
+        if first != second or not all(side._is_small() for side in sides):
+            raise BranchNeedsHost
+        return first
+
+    def _is_small(self) -> bool:
+        made = {product(shape) for variable, shape in self._shapes.items() if variable.owner is not None}
+        inner = (body for bodies in self.bodies.values() for body in bodies)
+        is_small = all(self.sizes.assume_at_least(_LARGEST_IN_A_BRANCH, size, is_remote=True) for size in made)
+        return is_small and all(body._is_small() for body in inner)
 
     def __contains__(self, variable: object) -> bool:
         """Whether the variable's value is at hand, with no node to evaluate."""

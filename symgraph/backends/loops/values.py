@@ -21,11 +21,14 @@ _LARGEST_FOLDED_FACTOR = 2**40
 
 @dataclass(eq=False)
 class Buffer:
-    """A flat array of `size` elements. Only temporaries are the program's to place, shrink or drop."""
+    """A flat array of `size` elements. Only temporaries are the program's to shrink or drop.
+
+    A condition is the flag of a `Repeat`. It lies among the temporaries, and is kept for the whole call.
+    """
 
     dtype: DType
     size: Expr
-    role: Literal["temporary", "input", "result", "constant"] = "temporary"
+    role: Literal["temporary", "input", "result", "constant", "condition"] = "temporary"
 
     @property
     def bytes(self) -> Expr:

@@ -4,44 +4,97 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from symgraph.backends.interface import Array, Executable, KernelInfo, Options, Watched
+from symgraph.backends.loops.ir import Target
+from symgraph.backends.loops.shapes import BranchNeedsHost
+from symgraph.backends.plan.chunks import chunk_graph, run_in_chunks
 from symgraph.backends.plan.device import Device, on_host
-from symgraph.backends.plan.partition import partition, why_not_native
+from symgraph.backends.plan.partition import has_native_steps, partition, why_not_native
 from symgraph.backends.plan.segment import Segment
 from symgraph.backends.watching import HostWatch
 from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_node
+from symgraph.graph.traversal import all_nodes
 from symgraph.ops.branch import Branch
 from symgraph.ops.scan import Scan
 
 
 def make_plan(graph: Graph, options: Options, device: Device) -> Executable:
-    steps = partition(graph, device.target, [graph.inputs[position] for position in options.updates.values()])
-    return Segment(graph, options, device) if steps == [graph] else Plan(graph, steps, options, device)
+    return _plan(graph, options, device, device.target)
+
+
+def _plan(graph: Graph, options: Options, device: Device, target: Target) -> Executable:
+    steps = partition(graph, target, [graph.inputs[position] for position in options.updates.values()])
+    return _segment(graph, options, device) if steps == [graph] else Plan(graph, steps, options, device, target)
+
+
+def _segment(graph: Graph, options: Options, device: Device) -> Executable:
+    segment = Segment(graph, options, device)
+    return _Branching(segment) if any(isinstance(node.op, Branch) for node in all_nodes(graph)) else segment
+
+
+class _Branching:
+    """A segment with branches. Once its shapes do not let both sides be compiled, Python chooses the side."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._current: Executable = segment
+
+    def _by_host(self) -> Executable:
+        graph, options, device = self._segment.graph, self._segment.options, self._segment.device
+        return _plan(graph, options, device, replace(device.target, has_conditions=False))
+
+    def run(self, arguments: Sequence[Array]) -> tuple[list[Array], Watched | None]:
+        try:
+            return self._current.run(arguments)
+        except BranchNeedsHost:
+            plan = self._by_host()
+        outcome = plan.run(arguments)
+        self._current = plan  # not after an error, since other arguments may be right for both sides
+        return outcome
+
+    def shortcut(self) -> Callable[..., list[Array] | None] | None:
+        return self._current.shortcut()
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self._current.is_interpreted
+
+    def kernels(self) -> list[KernelInfo]:
+        return self._current.kernels()
+
+    def source(self) -> str:
+        return self._current.source()
 
 
 class Plan:
     """The `Executable` for a graph that has steps on the host."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Graph | Apply], options: Options, device: Device) -> None:
-        self.graph, self.steps, self.options, self.device = graph, steps, options, device
+    def __init__(
+        self, graph: Graph, steps: Sequence[Graph | Apply], options: Options, device: Device, target: Target
+    ) -> None:
+        self.graph, self.steps, self.options, self.device, self._target = graph, steps, options, device, target
+        self._in_chunks: set[Apply] = set()
         self._seconds: dict[Apply, float] = defaultdict(float)
         self._parts: dict[Graph | Apply, list[Executable]] = {}
         inner = replace(options, updates={}, watch_outputs=False)
         assert isinstance(steps[-1], Graph)
         positions = {variable: position for position, variable in enumerate(steps[-1].inputs)}
         updates = {k: positions[graph.inputs[position]] for k, position in options.updates.items()}
-        self._parts[steps[-1]] = [Segment(steps[-1], replace(options, updates=updates), device)]
+        self._parts[steps[-1]] = [_segment(steps[-1], replace(options, updates=updates), device)]
         for step in steps[:-1]:
             if isinstance(step, Graph):
-                self._parts[step] = [Segment(step, inner, device)]
+                self._parts[step] = [_segment(step, inner, device)]
+            elif isinstance(step.op, Scan) and has_native_steps(step.op, target):
+                self._in_chunks.add(step)
+                self._parts[step] = [_segment(chunk_graph(step.op), inner, device)]
             else:
                 self._warn_if_slower(step)
-                self._parts[step] = [make_plan(body, inner, device) for body in step.primitive.graphs]
+                self._parts[step] = [_plan(body, inner, device, target) for body in step.primitive.graphs]
         last_reader = {variable: step for step in steps for variable in step.inputs}
         self._dead_after: dict[Graph | Apply, list[Variable]] = defaultdict(list)
         for variable, step in last_reader.items():
@@ -51,7 +104,7 @@ class Plan:
         """Warn of a step on the host, unless that is how such an op always runs and it costs nothing more."""
         op, message = node.primitive, None
         if isinstance(op, Scan):
-            if (reason := why_not_native(op, self.device.target)) is not None:
+            if (reason := why_not_native(op, self._target)) is not None:
                 message = f"This scan is driven step by step from Python, which is slower, because {reason}."
         elif op.graphs or op.is_collective:
             pass
@@ -100,6 +153,8 @@ class Plan:
             op.check_steps(node, [value.shape for value in values], int(values[0]))
             # Once, rather than at every step. Scalars may be sizes, which the host reads.
             values = [self.device.place(value) if value.shape else value for value in values]
+            if node in self._in_chunks and int(values[0]):
+                return run_in_chunks(op, values, lambda chunk: _run_part(parts[0], chunk, watch))
             return op.run(node, values, lambda step: _run_part(parts[0], step, watch), self.device.stack)
         if isinstance(op, Branch):
             condition = np.asarray(values[0])

@@ -12,26 +12,40 @@ from symgraph.backends.loops.movement import is_scatter
 from symgraph.backends.loops.shapes import is_integer_scalar, reads_only_shapes, size_positions, sizing_inputs
 from symgraph.backends.loops.text import has_code
 from symgraph.graph import Apply, Constant, Graph, Variable
+from symgraph.ops.branch import Branch
 from symgraph.ops.scan import Scan
 
-_DEEPEST_NATIVE_SCAN = 16  # SG_MAX_LOOP_DEPTH
+_DEEPEST_NESTING = 16  # SG_MAX_LOOP_DEPTH
 
 
 def is_native(node: Apply, target: Target, depth: int = 0) -> bool:
     op = node.primitive
     if op.scalar is not None:
         return has_code(op.scalar, op.scalar.operands([x.dtype for x in node.inputs], node.out.dtype)[-1])
+    if isinstance(op, Branch):
+        return target.has_conditions and all(_is_one_segment(side, target, depth) for side in op.graphs)
     if not isinstance(op, Scan):
         return rule_for(op) is not None or is_scatter(node) or (target.has_routines and op.key in ROUTINE_RULES)
-    if op.until or depth >= _DEEPEST_NATIVE_SCAN or not all(is_native(n, target, depth + 1) for n in op.body.nodes):
+    # What follows cannot be compiled without the length of a stack.
+    return not (op.until and len(node.outputs) > op.n_states) and has_native_steps(op, target, depth)
+
+
+def has_native_steps(op: Scan, target: Target, depth: int = 0) -> bool:
+    if op.until and (op.reverse or not target.has_conditions):
         return False
     # Every step must have the same shapes.
     fixed_from = op.n_sequences + op.n_states
-    return not any(_stages(op.body, set()).values()) and all(k >= fixed_from for k in sizing_inputs(op.body))
+    return _is_one_segment(op.body, target, depth) and all(k >= fixed_from for k in sizing_inputs(op.body))
+
+
+def _is_one_segment(body: Graph, target: Target, depth: int) -> bool:
+    if depth >= _DEEPEST_NESTING or not all(is_native(node, target, depth + 1) for node in body.nodes):
+        return False
+    return not any(_stages(body, set()).values())
 
 
 def why_not_native(op: Scan, target: Target) -> str | None:
-    """Why a scan cannot be compiled whole. None if it has `until` or effects, which always need Python."""
+    """Why a scan cannot be compiled whole. None if it has `until` or effects, for which Python is to be expected."""
     if op.until or any(_has_effects(node) for node in op.body.nodes):
         return None
     blocker = next((node for node in op.body.nodes if not is_native(node, target, 1)), None)

@@ -22,7 +22,8 @@ from symgraph.backends.loops.ir import (
 )
 from symgraph.backends.loops.lowering import lower
 from symgraph.backends.loops.schedule import find_row_locals, schedule
-from symgraph.backends.loops.shapes import Shapes, sizing_inputs
+from symgraph.backends.loops.shapes import BranchNeedsHost, Shapes, sizing_inputs
+from symgraph.backends.loops.verify import verify
 from symgraph.backends.loops.watch import add_watches, read_status
 from symgraph.backends.plan.device import BoundProgram, CannotCompile, Deferrer, Device, Module, on_host
 from symgraph.backends.plan.generalising import Numbers, Pattern, generalise
@@ -216,13 +217,13 @@ class Segment:
         """A version for the last of the calls that needed one."""
         try:
             pattern, shapes = generalise(self.graph, self._sizing, history, answers_differ)
-        except MemoryError:
+        except (MemoryError, BranchNeedsHost):
             raise
         except Exception as error:
             raise _Failure.of(error) from error
         try:
             return self._translated(pattern, shapes)
-        except (MemoryError, Warning):
+        except (MemoryError, BranchNeedsHost, Warning):
             raise
         except Exception as error:
             raise _Failure.of(error, shapes.sizes.current_node, may_recur=True) from error
@@ -237,6 +238,8 @@ class Segment:
             schedule(program, self.device.target)
         if options.watch != "off":
             add_watches(program, strict=options.watch == "strict", outputs=options.watch_outputs)
+        if options.poison:
+            verify(sizes, program.body)
         find_row_locals(sizes, list(kernels_in(program.body)))
         report_stage("writing code")
         module = self.device.translate(program, options)
@@ -274,7 +277,7 @@ class Segment:
             lengths = [1 if unit else length for v in self.graph.inputs for unit in v.broadcastable]
             try:
                 return self._specialise([(*lengths, *[length] * len(self._sizing))])
-            except (MemoryError, _Failure):
+            except (MemoryError, BranchNeedsHost, _Failure):
                 continue
         return None
 

@@ -62,7 +62,7 @@ class LoopCompiler:
         self._is_native: dict[Graph, bool] = {}
 
     def is_native(self, op: Scan) -> bool:
-        """Whether the compiled loop runs without Python, which is needed for a branch or a sort."""
+        """Whether the compiled loop runs without Python, which some ops need."""
         if op.body not in self._is_native:
             self._is_native[op.body] = all(is_native(node, Target()) for node in _chunk_graph(op, op.body, 1).nodes)
         return self._is_native[op.body]

@@ -1,7 +1,7 @@
-"""The library of routines that generated programs call: `linalg.c`, on the views and block operations of `blocks.h`.
+"""The routines that generated programs call: `sort.c`, and `linalg.c` on the views and block operations of `blocks.h`.
 
-It is compiled for this machine when a program first needs it, and kept in the cache. LAPACK comes from SciPy, which is
-imported only when a program first has a large matrix.
+Each file is compiled for this machine when a program first needs it, and kept in the cache. LAPACK comes from SciPy,
+which is imported only when a program first has a large matrix.
 """
 
 from __future__ import annotations
@@ -13,26 +13,44 @@ from types import ModuleType
 
 from symgraph.backends.c import native
 from symgraph.backends.c.toolchain import Compiler, Library, ToolchainError, compile_library
-from symgraph.backends.loops.ir import DECLINED
+from symgraph.backends.loops.ir import DECLINED, RoutineCall
+from symgraph.backends.loops.polynomial import Expr
+from symgraph.backends.loops.sizes import Sizes
 
 # A matrix of up to this many rows is left to plain loops, which take less time than it would to import SciPy.
 SMALL = 32
 _TILE = 256  # the longest side of a product that one task computes
 
+_SORT = "sg_argsort"
 _FOLDER = Path(__file__).parent
 _OPENBLAS_PREFIXES = ("scipy_openblas", "openblas")
 
 
+def routine_address(compiler: Compiler, name: str, rows: int) -> int:
+    """The routine, ready for operands of up to so many rows."""
+    if name == _SORT:
+        return _load(compiler, "sort.c").address(name)
+    library = _load(compiler, "blocks.h", "linalg.c")
+    if rows > SMALL:
+        connect_lapack(library)
+    return library.address(name)
+
+
 @functools.cache
-def load_routines(compiler: Compiler) -> Library:
+def _load(compiler: Compiler, *files: str) -> Library:
     paths = [native.FOLDER / name for name in ("program.h", "maths.h", "kernel.h")]
-    texts = [path.read_text(encoding="utf-8") for path in (*paths, _FOLDER / "blocks.h", _FOLDER / "linalg.c")]
+    texts = [path.read_text(encoding="utf-8") for path in (*paths, *(_FOLDER / name for name in files))]
     definitions = f"#define SMALL {SMALL}\n#define TILE {_TILE}\n#define DECLINED {DECLINED}\n"
     return compile_library(["".join([definitions, *texts])], compiler)
 
 
-def routine_scratch_bytes(rows: int) -> int:
-    """What a routine needs on each thread, for a matrix with this many rows."""
+def routine_scratch_bytes(sizes: Sizes, call: RoutineCall) -> Expr:
+    """What a routine needs on each thread."""
+    rows = call.numbers[0]
+    return 16 * rows if call.name == _SORT else sizes.derived(_block_bytes, rows, natural=True)
+
+
+def _block_bytes(rows: int) -> int:
     return 0 if rows <= SMALL else 8 * _TILE * _TILE
 
 
