@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ from symgraph.graph.reads import Access
 from symgraph.ops.elemwise import Scalar
 from symgraph.ops.gathering import Put
 from symgraph.ops.normalizers import LogSoftmax, Softmax
-from symgraph.ops.reduction import Recurrence
+from symgraph.ops.reduction import ArgReduce, Recurrence
 from symgraph.ops.scalar.casts import CASTS, ToHalf
+from symgraph.ops.searching import ArgSort
 
 # Long double has 64 bits of significand on x86 and 113 on ARM Linux. On Windows and Apple silicon it is float64.
 HAS_LONG_DOUBLE = np.finfo(np.longdouble).eps < np.finfo(np.float64).eps
@@ -23,9 +26,12 @@ HAS_LONG_DOUBLE = np.finfo(np.longdouble).eps < np.finfo(np.float64).eps
 # overflow in another order.
 _DERIVATIVE_HEADROOM = 16
 
+_LARGE = (200, 700)  # stand-ins for infinity: an exponential has saturated, and is still within float64
+
 # For a decision and the number of times that it has run before, NaN where an operand is NaN. Elsewhere, for a test of
-# equality, the sign of the difference of its operands.
+# equality, the sign of the difference of its operands, or a mark once runs have disagreed about that.
 Orders = dict[tuple[Apply, int], np.ndarray]
+_EITHER_ORDER = 2
 
 
 class Arithmetic:
@@ -129,6 +135,31 @@ class Precise(Arithmetic):
         return result
 
 
+class Limiting(Precise):
+    """Each infinite argument, and each pole such as 1 / 0, is a large number of its own."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed, self._random = seed, np.random.default_rng(seed)
+
+    def load(self, array: np.ndarray) -> np.ndarray:
+        return _made_finite(super().load(array), np.True_, self._random)
+
+    def _elementwise(self, scalar: Scalar, node: Apply, values: Sequence[np.ndarray]) -> Any:
+        has_zero = reduce(np.logical_or, [value == 0 for value in values])
+        # A pole that is written twice gets the same numbers.
+        checksums = [zlib.crc32(value.astype(np.float64).tobytes()) for value in values]
+        random = np.random.default_rng([self._seed, *checksums])
+        return _made_finite(np.asarray(super()._elementwise(scalar, node, values)), has_zero, random)
+
+
+def _made_finite(array: np.ndarray, where: np.ndarray | np.bool_, random: np.random.Generator) -> np.ndarray:
+    if array.dtype.kind != "f":
+        return array
+    large = np.copysign(random.uniform(*_LARGE, array.shape), array)
+    return np.asarray(np.where(np.isinf(array) & where, large, array), array.dtype)
+
+
 def is_float_cast(node: Apply) -> bool:
     """Whether the node converts a number to a float dtype."""
     return node.out.dtype.is_float and node.op == CASTS.get(node.out.dtype, ToHalf())
@@ -162,6 +193,8 @@ class Perturbed(Arithmetic):
     it also gives made-up values to whatever leaves even the wider range, and so shows what hangs on them.
     `strength` multiplies the errors, and the nodes in `exact` get none. At 0, only the limits of range are left.
     Runs of one graph on the same arguments may share `orders`, to find the decisions that could go either way.
+    `undecided` collects the searches for positions that had to order a number which the truth does not know, and
+    `guessed` the comparisons that had to.
     """
 
     def __init__(
@@ -174,6 +207,8 @@ class Perturbed(Arithmetic):
     ) -> None:
         self.base, self.strength, self.exact = base, strength, exact
         self._orders = {} if orders is None else orders
+        self.undecided: set[Apply] = set()
+        self.guessed: set[Apply] = set()
         self._visits: Counter[Apply] = Counter()
         self._random = np.random.default_rng(seed)
         self._drops_signs, self._marks_overflows, self._keeps_zeros = self._random.random(3) < (0.5 if strength else 0)
@@ -201,6 +236,11 @@ class Perturbed(Arithmetic):
         op, results = node.primitive, self.base.evaluate(node, values)
         if self._is_wide and op.scalar and not node.out.dtype.is_float:
             return [self._decision(op.scalar, node, values, results[0])]
+        if self._is_wide and isinstance(op, ArgReduce | ArgSort) and node.inputs[0].dtype.is_float:
+            marks = np.where(np.isnan(values[0]), np.nan, 0)
+            first = self._first_order(node, marks)
+            if first.shape == marks.shape and (np.isnan(first) != np.isnan(marks)).any():
+                self.undecided.add(node)
         if node in self.exact or not any(output.dtype.is_float for output in node.outputs):
             return results
         if op.scalar:
@@ -215,11 +255,21 @@ class Perturbed(Arithmetic):
                 result = self._moved(result, op.error_scale(values, result), output.dtype)
                 if op.combiner == "prod" or isinstance(op, Softmax):
                     result = self._in_range(result, np.True_)
+                elif self._is_not_widened(node) and all(np.isfinite(value).all() for value in values):
+                    result = self._in_range(result, np.isinf(result))  # as a determinant overflows
                 if self.strength == 0 and isinstance(op, LogSoftmax):  # no class is certain while another is possible
                     has_rival = np.isfinite(result).sum(op.axes, keepdims=True) > 1
                     result = np.where((result == 0) & has_rival, -np.finfo(result.dtype).eps, result)
             moved.append(result)
         return moved
+
+    def _is_not_widened(self, node: Apply) -> bool:
+        return isinstance(self.base, Precise) and str(node.op) in self.base.not_widened
+
+    def _first_order(self, node: Apply, order: np.ndarray) -> np.ndarray:
+        """What the first run to come this far recorded, which is `order` if that is this one."""
+        self._visits[node] += 1
+        return self._orders.setdefault((node, self._visits[node]), np.array(order, np.float16))
 
     def _decision(self, scalar: Scalar, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
         """A comparison, or a cast to an integer, with the other answer where runs disagree about its operands."""
@@ -229,15 +279,19 @@ class Perturbed(Arithmetic):
         order = np.asarray(values[0] > values[1], float) - (values[0] < values[1]) if is_equality else np.zeros(())
         for value in values:
             order = np.where(np.isnan(value), np.nan, order)
-        first = self._orders.setdefault((node, self._visits[node]), np.array(order, np.float16))
-        self._visits[node] += 1
+        first = self._first_order(node, order)
         if order.shape != first.shape:
             return result
         # Random errors never make two numbers equal. But rounding that can put them in either order can do that.
-        result = np.where(order * first < 0, scalar.name == "eq", result) if is_equality else result
+        if is_equality:
+            first[order * first < 0] = _EITHER_ORDER
+            is_turned = (first == _EITHER_ORDER) & (self._coins(order) | (self.strength == 0))
+            result = np.where(is_turned, scalar.name == "eq", result)
         # A NaN in only some runs marks a value that the truth does not know, and the decision would hide that mark.
         is_unknown = np.isnan(order) != np.isnan(first)
         first[np.isnan(order)] = np.nan
+        if is_unknown.any():
+            self.guessed.add(node)
         return np.asarray(result ^ (is_unknown & (self._coins(result) | (self.strength == 0))))
 
     def _elementwise(self, scalar: Scalar, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:
@@ -288,8 +342,14 @@ class Perturbed(Arithmetic):
         is_ordinary, is_negative_zero = np.ones(result.shape, bool), (result == 0) & np.signbit(result)
         for value in values:
             is_ordinary &= (np.isfinite(value) | is_negative_zero) & (value != 0)
-        if isinstance(self.base, Precise) and str(node.op) in self.base.not_widened:  # it has the range of float64
-            return np.asarray(self._in_range(_shortened(np.asarray(moved)), is_ordinary), result.dtype)
+        if self._is_not_widened(node):  # it has the range of float64
+            # Other errors keep their low bits: multiples of a large power of two vanish from integers that wrap around.
+            short = _shortened(np.asarray(moved))
+            is_tiny = np.abs(short) < np.finfo(short.dtype).tiny
+            # What has underflowed may lie just below that range, or far below.
+            only_just = np.copysign(np.finfo(short.dtype).tiny * (self._coins(short) & ~self._keeps_zeros), short)
+            beyond = np.where(is_tiny, only_just, short)
+            moved = np.where(is_ordinary & (is_tiny | np.isinf(short)), beyond, moved).astype(result.dtype)
         return self._in_range(moved, is_ordinary)
 
     def _sum(self, node: Apply, values: Sequence[np.ndarray], result: np.ndarray) -> np.ndarray:

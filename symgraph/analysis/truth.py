@@ -6,12 +6,12 @@ is. One run of the written program may be lucky, so its error is also sampled, w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from symgraph.analysis.arithmetics import Arithmetic, Orders, Perturbed, Precise, is_float_cast, run
+from symgraph.analysis.arithmetics import Arithmetic, Limiting, Orders, Perturbed, Precise, is_float_cast, run
 from symgraph.graph import Apply, Assume, Graph, Variable, all_nodes, toposort
 from symgraph.graph.forking import cached_property
 from symgraph.ops.normalizers import Peak
@@ -21,6 +21,7 @@ from symgraph.ops.scalar.logic import clip
 ULPS = 4  # what "a few units in the last place" comes to, in epsilons of the value
 MARGIN = 4  # how many times the written program's largest sampled error a right result may be off by
 _SAMPLES, _FIRST_SAMPLES, _SHIFT_SAMPLES = 49, 4, 8
+_LIMIT_SAMPLES = 8
 _NEIGHBOURS = 12
 _NUDGE = 2.0**-8  # how far a neighbour is from the arguments, relatively
 _CONSISTENTLY = 16  # the ratio of errors that luck does not explain, when it holds at most neighbours
@@ -69,6 +70,7 @@ class Truth:
         self._range_only: Sequence[np.ndarray] | None = None  # the last sample, once it has been drawn
         self._reshaped: set[int] = set()  # the outputs that had another shape in some sample
         self._orders: Orders = {}
+        self._guessed: set[Apply] = set()  # the comparisons that met a number which the truth does not know
 
     @cached_property
     def written(self) -> Sequence[np.ndarray]:
@@ -114,6 +116,8 @@ class Truth:
                 differs[position] &= np.isfinite(true)
                 # Whether a slope beyond the dtype's range comes out infinite or NaN depends on the order of its terms.
                 differs[position] &= np.isfinite(true.astype(new.dtype)) | ~np.isnan(new)
+            elif rewritten is not None and (differs[position] & np.isnan(true)).any():
+                differs[position] &= ~(np.isnan(true) & np.isfinite(new) & self._gives_limit(rewritten, position))
         judged = [position for position, mask in enumerate(differs) if mask.any()]
         errors = {p: _distance(found[p], self.values[p]) for p in judged}
         off = {p: differs[p] & (errors[p] > self._floor(p)) for p in judged}
@@ -146,6 +150,10 @@ class Truth:
         gaps = {p: _distance(precise[p], self.values[p]) for p in off if precise[p].shape == errors[p].shape}
         excess = {p: gap - _few_ulps(self.values[p], found[p].dtype) for p, gap in gaps.items()}
         changed = {p: off[p] & (excess[p] > 0) for p in gaps}
+        for p in changed:
+            # A rule has a reach. Beyond it, a result that fails as written may go on failing, in any precision.
+            still_fails = ~(np.isfinite(self.written[p]) | np.isfinite(found[p]) | np.isfinite(precise[p]))
+            changed[p] = changed[p] & ~(still_fails & np.isfinite(self.values[p].astype(found[p].dtype)))
         if departure := self._first("meaning", found, self._unexplained(changed, excess, self._wide_reach)):
             return departure
         # Where the two graphs disagree even in higher precision, it is too low for the written one.
@@ -153,8 +161,8 @@ class Truth:
         # Where terms cancel, to 0 or to no right digit, there is none to keep. The samples have explained the rest.
         worse = {p: mask & (self._written_error(p) < np.abs(self.values[p])) for p, mask in worse.items()}
         for p in worse:
-            # Nor has an infinity more digits than a NaN.
-            worse[p] = worse[p] & (np.isfinite(self.written[p]) | ~np.isnan(found[p]))
+            # Nor has an infinity more digits than a NaN, or an integer that the samples have turned any to lose.
+            worse[p] = worse[p] & (np.isfinite(self.written[p]) | ~np.isnan(found[p])) & (found[p].dtype.kind == "f")
             if worse[p].any() and self._is_derivative(p):  # the samples have shown that it is about to overflow
                 worse[p] = worse[p] & np.isfinite(found[p])
         worse = self._consistently_worse(rewritten, worse, errors)
@@ -167,6 +175,7 @@ class Truth:
         noise = self._error_of_truth()
         worse = {p: mask & (errors[p] > noise.get(p, 0)) for p, mask in worse.items()}
         for p in worse:
+            worse[p] = worse[p] & self._guessed.isdisjoint(self._nodes_of(p))
             if self._range_only and self._range_only[p].shape == errors[p].shape:  # it decided on an underflow, rightly
                 worse[p] = worse[p] & (_distance(found[p], self._range_only[p]) * _CONSISTENTLY >= errors[p])
         return worse
@@ -181,13 +190,32 @@ class Truth:
                 return Departure(kind, p, at, found[p][at], self.written[p][at], self.values[p][at])
         return None
 
+    @cached_property
+    def _towards_infinity(self) -> list[Sequence[np.ndarray] | None]:
+        """The truth with a large number of its own for each infinite argument or pole, a few times over."""
+        arithmetics = [Perturbed(Limiting(seed), seed, 0) for seed in range(_LIMIT_SAMPLES)]
+        return [self._attempt(self.graph, self.arguments, arithmetic) for arithmetic in arithmetics]
+
+    def _gives_limit(self, rewritten: Graph, position: int) -> np.ndarray:
+        """Where `rewritten` gives what the program tends to at an infinity, as a sigmoid gives 1."""
+        if (precise := self._attempt(rewritten, self.arguments, Precise())) is None:
+            return np.zeros((), bool)
+        found, dtype, agrees = precise[position], self._coarsest_dtype(position), np.ones((), bool)
+        for results in self._towards_infinity:
+            if results is None or not results[position].shape == found.shape == self.written[position].shape:
+                return np.zeros((), bool)
+            agrees = agrees & (_distance(found, results[position]) <= _few_ulps(results[position], dtype))
+        return agrees
+
     def _is_derivative(self, position: int) -> bool:
         return any(Assume.DERIVATIVE in node.assumed for node in toposort([self.graph.outputs[position]]))
 
+    def _nodes_of(self, position: int) -> Iterable[Apply]:
+        return all_nodes(Graph(self.graph.inputs, [self.graph.outputs[position]]))
+
     def _coarsest_dtype(self, position: int) -> np.dtype:
         """The shortest float that an output is computed in. A cast to a longer one adds no digits."""
-        nodes = all_nodes(Graph(self.graph.inputs, [self.graph.outputs[position]]))
-        floats = [np.dtype(v.dtype) for node in nodes for v in node.outputs if v.dtype.is_float]
+        floats = [np.dtype(v.dtype) for node in self._nodes_of(position) for v in node.outputs if v.dtype.is_float]
         return min(floats, key=lambda dtype: dtype.itemsize, default=self.written[position].dtype)
 
     def _written_error(self, position: int) -> np.ndarray:
@@ -237,12 +265,15 @@ class Truth:
         exact = {node for additions in self._additions.values() for node in additions}
         arithmetic = Perturbed(Precise() if is_wide else Arithmetic(), number, strength, exact, self._orders)
         results = self._attempt(self.graph, self.arguments, arithmetic)
+        self._guessed |= arithmetic.guessed
         if not strength:
             self._range_only = results
         for position, centre in enumerate(self.values if is_wide else self.written):
             if results is None or results[position].shape != centre.shape:
                 strayed = np.array(np.inf)
                 self._reshaped.add(position)
+            elif arithmetic.undecided and not arithmetic.undecided.isdisjoint(self._nodes_of(position)):
+                strayed = np.array(np.inf)  # a few samples cannot try every position
             elif centre.dtype.kind != "f":
                 strayed = np.where(results[position] == centre, 0, np.inf)
             else:

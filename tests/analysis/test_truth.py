@@ -117,3 +117,112 @@ def test_a_cast_to_float64_does_not_raise_the_standard():
         return T.log(T.cast(T.nnet.sigmoid(x), "float64"))
 
     assert verdict(wide, lambda x: T.cast(-T.nnet.softplus(-x), "float64"), np.float32([-2e-10])) is None
+
+
+def test_an_infinite_argument_may_give_the_limit_and_no_other_number():
+    def share(x):
+        return T.exp(x) / (1 + T.exp(x))
+
+    data = np.float32([np.inf, 1])
+    assert verdict(share, T.nnet.sigmoid, data) is None
+    assert verdict(share, lambda x: T.switch(T.isinf(x), 0, share(x)), data) == "error"
+    assert verdict(lambda x: x[:1] - x[1:], lambda x: T.zeros_like(x[:1]), np.float32([np.inf, np.inf])) == "error"
+
+
+def test_a_pole_may_give_the_limit_and_no_other_number():
+    def share(x):
+        return T.exp(1 / x) / (1 + T.exp(1 / x))
+
+    data = np.float32([0, 1])
+    assert verdict(share, lambda x: T.nnet.sigmoid(1 / x), data) is None
+    assert verdict(share, lambda x: T.switch(T.eq(x, 0), 0, share(x)), data) == "error"
+    assert verdict(lambda x: x / x, T.ones_like, data) == "error"
+
+
+def test_a_formula_may_fail_beyond_the_reach_of_its_rule_but_not_with_a_number():
+    def formula(x):
+        return T.log((T.exp(x) * np.float32([0, 1])).sum(keepdims=True))
+
+    def one_shift(x):
+        return formula(x - x.max()) + x.max()
+
+    assert verdict(formula, one_shift, np.float32([500, -600])) is None
+    assert verdict(formula, one_shift, np.float32([80, -80])) == "error"
+    assert verdict(formula, lambda x: T.maximum(one_shift(x), -1e3), np.float32([500, -600])) == "meaning"
+
+
+def test_a_position_is_not_judged_if_the_truth_overflowed_before_the_search():
+    def pick(x):
+        return T.eq(T.arange(x.size), T.argmax(T.log(T.exp(x)))) * x
+
+    def mended(x):
+        return T.eq(T.arange(x.size), T.argmax(x)) * x
+
+    data = np.linspace(1, 2, 500, dtype="float32")
+    assert verdict(pick, mended, 1000 * data) is None
+    assert verdict(pick, lambda x: mended(x[::-1]) * 2, 30 * data) == "error"
+
+
+@needs_long_double
+def test_a_truth_that_cancels_in_float64_binds_no_integer():
+    def rise(x):
+        return T.sqr(T.cast(T.gammaln(x + 0.5) - T.gammaln(x), "int32"))
+
+    def mended(x):
+        return T.sqr(T.cast(T.log(x) / 2, "int32"))
+
+    assert verdict(rise, mended, np.array([2.0**63])) is None
+    assert verdict(rise, lambda x: mended(x) + 1, np.array([1e6])) == "error"
+
+
+def test_a_difference_that_rounds_to_zero_in_the_truth_may_have_either_sign():
+    def guarded_log(difference):
+        return lambda x: T.log(T.switch(T.eq(difference(x), 0), 1, difference(x)))
+
+    formula, mended = guarded_log(lambda x: 1 - 0.5**x), guarded_log(lambda x: -T.expm1(x * np.log(0.5)))
+    assert verdict(formula, mended, np.float32(np.linspace(-1e-30, -2e-30, 20))) is None
+    assert verdict(formula, guarded_log(lambda x: 0.5**x - 1), np.float32([0.5])) == "error"
+
+
+def test_what_rounding_can_put_in_either_order_may_be_equal_at_every_element():
+    formula, mended = (lambda x: T.eq(x, T.exp(x) - 1)), (lambda x: T.eq(x, T.expm1(x)))
+    assert verdict(formula, mended, np.linspace(1e-10, 2e-10, 5000, dtype="float32")) is None
+    assert verdict(formula, lambda x: T.eq(x, x), np.float32([0.5])) == "error"
+
+
+@needs_long_double
+def test_a_root_may_bring_back_what_underflows_in_a_function_without_long_double():
+    def mended(x):
+        return T.sqrt(T.erfcx(x)) * T.exp(-x * x / 2)
+
+    assert verdict(lambda x: T.sqrt(T.erfc(x)), mended, np.array([28.0, 32.0])) is None
+    assert verdict(lambda x: T.sqrt(T.erfc(x)), lambda x: mended(x) + 1e-140, np.array([32.0])) == "error"
+
+
+@needs_long_double
+def test_a_determinant_may_overflow_in_the_truth_and_only_then_goes_unjudged():
+    def formula(x):
+        return T.log(abs(T.nlinalg.det(T.diag(x))))[None]
+
+    def mended(x):
+        return T.log(x).sum(keepdims=True)
+
+    assert verdict(formula, mended, np.array([1e300, 1e300])) is None
+    assert verdict(formula, lambda x: mended(x) + 1, np.array([1e100, 1e100])) == "error"
+
+
+def test_a_test_for_failure_is_not_held_to_a_truth_that_fails():
+    def unless_failed(logarithm):
+        return lambda x: T.switch(T.isnan(logarithm(x)) | T.isinf(logarithm(x)), 0, x)
+
+    formula = unless_failed(lambda x: T.log(1 - T.exp(T.nnet.log_softmax(x))))
+    mended = unless_failed(lambda x: T.nnet.log_softmax(x)[::-1])
+    assert verdict(formula, mended, np.array([1.0, 4e9])) is None
+    assert verdict(formula, lambda x: 0 * x, np.array([1.0, 2.0])) == "error"
+
+
+def test_the_slope_of_a_root_has_the_exponent_as_typed():
+    symgraph.config.floatX = "float32"
+    x = T.fscalar()
+    (slope,) = Truth(written([x], [T.grad(x ** (1 / 3), x)]), [np.float32(2.0**120)]).values
+    np.testing.assert_allclose(slope, 2.0**-80 / 3, rtol=1e-14)

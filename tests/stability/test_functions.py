@@ -23,7 +23,7 @@ def test_scalar_functions_match_the_reference(backend):
         arguments += [np.repeat(points, len(points)), np.tile(points, len(points))]
         outputs += [*(getattr(stable, name)(x) for name in UNARY), stable.logaddexp(x, y), stable.times_exp(x, y)]
         outputs += [residues.corrected(x, y), residues.sum_residue(x, y), residues.product_residue(x, y)]
-        outputs.append(residues.log_residue(x, y))
+        outputs += [residues.log_residue(x, y), stable.weighted_share(x, y), stable.product_times_exp(y, x, y)]
     outputs.append(stable.root_scale(inputs[-1]))
     reference = symgraph.function(inputs, outputs, mode="fast_compile")(*arguments)
     results = symgraph.function(inputs, outputs)(*arguments)

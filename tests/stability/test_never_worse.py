@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from stability.comparison import losses, sweep
-from stability.formulas import assert_right
+from stability.formulas import assert_right, computed_results, true_results
 
 import symgraph
 import symgraph.tensor as T
@@ -118,6 +118,92 @@ def test_a_wide_gradient_of_a_narrow_input_is_not_rounded():
     d, x = T.dvector("d"), T.fvector("x")
     slope = symgraph.function([d, x], T.grad(T.log(T.exp(d) + x).sum(), x), mode="fast_compile")([4], [-0.25])
     np.testing.assert_allclose(slope, 1 / (np.exp(4) - 0.25), rtol=1e-15)
+
+
+# The smallest of these results are subnormal, and are held to a few of their own units.
+FAR_APART = [
+    ("log(exp(x) / cumsum(exp(x), 1))", {"x": [[-3.3, 0], [0.7, 0], [-0.146, 0], [7.01, 0]]}, "float32", 0),
+    ("sqrt(sum(w * exp(x)))", {"w": [6e-5, 1], "x": [0.5, 400]}, "float32", 1),
+    ("sqrt(cumsum(exp(x)))", {"x": [-200, 0.5, 400]}, "float32", 1),
+    ("sqrt(exp(x) + exp(y))", {"x": [0.5, 120], "y": [400, 119]}, "float32", 1),
+    ("sum(exp(x)) ** 1.5", {"x": [-40.3, 70.3]}, "float32", 1),
+    ("-1e3 * log(dot(exp(x), w))", {"x": [[374.7, -350.4]], "w": [0.2, 21]}, "float64", 1),
+    ("log(dot(exp(x), exp(m)))", {"x": [[200, -455.8]], "m": [[0, 1], [0.5, 32]]}, "float64", 1),
+    ("log(1 - sigmoid(x) ** 1.5)", {"x": [-347.06, -44.96]}, "float64", 1),
+    ("sqrt(sum(x ** 2))", {"x": [-7e-145, 3e-308]}, "float64", 1),
+    ("sqrt(sum(x ** 2))", {"x": [7e152, 3e-150]}, "float64", 1),
+    ("i1(x) / i1(y)", {"x": [1e-260, 3e-300], "y": [7e-280, 1e-290]}, "float64", 0),
+]
+
+
+@pytest.mark.parametrize(("formula", "inputs", "dtype", "order"), FAR_APART)
+def test_a_small_result_keeps_its_digits_beside_a_large_one(formula, inputs, dtype, order):
+    inputs, limits = {name: np.asarray(x, dtype) for name, x in inputs.items()}, np.finfo(dtype)
+    truths = true_results(formula, inputs, order)
+    written = computed_results(formula, inputs, dtype, order, symgraph.Mode(optimizer="None"))
+    judged = 0
+    for truth, before, after in zip(truths, written, computed_results(formula, inputs, dtype, order), strict=True):
+        with np.errstate(all="ignore"):
+            allowed = 8 * (float(limits.eps) * np.abs(truth) + float(limits.smallest_subnormal))
+            was_right = (np.abs(before - truth) <= allowed) & np.isfinite(truth)
+            assert (np.abs(after - truth) <= allowed)[was_right].all()
+        # A result that is out of range must not come out as some number.
+        assert not np.isfinite(after[np.abs(truth) > limits.max]).any()
+        judged += was_right.sum()
+    assert judged
+
+
+def test_a_root_that_is_in_range_is_mended_beside_one_that_is_not():
+    x = T.fmatrix("x")
+    root = T.sqrt(T.exp(x).sum(1))
+    slope = T.grad(root.sum(), x)
+    slopes, logs = symgraph.function([x], [slope, T.log(root)], mode="fast_compile")([[120, 0], [400, 0]])
+    np.testing.assert_allclose(slopes[0, 0], np.exp(60) / 2, rtol=1e-6)
+    np.testing.assert_allclose(logs, [60, 200], rtol=1e-6)
+
+
+@pytest.mark.parametrize("exponent", [lambda mean: mean, lambda mean: 3 * mean])
+def test_slopes_for_a_base_and_its_exponent_cancel_before_they_are_spread(exponent):
+    # m ** m is flat at 1 / e, and the mean is flat in a term that is 1 below it.
+    data = np.float32([-0.607, -0.065, -0.437, 0.678, 0.413, 0.761] + np.linspace(-1e-3, 1e-3, 50)[:, None])
+
+    def errors(mode):
+        slopes = []
+        for dtype in ("float32", "float64"):
+            x = T.matrix("x", dtype=dtype)
+            mean = (T.exp(x) * x).sum(1) / T.exp(x).sum(1)
+            slopes.append(symgraph.function([x], T.grad((mean ** exponent(mean)).sum(), x), mode=mode)(data))
+        return np.abs(slopes[0] - slopes[1])[:, 0].max()
+
+    assert errors("fast_compile") < 3 * errors(symgraph.Mode("py", "None"))
+
+
+def test_a_power_whose_exponent_reads_its_base_is_still_mended():
+    assert_right("sum(exp(x)) ** (0.25 + sum(exp(x)))", {"x": [-200, -201]}, atol=0, order=1)
+
+
+def test_a_value_outside_the_domain_leaves_a_slope_of_zero():
+    x = T.fvector("x")
+    assert symgraph.function([x], T.grad(T.arctanh(T.exp(x) ** 1.5).sum(), x), mode="fast_compile")([74]) == 0
+
+
+def test_a_power_of_a_softmax_is_made_of_the_same_shares():
+    x = T.fmatrix("x")
+    root, data = T.sqrt(T.nnet.softmax(x)), np.float32([np.linspace(-70, 0, 40)])
+    slopes = symgraph.function([x], T.grad((root * root).sum(), x), mode="fast_compile")(data)
+    assert (np.abs(slopes) < 6 * np.finfo("float32").eps * np.exp(data)).all()
+
+
+def test_the_first_bessel_function_of_a_tiny_number_is_half_of_it(backend):
+    x, data = T.dvector("x"), np.array([5e-324, 2.0**-1022, -1e-300, 3e-260])
+    scaled, ratio = symgraph.function([x], [T.i1e(x), T.i1(x) / T.i1(x)])(data)
+    np.testing.assert_allclose(scaled, data / 2, rtol=4e-16, atol=5e-324)
+    np.testing.assert_array_equal(ratio, 1)
+
+
+def test_a_wide_norm_has_its_exponent_as_typed():
+    norm, _ = computed_results("sum(x ** 3) ** (1 / 3)", {"x": [3e37, 1]}, "float32", 1)
+    np.testing.assert_allclose(norm, 3e37, rtol=2e-7)
 
 
 def test_an_infinite_power_stays():

@@ -145,7 +145,8 @@ def test_cross_entropy_costs_one_exp_and_two_reductions(softmax):
 def test_a_weighted_average_takes_its_exponentials_once(formula):
     inputs, result = symbolic(formula, {"x": [[0]], "y": [[0]]}, "float32")
     found = work(inputs, [result, T.grad(result.sum(), inputs[0])])
-    assert found["exp"] + found["times_exp"] == found["max{0}"] + found["max{1}"] == 1
+    exponentials = sum(found[name] for name in ("exp", "weighted_share", "times_exp", "product_times_exp"))
+    assert exponentials == found["max{0}"] + found["max{1}"] == 1
 
 
 @pytest.mark.parametrize(

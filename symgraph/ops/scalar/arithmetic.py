@@ -200,7 +200,10 @@ def _power_derivative(g: Variable, z: Variable, x: Variable, y: Variable) -> Seq
 
     # x**0 is flat even at x = 0, and 0**y is flat in y.
     if isinstance(y, Constant):
-        lowered: Variable = constant(np.where(y.data == 0, y.data, y.data - 1))
+        less = constant(np.where(y.data == 0, y.data, y.data - 1))
+        # In a higher precision, a fraction such as 1 / 3 has more digits, and the slope's exponent must have them too.
+        is_fraction = (np.floor(less.data) != less.data).all()
+        lowered: Variable = Constant(less.type, less.data, written=y.written - 1) if y.written and is_fraction else less
     else:
         lowered = switch(eq(y, 0) & eq(x, 0), like(0, y), y - 1)
     return [g * y * pow_(x, lowered), g * z * log(switch(eq(x, 0), like(1, x), x))]

@@ -25,6 +25,7 @@ from symgraph.ops.scalar.transcendental import real_function
 
 _FAR = 30
 _TERMS = 16
+_TINY, _ABOVE_ONE = 2.0**-1022, 1 + 2.0**-52
 _STEP, _STEPS = 0.09375, 8200  # of the trapezoidal rule; the smallest x needs t up to 750
 
 
@@ -61,9 +62,11 @@ def _far_i(v: np.ndarray, x: np.ndarray, shift: np.ndarray) -> Any:
 
 def _first_term(v: np.ndarray, x: np.ndarray, shift: np.ndarray) -> Any:
     power = x**v
-    is_plain = (power > 1e-250) & (power < 1e250) & (np.abs(shift) < 100)
+    # A power that has underflowed needs its logarithm only if the shift brings it back into range.
+    is_plain = ((power > 1e-250) | (shift >= 0)) & (power < 1e250) & (np.abs(shift) < 100)
     scaled = np.where(is_plain, power * np.exp(-shift), np.exp(np.where(v == 0, 0, v * np.log(x)) - shift))
-    return scaled * (0.5**v * from_scipy("rgamma")(v + 1))
+    # The later terms are positive. So half of a subnormal is no tie, and I does not round to 0 as that would.
+    return scaled * (0.5**v * from_scipy("rgamma")(v + 1) * np.where(scaled < _TINY, _ABOVE_ONE, 1))
 
 
 def _near(name: str, v: np.ndarray, x: np.ndarray) -> Any:
@@ -128,8 +131,9 @@ SG_INLINE f64 sg_shifted_iv(f64 v, f64 given, f64 shift) {{
             term = term * (x / (4 * k * (k + v))) * x;
             total += term;
         }}
-        int is_plain = power > 1e-250 && power < 1e250 && ${{m}}fabs(shift) < 100;
+        int is_plain = (power > 1e-250 || shift >= 0) && power < 1e250 && ${{m}}fabs(shift) < 100;
         power = is_plain ? power * ${{m}}exp(-shift) : ${{m}}exp((v == 0 ? 0 : v * ${{m}}log(x)) - shift);
+        if (power < {_TINY!r}) total *= {_ABOVE_ONE!r};
         result = power * (total * ${{m}}exp2(-v) / ${{m}}tgamma(v + 1));
     }}
     return given < 0 ? (is_whole ? 1 - 2 * ${{m}}fmod(v, 2.0) : (f64)SG_NAN) * result : result;

@@ -58,6 +58,20 @@ kept_finite = _marker("kept_finite", derivative=_finite_at_zero)
 # Once gradients are taken and the stability rules have run, these do nothing.
 MARKERS = (barrier, stop_gradient, saturating, kept_finite)
 
+# The first operand, with the gradient of the second where it is infinite. The two are spellings of one number.
+slope_past_overflow = define(
+    "slope_past_overflow",
+    2,
+    lambda x, other: np.broadcast_arrays(x, other)[0],
+    "$0",
+    derivative=lambda g, z, x, other: [only_where(invert(isinf(x)), g), only_where(isinf(x), g)],
+    selects=lambda x, other: [invert(isinf(x)), isinf(x)],
+    result=to_float,
+    sympy=lambda sp, x, other: x,
+    ulps=EXACT,
+    bounds=lambda numbers, x, other: x,
+)
+
 # The sigmoid, with a slope that keeps its digits where the value rounds to 1, for the price of a second exp.
 SCALARS["logistic"] = replace(sigmoid.scalar, name="logistic", derivative=lambda g, z, x: [g * (z * logistic(-x))])
 logistic: Elemwise = Elemwise(SCALARS["logistic"])
@@ -225,7 +239,7 @@ times_exp: Elemwise = define(
     2,
     _times_exp,
     "sg_times_exp_$t($0, $1)",
-    derivative=lambda g, z, factor, x: [times_exp(g, x), g * z],
+    derivative=lambda g, z, factor, x: [times_exp(g, x), product_times_exp(g, factor, x)],
     result=to_float,
     support="""
 SG_INLINE $t sg_times_exp_$t($t factor, $t x) {
@@ -236,6 +250,44 @@ SG_INLINE $t sg_times_exp_$t($t factor, $t x) {
     cost=26,
     sympy=lambda sp, factor, x: factor * sp.exp(x),
     arguments=(Argument("increasing", ordinary=1.0), PIECEWISE),
+    keeps_nonzero=True,
+)
+
+
+# The same for a term of a softmax, whose slope takes no second exp. So a subnormal share lacks digits in the gradient.
+SCALARS["weighted_share"] = replace(
+    times_exp.scalar,
+    name="weighted_share",
+    derivative=lambda g, z, factor, x: [times_exp(g, x), g * z],
+)
+weighted_share: Elemwise = Elemwise(SCALARS["weighted_share"])
+TIMES_EXP = (times_exp, weighted_share)
+
+
+def _product_times_exp(first: np.ndarray, factor: np.ndarray, x: np.ndarray) -> Any:
+    half, inner = np.exp(x / 2), _times_exp(factor, x)
+    is_subnormal = (np.abs(inner) < np.finfo(inner.dtype).tiny) & (half < 1)
+    return np.where(is_subnormal, first * (factor * half) * half, first * inner)
+
+
+# first * times_exp(factor, x), which is a slope of that. A large `first` gets back the digits of a subnormal.
+product_times_exp: Elemwise = define(
+    "product_times_exp",
+    3,
+    _product_times_exp,
+    "sg_product_times_exp_$t($0, $1, $2)",
+    derivative=lambda g, z, first, factor, x: [product_times_exp(g, factor, x), product_times_exp(g, first, x), g * z],
+    result=to_float,
+    support=f"""
+SG_INLINE $t sg_product_times_exp_$t($t first, $t factor, $t x) {{
+    $t half = sg_exp$f(x / 2), inner = sg_times_exp_$t(factor, x);
+    $t tiny = sizeof(x) == 4 ? ($t){2.0**-126!r} : ($t){2.0**-1022!r}, late = first * (factor * half) * half;
+    return ((${{m}}fabs$f(inner) < tiny) & (half < 1)) ? late : first * inner;
+}}""",
+    needs=(times_exp,),
+    cost=30,
+    sympy=lambda sp, first, factor, x: first * factor * sp.exp(x),
+    arguments=(PIECEWISE, PIECEWISE, PIECEWISE),
     keeps_nonzero=True,
 )
 
@@ -280,12 +332,13 @@ masked = define(
 )
 
 # A power of two to divide by before squaring, given the float64 sum of squares without it. It is 1 unless that sum has
-# overflowed or lost digits to underflow.
+# overflowed or lost digits to underflow. Small terms and their gradients underflow by as much as it differs from 1, so
+# it is large only where the sum is of no use at all.
 root_scale = define(
     "root_scale",
     1,
-    lambda total: np.where(total > 2.0**1000, 2.0**600, np.where(total < 2.0**-900, 2.0**-600, 1.0)),
-    f"$0 > {2.0**1000!r} ? {2.0**600!r} : $0 < {2.0**-900!r} ? {2.0**-600!r} : 1.0",
+    lambda total: np.select([total == np.inf, total <= 0, total < 2.0**-900], [2.0**600, 2.0**-600, 2.0**-100], 1.0),
+    f"$0 == SG_INFINITY ? {2.0**600!r} : $0 <= 0 ? {2.0**-600!r} : $0 < {2.0**-900!r} ? {2.0**-100!r} : 1.0",
     result=lambda given: "float64",
     cost=4,
     monotone="increasing",

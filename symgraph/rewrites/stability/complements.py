@@ -353,7 +353,8 @@ def _has_accurate_log(analysis: Analysis, variable: Variable) -> Query[bool]:
 
 def _from_logarithm(probability: Variable, logarithm: Variable) -> Variable:
     """1 - probability. Where that is nearly 1, its slope depends on every digit of the logarithm."""
-    return 0 - corrected_slope(expm1(logarithm), log_residue(stop_gradient(probability), logarithm))
+    # The correction is on the argument, which a rule that takes the expm1 apart keeps.
+    return 0 - expm1(corrected_slope(logarithm, log_residue(stop_gradient(probability), logarithm)))
 
 
 def _of_prod(analysis: Analysis, node: Apply, total: Op) -> Query[Variable | None]:

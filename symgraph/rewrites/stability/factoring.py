@@ -28,6 +28,7 @@ from symgraph.ops.scalar.logic import eq, ge, isinf, isnan, le, maximum, minimum
 from symgraph.ops.scalar.residues import log_residue, product_residue
 from symgraph.ops.scalar.special import erfc, erfcx
 from symgraph.ops.scalar.stable import (
+    TIMES_EXP,
     barrier,
     log_cosh,
     log_erfc,
@@ -36,7 +37,6 @@ from symgraph.ops.scalar.stable import (
     saturating,
     sech_squared,
     stop_gradient,
-    times_exp,
 )
 from symgraph.ops.scalar.transcendental import (
     arcsinh,
@@ -64,6 +64,7 @@ from symgraph.rewrites.stability.normal_forms import (
     reduced_axes,
     residue_above,
     scaled,
+    unmoved,
 )
 from symgraph.rewrites.stability.queries import Analysis, Query
 from symgraph.rewrites.stability.range_classes import (
@@ -216,7 +217,7 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[Scaled]:
     if op == abs_:
         mantissa = left.mantissa if left.mantissa is None or left.log is not None else abs(left.mantissa)
         return replace(left, mantissa=mantissa, coefficient=abs(left.coefficient))
-    if op == times_exp:
+    if op in TIMES_EXP:
         return product(left, Scaled.exp(cast(node.inputs[1], dtype)))
     right = yield operand, node.inputs[1], dtype
     if op == true_div and first is node.inputs[1] and left.mantissa is not None:
@@ -253,7 +254,11 @@ def _base(variable: Variable, dtype: DType) -> Query[Scaled]:
     """A factor that occurs many times over. An ordinary one is taken apart in float64, and with its complement, so that
     the result is no less accurate than it was."""
     if (yield range_class, variable):
-        return (yield operand, variable, dtype)
+        base, source = (yield operand, variable, dtype), (yield unmoved, variable).owner
+        if source is None or not isinstance(source.op, Softmax):
+            return base
+        # The slope of a log-softmax is made of the shares, so it cancels only against the same shares.
+        return base.with_residue(log_residue(stop_gradient(cast(variable, dtype)), base.exponent))
     base = (yield operand, cast(_promoted(variable, dtype), FLOAT64), FLOAT64).with_unit_mantissa()
     below_one = yield complement_of, variable, 1.0, True
     if below_one is None or base.exponent is None:

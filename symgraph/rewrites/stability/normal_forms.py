@@ -14,17 +14,19 @@ from symgraph.graph.dtypes import FLOAT_DTYPES
 from symgraph.graph.reads import Access
 from symgraph.ops.constants import like
 from symgraph.ops.normalizers import LogSumExp
+from symgraph.ops.reduction import Cumulative, shifted_along
 from symgraph.ops.scalar.arithmetic import add, identity, inv, mul, neg, pow_, sqr, sqrt, sub, true_div
 from symgraph.ops.scalar.casts import CASTS, cast
 from symgraph.ops.scalar.logic import switch
 from symgraph.ops.scalar.norm_slopes import norm_root
 from symgraph.ops.scalar.residues import corrected, corrected_slope
-from symgraph.ops.scalar.stable import masked
+from symgraph.ops.scalar.stable import masked, slope_past_overflow
 from symgraph.ops.views import Dim, Reshape, with_pattern
 from symgraph.rewrites.stability.queries import Analysis, Query
 
 FLOAT_CASTS = tuple(CASTS[dtype] for dtype in FLOAT_DTYPES)
 _FIXED_POWERS: dict[Op, float] = {sqr: 2.0, sqrt: 0.5, norm_root: 0.5, inv: -1.0}
+_SEEN_THROUGH = (neg, identity, corrected, corrected_slope, slope_past_overflow)
 _MOST_FACTORS = 8
 
 
@@ -91,7 +93,7 @@ def affine(analysis: Analysis, variable: Variable) -> Query[Affine]:
 
 def _affine_step(analysis: Analysis, node: Apply) -> Query[Affine | None]:
     op = node.op
-    if op in (neg, identity, corrected, corrected_slope) or (op in FLOAT_CASTS and node.inputs[0].dtype.is_float):
+    if op in _SEEN_THROUGH or (op in FLOAT_CASTS and node.inputs[0].dtype.is_float):
         return Affine(-1.0 if op == neg else 1.0, node.inputs[0], 0.0)
     if op == masked and covers(node.inputs[0], node.out):  # the mask is a factor of the enclosing product too
         return Affine(1.0, node.inputs[0], 0.0)
@@ -172,7 +174,12 @@ def cofactor(analysis: Analysis, product: Variable, factor: Variable) -> Query[V
 
 
 def other_terms(analysis: Analysis, total: Variable, term: Variable) -> Variable | None:
-    """The sum of the others, if `term` is one of the first few terms that a search of the sum comes to."""
+    """The sum of the others, if `term` is one of the first few terms that a search of the sum comes to.
+
+    In a running sum of `term`, the others are the sum one step before.
+    """
+    if isinstance(op := analysis.op(total), Cumulative) and op.kind == "sum" and analysis.operands(total)[0] is term:
+        return shifted_along(total, op.axis, 0)
     unsplit: list[tuple[Variable, list[Variable]]] = [(total, [])] if analysis.op(total) == add else []
     for part, beside in itertools.islice(unsplit, 4 * _MOST_FACTORS):  # grows as it goes
         if part is term:

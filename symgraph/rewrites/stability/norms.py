@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from symgraph.graph import Apply, Assume, Variable
+from symgraph.graph import Apply, Assume, Constant, Variable
 from symgraph.graph.dtypes import FLOAT32, FLOAT64
 from symgraph.ops.assembly import Concatenate
 from symgraph.ops.constants import like, scalar_value
@@ -123,7 +123,12 @@ def rescaled(analysis: Analysis, variable: Variable, scale: Variable) -> Query[V
 
 def _root(node: Apply, radicand: Variable) -> Variable:
     """The node's function of another argument."""
-    return node.op(radicand) if len(node.inputs) == 1 else radicand ** cast(node.inputs[1], radicand.dtype)
+    if len(node.inputs) == 1:
+        return node.op(radicand)
+    exponent = node.inputs[1]
+    if isinstance(exponent, Constant) and exponent.written is not None:  # 1 / 3 has more digits in a wider dtype
+        return radicand ** like(exponent.written, radicand)
+    return radicand ** cast(exponent, radicand.dtype)
 
 
 @stability_rule(sqrt, pow_, tag="norm", witness="sqrt(sum(x ** 2))", at={"x": [3e20, -4e20]})

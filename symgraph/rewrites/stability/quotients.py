@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from symgraph.graph import Apply, Variable
 from symgraph.graph.dtypes import DType
+from symgraph.ops.constants import like
 from symgraph.ops.normalizers import Softmax
 from symgraph.ops.products import matmul
 from symgraph.ops.reduction import reduce
@@ -15,7 +17,7 @@ from symgraph.ops.scalar.arithmetic import add, inv, mul, pow_, sqrt, true_div
 from symgraph.ops.scalar.logic import only_where, switch
 from symgraph.ops.scalar.residues import corrected, corrected_slope
 from symgraph.ops.scalar.special import erf, erfc
-from symgraph.ops.scalar.stable import barrier, logistic, saturating, sloped_tanh
+from symgraph.ops.scalar.stable import barrier, logistic, saturating, slope_past_overflow, sloped_tanh
 from symgraph.ops.scalar.transcendental import arctan, exp, expm1, sigmoid, tanh
 from symgraph.ops.views import broadcast_like, conform, dimshuffle
 from symgraph.rewrites.engine import Context, rule
@@ -37,6 +39,7 @@ from symgraph.rewrites.stability.scaled import Scaled, product
 from symgraph.rewrites.stability.shifts import in_range
 
 _LONGEST_ROUTE = 6
+_MOST_SOURCES = 16
 
 
 def _fraction(node: Apply, analysis: Analysis) -> tuple[Variable | None, Variable] | None:
@@ -207,9 +210,27 @@ def power_of_exponentials(node: Apply, analysis: Analysis) -> Variable | None:
         return None
     if base.form == Form.WEIGHTED and analysis.query(widened, node.inputs[0]) is not None:
         return None  # a norm, which has a cheaper rule
-    if power is not None and power[1] % 1 == 0 and (power[1] > 0 or not _is_risky_divisor(base)):
+    # A power above 1 leaves the range before its base does, so there is nothing to bring back.
+    if power is not None and (power[1] >= 1 or (power[1] % 1 == 0 and not _is_risky_divisor(base))):
         return None
-    return analysis.query(factored, node.out).value()
+    result, x = analysis.query(factored, node.out).value(), node.inputs[0]
+    if base.has_terms and base.overflows and base.form != Form.POWER and (power is None or power[1] >= 0):
+        # The gradient of a shifted sum is as large as the result. Once that is infinite, it would reach every term.
+        result = slope_past_overflow(result, node.op(barrier(x), *node.inputs[1:]))
+    if power is None and base.has_terms and _is_made_from(analysis, node.inputs[1], analysis.query(affine, x).core):
+        # The slopes for the base and the exponent may cancel. As written they do so before they are spread over the
+        # terms of the sum, where they may cancel again. Taken apart, the two losses would multiply.
+        is_moderate = (abs(x) > like(x.dtype.eps, x)) & (abs(x) < like(1 / x.dtype.eps, x))
+        result = switch(is_moderate, barrier(x) ** node.inputs[1], result)
+    return result
+
+
+def _is_made_from(analysis: Analysis, result: Variable, source: Variable) -> bool:
+    """Whether `source` is among the nearest few variables that `result` is computed from."""
+    nearest = [result]
+    for variable in itertools.islice(nearest, _MOST_SOURCES):  # grows as it goes
+        nearest += analysis.operands(variable)
+    return any(variable is source for variable in nearest)
 
 
 @stability_rule(
@@ -237,8 +258,8 @@ def saturated_argument(node: Apply, analysis: Analysis) -> Variable | None:
     return node.op(saturating(x))
 
 
-@rule(corrected_slope, tags=["arithmetic"])
+@rule(corrected_slope, slope_past_overflow, tags=["arithmetic"])
 def drop_slope_corrections(node: Apply, context: Context) -> Variable:
-    """What only corrected a gradient for the rounding of an exponent is not computed with the value."""
+    """What only corrected a gradient, for a rounded exponent or an overflow, is not computed with the value."""
     value = node.inputs[0]
     return value if value.broadcastable == node.out.broadcastable else broadcast_like(value, node.inputs[1])

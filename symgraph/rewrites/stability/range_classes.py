@@ -25,7 +25,7 @@ from symgraph.ops.scalar.bessel_scaled import ive, kve
 from symgraph.ops.scalar.gamma import gamma, i0, i1, iv
 from symgraph.ops.scalar.logic import clip, maximum, minimum
 from symgraph.ops.scalar.special import erf, erfc
-from symgraph.ops.scalar.stable import logistic, masked, saturating, sech_squared, sloped_tanh, times_exp
+from symgraph.ops.scalar.stable import TIMES_EXP, logistic, masked, saturating, sech_squared, sloped_tanh
 from symgraph.ops.scalar.transcendental import cosh, exp, exp2, expm1, log1p, sigmoid, sinh, softplus, tanh
 from symgraph.ops.views import conform
 from symgraph.rewrites.stability.complements import LEVELS, is_one_minus, without_cancellation
@@ -72,6 +72,7 @@ class RangeClass(NamedTuple):
     weighted: bool = False  # it has an ordinary factor
     reduced: bool = False  # it is made from a reduction, so that being a scalar does not make it a mere scale
     only_scaled: bool = False  # it is an ordinary tensor times one scale, as in residuals * exp(-log_sigma)
+    has_terms: bool = False  # it holds a sum of exponentials, of which some may be negligible
 
     def __bool__(self) -> bool:
         return self.underflows or self.overflows
@@ -125,7 +126,7 @@ def _of_elementwise(analysis: Analysis, node: Apply) -> Query[RangeClass]:
     op, first = node.op, node.inputs[0]
     if op in (exp, exp2):
         return _of_exp(analysis, first)._replace(form=Form.EXPONENTIAL if op == exp else Form.POWER)
-    if op == times_exp:
+    if op in TIMES_EXP:
         return _of_exp(analysis, node.inputs[1])._replace(weighted=True)
     if op in (sigmoid, logistic, softplus, erfc, sech_squared, ive):
         return _SMALL
@@ -212,6 +213,7 @@ def _product_of(node: Apply, left: RangeClass, right: RangeClass) -> RangeClass:
             left.weighted or right.weighted,
             left.reduced or right.reduced,
             left.only_scaled and right.only_scaled,
+            left.has_terms or right.has_terms,
         )
     found = left or right
     factor, other = node.inputs if left else node.inputs[::-1]
@@ -225,7 +227,8 @@ def _sum_of(terms: Sequence[RangeClass]) -> RangeClass:
     if any(term.weighted for term in terms):
         form = min(form, Form.WEIGHTED)
     small, large = all(term.underflows for term in terms), any(term.overflows for term in terms)
-    return RangeClass(small, large, form, reduced=any(term.reduced for term in terms))
+    has_terms = sum(map(bool, terms)) > 1 or any(term.has_terms for term in terms)
+    return RangeClass(small, large, form, reduced=any(term.reduced for term in terms), has_terms=has_terms)
 
 
 def _of_choices(options: Sequence[Variable]) -> Query[RangeClass]:
@@ -240,7 +243,8 @@ def _of_choices(options: Sequence[Variable]) -> Query[RangeClass]:
     if not found:
         return ORDINARY
     small, large = any(choice.underflows for choice in found), any(choice.overflows for choice in found)
-    return RangeClass(small and not has_floor, large, min(choice.form for choice in found), weighted=True)
+    form, has_terms = min(choice.form for choice in found), any(choice.has_terms for choice in found)
+    return RangeClass(small and not has_floor, large, form, weighted=True, has_terms=has_terms)
 
 
 def saturating_difference(analysis: Analysis, node: Apply) -> Query[tuple[float, Variable, Variable] | None]:
@@ -292,4 +296,4 @@ def _of_tensor_op(analysis: Analysis, node: Apply) -> Query[RangeClass]:
     peak = None if exponent is None else shifted_by_peak(analysis, exponent)
     if peak is not None and reduced_axes(node, "sum") == peak.axes:
         return ORDINARY
-    return _sum_of([inner])._replace(reduced=True)
+    return _sum_of([inner])._replace(reduced=True, has_terms=inner.has_terms or op.kind == "sum")

@@ -12,6 +12,7 @@ from typing import NamedTuple, overload
 from symgraph.graph import Variable, upcast
 from symgraph.graph.dtypes import DType
 from symgraph.ops.constants import constant, like
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.normalizers import Peak, logsumexp
 from symgraph.ops.reduction import reduce, restore_axes
 from symgraph.ops.scalar.arithmetic import add, inv, sgn
@@ -283,14 +284,14 @@ def live_exponent(term: Scaled) -> Variable:
     return switch(eq(term.mantissa, 0), like(-math.inf, exponent), exponent) if _may_be_masked(term) else exponent
 
 
-def relative_to(term: Scaled, peak: Variable) -> Variable:
+def relative_to(term: Scaled, peak: Variable, weigh: Elemwise = times_exp) -> Variable:
     """The term's value divided by exp(peak)."""
     if (summands := term.own_summands()) is not None and summands.takes(peak):
         return scaled(summands.relative_to(peak), term.coefficient)
     term = term.with_exponent_added(peak, -1)
     if term.mantissa is None:
         return scaled(term.corrected(exp(term.exponent)), term.coefficient)
-    return times_exp(term.corrected(term.factor()), term.exponent)
+    return weigh(term.corrected(term.factor()), term.exponent)
 
 
 def _shift(peak: Variable, terms: Sequence[Scaled]) -> Variable:

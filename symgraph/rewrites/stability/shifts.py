@@ -13,8 +13,8 @@ from symgraph.ops.constants import like
 from symgraph.ops.normalizers import finite_peak
 from symgraph.ops.products import matmul
 from symgraph.ops.reduction import Cumulative, Recurrence, restore_axes, shifted_along
-from symgraph.ops.scalar.logic import clip, eq, isnan, maximum, only_where, switch
-from symgraph.ops.scalar.stable import barrier, kept_finite, stop_gradient
+from symgraph.ops.scalar.logic import clip, eq, isnan, maximum, minimum, only_where, switch
+from symgraph.ops.scalar.stable import barrier, kept_finite, stop_gradient, weighted_share
 from symgraph.ops.scalar.transcendental import log
 from symgraph.ops.views import dimshuffle
 from symgraph.rewrites.stability.scaled import Scaled, exp_of_sum, live_exponent, product, relative_to, sum_of, summed
@@ -54,7 +54,7 @@ def in_range(terms: Scaled, axes: tuple[int, ...], is_weighted_later: bool) -> V
     """
     peak = restore_axes(finite_peak(_sizes(terms), axes), axes)
     top = _reach(peak.dtype) / 2 if is_weighted_later else 0
-    return relative_to(replace(terms, coefficient=1.0), _least_shift(peak, -_SLACK, top))
+    return relative_to(replace(terms, coefficient=1.0), _least_shift(peak, -_SLACK, top), weighted_share)
 
 
 def running_sum(terms: Scaled, axis: int) -> Scaled:
@@ -97,6 +97,11 @@ def _bands(terms: Scaled, axis: int, against_exponentials: bool) -> list[tuple[V
     nothing = like(-math.inf, sizes)
     is_low = (sizes < floor) & (sizes > nothing)
     lower = _least_shift(peak_of(switch(is_low, sizes, nothing)), top if against_exponentials else -_SLACK, top)
+    if against_exponentials:
+        # A gradient underflows by as much as its term is scaled up, so the band rises no more than it must.
+        smallest = -peak_of(switch(is_low, -sizes, nothing))
+        enough = minimum(smallest + like(depth, smallest), maximum(lower, like(0, lower)))
+        lower = stop_gradient(maximum(lower, enough))
     values = barrier(relative_to(terms, switch(is_low, lower, upper)))
     return [(barrier(only_where(~is_low, values)), upper), (barrier(only_where(is_low, values)), lower)]
 
