@@ -23,6 +23,7 @@ from symgraph.ops.linalg import Spectral
 _STEPS_AND_FLOORS = ((1e-5, 1.0), (1e-7, 1.0), (1e-7, 1e-3), (1e-7, 1e-6), (1e-7, 1e-9), (1e-7, 1e-12), (1e-9, 1e-12))
 _LARGE_FLOORS = (1e3, 1e6, 1e9, 1e12, 1e18, 1e24)
 _TOLERANCE = 1e-6  # of the disagreement between directions, relative to the largest element
+_WANTED_NOISE = 1e-8  # on the same scale. A result with more stands, unless a larger step does better
 _JITTER = 1e-11  # put into each operation, to measure what its rounding error does to the result
 _NOISE_MARGIN = 30
 
@@ -39,6 +40,10 @@ class _Estimate(NamedTuple):
     @property
     def is_accurate(self) -> np.ndarray:
         return np.isfinite(self.size) & (np.maximum(self.disagreement, self.noise) <= _TOLERANCE * self.size)
+
+    @property
+    def is_rough(self) -> np.ndarray:
+        return ~self.is_accurate | (self.noise > _WANTED_NOISE * self.size)
 
     @property
     def is_within_noise(self) -> np.ndarray:
@@ -126,7 +131,7 @@ class _Approach:
         first = list(self.estimates(*_STEPS_AND_FLOORS[0], flip_u))
         found = [np.where(estimate.is_accurate, estimate.value, np.nan) for estimate in first]
         # Where rounding errors hide the result, it is 0 or the step is too small. A smaller one would hide a kink too.
-        noisy = [estimate.is_within_noise & ~estimate.is_accurate for estimate in first]
+        noisy = [estimate.is_within_noise & estimate.is_rough for estimate in first]
         for step, floor in _STEPS_AND_FLOORS[1:]:
             if not any((np.isnan(value) & ~hidden).any() for value, hidden in zip(found, noisy, strict=True)):
                 break
@@ -147,9 +152,12 @@ class _Approach:
                 break
             for position, estimate in enumerate(self.estimates(_STEPS_AND_FLOORS[0][0], floor, flip_u)):
                 fits = _size(estimate.value - found[position], position) <= _NOISE_MARGIN * noises[position]
-                is_better = noisy[position] & estimate.is_within_noise & fits & (estimate.noise < noises[position] / 2)
+                goes_on = noisy[position] & estimate.is_within_noise & fits
+                is_better = goes_on & (estimate.noise < noises[position] / 2)
                 found[position] = np.where(is_better, estimate.value, found[position])
-                noises[position], noisy[position] = estimate.noise, is_better & ~estimate.is_accurate
+                noises[position] = np.where(is_better, estimate.noise, noises[position])
+                # A step that is smaller than the gaps changes nothing, and the next one may.
+                noisy[position] = (is_better | (goes_on & (floor < 1 / _STEPS_AND_FLOORS[0][0]))) & estimate.is_rough
         return found
 
 
@@ -192,7 +200,7 @@ def limit(
     # Values that are only close need no limit, unless even float64 is too coarse for their gaps.
     direct = list(approach(actual, tied).estimates(0, 1))
     results = [estimate.value for estimate in direct]
-    is_rough = ~direct[0].is_accurate | np.array(not all(estimate.is_accurate.all() for estimate in direct[1:]))
+    is_rough = direct[0].is_rough | np.array(not all(estimate.is_accurate.all() for estimate in direct[1:]))
     missing, needs_limit = per_output(tied & defective), is_rough & ~tied
     if tied.any():
         # Whether a gradient exists is decided at the exact tie. Between values split by rounding, any cost has one.

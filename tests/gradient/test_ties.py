@@ -95,10 +95,11 @@ def exactly_of_singular_values(function):
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
 POSITIVE = [np.eye(3), symmetric(2, 2, 5), symmetric(1, 1 + 3e-6, 1.001), symmetric(1, 1 + 1e-12, 3)]
 SINGULAR = [np.zeros((3, 3)), symmetric(0, 0, 1), np.diag([0.0, 0, 2])]
+TINY = [scale * symmetric(1, 2, 3) for scale in (3e-10, 1e-9, 3e-9, 1e-8)]
 EIGENVALUE_FUNCTIONS = {
     "sqrt": (T.sqrt, lambda i, x: mp.sqrt(x), [*POSITIVE, 1e-12 * np.eye(3), 1e12 * symmetric(2, 2, 5)]),
     "log": (T.log, lambda i, x: mp.log(x), [*POSITIVE, np.diag([1e-9, 1e-9, 1]), np.diag([1e-9, 2e-9, 1])]),
-    "exp": (T.exp, lambda i, x: mp.exp(x), [*SINGULAR, 1e-12 * np.eye(3), 1e-9 * symmetric(1, 2, 3), 40 * np.eye(3)]),
+    "exp": (T.exp, lambda i, x: mp.exp(x), [*SINGULAR, 1e-12 * np.eye(3), *TINY, 40 * np.eye(3)]),
     "whiten": (lambda w: (w + 2.0**-17) ** -0.5, lambda i, x: (x + 2.0**-17) ** -0.5, [np.eye(3), *SINGULAR]),
     "clip": (lambda w: T.maximum(w, 0.5), lambda i, x: max(x, 0.5), [*POSITIVE[:2], *SINGULAR]),
     "floor": (lambda w: T.sqrt(T.maximum(w, 2.0**-20)), lambda i, x: mp.sqrt(max(x, 2.0**-20)), SINGULAR),
