@@ -154,7 +154,10 @@ class Truth:
             # A rule has a reach. Beyond it, a result that fails as written may go on failing, in any precision.
             still_fails = ~(np.isfinite(self.written[p]) | np.isfinite(found[p]) | np.isfinite(precise[p]))
             changed[p] = changed[p] & ~(still_fails & np.isfinite(self.values[p].astype(found[p].dtype)))
-        if departure := self._first("meaning", found, self._unexplained(changed, excess, self._wide_reach)):
+        changed = self._unexplained(changed, excess, self._wide_reach)
+        # It may take several comparisons to turn at once to make a result finite, which a few samples cannot try.
+        changed = {p: mask & (np.isfinite(self.values[p]) | self._is_sure(p)) for p, mask in changed.items()}
+        if departure := self._first("meaning", found, changed):
             return departure
         # Where the two graphs disagree even in higher precision, it is too low for the written one.
         worse = {p: worse[p] & (gap * _CONSISTENTLY < errors[p]) for p, gap in gaps.items()}
@@ -175,7 +178,7 @@ class Truth:
         noise = self._error_of_truth()
         worse = {p: mask & (errors[p] > noise.get(p, 0)) for p, mask in worse.items()}
         for p in worse:
-            worse[p] = worse[p] & self._guessed.isdisjoint(self._nodes_of(p))
+            worse[p] = worse[p] & self._is_sure(p)
             if self._range_only and self._range_only[p].shape == errors[p].shape:  # it decided on an underflow, rightly
                 worse[p] = worse[p] & (_distance(found[p], self._range_only[p]) * _CONSISTENTLY >= errors[p])
         return worse
@@ -206,6 +209,9 @@ class Truth:
                 return np.zeros((), bool)
             agrees = agrees & (_distance(found, results[position]) <= _few_ulps(results[position], dtype))
         return agrees
+
+    def _is_sure(self, position: int) -> bool:
+        return self._guessed.isdisjoint(self._nodes_of(position))
 
     def _is_derivative(self, position: int) -> bool:
         return any(Assume.DERIVATIVE in node.assumed for node in toposort([self.graph.outputs[position]]))

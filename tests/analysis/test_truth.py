@@ -213,12 +213,12 @@ def test_a_determinant_may_overflow_in_the_truth_and_only_then_goes_unjudged():
 
 def test_a_test_for_failure_is_not_held_to_a_truth_that_fails():
     def unless_failed(logarithm):
-        return lambda x: T.switch(T.isnan(logarithm(x)) | T.isinf(logarithm(x)), 0, x)
+        return lambda x: T.switch(T.isnan(logarithm(x)[0]) | T.isinf(logarithm(x)[0]), 0, x)
 
     formula = unless_failed(lambda x: T.log(1 - T.exp(T.nnet.log_softmax(x))))
-    mended = unless_failed(lambda x: T.nnet.log_softmax(x)[::-1])
+    mended = unless_failed(lambda x: T.nnet.log_softmax(x)[:, ::-1])
     assert verdict(formula, mended, np.array([1.0, 4e9])) is None
-    assert verdict(formula, lambda x: 0 * x, np.array([1.0, 2.0])) == "error"
+    assert verdict(formula, lambda x: x + 1, np.array([1.0, 2.0])) == "error"
 
 
 def test_the_slope_of_a_root_has_the_exponent_as_typed():
