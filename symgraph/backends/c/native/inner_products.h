@@ -6,6 +6,8 @@
 #define WIDE_COLUMNS 8
 #define SHORT_DEPTH 256
 #define STRIPS_PER_POLL 32
+#define STREAMS 4
+#define BYTES_AHEAD 1024
 
 INLINE void TYPED(inner_step)(const int rows, const int columns, const sg_product *tile, i64 k, i64 count,
                               VECTOR *sums) {
@@ -20,11 +22,15 @@ INLINE void TYPED(inner_step)(const int rows, const int columns, const sg_produc
 #undef FETCH
 }
 
-INLINE void TYPED(inner_tile)(const int rows, const int columns, const sg_product *tile, int add) {
+INLINE void TYPED(inner_tile)(const int rows, const int columns, const sg_product *tile, int add, const int fetches) {
     VECTOR sums[16];
     UNROLLED for (int v = 0; v < 16; v++) sums[v] = (VECTOR){0};
     i64 k = 0;
-    for (; k + LANES <= tile->k; k += LANES) TYPED(inner_step)(rows, columns, tile, k, LANES, sums);
+    for (; k + LANES <= tile->k; k += LANES) {
+        UNROLLED for (int j = 0; j < columns * fetches; j++)
+            __builtin_prefetch((const char *)((const T *)tile->b + j * tile->b_column + k) + BYTES_AHEAD, 0, 2);
+        TYPED(inner_step)(rows, columns, tile, k, LANES, sums);
+    }
     if (k < tile->k) TYPED(inner_step)(rows, columns, tile, k, tile->k & (LANES - 1), sums);
 
     /* Folds each group of LANES vectors into its first, where lane v is then the total of vector v. */
@@ -45,7 +51,7 @@ INLINE void TYPED(inner_tile)(const int rows, const int columns, const sg_produc
 static __attribute__((noinline)) void TYPED(any_inner_tile)(const sg_product *tile, int add) {
 #define CASE(rows, columns) \
     case (rows - 1) * INNER_COLUMNS + columns: \
-        if (rows <= INNER_ROWS) TYPED(inner_tile)(rows, columns, tile, add); \
+        if (rows <= INNER_ROWS) TYPED(inner_tile)(rows, columns, tile, add, 0); \
         break;
 #define CASES(rows) CASE(rows, 1) CASE(rows, 2) CASE(rows, 3) CASE(rows, 4)
     switch ((tile->m - 1) * INNER_COLUMNS + tile->n) { CASES(1) CASES(2) CASES(3) CASES(4) }
@@ -70,16 +76,37 @@ static __attribute__((noinline)) void TYPED(short_row_by_columns)(const sg_produ
     for (; j + WIDE_COLUMNS <= p->n; j += WIDE_COLUMNS) {
         tile.b = (const T *)p->b + j * p->b_column;
         tile.c = (T *)p->c + j;
-        TYPED(inner_tile)(1, WIDE_COLUMNS, &tile, p->adds);
+        TYPED(inner_tile)(1, WIDE_COLUMNS, &tile, p->adds, 0);
     }
     for (; j < p->n; j += INNER_COLUMNS) TYPED(inner_tile_at)(p, 0, j, 0);
 }
 
+/* One row of a, and a b that comes from far away. Its columns are read as a few long streams, and fetched ahead. */
+static __attribute__((noinline)) void TYPED(row_by_streams)(const sg_product *p, const sg_call *call) {
+    const i64 length = p->n / STREAMS;
+    for (i64 j = 0; j < length; j++) {
+        if (j % STRIPS_PER_POLL == 0 && sg_stops(call)) return;
+        T totals[STREAMS];
+        sg_product tile = {
+            .k = p->k, .a = p->a, .b = (const T *)p->b + j * p->b_column, .b_column = length * p->b_column, .c = totals,
+        };
+        TYPED(inner_tile)(1, STREAMS, &tile, 0, 1);
+        UNROLLED for (int s = 0; s < STREAMS; s++) {
+            T *c = (T *)p->c + s * length + j;
+            *c = p->adds ? totals[s] + *c : totals[s];
+        }
+    }
+    for (i64 j = STREAMS * length; j < p->n; j += INNER_COLUMNS) TYPED(inner_tile_at)(p, 0, j, 0);
+}
+
 /* The bigger operand goes by once, while the smaller stays in the cache. */
 static void TYPED(by_inner_products)(const sg_product *p, const sg_call *call) {
+    const int is_far = p->n * p->k * sizeof(T) > SG_STREAMED_BYTES;
     unsigned strips = 0;
     for (i64 k = 0; k < p->k; k += INNER_DEPTH) {
-        if (p->m == 1 && p->k <= SHORT_DEPTH) {
+        if (p->m == 1 && is_far && p->k > SHORT_DEPTH && p->k <= INNER_DEPTH) {
+            TYPED(row_by_streams)(p, call);
+        } else if (p->m == 1 && p->k <= SHORT_DEPTH) {
             TYPED(short_row_by_columns)(p);
         } else if (p->m < p->n) {
             for (i64 j = 0; j < p->n; j += INNER_COLUMNS) {

@@ -13,9 +13,9 @@
 #define DISTANT_BYTES (2 << 20) /* a bigger operand may well come from main memory */
 
 /* In `tile`, b has adjacent columns, padded to whole vectors. If `copies`, b is also written to `packed`, which
- * costs nothing beside the arithmetic. */
+ * costs nothing beside the arithmetic. If `ahead` is not 0, b is fetched that many elements ahead. */
 INLINE void TYPED(outer_tile)(const int rows, const int vectors, const int copies, const sg_product *tile, int add,
-                              T *packed) {
+                              T *packed, const i64 ahead) {
     const T *a = tile->a, *b = tile->b;
     T *c = tile->c;
     const i64 a_row = tile->a_row, a_column = tile->a_column, b_row = tile->b_row, c_row = tile->c_row;
@@ -32,6 +32,8 @@ INLINE void TYPED(outer_tile)(const int rows, const int vectors, const int copie
     do {
         VECTOR row[MOST_VECTORS];
         UNROLLED for (int v = 0; v < vectors; v++) row[v] = LOAD(b + v * LANES);
+        if (ahead)
+            UNROLLED for (int j = 0; j < vectors * LANES; j += 64 / sizeof(T)) __builtin_prefetch(b + ahead + j, 0, 2);
         if (copies) {
             UNROLLED for (int v = 0; v < vectors; v++) STORE(packed + v * LANES, row[v]);
             UNROLLED for (int j = 0; j < PANEL_COLUMNS; j += 64 / sizeof(T))
@@ -69,22 +71,22 @@ INLINE void TYPED(outer_tile)(const int rows, const int vectors, const int copie
 #define DEFINE_TILE(rows, vectors) \
     static void TYPED(tile_##rows##x##vectors)(const sg_product *tile, int add) { \
         if (vectors <= PANEL_VECTORS && rows <= TILE_ROWS(vectors)) \
-            TYPED(outer_tile)(rows, vectors, 0, tile, add, NULL); \
+            TYPED(outer_tile)(rows, vectors, 0, tile, add, NULL, 0); \
     }
 #define NAME_TILE(rows, vectors) TYPED(tile_##rows##x##vectors),
 EACH_SHAPE(DEFINE_TILE)
 static void (*const TYPED(tiles)[])(const sg_product *tile, int add) = {EACH_SHAPE(NAME_TILE)};
 
 static __attribute__((noinline)) void TYPED(copying_tile)(const sg_product *tile, int add, T *packed) {
-    TYPED(outer_tile)(TILE_ROWS(PANEL_VECTORS), PANEL_VECTORS, 1, tile, add, packed);
+    TYPED(outer_tile)(TILE_ROWS(PANEL_VECTORS), PANEL_VECTORS, 1, tile, add, packed, 0);
 }
 
 /* One or two rows of a fill too few registers with a panel, so their tiles are wider. */
-static __attribute__((noinline)) void TYPED(wide_tile)(const sg_product *tile, int add) {
+static __attribute__((noinline)) void TYPED(wide_tile)(const sg_product *tile, int add, i64 ahead) {
     if (tile->m == 1)
-        TYPED(outer_tile)(1, MOST_VECTORS, 0, tile, add, NULL);
+        TYPED(outer_tile)(1, MOST_VECTORS, 0, tile, add, NULL, ahead);
     else
-        TYPED(outer_tile)(2, MOST_VECTORS / 2, 0, tile, add, NULL);
+        TYPED(outer_tile)(2, MOST_VECTORS / 2, 0, tile, add, NULL, ahead);
 }
 
 /* Transposes up to LANES columns, each of up to LANES adjacent values, into rows of `packed`. */
@@ -217,7 +219,7 @@ static void TYPED(by_outer_products)(const sg_product *p, i64 depth, char *buffe
                     .c = (T *)p->c + i * p->c_row + j, .c_row = p->c_row,
                 };
                 if (is_wide) {
-                    TYPED(wide_tile)(&tile, k > 0 || p->adds);
+                    TYPED(wide_tile)(&tile, k > 0 || p->adds, depth == SG_STREAMED_DEPTH ? depth * p->b_row : 0);
                     continue;
                 }
                 TYPED(prefetch_rows)(&band, next_rows, 2 * ((u64)j / PANEL_COLUMNS));

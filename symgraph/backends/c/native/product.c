@@ -6,9 +6,8 @@
 
 #define WORK_PER_THREAD 131072  /* multiply-adds that repay handing a block to another thread */
 #define WORK_THAT_POLLS 16e6    /* a product with fewer multiply-adds does not look for an interrupt */
-#define FEW_ROWS 6              /* up to here, each element of b is loaded once, and loading it is the cost */
-#define STREAMED_BYTES 524288   /* a bigger b comes from beyond the level 2 cache ... */
-#define STREAMED_DEPTH 16       /* ... fastest as a few long rows at a time */
+#define SLABS 8                 /* see `multiply_slabs` */
+#define SLAB_RESULT_BYTES 16384
 #define FETCH_COST 10           /* of bringing in an element of a or b, in multiply-adds */
 
 typedef struct {
@@ -19,6 +18,7 @@ typedef struct {
     i64 row_unit, row_units, row_blocks;
     i64 column_unit, column_units, column_blocks;
     char *packing;
+    char *partials; /* a result for each slab */
 } plan;
 
 /* Gives axes of length one the strides that suit the kernels, and turns matrix times vector into vector times
@@ -39,9 +39,13 @@ static int prefers_inner_products(const sg_product *p, int lanes) {
     return inner < outer;
 }
 
+static int is_streamed(const sg_product *p, int item_bytes) {
+    const i64 row_bytes = p->n * item_bytes;
+    return p->m <= SG_FEW_ROWS && p->b_column == 1 && row_bytes >= 1024 && p->k * row_bytes > SG_STREAMED_BYTES;
+}
+
 static i64 choose_depth(const sg_product *p, int item_bytes) {
-    if (p->m <= FEW_ROWS && p->b_column == 1 && p->n * item_bytes >= 1024 && p->k * p->n * item_bytes > STREAMED_BYTES)
-        return STREAMED_DEPTH;
+    if (is_streamed(p, item_bytes)) return SG_STREAMED_DEPTH;
     i64 most = SG_MAX_DEPTH(item_bytes);
     return p->k <= most ? SG_MAX(p->k, 1) : sg_round_up(sg_divide_up(p->k, sg_divide_up(p->k, most)), 16);
 }
@@ -70,7 +74,9 @@ static void share_out(plan *work, int threads) {
 
 static void compute(const plan *work, const sg_product *block, const sg_call *call) {
     char *buffer = work->packing + call->thread * SG_PACKING_BYTES;
-    if (block->folding)
+    if (work->partials)
+        work->kernels->by_streams(block, work->polls ? call : NULL);
+    else if (block->folding)
         work->kernels->by_offsets(block, work->depth, buffer, work->polls ? call : NULL);
     else if (work->inner)
         work->kernels->by_inner_products(block, work->polls ? call : NULL);
@@ -98,6 +104,49 @@ static void compute_block(const void *context, i64 task, const sg_call *call) {
         block.c = (char *)block.c + top * block.c_row * item;
     }
     compute(work, &block, call);
+}
+
+static void compute_slab(const void *context, i64 task, const sg_call *call) {
+    plan slab = *(const plan *)context;
+    sg_product *p = &slab.product;
+    const i64 number = task / slab.column_blocks, item = slab.kernels->item_bytes;
+    const i64 first = p->k * number / SLABS;
+    p->k = p->k * (number + 1) / SLABS - first;
+    p->a = (const char *)p->a + first * p->a_column * item;
+    p->b = (const char *)p->b + first * p->b_row * item;
+    p->c = slab.partials + number * SLAB_RESULT_BYTES;
+    p->c_row = p->n;
+    compute_block(&slab, task % slab.column_blocks, call);
+}
+
+#define ADD_SLABS(type) \
+    for (int slab = 0; slab < SLABS; slab++) \
+        for (i64 i = 0; i < p->m; i++) { \
+            type *c = (type *)p->c + i * p->c_row; \
+            const type *part = (const type *)(partials + slab * SLAB_RESULT_BYTES) + i * p->n; \
+            if (slab == 0 && !p->adds) \
+                memcpy(c, part, p->n * sizeof(type)); \
+            else \
+                for (i64 j = 0; j < p->n; j++) c[j] += part[j]; \
+        }
+
+/* Threads that shared the short rows of a streamed b would each use a part of what the processor fetches for them.
+ * So b is cut into slabs of whole rows, whose results are added in order. */
+static __attribute__((noinline)) void multiply_slabs(plan *work, const sg_call *call, int threads) {
+    _Alignas(64) char partials[SLABS * SLAB_RESULT_BYTES];
+    const sg_product *p = &work->product;
+    work->partials = partials;
+    work->row_unit = p->m;
+    work->row_units = work->row_blocks = 1;
+    work->column_unit = work->kernels->panel_columns;
+    work->column_units = sg_divide_up(p->n, work->column_unit);
+    work->column_blocks = SG_MIN(sg_divide_up(threads, SLABS), work->column_units);
+    sg_parallel(call, compute_slab, work, SLABS * work->column_blocks, threads);
+    if (work->kernels->item_bytes == sizeof(f32)) {
+        ADD_SLABS(f32)
+    } else {
+        ADD_SLABS(f64)
+    }
 }
 
 void sg_unfold(const sg_axis *axes, int rank, i64 first, i64 count, i64 *in_a, i64 *in_c) {
@@ -138,12 +187,17 @@ int sg_multiply(const sg_call *call, const sg_product_kernels *kernels, const sg
     work.kernels = kernels;
     work.product = normalised(*product);
     work.packing = packing;
+    work.partials = NULL;
     work.inner = prefers_inner_products(p, kernels->lanes);
     work.depth = choose_depth(p, item);
 
-    f64 shares = (f64)SG_MAX(p->m, FEW_ROWS / 2) * (f64)p->n * (f64)p->k / WORK_PER_THREAD;
+    f64 shares = (f64)SG_MAX(p->m, SG_FEW_ROWS / 2) * (f64)p->n * (f64)p->k / WORK_PER_THREAD;
     work.polls = shares > WORK_THAT_POLLS / WORK_PER_THREAD;
     if (shares < threads) threads = SG_MAX((int)shares, 1);
+    if (is_streamed(p, item) && !p->folding && p->m * p->n * item <= SLAB_RESULT_BYTES) {
+        multiply_slabs(&work, call, threads);
+        return work.polls && sg_stops(call);
+    }
     /* With one band of rows, a packed panel is not needed again, so there is no limit on a block's width. */
     int keeps_panels = p->folding || (!work.inner && p->m > SG_LONE_BAND_ROWS);
     if (threads == 1 && (!keeps_panels || (p->n + kernels->panel_columns) * work.depth * item <= SG_PACKED_B_BYTES)) {

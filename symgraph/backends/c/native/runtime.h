@@ -34,6 +34,9 @@ void sg_release_idle(void);
 
 /* Of one pass along k: a panel of b and a tile's rows of a then share a level 1 cache of 32 KiB. */
 #define SG_MAX_DEPTH(item_bytes) ((item_bytes) == 4 ? 320 : 256)
+#define SG_FEW_ROWS 6            /* up to here, each element of b is loaded once, and loading it is the cost */
+#define SG_STREAMED_BYTES 524288 /* a bigger b comes from beyond the level 2 cache ... */
+#define SG_STREAMED_DEPTH 16     /* ... fastest as a few long rows at a time, with the next few asked for */
 #define SG_BAND_ROWS 24          /* of a, that meet each panel of b in turn; a multiple of every tile's height */
 #define SG_LONE_BAND_ROWS 72     /* up to here a is one band, and itself stays in the level 2 cache */
 #define SG_PACKED_B_BYTES 262144 /* stays in the level 2 cache while all of a goes by */
@@ -51,6 +54,8 @@ typedef struct {
     void (*by_inner_products)(const sg_product *block, const sg_call *call);
     /* For a product with a folding. */
     void (*by_offsets)(const sg_product *block, i64 depth, char *buffer, const sg_call *call);
+    /* For up to SG_FEW_ROWS rows and a b with adjacent columns. It overwrites c. */
+    void (*by_streams)(const sg_product *block, const sg_call *call);
 } sg_product_kernels;
 
 /* The offsets in a, and in c unless that is NULL, of `count` positions of some folded axes, from `first` on. */

@@ -76,6 +76,7 @@ typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
 #include "inner_products.h"
 #include "outer_products.h"
 #include "folded_products.h"
+#include "streamed_products.h"
 #undef BY_TYPE
 
 #define BY_TYPE(single, double) double
@@ -83,13 +84,14 @@ typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
 #include "inner_products.h"
 #include "outer_products.h"
 #include "folded_products.h"
+#include "streamed_products.h"
 #undef BY_TYPE
 
 #include "sums.h"
 
 #define PRODUCT_KERNELS(type) \
     {sizeof(type), VECTOR_BYTES / sizeof(type), PANEL_VECTORS * VECTOR_BYTES / sizeof(type), \
-     by_outer_products_##type, by_inner_products_##type, by_offsets_##type}
+     by_outer_products_##type, by_inner_products_##type, by_offsets_##type, by_streams_##type}
 
 const sg_variant VARIANT = {
     VARIANT_NAME, PRODUCT_KERNELS(f32), PRODUCT_KERNELS(f64), sum_f32, sum_f64, max_f32, max_f64, min_f32, min_f64,
