@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 from symgraph.backends.c.gathers import rows_to_fetch
@@ -34,11 +35,12 @@ from symgraph.backends.loops.text import (
     polynomial_text,
 )
 from symgraph.backends.loops.values import Axis, Buffer, Load, ScanIndex, neutral
-from symgraph.graph.dtypes import DType, as_dtype
+from symgraph.graph.dtypes import BOOL, DType, as_dtype
 from symgraph.ops.reduction import COMBINERS
 
 _FIRST, _ROWS = Atom(), Atom()  # the tile's first row, and how many it has
 _LEFT, _WIDTH = Atom(), Atom()  # the same for the columns of its window
+_SHORTEST_TRANSPOSED = 5
 _WINDOW_UNIT = 16  # a window is widened to whole vectors
 
 
@@ -73,6 +75,11 @@ def _kept_by_columns(kernel: TiledKernel) -> set[Buffer]:
     return buffers
 
 
+def _in_scratch(buffer: Buffer) -> DType:
+    """A loop that touches single bytes takes 64 elements at a time, so on a short row it would not be vectorised."""
+    return as_dtype("int32") if buffer.dtype == BOOL else buffer.dtype
+
+
 class KernelPrinter:
     def __init__(self, kernel: TiledKernel, sizes: Sizes, dialect: Dialect, table: SizeTable) -> None:
         self.kernel, self.sizes, self.dialect, self.table = kernel, sizes, dialect, table
@@ -88,7 +95,7 @@ class KernelPrinter:
         self.declarations: list[str] = []
         self.names[SPLIT] = f"(task % ({self._integer(kernel.splits)}))"
         self.scratch = {
-            buffer: kernel.tile * length * buffer.dtype.itemsize for buffer, length in kernel.row_local.items()
+            buffer: kernel.tile * length * _in_scratch(buffer).itemsize for buffer, length in kernel.row_local.items()
         }
         self.by_columns = _kept_by_columns(kernel)
         self.used: list[list[Buffer]] = []  # by each member
@@ -110,7 +117,7 @@ class KernelPrinter:
         places = {buffer: f"call->arrays[{position}]" for position, buffer in enumerate(operands)}
         places |= {buffer: f"(scratch + {self.table.text(offset)})" for buffer, offset in offsets.items()}
         for buffer, name in self.pointers.items():
-            kind = C_TYPES[buffer.dtype].storage
+            kind = C_TYPES[_in_scratch(buffer) if buffer in kernel.row_local else buffer.dtype].storage
             self.declarations.append(f"{kind} *const {name} = ({kind} *){places[buffer]};")
         for (slot, dtype), name in self.watches.items():
             self.declarations.append(f"i{8 * dtype.compute.itemsize} {name} = 0;")
@@ -298,6 +305,8 @@ class KernelPrinter:
 
     def _loop(self, loop: LoopNest) -> list[str]:
         runs = self.kernel.orders[loop]
+        if (pair := self._transposed_runs(loop)) is not None:
+            return self._transposition(loop, *pair)
         body = self._body(loop, runs)
         endings: list[list[str]] = [[] for _ in body.lines]
         for number, statement in enumerate(loop.statements):
@@ -311,6 +320,43 @@ class KernelPrinter:
             else:
                 self._reduction(loop, statement, f"total{number}", body, endings)
         return self._nest(loop, runs, body, endings)
+
+    def _stride(self, loop: LoopNest, place: Load, run: Run) -> Expr:
+        stride = coefficient(place.offset, run.axis)
+        if place.buffer not in self.by_columns:
+            return stride
+        return 1 if run.axis is loop.row else stride * self.kernel.tile
+
+    def _transposed_runs(self, loop: LoopNest) -> tuple[Run, Run] | None:
+        """If the loop only copies, the run along which its results are adjacent, and another for its operands."""
+        written = {statement.place.buffer for statement in loop.writes}
+        copies = [(s.place, s.value) for s in loop.statements if isinstance(s, Store) and isinstance(s.value, Load)]
+        if len(copies) < len(loop.statements) or loop.ordered or self.has_long_tiles or self.column in loop.axes:
+            return None
+        if any(to.operands or of.operands or of.buffer in written or of.dtype.itemsize < 4 for to, of in copies):
+            return None
+        runs = [run for run in self.kernel.orders[loop] if self._length(loop, run) >= _SHORTEST_TRANSPOSED]
+        for down, along in permutations(runs, 2):
+            if all(self._stride(loop, to, down) == 1 == self._stride(loop, of, along) for to, of in copies):
+                return down, along
+        return None
+
+    def _length(self, loop: LoopNest, run: Run) -> int:
+        return self.sizes.hint(run.extent_in_tile(loop.row, self.kernel.tile))
+
+    def _transposition(self, loop: LoopNest, down: Run, along: Run) -> list[str]:
+        runs = [run for run in self.kernel.orders[loop] if run not in (down, along)]
+        body, calls = self._body(loop, runs, at_zero=[*down.axes, *along.axes]), []
+        for statement in loop.writes:
+            source, target = statement.value, statement.place
+            assert isinstance(source, Load)
+            arguments = [
+                *(f"&{body.element(source)}", self._integer(self._stride(loop, source, down))),
+                *(f"&{body.element(target)}", self._integer(self._stride(loop, target, along))),
+                *(self._integer(self._extent(loop, run)) for run in (down, along)),
+            ]
+            calls.append(f"call->runtime->transpose_{source.dtype.itemsize}({', '.join(arguments)});")
+        return self._nest(loop, runs, body, [*([] for _ in runs), calls])
 
     def _reduction(
         self, loop: LoopNest, reduction: Reduction, total: str, body: Body, endings: list[list[str]]

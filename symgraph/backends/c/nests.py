@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from symgraph.backends.loops.ir import LoopNest, Reduction
 from symgraph.backends.loops.polynomial import atoms_of, coefficient
 from symgraph.backends.loops.runs import Run, coalesce
 from symgraph.backends.loops.sizes import Sizes
-from symgraph.backends.loops.values import Axis, Compute, Integer, Load, Value, lookups_in
+from symgraph.backends.loops.values import Axis, Buffer, Compute, Integer, Load, Value, lookups_in
 
 # The model's unit is one instruction. It assumes 64-byte vectors on every machine: its choices fix the order of sums.
 _VECTOR_BYTES = 64
 _LOOP_OVERHEAD = 3
 _ROW_REDUCTION_OVERHEAD = 40
 LONGEST_SHUFFLED_STRIDE = 4
+FEWEST_REUSES = 16
+SHORTEST_STAGED_RUN = 8
 
 
 def runs_of(loop: LoopNest) -> list[Run]:
@@ -31,7 +35,8 @@ def arrange(sizes: Sizes, loop: LoopNest, rows: int) -> list[Run]:
         return runs
     ordered = [run for run in runs if run.axis in loop.ordered]
     choices = [run for run in reversed(runs) if run not in ordered[:-1]]
-    inner = min(choices, key=lambda run: _cost(sizes, loop, run.axis, sizes.hint(run.extent_in_tile(loop.row, rows))))
+    lengths = {run: sizes.hint(run.extent_in_tile(loop.row, rows)) for run in choices}
+    inner = min(choices, key=lambda run: cost_per_element(sizes, loop, run.axis, lengths[run]))
     return [*(run for run in runs if run is not inner), inner]
 
 
@@ -44,8 +49,8 @@ def varying_along(loop: LoopNest, axis: Axis) -> set[Value]:
     return varying
 
 
-def _cost(sizes: Sizes, loop: LoopNest, axis: Axis, length: int) -> float:
-    """Instructions per element, with `axis` innermost."""
+def cost_per_element(sizes: Sizes, loop: LoopNest, axis: Axis, length: int, adjacent: Collection[Buffer] = ()) -> float:
+    """In instructions, with `axis` innermost. The `adjacent` buffers are taken to be laid out along it."""
     varying = varying_along(loop, axis)
     widths = [value.dtype.compute.itemsize for value in varying if value.dtype.is_float]
     lanes = _VECTOR_BYTES // max(widths, default=8)
@@ -54,11 +59,14 @@ def _cost(sizes: Sizes, loop: LoopNest, axis: Axis, length: int) -> float:
     places += [s.place for s in loop.writes if not (isinstance(s, Reduction) and axis in s.axes)]
 
     arithmetic = sum(value.scalar.cost for value in varying if isinstance(value, Compute)) + 2 * len(reductions)
-    misses = sum(stride_along(sizes, place, axis, varying) * place.dtype.itemsize >= _VECTOR_BYTES for place in places)
+    if loop.row is not None and sizes.hint(loop.row.extent) >= FEWEST_REUSES and length >= SHORTEST_STAGED_RUN:
+        # What every row reads is copied once into the order that suits: see staging.py.
+        read = (v for v in varying if isinstance(v, Load) and not v.operands and loop.row not in atoms_of(v.offset))
+        adjacent = {*adjacent, *(load.buffer for load in read)}
+    strides = [1 if place.buffer in adjacent else stride_along(sizes, place, axis, varying) for place in places]
+    misses = sum(stride * place.dtype.itemsize >= _VECTOR_BYTES for stride, place in zip(strides, places, strict=True))
     scalar = arithmetic + len(places) + misses
-    vector = (
-        arithmetic + sum(_vector_access(stride_along(sizes, p, axis, varying), lanes) for p in places) + misses * lanes
-    )
+    vector = arithmetic + sum(_vector_access(stride, lanes) for stride in strides) + misses * lanes
     if axis in loop.ordered:
         total = length * (scalar + 4)
     else:

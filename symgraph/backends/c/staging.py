@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from symgraph.backends.c.nests import LONGEST_SHUFFLED_STRIDE, stride_along, varying_along
+from symgraph.backends.c.nests import (
+    FEWEST_REUSES,
+    LONGEST_SHUFFLED_STRIDE,
+    SHORTEST_STAGED_RUN,
+    stride_along,
+    varying_along,
+)
 from symgraph.backends.loops.ir import LoopNest, Store
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product
 from symgraph.backends.loops.runs import Run
@@ -12,8 +18,6 @@ from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.tensors import flat_offset
 from symgraph.backends.loops.values import Axis, Buffer, Compute, Load, Value
 
-_FEWEST_REUSES = 16
-_SHORTEST_RUN = 8
 _FAR_STRIDE_BYTES = 256
 _PADDING = 16  # so that the rows of a copy fall into different cache sets
 _COST_WORTH_VECTORS = 18
@@ -31,7 +35,7 @@ class Staging:
         # Loops that copy one tile, each with its order. They run just before the loop.
         self.per_tile: list[tuple[LoopNest, list[Run]]] = []
         if order and loop.row is not None and order[-1].axis not in loop.ordered:
-            if sizes.hint(order[-1].extent) >= _SHORTEST_RUN:
+            if sizes.hint(order[-1].extent) >= SHORTEST_STAGED_RUN:
                 self._choose(written)
         if self._gathered:
             self.per_tile.append((LoopNest(loop.axes, tuple(self._gathered), loop.row, outer=loop.outer), list(order)))
@@ -64,14 +68,14 @@ class Staging:
         assert row is not None
         runs = [run for run in self.order if run.axis in atoms_of(load.offset)]
         axes = tuple(axis for run in runs for axis in run.axes)
-        if row not in axes and self.sizes.hint(row.extent) >= _FEWEST_REUSES:
+        if row not in axes and self.sizes.hint(row.extent) >= FEWEST_REUSES:
             runs = [*(run for run in self._outer if run.axis in atoms_of(load.offset)), *runs]
             self._shared.setdefault(tuple(a for run in runs for a in run.axes), []).append(self._copy(load, runs, 0))
             return True
         adjacent = next((run for run in runs if coefficient(load.offset, run.axis) in (1, -1)), None)
         if adjacent is None or row not in runs[0].axes or stride * load.dtype.itemsize < _FAR_STRIDE_BYTES:
             return False
-        if self.sizes.hint(adjacent.extent) < _SHORTEST_RUN:
+        if self.sizes.hint(adjacent.extent) < SHORTEST_STAGED_RUN:
             return False
         copy, outer = self._copy(load, [*self._outer, *runs], _PADDING), self.loop.outer
         transposing = LoopNest((*outer, *axes), (copy,), row, outer=outer)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from symgraph.backends.c.across_rows import FEWEST_ROWS, across_rows, rows_innermost
 from symgraph.backends.c.gathers import Owners, owners_of
 from symgraph.backends.c.nests import arrange, runs_of
 from symgraph.backends.c.scratch import with_compact_scratch
@@ -134,7 +135,12 @@ class _Tiler:
         self.tiled = TiledKernel([])
         self.before: list[LoopNest] = []
         self.combiners: list[LoopNest] = []
-        if kernel.members[0].row is not None:
+        turned = across_rows(sizes, kernel)
+        self.is_across_rows = turned is not None
+        if turned is not None:
+            self.kernel = turned
+            self._choose_tile()
+        elif kernel.members[0].row is not None:
             self._choose_tile()
             wide: set[Buffer] = set()
             if (skipping := with_window(sizes, kernel)) is not None:
@@ -151,12 +157,14 @@ class _Tiler:
         reductions = [s for m in members if isinstance(m, LoopNest) for s in m.writes if m.crosses_rows(s)]
         work = sum(member.work for member in members)
         useful = sizes.derived(_useful_tasks, work, sum(s.place.buffer.size for s in reductions))
-        granule = max(self._granule(member) for member in members)
+        granule = FEWEST_ROWS if self.is_across_rows else max(map(self._granule, members))
+        # Every loop passes over the scratch of a whole tile, which should stay in the level 1 cache.
+        row_bytes = self._row_bytes() * (2 if self.is_across_rows else 1)
         products = [m for m in members if isinstance(m, Product) and m.row not in m.batch]
         operand_bytes = sum(map(_fixed_bytes, products))
         outer = product(self.kernel.outer)
         wanted = sizes.derived(_share, useful, outer)
-        tile = self.tiled.tile = sizes.derived(_rows_per_tile, rows, self._row_bytes(), operand_bytes, wanted, granule)
+        tile = self.tiled.tile = sizes.derived(_rows_per_tile, rows, row_bytes, operand_bytes, wanted, granule)
         if summing := [member for member in products if member.row in member.depth]:
             terms, result_bytes = (
                 product(axis.extent for axis in summing[0].depth),
@@ -216,11 +224,18 @@ class _Tiler:
 
     def _append(self, loop: LoopNest, order: list[Run] | None = None) -> None:
         self.tiled.members.append(loop)
-        self.tiled.orders[loop] = order or arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
+        self.tiled.orders[loop] = order or self._order(loop)
+
+    def _order(self, loop: LoopNest) -> list[Run]:
+        if self.is_across_rows and loop.row is not None:
+            return rows_innermost(loop)
+        return arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
 
     def _add_loop(self, loop: LoopNest) -> None:
-        order = arrange(self.sizes, loop, self.sizes.hint(self.tiled.tile))
-        if (written_out := unrolled(loop, order)) is not None:
+        order = self._order(loop)
+        if self.is_across_rows:
+            self._add_in_order(loop, order)
+        elif (written_out := unrolled(loop, order)) is not None:
             self._add_loop(written_out)
         elif (parts := with_reductions_apart(self.sizes, loop, order)) is not None:
             self.written.update(statement.place.buffer for statement in parts[0].writes)
@@ -231,11 +246,12 @@ class _Tiler:
 
     def _add_in_order(self, loop: LoopNest, order: list[Run]) -> None:
         """A reduction over the innermost runs needs only a register. Any other accumulates in memory."""
-        staging = Staging(self.sizes, loop, order, self.written)
-        loop = staging.staged_loop
-        self.before += staging.shared
-        for copy, copy_order in staging.per_tile:
-            self._append(copy, copy_order)
+        if not self.is_across_rows:
+            staging = Staging(self.sizes, loop, order, self.written)
+            loop = staging.staged_loop
+            self.before += staging.shared
+            for copy, copy_order in staging.per_tile:
+                self._append(copy, copy_order)
         statements: list[Statement] = []
         afterwards: list[LoopNest] = []
         for statement in loop.statements:

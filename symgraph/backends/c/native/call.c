@@ -110,6 +110,8 @@ void sg_use_variant(const sg_variant *chosen) {
         .product_f64 = product_f64,
         .sum_f32 = chosen->sum_f32,
         .sum_f64 = chosen->sum_f64,
+        .transpose_4 = chosen->transpose_4,
+        .transpose_8 = chosen->transpose_8,
         .max_f32 = chosen->max_f32,
         .max_f64 = chosen->max_f64,
         .min_f32 = chosen->min_f32,

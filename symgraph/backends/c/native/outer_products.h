@@ -94,15 +94,7 @@ INLINE void TYPED(pack_square)(const T *from, i64 stride, i64 rows, i64 columns,
     VECTOR square[LANES];
     UNROLLED for (int j = 0; j < LANES; j++, from += stride)
         square[j] = j >= columns ? (VECTOR){0} : rows == LANES ? LOAD(from) : LOAD_PART(from, rows);
-#define STEP(d) \
-    UNROLLED for (int j = 0; j < LANES - d; j++) \
-        if (!(j & d)) { \
-            VECTOR lower = LOWER(square[j], square[j + d], d); \
-            square[j + d] = UPPER(square[j], square[j + d], d); \
-            square[j] = lower; \
-        }
-    EACH_DISTANCE(STEP)
-#undef STEP
+    TYPED(transpose_registers)(square);
     UNROLLED for (int i = 0; i < LANES; i++, packed += pitch)
         if (i < rows) STORE(packed, square[i]);
 }

@@ -46,6 +46,9 @@ typedef struct {
     i64 first_row;             /* of the folded rows, for a block of a product */
 } sg_product;
 
+/* to[j * to_stride + i] = from[i * from_stride + j], for each row i and column j. */
+typedef void (*sg_transpose)(const void *from, i64 from_stride, void *to, i64 to_stride, i64 rows, i64 columns);
+
 typedef struct {
     /* Runs tasks 0 to count - 1, on several threads if `threaded`, and returns when all are done. */
     void (*run_tasks)(const sg_call *call, sg_task task, i64 count, int threaded);
@@ -60,6 +63,7 @@ typedef struct {
     f64 (*max_f64)(const f64 *values, i64 n);
     f32 (*min_f32)(const f32 *values, i64 n);
     f64 (*min_f64)(const f64 *values, i64 n);
+    sg_transpose transpose_4, transpose_8; /* for elements of so many bytes */
     /* Whether a signal handler has raised an exception. If so, the task or program must return at once. */
     int (*interrupted)(const sg_call *call);
     /* A monotonic clock, for the profiler. */

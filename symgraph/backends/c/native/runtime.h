@@ -75,6 +75,7 @@ typedef struct {
     f64 (*max_f64)(const f64 *values, i64 n);
     f32 (*min_f32)(const f32 *values, i64 n);
     f64 (*min_f64)(const f64 *values, i64 n);
+    sg_transpose transpose_4, transpose_8;
 } sg_variant;
 
 extern const sg_variant sg_avx512, sg_avx2, sg_generic;

@@ -73,6 +73,7 @@ typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
 
 #define BY_TYPE(single, double) single
 #include "extremes.h"
+#include "transposing.h"
 #include "inner_products.h"
 #include "outer_products.h"
 #include "folded_products.h"
@@ -81,6 +82,7 @@ typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
 
 #define BY_TYPE(single, double) double
 #include "extremes.h"
+#include "transposing.h"
 #include "inner_products.h"
 #include "outer_products.h"
 #include "folded_products.h"
@@ -95,4 +97,5 @@ typedef i64 mask_f64 __attribute__((vector_size(VECTOR_BYTES)));
 
 const sg_variant VARIANT = {
     VARIANT_NAME, PRODUCT_KERNELS(f32), PRODUCT_KERNELS(f64), sum_f32, sum_f64, max_f32, max_f64, min_f32, min_f64,
+    transpose_f32, transpose_f64,
 };
