@@ -14,7 +14,7 @@ from symgraph.backends.c.nests import arrange, runs_of
 from symgraph.backends.c.scratch import with_compact_scratch
 from symgraph.backends.c.short_axes import unrolled, with_reductions_apart
 from symgraph.backends.c.skipping import Window, with_window
-from symgraph.backends.c.staging import Staging
+from symgraph.backends.c.staging import Ordered, Staging
 from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Product, Reduction, Repeat, Statement, Store
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, ceiling, coefficient, product
 from symgraph.backends.loops.runs import Run
@@ -246,24 +246,28 @@ class _Tiler:
 
     def _add_in_order(self, loop: LoopNest, order: list[Run]) -> None:
         """A reduction over the innermost runs needs only a register. Any other accumulates in memory."""
+        afterwards: list[Ordered] = []
         if not self.is_across_rows:
             staging = Staging(self.sizes, loop, order, self.written)
             loop = staging.staged_loop
             self.before += staging.shared
-            for copy, copy_order in staging.per_tile:
+            for copy, copy_order in staging.before:
                 self._append(copy, copy_order)
+            afterwards += staging.after
         statements: list[Statement] = []
-        afterwards: list[LoopNest] = []
+        converting: list[LoopNest] = []
         for statement in loop.statements:
             if isinstance(statement, Reduction):
                 reduced = [run.axis in statement.axes for run in order]
                 if loop.crosses_rows(statement) and self.is_tiled:
                     statement = self._by_task(loop, statement)
                 elif reduced != sorted(reduced):
-                    statement = self._in_memory(loop, statement, afterwards)
+                    statement = self._in_memory(loop, statement, converting)
             statements.append(statement)
         self._append(replace(loop, statements=tuple(statements)), order)
-        for later in afterwards:
+        for later, later_order in afterwards:
+            self._append(later, later_order)
+        for later in converting:
             self._append(later)
 
     def _in_memory(self, loop: LoopNest, reduction: Reduction, afterwards: list[LoopNest]) -> Accumulation:
