@@ -73,7 +73,7 @@ class Skipping(NamedTuple):
 def with_window(sizes: Sizes, kernel: Kernel) -> Skipping | None:
     products = [m for m in kernel.members if isinstance(m, Product)]
     sources = [p for p in products if p.row is p.i and kernel.row_local.get(p.c.buffer) == p.j.extent]
-    if not sources or any(p.is_folded or p.adds for p in products) or not _can_run_twice(kernel):
+    if not sources or any(p.is_folded or p.adds for p in products):
         return None
     source = max(sources, key=lambda p: sizes.hint(p.j.extent))
     if sizes.hint(source.j.extent) < _FEWEST_COLUMNS or (found := _column_axes(kernel, source)) is None:
@@ -81,11 +81,11 @@ def with_window(sizes: Sizes, kernel: Kernel) -> Skipping | None:
     return _Planner(sizes, kernel, source, *found).plan()
 
 
-def _can_run_twice(kernel: Kernel) -> bool:
-    """Apart from its updates and its sums over the rows, which can wait."""
-    writes = Counter(access.buffer for access in kernel.accesses if access.writes and access.buffer.role != "input")
+def _can_run_twice(members: Sequence[Member]) -> bool:
+    """Apart from their updates and their sums over the rows, which can wait."""
+    writes = Counter(a.buffer for member in members for a in member.accesses if a.writes and a.buffer.role != "input")
     written: set[Buffer] = set()
-    for member in kernel.members:
+    for member in members:
         if any(not a.writes and a.buffer in writes and a.buffer not in written for a in member.accesses):
             return False
         written.update(access.buffer for access in member.accesses if access.writes)
@@ -130,7 +130,11 @@ class _Planner:
         self.sizes, self.kernel, self.wide = sizes, kernel, wide
         self.outer, self.row, self.column = source.outer, source.i, Axis(source.j.extent)
         self.rows = (*self.outer, self.row)
-        self.members = [self._on_common_axes(m, columns[m]) if m in columns else m for m in kernel.members]
+        members = [self._on_common_axes(m, columns[m]) if m in columns else m for m in kernel.members]
+        # What comes before or after all the work on long rows runs once in any case.
+        positions = [position for position, member in enumerate(kernel.members) if member in columns]
+        start, end = positions[0], positions[-1] + 1
+        self.head, self.members, self.tail = members[:start], members[start:end], members[end:]
         self.formulas = Formulas(self.column, {access.buffer for access in kernel.accesses if access.writes})
         self.measures: dict[Hashable, LoopNest] = {}
 
@@ -149,6 +153,8 @@ class _Planner:
         return LoopNest((*self.rows, self.column), statements, self.row, ordered, member.commits, self.outer)
 
     def plan(self) -> Skipping | None:
+        if not _can_run_twice(self.members):
+            return None
         formulas = self.formulas
         products: dict[Buffer, Value] = {}
         # What leaves the long rows: each value, with the reduction that takes it, or the size of its other factor.
@@ -259,11 +265,13 @@ class _Planner:
         in_tile = [loop for loop in needed if any(a.buffer in self.formulas.written for a in loop.accesses)]
         early, late = self._in_two_parts()
         members = [
+            *self.head,
             LoopNest(self.rows, opening, self.row, outer=self.outer),
             *early,
             *in_tile,
             LoopNest(self.rows, (Store(checked, trusted),), self.row, outer=self.outer),
             *late,
+            *self.tail,
         ]
         window = Window(self.column, starts.buffer, stops.buffer, checked.buffer)
         before = [search, *(loop for loop in needed if loop not in in_tile)]

@@ -159,6 +159,14 @@ INLINE void TYPED(prefetch_rows)(const sg_product *band, i64 rows, i64 first) {
             __builtin_prefetch((const T *)band->a + (band->m + i) * band->a_row + k, 0, 2);
 }
 
+/* The same for a transposed a: the `part` of `parts` of the next band's columns. */
+INLINE void TYPED(prefetch_columns)(const T *next, i64 stride, i64 columns, i64 part, i64 parts) {
+    for (i64 k = columns * part / parts, end = columns * (part + 1) / parts; k < end; k++) {
+        __builtin_prefetch(next + k * stride + SG_BAND_ROWS / 2 - 1, 0, 2);
+        __builtin_prefetch(next + k * stride + SG_BAND_ROWS - 1, 0, 2);
+    }
+}
+
 /* One band times one panel. The first band to meet the panel packs it, if `packs`. */
 INLINE void TYPED(band_by_panel)(sg_product *tile, i64 rows, int add, int packs, int first_band, T *packed) {
     const i64 vectors = (u64)(tile->n + LANES - 1) / LANES, height = TILE_ROWS(vectors);
@@ -215,6 +223,9 @@ static void TYPED(by_outer_products)(const sg_product *p, i64 depth, char *buffe
                     continue;
                 }
                 TYPED(prefetch_rows)(&band, next_rows, 2 * ((u64)j / PANEL_COLUMNS));
+                if (packs_a && i + band.m < p->m)
+                    TYPED(prefetch_columns)((const T *)p->a + i + band.m + k * p->a_column, p->a_column, band.k,
+                                            (u64)j / PANEL_COLUMNS, sg_divide_up(p->n, PANEL_COLUMNS));
                 const int packs = !b_serves || width % LANES;
                 TYPED(band_by_panel)(&tile, band.m, k > 0 || p->adds, packs, i == 0, (T *)buffer + j * panel_spacing);
             }
