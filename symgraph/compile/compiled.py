@@ -24,7 +24,7 @@ from symgraph.flags import config
 from symgraph.graph import Graph, SharedVariable, Variable, current_origin, describe, stored, stored_as
 from symgraph.graph.forking import cached_property
 from symgraph.graph.traversal import collector_paused
-from symgraph.guard import Comparer, Guard, GuardedFunction, NanGuardError
+from symgraph.guard import Guard, GuardedFunction, NanGuardError
 from symgraph.rewrites.engine import Firing
 from symgraph.rewrites.pipeline import Prepared, Settings, prepare
 from symgraph.rewrites.stability import STABILITY_RULES
@@ -114,6 +114,8 @@ class Function:
         if isinstance(mode, CompareMode):
             # The watch is only there to record host steps, which must not run twice.
             executable = make_executable(final, replace(options, updates={}, watch="guard", poison=True), self._target)
+            from symgraph.guard import Comparer
+
             return ComparingRunner(final, executable, updates, Comparer(self._subject(prepared, updates)))
         if isinstance(mode, NanGuardMode):
             subject = self._subject(prepared, updates)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import isfinite, isnan
 from time import perf_counter
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -16,8 +16,11 @@ from symgraph.backends.interface import Array, Executable, PendingUpdates, Watch
 from symgraph.compile.arguments import Shortcut
 from symgraph.graph import Graph, SharedVariable, all_nodes
 from symgraph.graph.state import Container, Write, state_lock, state_token, write_at_once
-from symgraph.guard import Comparer, Guard, GuardedFunction, Report
+from symgraph.guard import Guard, GuardedFunction, Report
 from symgraph.mpi.verdicts import act_without_collective
+
+if TYPE_CHECKING:
+    from symgraph.guard import Comparer
 
 Result = TypeVar("Result")
 

@@ -17,13 +17,20 @@ every step. `bisection` finds a faulty rule or kernel of symgraph's own, for `di
 finds the user's words for a variable, and `shadowing` its value in float64.
 """
 
-from symgraph.guard.bundle.archive import BundleError
-from symgraph.guard.command import replay_bundle, replay_command
-from symgraph.guard.compare import CompareError, Comparer
+import importlib as _importlib
+import typing as _typing
+
 from symgraph.guard.growth import Reading, history
 from symgraph.guard.guard import Guard
 from symgraph.guard.options import GuardedFunction, GuardOptions
 from symgraph.guard.report import FactorizationError, NanGuardError, NanGuardWarning, Remedy, Report
+
+if _typing.TYPE_CHECKING:
+    from symgraph.guard.bundle.archive import BundleError
+    from symgraph.guard.command import replay_bundle
+    from symgraph.guard.command import replay_command as replay_command
+    from symgraph.guard.compare import CompareError
+    from symgraph.guard.compare import Comparer as Comparer
 
 __all__ = [
     "BundleError",
@@ -38,4 +45,22 @@ __all__ = [
     "replay_bundle",
 ]
 # For the compiler's own use.
-_INTERNAL = (Comparer, Guard, GuardOptions, GuardedFunction, replay_command)
+_INTERNAL = (Guard, GuardOptions, GuardedFunction)
+# Most programs never need these, which are loaded on first use.
+_HOMES = {
+    "BundleError": "bundle.archive",
+    "CompareError": "compare",
+    "Comparer": "compare",
+    "replay_bundle": "command",
+    "replay_command": "command",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

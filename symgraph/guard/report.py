@@ -9,14 +9,16 @@ import textwrap
 import traceback
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal, TextIO
+from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 import numpy as np
 
 from symgraph.graph import Location, stored_as
 from symgraph.graph.errors import in_scope
-from symgraph.guard.bundle import snapshot as bundles
 from symgraph.guard.naming import shorten
+
+if TYPE_CHECKING:
+    from symgraph.guard.bundle.snapshot import Snapshot
 
 WIDTH = 118
 _MARGIN = 9
@@ -111,7 +113,7 @@ class Report:
     # For the HTML page: boxes as (title, detail, role), and arrows between their positions.
     boxes: Sequence[tuple[str, str, str]] = field(default=(), repr=False)
     arrows: Sequence[tuple[int, int]] = field(default=(), repr=False)
-    evidence: bundles.Snapshot | None = field(default=None, repr=False, compare=False)
+    evidence: Snapshot | None = field(default=None, repr=False, compare=False)
     scope: str = ""  # from `name_scope`, such as "blocks.3.attention"
     repetition: str = ""  # if the code built several parts of the graph, as a loop of layers does, which one this is
     linalg_error: str = ""  # if a factorisation failed in the call, what LinAlgError said
@@ -146,7 +148,9 @@ class Report:
                 "This report no longer holds the call's data: it was pickled, or memory ran out. "
                 "Save it in the process that raised it, or set the flag nanguard.dump to a folder."
             )
-        bundles.save(path, self.evidence, self.to_dict())
+        from symgraph.guard.bundle.snapshot import save
+
+        save(path, self.evidence, self.to_dict())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"evidence": None}
