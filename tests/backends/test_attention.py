@@ -155,3 +155,13 @@ def test_the_guard_gives_the_same_bits_and_names_the_line_and_the_element(module
     with pytest.raises(symgraph.NanGuardError) as caught:
         guarded(*values)
     assert "T.matmul(q, k.swapaxes(-1, -2))" in str(caught.value) and "[1, 0, 170, 20]" in str(caught.value)
+
+
+def test_columns_are_skipped_beside_work_that_cannot_run_twice(modules):
+    q, k, v = (T.dtensor4(letter) for letter in "qkv")
+    turned = T.concatenate([-q[..., SIZE // 2 :], q[..., : SIZE // 2]], 3)
+    cost = (attend(q + turned, k, v, lambda s: WEIGHTS["causal"](s, None, None)) ** 2).sum()
+    data = np.random.default_rng(0).normal(size=(3, 1, 2, LENGTH, SIZE))
+    found, expected = (symgraph.function([q, k, v], T.grad(cost, q), mode=mode)(*data) for mode in (None, ON_NUMPY))
+    np.testing.assert_allclose(found, expected, atol=1e-12)
+    assert windows(modules[0])

@@ -1,7 +1,7 @@
 """Runs a kernel with short rows across them: each lane of a vector takes one row.
 
-Rows of up to 30 elements or so fill vectors badly, and each sum over one ends in a sum across the lanes. So a tile of each
-operand is transposed into scratch memory, every loop has the rows innermost, and the results are transposed back.
+Rows of up to 30 elements or so fill vectors badly, and each sum over one ends in a sum across the lanes. So a tile
+of each operand is transposed into scratch memory, every loop has the rows innermost, and the results are turned back.
 """
 
 from __future__ import annotations

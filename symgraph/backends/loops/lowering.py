@@ -14,6 +14,7 @@ from symgraph.backends.loops.demand import Demands
 from symgraph.backends.loops.ir import Array, Program, Target
 from symgraph.backends.loops.linalg import ROUTINE_RULES, lower_to_routines
 from symgraph.backends.loops.movement import EmptyAxisIndexed, Site, is_scatter
+from symgraph.backends.loops.patches import Patch, adds_a_slice, patch_of, patched
 from symgraph.backends.loops.polynomial import product
 from symgraph.backends.loops.shapes import BranchNeedsHost, Shapes
 from symgraph.backends.loops.tensors import Tensor, flat_offset, in_buffer, new_tensor, uniform
@@ -134,6 +135,7 @@ class _Lowering:
         self.deferred: dict[Apply, Tensor] = {}
         self.deferred_writes: list[Callable[[], None]] = []
         self.unread: set[Apply] = set()  # the steps towards those whose results nothing else needs
+        self.patches: dict[Variable, list[Patch]] = {}  # what has yet to be added to the variable's tensor
         self.scattered = [output for output in updates if self._defer_scatters(output)]
 
     def _defer_scatters(self, output: int) -> bool:
@@ -221,15 +223,32 @@ class _Lowering:
             if node in self.unread:
                 return base
         source = node.inputs[0]
-        if self._is_only_read_back(node):
+        is_spare = base.buffer is not None and source in self.made_here and self.demands.readers[source] == 1
+        patches, is_followed = self.patches.pop(source, []), self._is_only_patched(node.out)
+        may_wait = adds_a_slice(node) and (patches or (is_followed and not is_spare))
+        if may_wait and (patch := patch_of(site)) is not None:
+            if not is_followed:
+                return patched(self.builder, base, [*patches, patch])
+            self.patches[node.out] = [*patches, patch]
+            return base
+        if patches:
+            base = patched(self.builder, base, patches)
+        elif self._is_only_read_back(node):
             base = new_tensor(base.dtype, base.shape)
-        elif base.buffer is None or source not in self.made_here or self.demands.readers[source] > 1:
+        elif not is_spare:
             # Padding is a write into zeros, which take the order of what is written.
             is_alike = isinstance(node.op, SetSlice) and len(value.shape) == len(base.shape)
             order = self.builder.order_of(base) or (self.builder.order_of(value) if is_alike else None)
             base = self.builder.copy(base, node, order)
         movement.prepare_scatter(site, base, value)()
         return base
+
+    def _is_only_patched(self, variable: Variable) -> bool:
+        """Whether its one use is to have a slice added to it, which can then be done in the same pass."""
+        if not (self.inline and self.builder.target.has_tiles) or self.demands.readers[variable] != 1:
+            return False
+        readers = [reader for reader in self.graph.readers.get(variable, ()) if self.demands.is_needed(reader)]
+        return any(adds_a_slice(r) and r.inputs[0] is variable and r not in self.deferred for r in readers)
 
     def _is_only_read_back(self, node: Apply) -> bool:
         """Whether only the elements that a `Put` sets are ever read, so that the others need not be filled."""
