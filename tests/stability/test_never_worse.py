@@ -201,6 +201,12 @@ def test_the_first_bessel_function_of_a_tiny_number_is_half_of_it(backend):
     np.testing.assert_array_equal(ratio, 1)
 
 
+def test_a_ratio_of_bessel_functions_at_zero_passes_the_strict_guard():
+    x = T.dvector("x")
+    f = symgraph.function([x], T.i1(x) / T.i0(x), mode=symgraph.NanGuardMode(linker="py", strict=True))
+    np.testing.assert_allclose(f([0, 1e6]), [0, 1 - 0.5e-6], rtol=1e-12)
+
+
 def test_a_wide_norm_has_its_exponent_as_typed():
     norm, _ = computed_results("sum(x ** 3) ** (1 / 3)", {"x": [3e37, 1]}, "float32", 1)
     np.testing.assert_allclose(norm, 3e37, rtol=2e-7)

@@ -105,8 +105,9 @@ def _bessel(function: Op, order: Variable, given: Variable) -> Scaled:
     """Any exponent will do, since the mantissa is computed to fit it. This is the one in Debye's expansion."""
     v, x = (cast(operand, FLOAT64) for operand in (order, given))
     size, reach = abs(stop_gradient(x)), abs(stop_gradient(v))
-    lag = reach * (reach / (hypot(reach, size) + size) - arcsinh(reach / size))  # about log(ive), and -log(kve)
-    lag = only_where((abs(lag) > 8) & ~isinf(lag), lag)
+    nonzero = switch(eq(size, 0), like(1, size), size)  # or the strict guard would see a division by 0
+    lag = reach * (reach / (hypot(reach, size) + nonzero) - arcsinh(reach / nonzero))  # about log(ive), and -log(kve)
+    lag = only_where((abs(lag) > 8) & ~isinf(lag) & (size > 0), lag)
     if function == kve:
         return Scaled(given.dtype, barrier(shifted_kve(v, x, -lag)), -lag)
     # Up to order 1, I underflows no sooner than x does, and a shift would make a small gradient underflow.
