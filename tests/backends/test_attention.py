@@ -165,3 +165,12 @@ def test_columns_are_skipped_beside_work_that_cannot_run_twice(modules):
     found, expected = (symgraph.function([q, k, v], T.grad(cost, q), mode=mode)(*data) for mode in (None, ON_NUMPY))
     np.testing.assert_allclose(found, expected, atol=1e-12)
     assert windows(modules[0])
+
+
+def test_a_loops_old_state_is_not_computed_again_from_its_next_one():
+    xs, start = T.dmatrix("xs"), T.dmatrix("start")
+    (_, totals), _ = symgraph.scan(lambda x, old: (x[:, None] - 2 * x, (old * old.T).sum()), xs, [start, None])
+    rows = np.random.default_rng(0).normal(size=(4, 100))
+    squares = [np.ones((100, 100)), *(row[:, None] - 2 * row for row in rows[:-1])]
+    expected = [(square * square.T).sum() for square in squares]
+    np.testing.assert_allclose(symgraph.function([xs, start], totals)(rows, squares[0]), expected)

@@ -6,6 +6,7 @@ of each operand is transposed into scratch memory, every loop has the rows inner
 
 from __future__ import annotations
 
+import itertools
 from functools import partial
 from typing import NamedTuple
 
@@ -88,15 +89,23 @@ def _staged(sizes: Sizes, kernel: Kernel, buffer: Buffer, uses: list[tuple[LoopN
     width, stride = max(numbers) - min(numbers) + 1, first.strides[-1]
     if width not in _WIDTHS or not isinstance(stride, int) or stride < width:
         return None
-    loop, access = uses[0]
-    within = [axis for axis in loop.axes if axis in atoms_of(access.offset) and axis not in _grid(loop)]
-    is_overwritten = access.writes and product(axis.extent for axis in within) == width
+    start = first.low + min(numbers)
+    first_writes = itertools.takewhile(lambda use: use[1].writes, uses)
+    is_overwritten = len({column for use in first_writes for column in _columns(sizes, *use, start)}) == width
     is_stored = any(each.writes for each in footprints)
-    # Elements between those that it writes might belong to another position of the outer axes.
-    if is_stored and kernel.outer and not is_overwritten:
+    # Otherwise it writes back elements that it only loaded, which may be unset or another position's.
+    if is_stored and not is_overwritten and (kernel.outer or first.writes):
         return None
     copy = Buffer(buffer.dtype, product(kernel.outer) * kernel.rows * width)
-    return _Staged(copy, first.strides, first.low + min(numbers), width, not is_overwritten, is_stored)
+    return _Staged(copy, first.strides, start, width, not is_overwritten, is_stored)
+
+
+def _columns(sizes: Sizes, loop: LoopNest, access: MemoryAccess, start: Expr) -> list[Expr]:
+    """The elements of its row that an access touches."""
+    columns = [substitute(access.offset, dict.fromkeys(_grid(loop), 0)) - start]
+    for axis in [axis for axis in loop.axes if axis in atoms_of(columns[0])]:
+        columns = [substitute(column, {axis: k}) for column in columns for k in range(sizes.hint(axis.extent))]
+    return columns
 
 
 def _pays(sizes: Sizes, kernel: Kernel, loops: list[LoopNest], staged: dict[Buffer, _Staged], rows: int) -> bool:

@@ -33,6 +33,8 @@ class Recomputation:
         self._stored: set[Buffer] = set()  # whatever is done here
         self._originals: dict[Buffer, Buffer] = {}  # of the copies in the latest proposal
         for position, step in enumerate(block):
+            # What comes from outside the block, as a loop's state does, is not made by the step that next writes it.
+            self._stored.update(a.buffer for a in step.accesses if not a.writes and a.buffer not in self._writers)
             for buffer in {access.buffer for access in step.accesses if access.writes}:
                 self._writers.setdefault(buffer, []).append(position)
             if _plain_member(step) is None:
