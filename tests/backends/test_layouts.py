@@ -45,6 +45,14 @@ def test_short_rows_of_state_give_the_same_bits_under_the_guard():
     assert len(runs) == 1
 
 
+def test_a_sum_over_the_outer_axis_beside_short_rows(monkeypatch):
+    monkeypatch.setattr(across_rows, "_LEAST_GAIN", 0)
+    x, data = T.dtensor3("x"), RANDOM.normal(size=(40, 4000, 9))
+    sums, roots = symgraph.function([x], [x.sum(0), T.sqrt(abs(x))])(data)
+    np.testing.assert_allclose(sums, data.sum(0), atol=1e-12)
+    np.testing.assert_allclose(roots, np.sqrt(abs(data)))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
 def test_transposing_keeps_every_bit(dtype):
     x = T.tensor3("x", dtype)

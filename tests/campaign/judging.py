@@ -45,7 +45,8 @@ class Jitter(Arithmetic):
             sizes = evaluate_node(node, [np.abs(value) if value.dtype.kind == "f" else value for value in values])
             # Whether a partial sum overflows depends on the order.
             may_overflow = np.isinf(sizes[0]) & self.coin(sizes[0])
-            return [self.moved(np.where(may_overflow, np.nan, results[0]), sizes[0], [])]
+            overflowed = self.rng.choice([np.nan, np.inf, -np.inf], sizes[0].shape).astype(results[0].dtype)
+            return [self.moved(np.where(may_overflow, overflowed, results[0]), sizes[0], [])]
         return [self.moved(result, np.abs(result), []) for result in results]
 
     def coin(self, array):

@@ -55,9 +55,10 @@ def across_rows(sizes: Sizes, kernel: Kernel) -> Kernel | None:
     if max(sizes.hint(loop.positions) for loop in loops) > _LARGEST_ROW * rows:
         return None
     uses: dict[Buffer, list[tuple[LoopNest, MemoryAccess]]] = {}
+    totals = {s.place.buffer for loop in loops for s in loop.writes if loop.crosses_rows(s)}
     for loop in loops:
         for access in loop.accesses:
-            if access.buffer not in kernel.row_local:
+            if access.buffer not in kernel.row_local and access.buffer not in totals:
                 uses.setdefault(access.buffer, []).append((loop, access))
     staged = {buffer: found for buffer in uses if (found := _staged(sizes, kernel, buffer, uses[buffer]))}
     if not staged or not _pays(sizes, kernel, loops, staged, rows):
