@@ -6,6 +6,8 @@
 
 #define WORK_PER_THREAD 131072  /* multiply-adds that repay handing a block to another thread */
 #define WORK_THAT_POLLS 16e6    /* a product with fewer multiply-adds does not look for an interrupt */
+#define BLOCKS_PER_THREAD 6
+#define FEWEST_BLOCK_ROWS 160   /* over which packing b again costs little */
 #define SLABS 8                 /* see `multiply_slabs` */
 #define SLAB_RESULT_BYTES 16384
 #define FETCH_COST 10           /* of bringing in an element of a or b, in multiply-adds */
@@ -70,6 +72,10 @@ static void share_out(plan *work, int threads) {
             work->column_blocks = column_blocks;
         }
     }
+    /* Cores that are shared run at different speeds, so a fast thread should find blocks to take from a slow one. */
+    while (work->row_blocks * work->column_blocks < BLOCKS_PER_THREAD * threads &&
+           work->product.m / (2 * work->row_blocks) >= FEWEST_BLOCK_ROWS)
+        work->row_blocks *= 2;
 }
 
 static void compute(const plan *work, const sg_product *block, const sg_call *call) {
