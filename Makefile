@@ -60,6 +60,7 @@ bench: export TORCHINDUCTOR_CACHE_DIR ?= $(CURDIR)/build/bench/cache/inductor
 bench: export JAX_COMPILATION_CACHE_DIR ?= $(CURDIR)/build/bench/cache/jax
 bench: $(VENV)/installed-bench
 	mkdir -p build/bench
+	$(ACTIVATE) && python -m compileall -q symgraph  # pip did the same for the peers
 	$(ACTIVATE) && python benchmarks/run.py --module models --json build/bench/models.json
 	$(ACTIVATE) && python benchmarks/run.py --module more_models --json build/bench/more_models.json
 	$(ACTIVATE) && python benchmarks/attention_memory.py
