@@ -21,7 +21,9 @@ def child(*arguments, cache=None):
     """What one of the measurements below prints in a fresh process."""
     flags = "floatX=float32" + (f",base_compiledir={cache}" if cache else "")
     command = [sys.executable, __file__, *map(str, arguments)]
-    done = subprocess.run(command, env={**os.environ, "SYMGRAPH_FLAGS": flags}, capture_output=True, text=True)
+    env = {**os.environ, "SYMGRAPH_FLAGS": flags}
+    env.pop("JAX_COMPILATION_CACHE_DIR", None)  # `make bench` sets it, and JAX is to start cold
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     done.check_returncode()
     return json.loads(done.stdout)
 
