@@ -110,8 +110,12 @@ class Guard:
 
     def passes(self, magnitudes: Sequence[float], largest_intermediate: float, call_number: int) -> bool:
         """Whether a call that is not suspicious needs no closer look. It is then remembered."""
-        # A NaN makes the first comparison false.
-        if sum(magnitudes, largest_intermediate) < RUNAWAY_SIZE and call_number < self._next_review:
+        total = sum(magnitudes, largest_intermediate)  # a NaN makes both comparisons of it false
+        is_quiet = total < RUNAWAY_SIZE or (
+            # A large loss or intermediate is no sign of growth. Only the state is reviewed for that.
+            total < self.limit and all(magnitudes[k] < size for k, size in self._growth_thresholds.items())
+        )
+        if is_quiet and call_number < self._next_review:
             self._call, self.latest, self._postponed = call_number, None, None
             self._remember((perf_counter_ns(), call_number, magnitudes))
             return True

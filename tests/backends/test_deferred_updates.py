@@ -205,6 +205,15 @@ def test_what_is_proved_finite_is_finite_in_numpy():
     assert 80 < proved < 320
 
 
+def test_a_large_loss_does_not_cost_a_dry_run(phases):
+    w, x = shared(np.ones(SHAPE, "float32")), T.fscalar()
+    step = function([x], 1e9 * w.sum(), updates={w: w + x}, mode="nanguard")
+    for _ in range(10):
+        step(1)
+    assert (w.get_value() == 11).all()
+    assert phases == {"dry_run": 1, "commit": 10}
+
+
 def test_a_proof_respects_big_is_error():
     w, x = shared(np.ones(SHAPE, "float32")), T.fscalar()
     step = function([x], updates={w: w * x}, mode=NanGuardMode(big_is_error=True))
