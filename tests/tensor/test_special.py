@@ -137,3 +137,11 @@ def test_first_and_second_derivative(name):
 def test_a_missing_derivative_is_an_error_and_not_zero():
     with pytest.raises(NotImplementedError, match="first argument"):
         run(lambda k: T.grad(T.gammainc(k, 2).sum(), k), np.ones(2))
+
+
+def test_a_scaled_bessel_function_of_the_largest_float(backend):
+    largest = np.finfo("float64").max
+    expected = float(1 / mpmath.sqrt(2 * mpmath.pi * mpmath.mpf(largest)))
+    np.testing.assert_allclose(
+        run(T.i1e, np.array([largest, -largest]), mode="fast_run"), [expected, -expected], rtol=1e-14
+    )

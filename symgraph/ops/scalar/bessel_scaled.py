@@ -104,7 +104,8 @@ _SUPPORT = f"""
 #ifndef SG_BESSEL
 #define SG_BESSEL
 SG_INLINE f64 sg_debye(f64 v, f64 x, f64 sign, f64 extra) {{
-    f64 w = ${{m}}hypot(v, x), p = (v / w) * (v / w), step = sign / w, total = 0;
+    /* CUDA's hypot can round the largest x up to infinity. */
+    f64 w = v < 1e-9 * x ? x : ${{m}}hypot(v, x), p = (v / w) * (v / w), step = sign / w, total = 0;
     static const f64 table[] = {{{_TABLE}}};
     for (int count = {_TERMS}, at = 0; count > 0; count--) {{
         f64 term = 0;
