@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from symgraph.backends.c.nests import arrange, cost_per_element
 from symgraph.backends.loops.dependencies import footprint
-from symgraph.backends.loops.ir import Kernel, LoopNest, MemoryAccess, Store
+from symgraph.backends.loops.ir import Kernel, LoopNest, MemoryAccess, Store, row_axes
 from symgraph.backends.loops.polynomial import Expr, atoms_of, ceiling, product, substitute
 from symgraph.backends.loops.runs import Run, coalesce
 from symgraph.backends.loops.sizes import Sizes
@@ -73,11 +73,6 @@ def _is_plain(loop: LoopNest) -> bool:
     return loop.row is not None and not loop.ordered and not any(s.place.operands for s in loop.writes)
 
 
-def _grid(loop: LoopNest) -> tuple[Axis, ...]:
-    assert loop.row is not None
-    return (*loop.outer, loop.row)
-
-
 def _staged(sizes: Sizes, kernel: Kernel, buffer: Buffer, uses: list[tuple[LoopNest, MemoryAccess]]) -> _Staged | None:
     if buffer.dtype.itemsize < 4 or any(lookups_in(a.offset) or x.row not in atoms_of(a.offset) for x, a in uses):
         return None
@@ -103,7 +98,7 @@ def _staged(sizes: Sizes, kernel: Kernel, buffer: Buffer, uses: list[tuple[LoopN
 
 def _columns(sizes: Sizes, loop: LoopNest, access: MemoryAccess, start: Expr) -> list[Expr]:
     """The elements of its row that an access touches."""
-    columns = [substitute(access.offset, dict.fromkeys(_grid(loop), 0)) - start]
+    columns = [substitute(access.offset, dict.fromkeys(row_axes(loop), 0)) - start]
     for axis in [axis for axis in loop.axes if axis in atoms_of(columns[0])]:
         columns = [substitute(column, {axis: k}) for column in columns for k in range(sizes.hint(axis.extent))]
     return columns
@@ -116,7 +111,7 @@ def _pays(sizes: Sizes, kernel: Kernel, loops: list[LoopNest], staged: dict[Buff
         length = sizes.hint(inner.extent_in_tile(loop.row, _TYPICAL_TILE))
         along += positions * cost_per_element(sizes, loop, inner.axis, length)
         across += positions * cost_per_element(
-            sizes, loop, _grid(loop)[-1], _TYPICAL_TILE, {*staged, *kernel.row_local}
+            sizes, loop, row_axes(loop)[-1], _TYPICAL_TILE, {*staged, *kernel.row_local}
         )
     for buffer, each in staged.items():
         vectors = ceiling(each.width * buffer.dtype.itemsize, 64)
@@ -132,11 +127,11 @@ def _in_copy(staged: _Staged, grid: tuple[Axis, ...], column: Expr) -> Load:
 def _moved(staged: dict[Buffer, _Staged], loop: LoopNest, load: Load) -> Load:
     if (found := staged.get(load.buffer)) is None:
         return load
-    return _in_copy(found, _grid(loop), substitute(load.offset, dict.fromkeys(_grid(loop), 0)) - found.start)
+    return _in_copy(found, row_axes(loop), substitute(load.offset, dict.fromkeys(row_axes(loop), 0)) - found.start)
 
 
 def _transposing(like: LoopNest, buffer: Buffer, staged: _Staged, inwards: bool) -> LoopNest:
-    grid, column = _grid(like), Axis(staged.width)
+    grid, column = row_axes(like), Axis(staged.width)
     row = sum(axis.expr * stride for axis, stride in zip(grid, staged.strides, strict=True))
     home, copy = Load(buffer, row + staged.start + column.expr), _in_copy(staged, grid, column.expr)
     return LoopNest((*grid, column), (Store(copy, home) if inwards else Store(home, copy),), like.row, outer=like.outer)

@@ -329,9 +329,8 @@ class KernelPrinter:
 
     def _transposed_runs(self, loop: LoopNest) -> tuple[Run, Run] | None:
         """If the loop only copies, the run along which its results are adjacent, and another for its operands."""
-        written = {statement.place.buffer for statement in loop.writes}
-        copies = [(s.place, s.value) for s in loop.statements if isinstance(s, Store) and isinstance(s.value, Load)]
-        if len(copies) < len(loop.statements) or loop.ordered or self.has_long_tiles or self.column in loop.axes:
+        written, copies = {statement.place.buffer for statement in loop.writes}, loop.copies
+        if copies is None or loop.ordered or self.has_long_tiles or self.column in loop.axes:
             return None
         if any(to.operands or of.operands or of.buffer in written or of.dtype.itemsize < 4 for to, of in copies):
             return None
@@ -347,9 +346,8 @@ class KernelPrinter:
     def _transposition(self, loop: LoopNest, down: Run, along: Run) -> list[str]:
         runs = [run for run in self.kernel.orders[loop] if run not in (down, along)]
         body, calls = self._body(loop, runs, at_zero=[*down.axes, *along.axes]), []
-        for statement in loop.writes:
-            source, target = statement.value, statement.place
-            assert isinstance(source, Load)
+        assert loop.copies is not None
+        for target, source in loop.copies:
             arguments = [
                 *(f"&{body.element(source)}", self._integer(self._stride(loop, source, down))),
                 *(f"&{body.element(target)}", self._integer(self._stride(loop, target, along))),

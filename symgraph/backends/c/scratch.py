@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from functools import partial
 
-from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Product, RoutineCall, Store
+from symgraph.backends.loops.ir import Kernel, LoopNest, Member, Product, RoutineCall, Store, row_axes
 from symgraph.backends.loops.polynomial import Expr, product, substitute
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.tensors import flat_offset
@@ -34,8 +34,7 @@ def with_compact_scratch(sizes: Sizes, kernel: Kernel, padded: Collection[Buffer
     def moved(member: Member, load: Load) -> Load:
         if load.buffer not in homes:
             return load
-        assert member.row is not None
-        axes = (*member.outer, member.row)
+        axes = row_axes(member)
         row = flat_offset([axis.expr for axis in axes], [axis.extent for axis in axes])
         column = substitute(load.offset, dict.fromkeys(axes, 0))
         return Load(homes[load.buffer], row * (lengths[load.buffer] + _PADDING) + column)

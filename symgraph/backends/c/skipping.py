@@ -28,6 +28,7 @@ from symgraph.backends.loops.ir import (
     Statement,
     Store,
     Watch,
+    row_axes,
 )
 from symgraph.backends.loops.polynomial import atoms_of, coefficient, product, substitute
 from symgraph.backends.loops.sizes import Sizes
@@ -108,8 +109,7 @@ def _column_axes(kernel: Kernel, source: Product) -> tuple[dict[Member, Axis], s
         if buffer not in kernel.row_local:
             return None
         for member, access in ((m, a) for m in kernel.members for a in m.accesses if a.buffer is buffer):
-            assert member.row is not None
-            rows = (*member.outer, member.row)
+            rows = row_axes(member)
             fitting = [a for a in member.axes if a not in rows and _place(buffer, (*rows, a)).offset == access.offset]
             if not fitting or fitting[0].extent != source.j.extent:
                 return None

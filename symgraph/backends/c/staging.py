@@ -53,9 +53,8 @@ class Staging:
         self.staged_loop = staged.with_values(self._copies) if self._copies else staged
 
     def _only_copies(self) -> bool:
-        loop = self.loop
-        copies = [s.value for s in loop.statements if isinstance(s, Store) and isinstance(s.value, Load)]
-        return len(copies) == len(loop.statements) and all(loop.row in atoms_of(load.offset) for load in copies)
+        copies = self.loop.copies
+        return copies is not None and all(self.loop.row in atoms_of(source.offset) for _, source in copies)
 
     def _stage_loads(self) -> None:
         inner = self.order[-1].axis

@@ -84,7 +84,7 @@ def _cut_block(sizes: Sizes, block: Sequence[Kernel | Repeat]) -> list[Kernel | 
     steps: list[Kernel | Repeat] = []
     for step in block:
         if isinstance(step, Repeat):
-            steps.append(Repeat(step.step, step.reverse, _cut_block(sizes, step.body)))
+            steps.append(replace(step, body=_cut_block(sizes, step.body)))
         elif isinstance(step.members[0], Product):
             steps.append(Kernel(step.members))
         else:

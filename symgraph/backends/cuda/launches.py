@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from symgraph.backends.cuda.grids import MOST_BUFFERS, SHARED_BYTES, GridKernel
 from symgraph.backends.loops.ir import Kernel, Repeat
@@ -80,7 +80,7 @@ def group_into_launches(sizes: Sizes, block: Sequence[Kernel | Repeat], together
     steps: list[Kernel | Repeat] = []
     for step in block:
         if isinstance(step, Repeat):
-            scan = Repeat(step.step, step.reverse, group_into_launches(sizes, step.body, together))
+            scan = replace(step, body=group_into_launches(sizes, step.body, together))
             if together and len(scan.body) == 1 and isinstance(scan.body[0], Launch) and not scan.body[0].spread:
                 scan.body[0].scan = scan
             steps.append(scan)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from symgraph.backends.loops.ir import Member, MemoryAccess
+from symgraph.backends.loops.ir import Member, MemoryAccess, row_axes
 from symgraph.backends.loops.polynomial import Expr, atoms_of, coefficient, product, substitute
 from symgraph.backends.loops.sizes import Sizes
 from symgraph.backends.loops.values import Axis, Buffer, Lookup, bounds
@@ -49,8 +49,7 @@ class Footprint(NamedTuple):
 
 
 def footprint(sizes: Sizes, member: Member, access: MemoryAccess) -> Footprint:
-    assert member.row is not None
-    axes = (*member.outer, member.row)
+    axes = row_axes(member)
     strides = tuple(coefficient(access.offset, axis) for axis in axes)
     low, high = bounds(sizes, substitute(access.offset, dict.fromkeys(axes, 0)), (Axis, Lookup))
     extents = [atom.extent for atom in atoms_of(access.offset) if isinstance(atom, Axis | Lookup)]

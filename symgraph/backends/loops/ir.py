@@ -143,11 +143,15 @@ class LoopNest:
         """The one stored index that picks where each statement writes, if there is such an index."""
         indices = [index for statement in self.writes for index in statement.place.operands]
         is_single = all(isinstance(s, Store) and len(s.place.operands) == 1 for s in self.writes)
-        loads = {
-            (index.buffer, index.offset): index for index in indices if isinstance(index, Load) and not index.operands
-        }
-        is_loaded = all(isinstance(index, Load) and not index.operands for index in indices)
-        return next(iter(loads.values())) if is_single and is_loaded and len(loads) == 1 else None
+        loads = [index for index in indices if isinstance(index, Load) and not index.operands]
+        places = {(load.buffer, load.offset) for load in loads}
+        return loads[-1] if is_single and len(loads) == len(indices) and len(places) == 1 else None
+
+    @property
+    def copies(self) -> list[tuple[Load, Load]] | None:
+        """Each statement's target and source, if the loop does nothing but copy."""
+        found = [(s.place, s.value) for s in self.statements if isinstance(s, Store) and isinstance(s.value, Load)]
+        return found if len(found) == len(self.statements) else None
 
     def crosses_rows(self, statement: Statement) -> bool:
         return isinstance(statement, Reduction) and not statement.axes.isdisjoint([*self.outer, self.row])
@@ -280,6 +284,12 @@ class RoutineCall:
 
 
 Member = LoopNest | Product | RoutineCall
+
+
+def row_axes(member: Member) -> tuple[Axis, ...]:
+    """The axes that number the rows of a member that is cut into rows."""
+    assert member.row is not None
+    return (*member.outer, member.row)
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, product
 
-from symgraph.backends.loops.ir import Kernel, LoopNest, Member, MemoryAccess, Product, Repeat, RoutineCall
+from symgraph.backends.loops.ir import Kernel, LoopNest, Member, MemoryAccess, Product, Repeat, RoutineCall, row_axes
 from symgraph.backends.loops.polynomial import Atom, Expr, atoms_of, coefficient, substitute
 from symgraph.backends.loops.sizes import Size, Sizes
 from symgraph.backends.loops.values import Axis, Buffer, Counter, ScanIndex
@@ -92,13 +92,9 @@ class _Verifier:
             low, high = low + min(reach, 0), high + max(reach, 0)
         return low, high
 
-    def _grid(self, member: Member) -> list[Axis]:
-        assert member.row is not None
-        return [*member.outer, member.row]
-
     def _rows_are_independent(self, first: Member, second: Member) -> None:
         """No row of one member touches what another row of the other writes."""
-        ours, theirs = ([self._value(axis.extent) for axis in self._grid(member)] for member in (first, second))
+        ours, theirs = ([self._value(axis.extent) for axis in row_axes(member)] for member in (first, second))
         _require(ours == theirs, second, f"has {theirs} rows in a kernel of {ours}")
         for one, other in product(first.accesses, second.accesses):
             if one.buffer is not other.buffer or not (one.writes or other.writes):
@@ -114,7 +110,7 @@ class _Verifier:
 
     def _row(self, member: Member, access: MemoryAccess) -> tuple[list[int], int, int]:
         """The strides of the rows, and the range of the first one, at the first step of any scan."""
-        axes = self._grid(member)
+        axes = row_axes(member)
         fixed = [*axes, *(atom for atom in atoms_of(access.offset) if isinstance(atom, ScanIndex))]
         strides = [self._value(coefficient(access.offset, axis)) for axis in axes]
         return strides, *self._range(substitute(access.offset, dict.fromkeys(fixed, 0)))
