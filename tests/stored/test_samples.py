@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import pickle
+import pkgutil
 import subprocess
 import sys
 import zipfile
@@ -18,6 +19,7 @@ import symgraph
 import symgraph.tensor as T
 from symgraph import migration
 from symgraph.cli import main
+from symgraph.compat import legacy
 from symgraph.graph import Graph, Primitive, all_nodes, evaluate_graph, serial, stored
 
 # Every op that format 1 could hold. StandIn, the last of them, is only in bundles.
@@ -164,6 +166,8 @@ def test_format_1_finds_its_classes(module):
 
 
 def test_every_op_can_be_found_by_its_name():
+    for module in pkgutil.iter_modules(legacy.__path__, f"{legacy.__name__}."):  # whichever tests ran before
+        importlib.import_module(module.name)
     searched = {"graph", *migration.import_stored(is_trusted=True)}
     kinds = [Primitive]
     for kind in kinds:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from symgraph.graph import Apply, Length, Op, Primitive, Shape, Variable
-from symgraph.graph.reads import UNKNOWN, Read
-from symgraph.tensor import as_tensor_variable
+from symgraph.gradient.view_op import ViewOp as ViewOp  # older pickles look for it here
+from symgraph.graph import Op
 
 
 def local_optimizer(*tracks: Any, **options: Any) -> Callable[[Any], Any]:
@@ -35,26 +32,3 @@ def python_linker(*arguments: Any, **options: Any) -> str:
 
 def set_lock_status(use_lock: bool) -> None:
     """symgraph's compile cache takes no lock that a program could wait on."""
-
-
-class ViewOp(Primitive):
-    """The identity. Subclasses give it another `grad`, and it costs nothing when the function runs."""
-
-    def make_node(self, x: Any) -> Apply:
-        x = as_tensor_variable(x)
-        return self._node([x], x.dtype, x.broadcastable)
-
-    def output_shapes(self, node: Apply, shapes: Sequence[Shape], sizes: Sequence[Length]) -> list[Shape]:
-        return [shapes[0]]
-
-    def evaluate(self, node: Apply, *values: np.ndarray) -> np.ndarray:
-        return values[0]
-
-    def reads(self, node: Apply) -> Sequence[Read]:
-        return [UNKNOWN]  # a subclass's gradient may be anything, even where the result is not used
-
-    def expand(self, node: Apply) -> Sequence[Variable]:
-        return node.inputs
-
-    def grad(self, inputs: Sequence[Variable], gradients: Sequence[Variable]) -> Sequence[Any]:
-        return gradients
