@@ -20,7 +20,6 @@ nav:
       - tensor.md
       - functions.md
       - scan.md
-      - scan.md
       - transformations.md
       - sparse.md
       - mixed-precision.md
@@ -34,11 +33,9 @@ nav:
       - performance.md
       - extending.md
       - compiler-walkthrough.md
-      - compiler-walkthrough.md
       - architecture.md
   - Reference: # followed by a page for each public module
       - Overview: reference.md
-      - glossary.md
       - flags.md
       - glossary.md
 

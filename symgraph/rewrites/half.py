@@ -70,8 +70,8 @@ def multiply_in_float32(node: Apply, context: Context) -> Replacement:
 def keep_float32(node: Apply, context: Context) -> Replacement:
     """Keep an intermediate result in float32, instead of rounding it to half precision before the next op."""
     op = node.primitive
-    is_widening = is_float_cast(node) and not node.out.dtype.is_half
-    if not (is_widening or isinstance(op, Scan) or (isinstance(op, Marker) and not op.has_effects)):
+    leaves_half = is_float_cast(node) and not node.out.dtype.is_half
+    if not (leaves_half or isinstance(op, Scan) or (isinstance(op, Marker) and not op.has_effects)):
         return None
     memo = context.memo.setdefault(__name__, {})
     if isinstance(op, Scan):
@@ -80,7 +80,7 @@ def keep_float32(node: Apply, context: Context) -> Replacement:
     if all(source is None for source in sources):
         return None
     inputs = [x if source is None else source for x, source in zip(node.inputs, sources, strict=True)]
-    if is_widening:
+    if leaves_half:
         return cast(inputs[0], node.out.dtype)
     # The copy of the graph that is differentiated still has its markers. It must round where the original does.
     results = [x.type(old.name) for x, old in zip(inputs, node.outputs, strict=False)]

@@ -53,8 +53,8 @@ class PartlyWide(Wide):
         return self.load(constant.data) if constant.written is None else super().constant(constant)
 
     def evaluate(self, node: Apply, values: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        is_widening = node.op in CAST_OPS and node.inputs[0].dtype.is_half and node.out.dtype == self.dtype
-        if line_of(node) in self._lines or node.primitive.moves_data or is_widening:
+        only_widens = node.op in CAST_OPS and node.inputs[0].dtype.is_half and node.out.dtype == self.dtype
+        if line_of(node) in self._lines or node.primitive.moves_data or only_widens:
             results = super().evaluate(node, [Wide.load(self, value) for value in values])
             pairs = zip(results, node.outputs, strict=True)
             return [x.astype(self.dtype, copy=False) if _is_narrower(v, self.dtype) else x for x, v in pairs]
