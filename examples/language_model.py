@@ -28,7 +28,7 @@ def download(name):
     stored = {key.removeprefix("transformer."): value for key, value in load_file(file("model.safetensors")).items()}
     # The file also holds each layer's causal mask, which is not a weight.
     weights = {key: value for key, value in stored.items() if not key.endswith((".attn.bias", ".attn.masked_bias"))}
-    tokenizer = Tokenizer.from_file(file("tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(file("tokenizer.json"))
     return weights, json.loads(Path(file("config.json")).read_text())["n_head"], lambda text: tokenizer.encode(text).ids
 
 

@@ -77,7 +77,7 @@ def test_the_readme_shows_the_real_report(tmp_path):
     assert first_unprinted(f"<!-- output -->\n{report}", done.stderr) is None, done.stderr
 
 
-def test_the_readmes_pytorch_lines_are_the_examples():
+def test_the_readmes_pytorch_program_is_the_example():
     excerpt = re.search(r"```python3\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
     example = (ROOT / "examples" / "pytorch_nan.py").read_text(encoding="utf-8")
-    assert {line.strip() for line in excerpt.splitlines()} - {"..."} <= {line.strip() for line in example.splitlines()}
+    assert excerpt == example
