@@ -18,7 +18,7 @@ def worth_saving(op: Scan, backward_outputs: Sequence[Variable]) -> list[Variabl
     """What the forward loop stores at each step: the states, and the expensive results that the backward step reads."""
     expensive: set[Variable] = set()
     linear: set[Variable] = set()
-    changing = varying(op) - ragged(op)
+    changing = varying(op) - ragged(op) - _from_shapes(op)
     for node in op.body.nodes:
         # A product is stored after whatever is added to it, since two products are often summed.
         continues = isinstance(node.op, Reshape) or node.primitive.rearranges_axes or node.op in (add, sub)
@@ -35,6 +35,17 @@ def worth_saving(op: Scan, backward_outputs: Sequence[Variable]) -> list[Variabl
     by_value = {*backward_outputs, *(v for node in nodes if not node.primitive.reads_only_shape for v in node.inputs)}
     # Unread states are dropped later, with the loop's other unused outputs.
     return [*states, *(variable for variable in read if variable in expensive and variable in by_value)]
+
+
+def _from_shapes(op: Scan) -> set[Variable]:
+    """Integers such as `h.shape[1] // 2`. If they were stored, the backward step's shapes would seem to vary."""
+    found: set[Variable] = set()
+    changing = varying(op)
+    for node in op.body.nodes:
+        is_fixed = node.primitive.reads_only_shape or all(v in found or v not in changing for v in node.inputs)
+        if is_fixed and not has_effects(node):
+            found.update(node.outputs)
+    return {variable for variable in found if not variable.dtype.is_float}
 
 
 def _is_expensive(node: Apply) -> bool:
