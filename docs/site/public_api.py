@@ -168,7 +168,7 @@ def _members(name: str, owner: Any) -> Iterator[Entry]:
         if attribute.rpartition(".")[0] == name:
             yield from _members(attribute, kind)
     if module := METHODS_FROM.get(name):
-        for member in sorted({*dir(owner)} & {*module.__all__} - {*listed}):
+        for member in sorted({name for name in module.__all__ if hasattr(owner, name)} - {*listed}):
             yield Entry([f"{name}.{member}"], None, "", home=f"{module.__name__}.{member}")
 
 

@@ -257,7 +257,11 @@ def _read_updates(pairs: Sequence[tuple[Any, Any]]) -> Updates:
         if not isinstance(target, SharedVariable):
             raise TypeError(
                 f"Only shared variables can be updated, and {target!r:.80} is not one. "
-                "To update a part of one, write (w, T.set_subtensor(w[key], value))."
+                + (
+                    "To update a part of one, write (w, T.set_subtensor(w[key], value))."
+                    if isinstance(target, Variable)
+                    else f"It is a {type(target).__name__}. The key must be the variable that symgraph.shared returned."
+                )
             )
         if target.container in containers:
             raise ValueError(f"{describe(target)} has two updates. Combine them into one.{locate(target.origin)}")

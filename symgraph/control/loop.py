@@ -251,7 +251,9 @@ class _Feedback:
             result = cast(result, state.dtype)
         if (result.dtype, result.ndim) != (state.dtype, state.ndim):
             advice = "Cast one to the other's dtype."
-            if result.ndim != state.ndim:
+            if result.ndim > state.ndim:
+                advice = "Give outputs_info a value with the shape of one step's output, such as T.zeros((batch, n))."
+            elif result.ndim < state.ndim:
                 advice = "The initial value has a leading axis of steps only if the taps reach further back than -1."
             raise _error(
                 ValueError,

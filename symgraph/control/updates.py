@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from symgraph.graph import SharedVariable, describe, stored_as
+from symgraph.graph import SharedVariable, Variable, absent, describe, stored_as
 from symgraph.ops.constants import as_variable
 
 
@@ -48,6 +48,11 @@ class OrderedUpdates(OrderedDict):
             if key in self and self[key] is not value:
                 raise KeyError(f"There are two different updates for {describe(key)}.")
             self[key] = value
+
+    def __getattr__(self, name: str) -> NoReturn:
+        # In `states = scan(...)`, `states[-1]` is the updates.
+        advice = "`outputs, updates = scan(...)`, since scan returns a pair" if hasattr(Variable, name) else None
+        raise absent.no_attribute("'OrderedUpdates' object", name, advice)
 
     def __add__(self, other: Any) -> OrderedUpdates:
         joined = OrderedUpdates(self)

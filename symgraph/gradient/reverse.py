@@ -146,7 +146,10 @@ def as_variables(given: Any, role: str) -> list[Variable]:
             variables.append(item)
     for variable in variables:
         if not isinstance(variable, Variable):
-            raise TypeError(f"{role} must be a variable or a list of variables, but holds {variable!r:.80}.")
+            raise TypeError(
+                f"{role} must be a variable or a list of variables, but holds {variable!r:.80}. "
+                "Make each parameter with symgraph.shared, and use that variable both in the cost and here."
+            )
     return variables
 
 

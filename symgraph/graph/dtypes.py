@@ -93,7 +93,13 @@ def as_dtype(dtype: Any) -> DType:
         import ml_dtypes  # noqa: F401
     if found is not None:
         return found
-    name = np.dtype(dtype).name
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        raise TypeError(
+            f"Expected a dtype, such as 'float32', but got {dtype!r:.80}. A shape is one tuple, as in T.zeros((2, 3)), "
+            "and T.as_tensor_variable makes a tensor from values."
+        ) from None
     if name not in _BY_NAME:
         raise TypeError(f"symgraph has no tensors of dtype {name}. Use one of: {', '.join(DTYPES)}.")
     return _BY_NAME[name]

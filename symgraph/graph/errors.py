@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from symgraph.graph.origin import Origin, current_origin
@@ -64,11 +64,44 @@ def blame(error: Exception, node: Apply, shapes: Sequence[Any]) -> None:
     places = list(dict.fromkeys(str(origin.location) for origin in node.origin.alternatives))
     if len(places) > 1:
         context += f"\n  which is also computed at {', '.join(places[1:4])}{', ...' * (len(places) > 4)}"
-    for variable, shape in list(zip(node.inputs, shapes, strict=True))[:6]:
-        is_ours = isinstance(variable, Constant) or (variable.owner and variable.owner.origin[:-1] == node.origin[:-1])
-        if variable.ndim or not is_ours:
-            context += f"\n  {node.op} was given {describe(variable)}: {variable.dtype} of shape {shape}"
+    context += _given(node, shapes)
     if len(error.args) == 1 and isinstance(error.args[0], str):
         error.args = (error.args[0] + context,)
     else:
         error.add_note(context.lstrip("\n"))
+
+
+def _given(node: Apply, shapes: Sequence[Any]) -> str:
+    lines = ""
+    for variable, shape in list(zip(node.inputs, shapes, strict=True))[:6]:
+        is_ours = isinstance(variable, Constant) or (variable.owner and variable.owner.origin[:-1] == node.origin[:-1])
+        if variable.ndim or not is_ours:
+            lines += f"\n  {node.op} was given {describe(variable)}: {variable.dtype} of shape {shape}"
+    return lines
+
+
+def blame_call(error: ValueError, node: Apply, nodes: Sequence[Apply], shapes: Mapping[Variable, Any]) -> None:
+    """If `node` is an inner step of a call such as `einsum`, lead its blamed error with the operands of that call.
+
+    The step's own inputs have been transposed and reshaped, so the user would not recognise them.
+    """
+    origin = node.origin
+    if type(error) is not ValueError or getattr(error, "symgraph_origin", None) is not origin:
+        return
+    error.symgraph_origin = origin._replace()  # type: ignore[attr-defined]  # so that no enclosing graph does it again
+    if origin.gradient or not origin.serial or node.primitive.graphs or node.primitive.is_foreign:
+        return
+    steps = [step for step in nodes if step.origin.serial == origin.serial and not step.origin.gradient]
+    # What each step's results are made from, outside the call and from left to right.
+    sources: dict[Variable, list[Variable]] = {}
+    for step in steps:
+        inputs = [] if step.primitive.reads_only_shape else step.inputs
+        found = list(dict.fromkeys(source for v in inputs for source in sources.get(v, [v])))
+        sources.update(dict.fromkeys(step.outputs, found))
+    read = dict.fromkeys(source for found in reversed(sources.values()) for source in found)
+    known = {**{v: v.data.shape for v in read if isinstance(v, Constant)}, **shapes}
+    operands = [v for v in read if v.ndim and v in known]
+    if operands and {*operands} != {v for v in node.inputs if v.ndim}:
+        listed = " and ".join(f"{describe(v)} of shape {known[v]}" for v in operands[:6])
+        detail = str(error).removesuffix(_given(node, [known.get(v, ()) for v in node.inputs]))
+        error.args = (f"{origin.call or 'The operator'} cannot take {listed}.\nIn one of its steps: {detail}",)

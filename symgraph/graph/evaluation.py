@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph.dtypes import computable
-from symgraph.graph.errors import MissingInputError, blame, describe
+from symgraph.graph.errors import MissingInputError, blame, blame_call, describe
 from symgraph.graph.op import Apply
 from symgraph.graph.traversal import Graph
 from symgraph.graph.types import MAX_ELEMENTS
@@ -68,6 +68,7 @@ def evaluate_graph(
     """The graph's outputs, which may be views of `arguments`. A value is dropped after its last use."""
     values = dict(zip(graph.inputs, arguments, strict=True))
     kept = set(graph.outputs)
+    dropped: dict[Variable, Any] = {}  # their shapes, for errors
 
     def value_of(variable: Variable) -> np.ndarray:
         if variable in values:
@@ -78,8 +79,12 @@ def evaluate_graph(
 
     with np.errstate(all="ignore"):
         for node in graph.nodes:
-            values.update(zip(node.outputs, evaluate(node, [value_of(v) for v in node.inputs]), strict=True))
+            try:
+                values.update(zip(node.outputs, evaluate(node, [value_of(v) for v in node.inputs]), strict=True))
+            except ValueError as error:
+                blame_call(error, node, graph.nodes, dropped | {v: getattr(a, "shape", ()) for v, a in values.items()})
+                raise
             for variable in node.inputs:
-                if graph.readers[variable][-1] is node and variable not in kept:
-                    values.pop(variable, None)
+                if graph.readers[variable][-1] is node and variable not in kept and variable in values:
+                    dropped[variable] = getattr(values.pop(variable), "shape", ())
     return [value_of(variable) for variable in graph.outputs]

@@ -103,6 +103,16 @@ def notice_comparison(x: Variable, other: Any, caller: FrameType | None) -> None
     )
 
 
+def notice_truth(x: Variable, caller: FrameType | None) -> None:
+    """Warn if Python tests a computed condition. For any other variable, `if x` is Theano's `if x is not None`."""
+    if x.owner is not None and x.ndim == 0 and x.dtype == "bool":
+        warn(
+            f"Python cannot see the value of {upper.tensor.describe(x)}, so this condition is always true. "
+            "Choose with T.switch or ifelse, or test what a function returns for it.",
+            caller,
+        )
+
+
 def notice_sum(x: Variable, other: Any) -> None:
     """Warn if `x + other` was probably meant to join two shapes. An operator's method calls this."""
     if x.ndim == 1 and upper.tensor.is_shape(x):

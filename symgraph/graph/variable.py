@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 import numpy as np
 
 from symgraph.graph import habits
+from symgraph.graph.absent import AbsentMethods
 from symgraph.graph.dtypes import DType
 from symgraph.graph.interface import TensorFunctions, upper
 from symgraph.graph.math_methods import MathMethods
@@ -45,7 +46,7 @@ class _OfClassOnly:
         return self.method if instance is None else None
 
 
-class Variable(MathMethods):
+class Variable(MathMethods, AbsentMethods):
     """A symbolic tensor. Variables compare and hash by identity.
 
     An operator or method builds what the function of the same name in `symgraph.tensor` does.
@@ -69,7 +70,10 @@ class Variable(MathMethods):
 
     def __init__(self, type: TensorType, owner: Apply | None = None, index: int = 0, name: str | None = None) -> None:
         if name is not None and not isinstance(name, str):
-            raise TypeError(f"A variable's name must be a string, not {name!r}.")
+            raise TypeError(
+                f"A variable's name must be a string, not {name!r:.80}. An input is declared without a shape or a "
+                "value, as in T.matrix('x'). For a variable that holds a value, use symgraph.shared."
+            )
         self.type = type
         self.owner = owner
         self.index = index
@@ -208,7 +212,15 @@ class Variable(MathMethods):
     # What Python can do with an array, but not with a symbol.
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        self._refuse("{} cannot be changed in place. Write x = T.set_subtensor(x[key], value).")
+        if hasattr(self, "set_value"):
+            self._refuse(
+                "{} cannot be changed in place. To change it now, use get_value and set_value. "
+                "To change it at each call, pass updates=[(w, T.set_subtensor(w[key], value))] to function."
+            )
+        self._refuse(
+            "{} cannot be changed in place. Write x = T.set_subtensor(x[key], value), "
+            "or for a mask, x = T.where(mask, value, x)."
+        )
 
     def __iter__(self) -> Iterator[Variable]:
         if self.ndim != 1:
@@ -221,12 +233,21 @@ class Variable(MathMethods):
                 "{} is symbolic, so Python cannot tell whether it is true. "
                 "Use T.switch or ifelse in place of `if`, and T.maximum or T.minimum in place of max and min."
             )
+        habits.notice_truth(self, sys._getframe().f_back)
         return True
 
     def __int__(self) -> NoReturn:
-        self._refuse("{} is symbolic, and is not a Python number. Use T.cast, or evaluate it first.")
+        self._refuse(
+            "{} is symbolic, and is not a Python number. Use T.cast for int and float, "
+            "and T.sqrt and the like for the math module, or evaluate it first."
+        )
 
     __float__ = __int__
+
+    def __format__(self, specification: str) -> str:
+        if specification:
+            self._refuse("{} is symbolic, and has no value to format. Format what a function or eval returns for it.")
+        return str(self)
 
     def __index__(self) -> NoReturn:
         self._refuse(

@@ -317,7 +317,11 @@ def common_length(variables: Sequence[Variable], shapes: Sequence[Shape], axis: 
         if shape[axis] != first_shape[axis]:
             hint = ""
             if 1 in (shape[axis], first_shape[axis]):
-                hint = " Only an axis that is broadcastable in the type stretches: use T.addbroadcast or keepdims."
+                hint = (
+                    " Only an axis that is broadcastable in the type stretches, and a length of 1 is not enough. "
+                    "Mark it with T.addbroadcast(x, axis), declare an input with T.row or T.col, "
+                    "or write x[:, k, None] for x[:, k:k+1]."
+                )
             raise ValueError(
                 f"Shapes differ on axis {axis}: {describe(first)} has shape {first_shape}, "
                 f"but {describe(variable)} has shape {shape}.{hint}"

@@ -16,6 +16,9 @@ from symgraph.graph.reads import Access, Axis, Index, Key, Read
 from symgraph.ops.constants import as_size, as_variable, constant, scalar_value
 from symgraph.ops.lengths import positive_part, stretches_to
 
+# A length that no reshape accepts. A product gives it to one when the lengths of its factors do not match.
+MISMATCH = -2
+
 
 def normalize_axis(axis: Any, ndim: int) -> int:
     """An axis from 0 to ndim - 1, given one that may be negative or a constant."""
@@ -172,6 +175,8 @@ class Reshape(Movement):
             if known > 0:
                 lengths[unknown[0]] = size // known
         if any(length < 0 for length in lengths) or math.prod(lengths) != size:
+            if MISMATCH in sizes and node.origin.call != "reshape":
+                raise ValueError("The axes that are summed together must have equal lengths, pair by pair.")
             raise ValueError(f"Cannot reshape {size} elements of shape {shapes[0]} into shape {tuple(sizes)}.")
         return [tuple(lengths)]
 

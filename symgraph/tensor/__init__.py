@@ -12,6 +12,7 @@ import importlib
 from math import e, inf, nan, pi  # noqa: F401
 from typing import Any
 
+from symgraph.graph import absent as _absent
 from symgraph.graph.habits import NumPyHabitWarning  # noqa: F401
 from symgraph.tensor import (
     arranging,
@@ -96,7 +97,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name in _FROM_GRADIENT:
         return getattr(importlib.import_module("symgraph.gradient"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise _absent.no_attribute(f"module {__name__!r}", name, _absent.FUNCTIONS.get(name))
 
 
 def __dir__() -> list[str]:

@@ -11,7 +11,7 @@ from symgraph.graph import Variable, describe
 from symgraph.graph.compound import Compound
 from symgraph.ops import products
 from symgraph.ops.constants import as_variable
-from symgraph.ops.views import dimshuffle, length_of, lengths_of, normalize_axis, reshape, with_pattern
+from symgraph.ops.views import MISMATCH, dimshuffle, length_of, lengths_of, normalize_axis, reshape, with_pattern
 from symgraph.tensor.elemwise import and_, eq, switch
 from symgraph.tensor.lengths import product_of
 from symgraph.tensor.shapes import flatten, shape_padleft, shape_padright, squeeze, unbroadcast
@@ -32,7 +32,7 @@ def with_checked_rows(right: Variable, first: Sequence[Variable], second: Sequen
 
     Axes of 2 by 3 would otherwise pass for 3 by 2.
     """
-    rows = switch(and_(*map(eq, first, second)), product_of(first), -2)  # no reshape accepts -2
+    rows = switch(and_(*map(eq, first, second)), product_of(first), MISMATCH)
     *leading, _, last = lengths_of(right)
     return with_pattern(reshape(right, [*leading, rows, last]), right.broadcastable)
 

@@ -133,7 +133,14 @@ def transpose(x: Any, axes: Sequence[Any] | None = None) -> Variable:
         The old axis for each axis of the result.
     """
     x = as_variable(x)
-    return dimshuffle(x, reversed(range(x.ndim)) if axes is None else axes)
+    order = list(reversed(range(x.ndim)) if axes is None else axes)
+    # As in Theano, broadcastable axes may be left out.
+    if sum(not isinstance(axis, str) for axis in order) < x.broadcastable.count(False):
+        raise ValueError(
+            f"transpose needs an order for all {x.ndim} axes of {describe(x)}, but got {tuple(order)}. "
+            "To exchange two axes, write x.swapaxes(a, b)."
+        )
+    return dimshuffle(x, order)
 
 
 def swapaxes(y: Any, axis1: int, axis2: int) -> Variable:

@@ -7,11 +7,11 @@ import operator
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from symgraph.graph import SharedVariable, Variable, stored_as
+from symgraph.graph import SharedVariable, Variable, absent, stored_as
 from symgraph.tensor import raw_random
 
 __all__ = ["MRG_RandomStreams", "RandomStateSharedVariable", "RandomStreams"]
@@ -104,6 +104,9 @@ class RandomStreams:
     def updates(self) -> list[tuple[RandomStateSharedVariable, Variable]]:
         """The updates that functions apply by default."""
         return list(self.state_updates)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise absent.no_attribute(f"{type(self).__name__!r} object", name, absent.DRAWS.get(name))
 
     def __getitem__(self, state: SharedVariable) -> np.ndarray:
         return state.get_value()

@@ -96,5 +96,5 @@ def test_tensordot_compares_each_summed_axis(backend):
     f, x = symgraph.function([a, b], [product, symgraph.grad(product, a)]), np.arange(6.0).reshape(2, 3)
     value, slope = f(x, x + 1)
     assert value == np.tensordot(x, x + 1, 2) and (slope == x + 1).all()
-    with pytest.raises(ValueError, match="Cannot reshape"):
+    with pytest.raises(ValueError, match="equal lengths, pair by pair"):
         f(x, x.T)
