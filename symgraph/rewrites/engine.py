@@ -57,6 +57,9 @@ class Firing(NamedTuple):
     rule: str
     origin: Origin
 
+    def __repr__(self) -> str:
+        return f"<{self.rule} at {self.origin.location or 'an unknown line'}>"
+
 
 @dataclass
 class Context:

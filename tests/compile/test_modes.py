@@ -109,3 +109,10 @@ def test_fusion_can_be_turned_off():
     fused, apart = (function([x], T.tanh(T.exp(x) + 1), mode=mode) for mode in (Mode(), Mode().excluding("fusion")))
     assert fused([0, 1]) == pytest.approx(apart([0, 1]))
     assert (len(fused.kernels()), len(apart.kernels())) == (1, 3)
+
+
+def test_a_firing_prints_as_its_rule_and_line():
+    x = T.dvector()
+    f = symgraph.function([x], T.log(1 + x), mode="fast_compile")
+    (firing,) = f.rewrites(only_stabilizing=True)
+    assert repr(firing) == f"<{firing.rule} at test_modes.py:{firing.origin.location.lineno}>"
