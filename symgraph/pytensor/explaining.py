@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,10 @@ import numpy as np
 import pytensor
 from pytensor.compile.mode import Mode
 from pytensor.graph.fg import FunctionGraph
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.rewriting.basic import constant_folding
 
 import symgraph
 from symgraph.gradient import NullTypeGradError
@@ -25,6 +29,12 @@ _VOCABULARY = Vocabulary(
     "PyTensor", "pt", {"nnet.softmax": "pt.special.softmax", "nlinalg.slogdet": "pt.linalg.slogdet"}
 )
 _MOST_SHOWN = 5
+# `pm.sample` tries 11 starts for each chain, so it seldom fails unless most starts do.
+_STARTS, _MOST_STARTS = 40, 30
+_ON_EDGE = (
+    "That is on the edge of the support, where the density is 0 or infinite.\n"
+    "Correct such observations, or choose a distribution that allows them, such as a hurdle model."
+)
 
 
 @dataclass(frozen=True)
@@ -46,62 +56,76 @@ class Explanation:
     """What `explain` found. `str` gives the text."""
 
     problems: Sequence[Problem]
+    preface: str = ""  # says so if the point is not the one that was asked about
 
     def __str__(self) -> str:
         more = ", ".join(repr(problem.variable) for problem in self.problems[_MOST_SHOWN:])
         texts = [problem.text for problem in self.problems[:_MOST_SHOWN]]
-        return "\n\n".join([*texts, f"Also at fault: {more}."] if more else texts)
+        return "\n\n".join(filter(None, [self.preface, *texts, more and f"Also at fault: {more}."]))
 
     __repr__ = __str__
 
 
-def explain(model: Any, point: Mapping[str, Any] | None = None) -> Explanation | None:
+def explain(model: Any = None, point: Mapping[str, Any] | None = None) -> Explanation | None:
     """Why a PyMC model's log-density or its gradient is not finite at `point`, or None if both are.
 
     Parameters
     ----------
     model
-        A `pymc.Model`.
+        A `pymc.Model`. By default, that of the enclosing `with` block.
     point
-        Values for free variables, transformed or not, by name. The others have their initial values.
+        Values for free variables, transformed or not, by name. The others have their initial values. By default, the
+        initial point is tried, and then the jittered points from which `pymc.sample` starts.
     """
     import pymc as pm
     from pymc.pytensorf import rewrite_pregrad
 
+    model = pm.modelcontext(model)
     if not isinstance(model, pm.Model):
         raise TypeError(f"explain takes a pymc.Model, not {type(model).__name__}.")
     values = _completed(model, point or {})
-    variables, terms = [*model.free_RVs, *model.observed_RVs, *model.potentials], model.logp(sum=False)
+    # `sample_posterior_predictive` can leave a variable twice among the observed ones.
+    variables = list(dict.fromkeys([*model.free_RVs, *model.observed_RVs, *model.potentials]))
+    stable = [rewrite_pregrad(term) for term in model.logp(variables, sum=False)]
+    written = functools.cache(lambda: _as_written(model, variables))
 
-    def as_sampled(outputs: list[Any]) -> list[np.ndarray]:
+    def as_sampled(outputs: list[Any]) -> Callable[..., list[np.ndarray]]:
         mode = Mode(SymgraphLinker(symgraph.Mode("py")), "fast_run")
         with model:
-            return pm.compile(list(values), outputs, mode=mode, on_unused_input="ignore")(*values.values())
+            return pm.compile(list(values), outputs, mode=mode, on_unused_input="ignore")
 
-    written = [_lowered(term) for term in terms]
-    stable = [rewrite_pregrad(term) for term in terms]  # in place
-    logps = as_sampled(stable)
-    problems = [
-        _in_density(model, variable, term, logp, values)
-        for variable, term, logp in zip(variables, written, logps, strict=True)
-        if is_bad(logp).any()
-    ]
-    if not problems:
-        pairs, gradients = [], []
-        for position, term in enumerate(stable):
-            read = set(graph_inputs([term]))
-            for x in (x for x in model.continuous_value_vars if x in read):
-                # A term without a gradient is sampled by a method that needs none.
-                with contextlib.suppress(pytensor.gradient.NullTypeGradError, NotImplementedError):
-                    gradients.append(pytensor.grad(term.sum(), x, disconnected_inputs="ignore"))
-                    pairs.append((position, x))
-        found: dict[int, Problem] = {}
-        for (k, x), gradient, slopes in zip(pairs, gradients, as_sampled(gradients), strict=True):
-            if k not in found and is_bad(slopes).any():
-                report = _gradient_report(written[k], x, _lowered(gradient), slopes, values)
-                found[k] = _in_gradient(variables[k].name, float(logps[k].sum()), x.name, slopes, report)
-        problems = list(found.values())
-    return Explanation(problems) if problems else None
+    def in_densities(at: Mapping[Any, np.ndarray]) -> list[Problem]:
+        found = enumerate(densities(*at.values()))
+        return [_in_density(model, variables[k], written()[k], logp, at) for k, logp in found if is_bad(logp).any()]
+
+    densities = as_sampled(stable)
+    if problems := in_densities(values):
+        return Explanation(problems)
+
+    pairs, gradients = [], []
+    for position, term in enumerate(stable):
+        read = set(graph_inputs([term]))
+        for x in (x for x in model.continuous_value_vars if x in read):
+            # A term without a gradient is sampled by a method that needs none.
+            with contextlib.suppress(pytensor.gradient.NullTypeGradError, NotImplementedError):
+                gradients.append(pytensor.grad(term.sum(), x, disconnected_inputs="ignore"))
+                pairs.append((position, x))
+    found: dict[int, Problem] = {}
+    logps = densities(*values.values())
+    for (k, x), gradient, slopes in zip(pairs, gradients, as_sampled(gradients)(*values.values()), strict=True):
+        if k not in found and is_bad(slopes).any():
+            report = _gradient_report(written()[k], x, _lowered(gradient), slopes, values)
+            found[k] = _in_gradient(variables[k].name, float(logps[k].sum()), x.name, slopes, report)
+
+    if point is None and not model.discrete_value_vars:  # PyMC jitters only a model that NUTS samples alone
+        failed = [at for at in _jittered(model) if any(is_bad(logp).any() for logp in densities(*at.values()))]
+        if len(failed) >= _MOST_STARTS:
+            preface = (
+                f"The log-density is finite at the initial point. But pm.sample adds jitter to that, and {len(failed)} "
+                f"of {_STARTS} such points fail. This is one of them."
+            )
+            return Explanation(in_densities(failed[0]), preface)
+    return Explanation(list(found.values())) if found else None
 
 
 def _completed(model: Any, point: Mapping[str, Any]) -> dict[Any, np.ndarray]:
@@ -113,6 +137,36 @@ def _completed(model: Any, point: Mapping[str, Any]) -> dict[Any, np.ndarray]:
     if not all(x.name in point for x in model.value_vars):
         point = {**make_initial_point_fn(model=model, overrides=dict(point), jitter_rvs=set())(0), **point}
     return {x: x.type.filter(np.asarray(point[x.name]), allow_downcast=True) for x in model.value_vars}
+
+
+def _jittered(model: Any) -> list[dict[Any, np.ndarray]]:
+    from pymc.initial_point import make_initial_point_fn
+
+    start = make_initial_point_fn(model=model, jitter_rvs=set(model.free_RVs))
+    return [_completed(model, start(seed)) for seed in range(_STARTS)]
+
+
+@node_rewriter([DimShuffle])
+def _stretch_constant(fgraph: FunctionGraph, node: Any) -> Any:
+    """So that a report sees a constant, and not an op that the user did not write."""
+    return None if node.inputs[0].name else constant_folding.transform(fgraph, node)
+
+
+def _as_written(model: Any, variables: Sequence[Any]) -> list[Any]:
+    """The terms without PyMC's rewrites where it can derive them so, since a rewritten op loses the user's line."""
+    from pymc.logprob.basic import transformed_conditional_logp
+
+    random = [x for x in variables if x in model.rvs_to_values]
+    try:
+        terms = transformed_conditional_logp(
+            random,
+            rvs_to_values=model.rvs_to_values,
+            rvs_to_transforms=model.rvs_to_transforms,
+            ir_rewriter=in2out(_stretch_constant),
+        )
+    except (NotImplementedError, RuntimeError, ValueError):  # a distribution that is defined by a graph
+        terms = model.logp(random, sum=False)
+    return [_lowered(term) for term in (*terms, *model.replace_rvs_by_values(model.potentials))]
 
 
 def _lowered(output: Any) -> Any:
@@ -131,25 +185,38 @@ def _in_density(model: Any, variable: Any, term: Any, logp: np.ndarray, point: M
     lines, condition, value, report = [], None, None, None
     cause = tracing.trace(Element(run, term, index))
     end = cause.end
+    data = set(tracing.inputs_read(model.rvs_to_values[variable]) if variable in model.observed_RVs else ())
     if cause.is_condition:
         text, operands = tracing.comparison(end)
         condition, operands = cause.requirement or text, sorted(operands, key=lambda x: x.is_literal)
         value = float(operands[0].value) if operands else None
         named = " and ".join(f"{x.label()} = {x.value:.6g}" for x in operands if x.variable.name)
-        lines += [f"It requires {cause.requirement}."] if cause.requirement else []
+        if cause.requirement:
+            lines.append(f"It requires {cause.requirement}.")
+        elif total == -np.inf and data.intersection(tracing.inputs_read(end.variable)):
+            lines.append(_ON_EDGE if tracing.is_equality(end) else "That is outside the support of the distribution.")
         lines += [f"`{text}` is {'true' if end.value else 'false'}" + (f", with {named}." if named else ".")]
         if cause.requirement:  # a check rejects all elements, so only the condition shows which is at fault
             index = _aligned(end, logp.shape) if end.run is run else index
         if lost := [x for x in operands if is_bad(x.value) and not x.is_literal]:
             end = tracing.trace(lost[0]).end
+    read = tracing.inputs_read(end.variable)
     if is_bad(end.value) and end.variable.owner is None:
         value = float(end.value)
-        lines.append(f"{end.label() if end.variable.name else f'Element {list(end.at)} of a constant'} is {value}.")
+        unnamed = f"Element {list(end.at)} of a constant of shape {end.run.values[end.variable].shape}"
+        lines.append(f"{end.label() if end.variable.name else unnamed} is {value}.")
+        if transform := model.rvs_to_transforms.get(rv := model.values_to_rvs.get(end.variable)):
+            lines.append(
+                f"{rv.name!r} is outside what its {transform.name} transform allows, or on the edge of that. "
+                "Give it an `initval` well inside."
+            )
+    elif tracing.is_pole(end) and data.intersection(read) and point.keys().isdisjoint(read):
+        lines.append(_ON_EDGE)
     elif is_bad(end.value):
         result = Result(end.run.imported[end.variable][end.at], end.value, f"the log-density of {variable.name!r}")
         report = explain_call(end.run.given, [result], _VOCABULARY, name="logp")
-    if free := [x for x in graph_inputs([end.variable]) if x in point and x is not end.variable]:
-        lines.append(f"That follows from {', '.join(f'{x.name} = {_brief(point[x])}' for x in free[:_MOST_SHOWN])}.")
+    if free := [x for x in point if x in read and x is not end.variable]:
+        lines.append(f"That follows from {', '.join(_setting(model, x, point) for x in free[:_MOST_SHOWN])}.")
     where = _place(model, variable, index, point) if index else ""
     if index and not cause.requirement and (others := int(is_bad(logp).sum()) - 1):
         where += f", and at {others} more"
@@ -164,15 +231,41 @@ def _aligned(element: Element, shape: Index) -> Index | None:
     return (0,) * (len(shape) - len(own)) + element.at[: len(shape)] if fits and np.prod(own) > 1 else None
 
 
+def _computed(output: Any, point: Mapping[Any, np.ndarray]) -> np.ndarray:
+    output = _lowered(output)
+    return Run([output], point).compute().values[output]
+
+
+def _setting(model: Any, x: Any, point: Mapping[Any, np.ndarray]) -> str:
+    """A free variable's value on the scale that the user wrote, unless it has none there."""
+    rv = model.values_to_rvs[x]
+    if model.rvs_to_transforms.get(rv) is not None:
+        value = _computed(model.replace_rvs_by_values([rv])[0], point)
+        if not is_bad(value).any():
+            return f"{rv.name} = {_brief(value)}"
+    return f"{x.name} = {_brief(point[x])}"
+
+
+def _before_imputation(model: Any, variable: Any, index: Index) -> tuple[Any, Index]:
+    """PyMC splits data with gaps into two flat variables, and joins them in a deterministic with the user's name."""
+    for whole in model.deterministics:
+        if variable.name in (f"{whole.name}_observed", f"{whole.name}_unobserved"):
+            for node in (x.owner for x in ancestors([whole], blockers=model.basic_RVs) if x.owner is not None):
+                if len(node.inputs) == 3 and node.inputs[1] is variable and node.inputs[2].dtype == "bool":
+                    return whole, (*map(int, np.argwhere(_computed(node.inputs[2], {}))[index[0]]), *index[1:])
+    return variable, index
+
+
 def _place(model: Any, variable: Any, index: Index, point: Mapping[Any, np.ndarray]) -> str:
-    dims = model.named_vars_to_dims.get(variable.name, ())
-    labels = [f"{d}={model.coords[d][i]}" for d, i in zip(dims, index, strict=False) if model.coords.get(d) is not None]
+    whole, at = _before_imputation(model, variable, index)
+    dims = model.named_vars_to_dims.get(whole.name, ())
+    labels = [f"{whole.name}{list(at)}"] if whole is not variable else []
+    labels += [f"{d}={model.coords[d][i]}" for d, i in zip(dims, at, strict=False) if model.coords.get(d) is not None]
     is_observed = variable in model.observed_RVs
     place = f" at {'observation' if is_observed else 'element'} {index[0] if len(index) == 1 else index}"
     place += f" ({', '.join(labels)})" if labels else ""
     if is_observed:
-        data = _lowered(model.rvs_to_values[variable])
-        observed = Run([data], point).compute().values[data]
+        observed = _computed(model.rvs_to_values[variable], point)
         if all(i < n for i, n in zip(index, observed.shape, strict=False)) and observed.ndim >= len(index):
             place += f", which is {_brief(observed[index])}"
     return place

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from symgraph import Variable
 from symgraph.pytensor import loops, table
 from symgraph.pytensor.performing import Objects, Performed, is_tensor
 
+_HERE = os.path.dirname(__file__)
 _WRAPPERS = re.compile(
     rf"^{re.escape(os.path.dirname(pytensor.__file__) + os.sep)}|pymc.math\.py$|functools\.py$|^<frozen"
 )
@@ -34,7 +36,9 @@ _WRAPPERS = re.compile(
 def _frames(variable: Any) -> list[tuple[str, int, str]]:
     """The calls outside PyTensor that made a variable, innermost first, if PyTensor has kept them."""
     for trace in getattr(variable.tag, "trace", ()):
-        if frames := [frame[:3] for frame in reversed(trace) if not _WRAPPERS.search(frame[0])]:
+        # What `explain` has PyMC build was not made by the line that called `explain`.
+        inner = itertools.takewhile(lambda frame: os.path.dirname(frame[0]) != _HERE, reversed(trace))
+        if frames := [frame[:3] for frame in inner if not _WRAPPERS.search(frame[0])]:
             return frames
     return []
 

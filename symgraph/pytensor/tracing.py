@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from pytensor import scalar
 from pytensor.graph.basic import Constant
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.shape import Shape, Shape_i
 
 import symgraph
 import symgraph.tensor as T
@@ -127,6 +128,24 @@ def is_bad(x: np.ndarray) -> np.ndarray:
     return ~np.isfinite(x)
 
 
+def is_equality(element: Element) -> bool:
+    """Whether this is an `==` that holds."""
+    node = element.variable.owner
+    return node is not None and isinstance(_function(node), scalar.EQ) and bool(element.value)
+
+
+def is_pole(element: Element) -> bool:
+    """Whether this is the logarithm of 0."""
+    node = element.variable.owner
+    return node is not None and isinstance(_function(node), scalar.Log | scalar.Log1p) and element.value == -np.inf
+
+
+def inputs_read(output: Any) -> list[Any]:
+    """The inputs and constants on whose values, and not only shapes, a variable depends."""
+    shapes = [x for x in ancestors([output]) if x.owner is not None and isinstance(x.owner.op, Shape | Shape_i)]
+    return list(graph_inputs([output], blockers=shapes))
+
+
 class Cause(NamedTuple):
     end: Element  # a comparison, an input, or where the bad value is born
     is_condition: bool = False
@@ -136,6 +155,7 @@ class Cause(NamedTuple):
 def trace(element: Element) -> Cause:
     """A 0 is followed too, from a logarithm back to `exp(-inf)`, since that is how a mixture's components fail."""
     origin = element  # the last on the way that is not finite
+    special: Element | None = None
     while (node := element.variable.owner) is not None:
         origin = element if is_bad(element.value) else origin
         if _is_check(node):
@@ -146,7 +166,11 @@ def trace(element: Element) -> Cause:
         elif isinstance(_function(node), scalar.Switch):
             following = element.operand(1 if element.operand(0).value else 2)
             if following.unwrapped().is_literal:
-                return Cause(_decisive(element.operand(0)), True)
+                return Cause(special or _decisive(element.operand(0)), True)
+            # In `switch(x == 0, switch(m == 0, 0, -inf), ...)` the cause is that x is 0.
+            test = _decisive(element.operand(0))
+            is_nested = following.variable.owner and isinstance(_function(following.variable.owner), scalar.Switch)
+            special = test if is_nested and is_equality(test) else None
         elif isinstance(node.op, Scan) and (step := _in_step(element)) is not None:
             following = step
         else:
@@ -189,11 +213,22 @@ def _decisive(element: Element) -> Element:
     return element
 
 
+def _word(element: Element) -> str:
+    """A name or a number. A distance, as in `isclose`, is spelled out, since the number alone says little."""
+    if element.variable.name:
+        return element.label()
+    if (node := element.variable.owner) is not None and isinstance(_function(node), scalar.Abs):
+        gap = element.operand(0).unwrapped()
+        if gap.variable.owner is not None and isinstance(_function(gap.variable.owner), scalar.Sub):
+            return f"abs({_word(gap.operand(0).unwrapped())} - {_word(gap.operand(1).unwrapped())})"
+    return f"{element.value:.6g}"
+
+
 def comparison(element: Element) -> tuple[str, list[Element]]:
     """A condition as text, and its operands."""
     if (node := element.variable.owner) is None or (function := _function(node)) is None:
         return element.label() if element.variable.name else "a condition", []
     operands = [element.operand(position).unwrapped() for position in range(len(node.inputs))]
-    words = [each.label() if each.variable.name else f"{each.value:.6g}" for each in operands]
+    words = [_word(each) for each in operands]
     symbol = _SYMBOLS.get(type(function).__name__)
     return f" {symbol} ".join(words) if symbol else f"{function}({', '.join(words)})", operands

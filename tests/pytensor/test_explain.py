@@ -98,3 +98,70 @@ def test_a_step_of_a_scan():
         pm.CustomDist("y", pm.HalfNormal("scale"), logp=logp, observed=[1.0, 2.0, -3.0])
     problem = only(model)
     assert (problem.index, problem.value) == ((2,), -3)
+
+
+def test_a_model_that_fails_only_once_it_is_jittered():
+    with pm.Model() as model:
+        pm.Gamma("y", pm.HalfNormal("shape"), 1, observed=[1.0, 0.0, 2.0])  # finite only if the shape is exactly 1
+        found = explain()
+    (problem,) = found.problems
+    assert "40 of 40" in str(found) and problem.index == (1,) and "edge of the support" in problem.text
+    assert problem.report is None and explain(model, {"shape": 1}) is None
+
+
+def test_a_few_bad_starts_are_no_fault():
+    with pm.Model() as model:
+        pm.Normal("y", 0, 1 + 3 * pm.Normal("slope"), observed=[1.0])
+    assert explain(model) is None
+
+
+def test_an_observed_variable_that_is_listed_twice():
+    with pm.Model() as model:
+        pm.Poisson("y", pm.HalfNormal("rate"), observed=[3, -2])
+    model.observed_RVs.append(model["y"])  # as sample_posterior_predictive does in PyMC 5.28
+    assert only(model).index == (1,)
+
+
+def test_data_with_gaps_is_counted_as_the_user_gave_it():
+    data = np.array([[np.nan, 1, np.nan], [2, 3, -4]])
+    with pm.Model(coords={"site": ["a", "b"], "day": ["mon", "tue", "wed"]}) as model:
+        with pytest.warns(UserWarning, match="missing values"):
+            pm.Exponential("y", pm.HalfNormal("rate"), observed=data, dims=("site", "day"))
+    text = only(model).text
+    assert "(y[1, 2], site=b, day=wed), which is -4" in text and "outside the support" in text
+
+
+def test_the_line_of_a_scalar_parameter():
+    with pm.Model() as model:
+        mean, line = pt.sqrt(pm.Normal("level") - 1), inspect.currentframe().f_lineno
+        pm.Normal("y", mean, 1, observed=[1.0, 2.0])
+    report = only(model).report
+    assert (report.filename, report.lineno) == (__file__, line)
+
+
+def test_a_distribution_that_is_defined_by_a_graph():
+    with pm.Model() as model:
+        pm.CustomDist("y", pm.Normal("m"), dist=lambda m, size: m + pm.Exponential.dist(1, size=size), observed=[1, -3])
+    assert only(model).index == (1,)
+
+
+def test_only_the_variables_that_matter_are_named_on_their_own_scale():
+    with pm.Model() as model:
+        pm.Categorical("kind", pm.Dirichlet("p", np.ones(3)), observed=[1, 3])
+        pm.Uniform("y", 0, pm.HalfNormal("top", 2), observed=[1.0, 5.0])
+        pm.NormalMixture("z", w=pm.Beta("w", 1, 1, shape=3), mu=np.arange(3), observed=[1.0])
+    kind, uniform, mixture = (problem.text for problem in explain(model).problems)
+    assert "follows" not in kind and "follows from top = 2." in uniform and "abs(1.5 - 1) <=" in mixture
+
+
+def test_a_start_that_the_transform_does_not_allow():
+    with pm.Model() as model:
+        pm.Normal("cuts", shape=2, transform=pm.distributions.transforms.ordered)
+    assert "'cuts' is outside what its ordered transform allows" in only(model).text
+
+
+def test_a_proportion_of_exactly_one():
+    with pm.Model() as model:
+        pm.Beta("y", 2, 2 + pm.HalfNormal("b"), observed=[0.2, 1.0])
+    problem = only(model)
+    assert problem.index == (1,) and "edge of the support" in problem.text and problem.report is None
