@@ -132,7 +132,7 @@ def test_the_reference_has_every_command_and_option():
     for name, parser in commands.items():
         line = next(line for line in page.splitlines() if line.startswith(f"| `symgraph {name}"))
         options = {option for action in parser._actions for option in action.option_strings} - {"-h", "--help"}
-        assert set(re.findall(r"--\w+", line)) == options
+        assert set(re.findall(r"(?<![\w-])--?\w+", line)) == options
 
 
 def test_public_modules_export_no_private_one():

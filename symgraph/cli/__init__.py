@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser("run", help="run a Theano program on symgraph")
     run.add_argument("--python2", action="store_true", help="translate the script and its local imports from Python 2")
+    run.add_argument("-u", dest="unbuffered", action="store_true", help="write each line at once, as `python -u` does")
     run.add_argument("script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script").required = False
     run.set_defaults(handler=_run)

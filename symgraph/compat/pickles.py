@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,16 +40,32 @@ def binary(file: Any) -> Any:
     return file
 
 
+@contextlib.contextmanager
+def explaining_graphs() -> Iterator[None]:
+    """Says why a pickle that names one of Theano's internal classes does not load."""
+    try:
+        yield
+    except (AttributeError, ModuleNotFoundError) as error:
+        if re.search(r"on <module 'theano\b|has no theano\.", str(error)):
+            error.add_note(
+                "This pickle holds Theano's own ops, a compiled function or an array on a GPU, which symgraph cannot "
+                "load. Arrays and shared variables from the CPU do load. Under Theano, save the get_value() of each "
+                "parameter. Then build the model here, and call set_value()."
+            )
+        raise
+
+
 def _load(load: Callable[..., Any], /, file: Any, **options: Any) -> Any:
     """A Python 2 string may be text or an array's bytes. Text is taken as UTF-8, like the lines of a file."""
     file = binary(file)
-    if "encoding" not in options and getattr(file, "seekable", bool)():
-        start = file.tell()
-        try:
-            return load(file, encoding="utf-8", **options)
-        except ValueError:  # an array, whose bytes only Latin-1 keeps
-            file.seek(start)
-    return load(file, **{"encoding": "latin1"} | options)
+    with explaining_graphs():
+        if "encoding" not in options and getattr(file, "seekable", bool)():
+            start = file.tell()
+            try:
+                return load(file, encoding="utf-8", **options)
+            except ValueError:  # an array, whose bytes only Latin-1 keeps
+                file.seek(start)
+        return load(file, **{"encoding": "latin1"} | options)
 
 
 def _loads(loads: Callable[..., Any], data: Any, /, **options: Any) -> Any:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import builtins
+import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 
+from symgraph import config
 from symgraph.compat import libraries, pymc3, restoring
 from symgraph.compat.modules import install
 from symgraph.compat.patches import Patches
@@ -22,6 +24,10 @@ def run_command(args: argparse.Namespace) -> int:
     if not os.path.isfile(args.script):
         print(f"symgraph run: there is no file {args.script!r}.", file=sys.stderr)
         return 2
+    if args.unbuffered:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(write_through=True, line_buffering=True)
     install()
     with Patches() as patches:
         restoring.restore_all(patches)
@@ -32,6 +38,7 @@ def run_command(args: argparse.Namespace) -> int:
         except Exception as error:
             if not args.python2:
                 _suggest_python2(error)
+            _name_device_setting(error)
             error.__traceback__ = _without_our_frames(error.__traceback__)
             sys.excepthook(type(error), error, error.__traceback__)
             return 1
@@ -72,6 +79,12 @@ def _without_our_frames(entry: TracebackType | None) -> TracebackType | None:
     for outer, inner in zip(kept, [*kept[1:], None], strict=False):
         outer.tb_next = inner
     return kept[0] if kept else None
+
+
+def _name_device_setting(error: Exception) -> None:
+    """An old `.theanorc` often asks for a GPU, and its owner has forgotten the file."""
+    if type(error).__name__ == "CudaUnavailableError" and (source := config.source("device")):
+        error.add_note(f"The device was set in {source}. To override a file, use SYMGRAPH_FLAGS=device=cpu.")
 
 
 def _suggest_python2(error: Exception) -> None:

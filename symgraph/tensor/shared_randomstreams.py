@@ -160,13 +160,29 @@ class MRG_RandomStreams(RandomStreams):
         A number that picks one of many unrelated streams for the seed.
     """
 
+    _shift = 0
+
     def __init__(self, seed: Any = 12345, use_cuda: bool | None = None, substream: int = 0) -> None:
         super().__init__(seed, substream)
 
     def seed(self, seed: Any = None) -> None:
         if not np.iterable(chosen := self.default_instance_seed if seed is None else seed) and chosen == 0:
             raise ValueError("The seed of MRG_RandomStreams cannot be 0.")
+        self._shift = 0
         super().seed(seed)
+
+    def _first_state(self, position: int) -> np.ndarray:
+        return super()._first_state(position + self._shift)
+
+    @property
+    def rstate(self) -> np.ndarray:
+        """What decides the draws of the variables that are made next. It can be saved, and assigned again."""
+        return np.array([*self._seed, len(self.state_updates) + self._shift], object)
+
+    @rstate.setter
+    def rstate(self, state: Any) -> None:
+        *self._seed, position = map(int, state)
+        self._shift = position - len(self.state_updates)
 
     def multinomial_wo_replacement(
         self, size: Any = None, n: Any = 1, pvals: Any = None, ndim: Any = None, dtype: Any = "int64", **_: Any

@@ -167,3 +167,16 @@ def test_alloc_diag_puts_each_row_on_a_diagonal(theano, offset):
     symgraph.config.cc, rows = "", rng.normal(size=(2, 3))
     wanted = np.stack([np.diag(row, offset) for row in rows], -1)
     np.testing.assert_array_equal(theano.tensor.AllocDiag(offset)(rows).eval(), wanted)
+
+
+def test_a_saved_rstate_repeats_the_variables_that_follow(theano):
+    from theano.sandbox.rng_mrg import MRG_RandomStreams
+
+    streams = MRG_RandomStreams(7)
+    before, saved, after = streams.uniform((4,)), streams.rstate.copy(), streams.uniform((4,))
+    other = MRG_RandomStreams(8)
+    streams.rstate = other.rstate = saved
+    before, after, again, elsewhere = (
+        x.eval().tolist() for x in (before, after, streams.uniform((4,)), other.uniform((4,)))
+    )
+    assert before != after == again == elsewhere

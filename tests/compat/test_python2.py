@@ -304,3 +304,15 @@ def test_an_empty_entry_in_pythonpath_is_the_programs_folder(run2, write, monkey
     monkeypatch.setenv("PYTHONPATH", os.pathsep + "elsewhere")
     monkeypatch.setattr(sys, "path", [sys.path[0], str(tmp_path), *sys.path])
     assert run2("import halving\nprint halving.half") == "3\n"
+
+
+def test_hashes_take_text(run2):
+    source = """
+        import hashlib
+        from hashlib import md5
+        running = hashlib.new('md5', 'a')
+        twin = running.copy()
+        running.update('bc')
+        print running.hexdigest(), twin.hexdigest()[:8], md5('abc').hexdigest()[:8]
+    """
+    assert run2(source) == "900150983cd24fb0d6963f7d28e17f72 0cc175b9 90015098\n"  # from RFC 1321

@@ -1,9 +1,12 @@
 """`symgraph run`: the script's surroundings, and what is restored for it."""
 
 import collections
+import os
 import pickle
 import random
+import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -118,6 +121,47 @@ def test_a_shared_variable_that_theano_pickled(run, write):
         print w, cPickle.loads(cPickle.dumps(w)).get_value()
     """
     assert run(source, python2=True) == "w [2. 4.]\n"
+
+
+def test_pkl_utils_reads_theanos_archives_and_its_own(run, tmp_path):
+    with zipfile.ZipFile(tmp_path / "old.zip", "w") as archive:
+        archive.writestr("pkl", b"(Pndarray.layer.W\nPndarray.layer.W\nl.")
+        with archive.open("layer.W", "w") as member:
+            np.save(member, np.arange(3))
+    source = """
+        import numpy as np, theano
+        from theano.misc import pkl_utils
+        a, b = pkl_utils.load(open('old.zip'))
+        with open('new.zip', 'w+') as f:
+            pkl_utils.dump([theano.shared(a * 2., 'w'), theano.shared(a * 3.)], f)
+        w, v = pkl_utils.load(open('new.zip', 'r'))
+        theano.function([], updates={w: w + v})()
+        print a is b, w, w.get_value(), np.load('new.zip')['array_1']
+    """
+    assert run(source, python2=True) == "True w [ 0.  5. 10.] [0. 3. 6.]\n"
+
+
+@pytest.mark.parametrize(
+    "name, is_theanos",
+    [("theano.scalar.basic Tanh", True), ("theano.misc.frozendict frozendict", True), ("os Net", False)],
+)
+def test_a_pickle_of_theanos_graph_is_refused_with_advice(run, write, name, is_theanos):
+    write("model.pkl", f"c{name} .".replace(" ", "\n").encode())
+    error = run("import pickle\npickle.load(open('model.pkl', 'rb'))", fails=True)
+    assert ("save the get_value() of each parameter" in error) == is_theanos
+
+
+def test_the_file_that_asks_for_a_missing_gpu_is_named(command, write):
+    write(".theanorc", "[global]\ndevice = gpu99\n")
+    done = command("import theano\nx = theano.tensor.vector()\ntheano.function([x], 2 * x)", SYMGRAPH_FLAGS="")
+    assert done.returncode == 1 and ".theanorc, line 2" in done.stderr.splitlines()[-1]
+
+
+def test_unbuffered_output(write, tmp_path):
+    write("script.py", "import os\nprint('step 1')\nos._exit(0)")
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    line = [sys.executable, "-m", "symgraph", "run", "-u", "script.py"]
+    assert subprocess.check_output(line, cwd=tmp_path, env=environment, text=True, timeout=120) == "step 1\n"
 
 
 @pytest.mark.parametrize(

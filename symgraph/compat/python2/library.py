@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib
 import io
 import itertools
@@ -10,12 +11,13 @@ import string
 import sys
 import types
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from symgraph.compat.patches import Patches
+from symgraph.compat.pickles import as_bytes
 from symgraph.compat.python2 import files
 
 
@@ -26,6 +28,24 @@ def _load_source(name: str, pathname: str) -> types.ModuleType:
     module.__file__ = os.path.abspath(pathname)
     Python2Loader(name, module.__file__).exec_module(module)
     return module
+
+
+class _Hash:
+    """A hash that takes `str` as well as bytes."""
+
+    def __init__(self, name: str, string: Any = b"", **options: Any) -> None:
+        self._hash = hashlib.new(name, as_bytes(string), **options)
+
+    def update(self, string: Any) -> None:
+        self._hash.update(as_bytes(string))
+
+    def copy(self) -> _Hash:
+        twin = _Hash(self._hash.name)
+        twin._hash = self._hash.copy()
+        return twin
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_hash"), name)
 
 
 # Only translated code sees these, since installed libraries try such imports to learn which Python they are on.
@@ -50,13 +70,15 @@ _COMPOSED_MODULES: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "StringIO": ((), {"StringIO": files.StringIO}),
     "cStringIO": ((), {"StringIO": files.StringIO}),
     "gzip": (("gzip",), {"open": files.open_gzip, "GzipFile": files.GzipFile}),
+    "hashlib": (("hashlib",), {"new": _Hash, **{name: partial(_Hash, name) for name in hashlib.algorithms_guaranteed}}),
     "imp": ((), {"load_source": _load_source, "new_module": types.ModuleType, "reload": importlib.reload}),
     "math": (("math",), {"floor": lambda x: float(np.floor(float(x))), "ceil": lambda x: float(np.ceil(float(x)))}),
     "sets": ((), {"Set": set, "ImmutableSet": frozenset}),
     "urllib": ((*_URLS, "urllib"), {}),
     "urllib2": (_URLS, {}),
 }
-REMOVED_MODULES = frozenset({*RENAMED_MODULES, *_COMPOSED_MODULES, "__builtin__"} - {"gzip", "imp", "math", "urllib"})
+_KEPT_MODULES = {"gzip", "hashlib", "imp", "math", "urllib"}
+REMOVED_MODULES = frozenset({*RENAMED_MODULES, *_COMPOSED_MODULES, "__builtin__"} - _KEPT_MODULES)
 
 
 @cache
