@@ -192,6 +192,14 @@ def test_a_written_infinity_that_wins_a_max_is_explained(report_of):
     assert "kept[1, 0] is 0" in str(report) and "All of scores[1, :] is masked" in str(report)
 
 
+@pytest.mark.parametrize("share", [lambda x: T.exp(x) / (1 + T.exp(x)), lambda x: x / T.sqrt(x**2 + 1e-20)])
+def test_a_quotient_of_exactly_one_is_traced_to_the_term_that_was_lost(report_of, share):
+    x = T.dvector("x")
+    with symgraph.config.change_flags(optimizer="None"):
+        report = report_of(symgraph.function([x], T.log(1 - share(x))), [50])
+    assert "too small to change a float64" in report.why[-1]
+
+
 def test_float64_rounding_is_found_without_a_wider_replay(report_of):
     x = T.dvector("x")
     report = report_of(symgraph.function([x], T.log((x + np.float64(1e-20)) - x)), [1])

@@ -325,7 +325,7 @@ def _computed(p: Phrases) -> str:
     notes = [
         f"{'the earlier ' * (name == p.name)}{name} is {number(value)}"  # as after `p = p / total`
         for name, value in known
-        if name.wording is Wording.NAME and (value != 0 or not p.fact.others)
+        if name.wording is Wording.NAME and str(name) != number(value) and (value != 0 or not p.fact.others)
     ]
     return f"{p.said()}, where {listing(notes)}." if notes else f"{p.said()}."
 

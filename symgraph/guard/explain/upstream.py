@@ -358,7 +358,22 @@ def _suspects(
     if len(variable) == 1:
         keeps_order = scalar.direction == "increasing" or name == "add"
         return variable, concern if keeps_order else "exact"
+    if concern == "exact" and name == "true_div" and abs(value) == 1:  # as in `a / (a + b)`, where `b` was too small
+        return [operand for operand in variable if _is_from_rounding(operand)], concern
     return [], concern
+
+
+def _is_from_rounding(element: Element) -> bool:
+    """Whether rounding decided this value, or one that it follows from by elementwise ops of one variable."""
+    while local_rounding(element, "exact") is None:
+        source = copies(element)[-1]
+        if source.node is None or source.node.primitive.scalar is None:
+            return False
+        variable = [operand for operand in operands(source) if not is_constant(operand)]
+        if len(variable) != 1:
+            return False
+        (element,) = variable
+    return True
 
 
 def _combination(met: Element, element: Element, node: Apply, concern: Concern) -> _Hop:
