@@ -11,6 +11,6 @@ if _util.find_spec("jax") is None:
         "symgraph.jax needs JAX, which the extra symgraph[jax] brings. Run: pip install 'jax>=0.10.2,<0.11'"
     )
 
-from symgraph.jax.explaining import explain
+from symgraph.jax.explaining import checked, explain
 
-__all__ = ["explain"]
+__all__ = ["checked", "explain"]

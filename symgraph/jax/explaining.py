@@ -5,9 +5,11 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import symgraph
@@ -16,6 +18,7 @@ from symgraph.jax.importing import Importer, to_numpy, type_of
 from symgraph.jax.primitives import ACCUMULATIONS, MOVEMENTS, RULES
 from symgraph.jax.tracing import trace
 
+Returned = TypeVar("Returned")
 _FUNCTIONS = {
     **{"switch": "jnp.where", "eq": "_0 == _1", "neq": "_0 != _1", "sqr": "jnp.square", "sgn": "jnp.sign"},
     **{f"nnet.{name}": f"jax.nn.{name}" for name in ("softmax", "softplus", "sigmoid", "relu")},
@@ -24,7 +27,15 @@ _FUNCTIONS = {
     **{"nnet.logsoftmax": "jax.nn.log_softmax", "log1mexp": "jnp.log(-jnp.expm1(_0))"},
 }
 _LOOP = "Scale down what every step multiplies by, or bound it. A wider dtype would only postpone the overflow."
-_VOCABULARY = Vocabulary("JAX", "jnp", _FUNCTIONS, advice={"loop": _LOOP})
+_GIVEN = (
+    "If an earlier step computed {name}, the fault is in that step, though its loss may have been finite: run every "
+    "step through `symgraph.jax.checked`. If it is data, check where it is loaded, and drop or replace such values."
+)
+_MASKED_ROW = (
+    "If the whole row is masked, as a padded query's is, mask with a large finite number and leave that row out of the "
+    "result. Otherwise find out why its scores overflow."
+)
+_VOCABULARY = Vocabulary("JAX", "jnp", _FUNCTIONS, advice={"loop": _LOOP, "bad data": _GIVEN, "infinite data": _GIVEN})
 # What the graph does not show of JAX's own functions, by a primitive on the blamed line and a cause in the report.
 _NOTES = {
     ("gather", "written"): "JAX fills with NaN where an index is out of bounds.",
@@ -54,6 +65,27 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray | np.floating) and leaf.dtype.kind in "biufcV")
 
 
+def _arguments(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The leaves by name, in the order in which JAX flattens `(args, kwargs)`."""
+    try:
+        known = [p.name for p in inspect.signature(fn).parameters.values() if p.kind < p.VAR_POSITIONAL]
+    except ValueError:
+        known = []
+    named = [(known[k] if k < len(known) else f"args[{k}]", value) for k, value in enumerate(args)]
+    return dict(leaf for pair in [*named, *sorted(kwargs.items())] for leaf in _leaves(*pair))
+
+
+def _is_donated(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.is_deleted()
+
+
+def _is_written(old: Any, new: Any) -> bool:
+    """Whether a call gave a leaf of an argument another value, as it does the weights of a Flax NNX model."""
+    if new is old or not _is_array(new) or _is_donated(new):
+        return False
+    return not _is_array(old) or _is_donated(old) or not np.array_equal(to_numpy(old), to_numpy(new), equal_nan=True)
+
+
 def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
     return all(np.isfinite(x).all() for x in arrays)
 
@@ -61,8 +93,9 @@ def _are_finite(arrays: Iterable[np.ndarray]) -> bool:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | None:
     """Run `fn(*args, **kwargs)` in JAX, and report where a NaN or an Inf in its result was born, and why.
 
-    Returns None if the result is finite, unless `nanguard.precision` is set and finds that it has lost its digits.
-    The function runs on copies, so arguments that it donates stay usable.
+    What it writes into its arguments, such as a Flax NNX model, counts as a result. Returns None if all is finite,
+    unless `nanguard.precision` is set and finds lost digits. The function runs on copies, so the arguments stay as they
+    were, even if it donates them.
 
     Parameters
     ----------
@@ -71,19 +104,21 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | No
     *args, **kwargs
         Its arguments.
     """
-    try:
-        known = [p.name for p in inspect.signature(fn).parameters.values() if p.kind < p.VAR_POSITIONAL]
-    except ValueError:
-        known = []
-    named = [(known[k] if k < len(known) else f"args[{k}]", value) for k, value in enumerate(args)]
-    leaves = dict(leaf for pair in [*named, *sorted(kwargs.items())] for leaf in _leaves(*pair))
+    leaves = _arguments(fn, args, kwargs)
+    written: list[str] | None = None  # the first call, on values, finds them
     arrays = {name: x for name, x in leaves.items() if _is_array(x)}
     floats = {name: x for name, x in leaves.items() if isinstance(x, float)}
 
     def call(names: Sequence[str], *values: Any) -> dict[str, Any]:
+        nonlocal written
         given = leaves | dict(zip(names, values, strict=True))
         positional, keywords = jax.tree.structure((args, kwargs)).unflatten(given.values())
-        return {k: x for k, x in _leaves("result", fn(*positional, **keywords)) if _is_array(x) or isinstance(x, float)}
+        results = dict(_leaves("result", fn(*positional, **keywords)))
+        after = _arguments(fn, positional, keywords)
+        if written is None:
+            written = [name for name, x in after.items() if _is_written(leaves.get(name), x)]
+        results |= {f"the new {name}": after[name] for name in written}
+        return {label: x for label, x in results.items() if _is_array(x) or isinstance(x, float)}
 
     title = f"'{getattr(fn, '__name__', type(fn).__name__)}'"
     with jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
@@ -103,6 +138,45 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | No
         return explain_call(given, results, _VOCABULARY, name=title, notes=[problem])
 
 
+def checked(fn: Callable[..., Returned], /, *args: Any, **kwargs: Any) -> Returned:
+    """Run `fn(*args, **kwargs)` and return its result, unless that or an argument that it wrote has a NaN or an Inf.
+
+    A bad call is run again under `explain`, on the arguments as they were, and NanGuardError is raised.
+
+    Parameters
+    ----------
+    fn
+        A function that JAX can trace. It must not donate its arguments.
+    *args, **kwargs
+        Its arguments.
+    """
+    before, structure = jax.tree.flatten((args, kwargs))
+    returned, old = fn(*args, **kwargs), set(map(id, before))
+    if any(map(_is_donated, before)):
+        raise ValueError("The function donated its arguments, so it could not be run again. Drop donate_argnums.")
+    new = [x for x in jax.tree.leaves((args, kwargs)) if id(x) not in old]
+    if _all_finite(_inexact([returned, new])):
+        return returned
+    positional, keywords = structure.unflatten(before)
+    if (report := explain(fn, *positional, **keywords)) is not None:
+        raise symgraph.NanGuardError(report)
+    if _all_finite(_inexact(returned)) and not _all_finite(_inexact(before)):
+        return returned  # an argument holds a mask of -inf, say, which jit has handed back unchanged
+    raise FloatingPointError(
+        "The function gave a NaN or an Inf, and did not when it was run again. Pass it all that changes as arguments."
+    )
+
+
+def _inexact(tree: Any) -> list[Any]:
+    leaves = jax.tree.leaves(tree)
+    return [x for x in leaves if isinstance(x, float) or (_is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact))]
+
+
+@jax.jit
+def _all_finite(arrays: Sequence[Any]) -> Any:
+    return jnp.all(jnp.array([jnp.isfinite(x).all() for x in arrays]))
+
+
 def _report(fn: Any, closed: Any, data: dict[str, Any], found: dict[str, Any], title: str) -> Report | None:
     is_bad = not _are_finite(found.values())
     for notes, options in _ATTEMPTS:
@@ -113,7 +187,9 @@ def _report(fn: Any, closed: Any, data: dict[str, Any], found: dict[str, Any], t
         dropped = [x for x in importer.losses if is_bad and x not in outputs.values()]
         results += [Result(x, np.zeros(()), "the loss") for x in dropped]
         given = [Given(x, value) if x.name else _captured(fn, x, value) for x, value in importer.inputs.items()]
-        told = functools.partial(explain_call, given, results, _VOCABULARY, name=title, gradients=importer.gradients)
+        told = functools.partial(
+            explain_call, given, results, vocabulary=_VOCABULARY, name=title, gradients=importer.gradients
+        )
         if (report := told(notes=notes)) is None:
             return None
         is_flushed = any(0 < abs(x.value or 0) < _TINY.get(x.dtype, 0) for x in report.inputs)
@@ -128,6 +204,9 @@ def _report(fn: Any, closed: Any, data: dict[str, Any], found: dict[str, Any], t
     widens = re.search(r"in float64(:|, with)|'(int|float)64'", " ".join(report.advice))
     if widens and not jax.config.read("jax_enable_x64"):
         more.append("For the remedy below, 64-bit types need jax.config.update('jax_enable_x64', True).")
+    if _NOTES["reduce_max", "infinity"] in more:
+        words = replace(_VOCABULARY, advice={**_VOCABULARY.advice, "infinity": _MASKED_ROW})
+        return told(vocabulary=words, notes=notes + more)
     return told(notes=notes + more) if more else report
 
 

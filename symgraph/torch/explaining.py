@@ -52,10 +52,15 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | 
     *args, **kwargs
         Its arguments.
     """
+    return explain_step(step, args, kwargs, [])
+
+
+def explain_step(step: Callable[..., Any], args: Any, kwargs: Any, returns: list[Any]) -> Report | None:
+    """`explain`, which also adds what the step returned to `returns`."""
     if not callable(step):
         raise TypeError(f"explain takes a function that runs the step, such as `lambda: loss_of(x)`, not {step!r:.80}.")
     try:
-        return _explain(step, args, kwargs, [])
+        return _explain(step, args, kwargs, returns, [])
     except ValueError as error:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         if not isinstance(frames[-1].f_locals.get("self"), Distribution):
@@ -63,7 +68,8 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | 
         # It refused a finite value, such as a scale of 0. Without the check, the NaN shows where that came from.
         validates, Distribution._validate_args = Distribution._validate_args, False
         try:
-            report = _explain(step, args, kwargs, [wording.raised(error) + " It was run again without that check."])
+            note = wording.raised(error) + " It was run again without that check."
+            report = _explain(step, args, kwargs, returns, [note])
         finally:
             Distribution._validate_args = validates
         if report is None:
@@ -71,7 +77,7 @@ def explain(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | 
         return report
 
 
-def _explain(step: Callable[..., Any], args: Any, kwargs: Any, notes: list[str]) -> Report | None:
+def _explain(step: Callable[..., Any], args: Any, kwargs: Any, returns: list[Any], notes: list[str]) -> Report | None:
     torch.clear_autocast_cache()  # in an enclosing autocast, it would hide the casts of the weights
     saved, places = SavedState(), Places()
     recorder, returned, error = Recorder(places), None, None
@@ -83,6 +89,7 @@ def _explain(step: Callable[..., Any], args: Any, kwargs: Any, notes: list[str])
             error = raised
         run = _Run(recorder, saved, step, args, kwargs)
         if error is None:
+            returns.append(returned)
             return run.report(run.outcomes(returned), notes)
         suspect = run.cause_of(error)
         if suspect is None or (report := run.report([suspect], [wording.raised(error)])) is None:
@@ -189,7 +196,7 @@ class _Run:
         trail = _trail(first.version)
         birth = trail[-1].step
         shapes = {tuple(leaf.shape) for each in self.recorder.passes for leaf in each.leaves}
-        notes = [*wording.examples(trail, self.batch, shapes), *notes]
+        notes = [*wording.examples(trail, self.batch, shapes), *self._bad_batch(), *notes]
         is_large = len(self.recorder.steps) > _MOST_STEPS or sum(x.value.numel() for x in outcomes) > _MOST_ELEMENTS
         # If the replay does not fail where PyTorch did, it takes ever more of PyTorch's values in place of its own.
         attempts: list[tuple[Callable[[Step], bool], list[str]]] = [
@@ -215,11 +222,17 @@ class _Run:
             if not first.version.badness:
                 return None  # a factorisation failed, and its error says as much as is known
             report = wording.bare_report(trail[-1], self.title, notes)
-        is_scaled = bool(self.recorder.scaled) and all(x.label.startswith(("the gradient", "a gradient")) for x in bad)
+        is_scaled = bool(self.recorder.scaled) and all(map(_is_of_gradients, bad))
         if is_scaled and report.phase == "gradient" and report.causes[0] in ("overflow", "host"):
             return None  # a scaler makes gradients overflow on purpose, and has skipped the update
         is_partial = not {x.version for x in bad} <= {x.version for x in wanted}
         return replace(report, reaches=wording.reaches([x.label for x in bad])) if is_partial else report
+
+    def _bad_batch(self) -> list[str]:
+        """If the step has been run before, a NaN in its batch has spread to the parameters, which are blamed first."""
+        bad = (self.names.get(key, ("", "")) for key, x in self.recorder.originals.items() if x.badness == NAN)
+        names = {noun: name for name, noun in bad}
+        return [wording.BAD_BATCH.format(**names)] if names.keys() >= {"argument", "parameter"} else []
 
     def _explained(
         self, graph: Rebuilder, outcomes: Sequence[_Outcome], notes: list[str], birth: Step | None = None
@@ -243,8 +256,14 @@ class _Run:
         if birth and not growth and (known := wording.about_kernel(birth, birth in graph.opaque)):
             notes = [known[0], *notes]
             words = replace(words, advice={**words.advice, "host": known[1], "zero divisor": known[1]})
+        if birth and birth.name == "softmax" and self._is_in_attention(birth):
+            words = replace(words, advice={**words.advice, "masked row": wording.ATTENTION})
         options: dict[str, Any] = {"notes": [growth, *notes] if growth else notes, "diverges": bool(growth)}
         return explain_call(inputs, results, words, name=self.title, gradients=gradients, **options)
+
+    def _is_in_attention(self, step: Step) -> bool:
+        modules = (x for paths in self.recorder.places.roots.values() for x in paths if paths[x] == step.place.scope)
+        return any(isinstance(module, torch.nn.MultiheadAttention) for module in modules)
 
     def _agrees(self, report: Report) -> bool:
         """Whether PyTorch too had a bad value where the report says that one was born."""
@@ -259,6 +278,13 @@ def _standing_for(version: Version, label: str) -> _Outcome:
     """A bad result whose elements may be gone."""
     value = torch.tensor([math.nan]) if version.value is None or not version.badness else version.value
     return _Outcome(version, value, label, is_refused=not version.badness)
+
+
+def _is_of_gradients(outcome: _Outcome) -> bool:
+    """Whether it is a gradient, or a result that is bad through one, as their norm would be."""
+    birth = _trail(outcome.version)[-1].step
+    is_derived = outcome.label.startswith("the result") and birth is not None and birth.place.gradient
+    return is_derived or outcome.label.startswith(("the gradient", "a gradient"))
 
 
 def _is_test(step: Step) -> bool:

@@ -47,7 +47,8 @@ VOCABULARY = Vocabulary(
     },
     keywords={"axis": "dim", "keepdims": "keepdim"},
     advice={
-        "bad state": "Check how {name} is initialised or loaded. If training made it bad, explain the step that did.",
+        "bad state": "If training made {name} bad, the fault is in an earlier run of the step: start again, and run "
+        "every step through `symgraph.torch.checked`. Otherwise check how it is initialised or loaded.",
         "loop": "Scale down the weights that every step multiplies by, or go back through fewer steps. Clipping the "
         "gradients afterwards comes too late, and a wider dtype would only postpone the overflow.",
         "underflow": "Work with logarithms (F.log_softmax, F.logsigmoid, torch.logsumexp) instead of taking them "
@@ -62,6 +63,14 @@ PINNED = "This hangs on PyTorch's own rounding, so the results of its larger ops
 NOT_REPRODUCED = (
     "symgraph's replay of this op is finite, so the op was found from PyTorch's own values. The fault lies in how its "
     "kernel orders or rounds the work."
+)
+BAD_BATCH = (
+    "Both the argument '{argument}' and the parameters hold NaN. If the step has already run on this batch, that is "
+    "how they got it."
+)
+ATTENTION = (
+    "The masks leave this query no key, as an all-padding sequence does, or left padding with a causal mask. In "
+    "training, `need_weights=False` makes nn.MultiheadAttention give zeros for such rows."
 )
 # By the op and the kind of bad value: the one way in which it can come from sound inputs.
 _HAZARDS = {

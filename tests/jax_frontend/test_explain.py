@@ -12,7 +12,7 @@ import symgraph
 jax = pytest.importorskip("jax")
 jnp, lax = jax.numpy, jax.lax
 
-from symgraph.jax import explain  # noqa: E402
+from symgraph.jax import checked, explain  # noqa: E402
 
 X = np.float32([4, 0, 1])
 
@@ -207,3 +207,52 @@ def test_a_nan_that_top_k_ranks_first():
         return lax.top_k(jnp.abs(logits), 1)[0]
 
     assert "domain" in blamed("forward", route, X).causes
+
+
+def in_place(model, x):
+    """Like a Flax NNX step, it returns a finite loss and writes the new weights into its argument."""
+    loss, gradient = jax.value_and_grad(lambda w: jnp.sqrt(w * x).sum())(model["w"])  # here
+    model.update(w=model["w"] - 0.1 * gradient, mask=model["mask"] + 0)
+    return loss
+
+
+def test_what_a_step_writes_into_its_arguments_counts():
+    model = {"w": jnp.ones(3), "mask": jnp.array([0, -np.inf])}
+    assert "the new model['w']" in blamed("gradient", in_place, model, X).reaches and (model["w"] == 1).all()
+    assert explain(in_place, model, X + 1) is None
+    assert checked(in_place, model, np.ones(3, "float32")) == 3 and np.allclose(model["w"], 0.95)
+    with pytest.raises(symgraph.NanGuardError) as raised:
+        checked(in_place, model, X)
+    assert raised.value.report.phase == "gradient"
+
+
+def test_checked_stops_at_the_step_whose_loss_is_still_finite():
+    def step(w, key):
+        return w - jax.grad(length)(w), key, length(w)
+
+    key = jax.random.key(0)
+    np.testing.assert_array_equal(checked(step, X + 1, key)[0], step(X + 1, key)[0])
+    with pytest.raises(symgraph.NanGuardError) as raised:
+        checked(step, X, key)
+    assert raised.value.report.stack[0].text.endswith("# here")
+    assert "symgraph.jax.checked" in explain(step, step(X, key)[0], key).remedies[0].text
+    with pytest.raises(ValueError, match="donated"):
+        checked(jax.jit(jnp.negative, donate_argnums=0), jnp.ones(3))
+    values = iter([np.nan, 1.0])
+    with pytest.raises(FloatingPointError, match="run again"):
+        checked(lambda: next(values))
+
+
+def test_a_finite_mask_is_right_though_adam_magnifies_the_rounding_in_a_gradient_of_zero():
+    x, real = np.random.default_rng(0).normal(size=(6, 4)).astype("float32"), np.arange(6) < 4
+
+    def loss(shift):  # of every key alike, which the softmax ignores
+        scores = jnp.where(real[:, None] & real, x @ (x + shift).T, -jnp.inf)
+        return (jax.nn.softmax(scores) @ (x * shift))[0, 0]  # here
+
+    def step(shift):
+        gradient = jax.grad(loss)(shift)
+        return gradient / (abs(gradient) + 1e-8)
+
+    fix = blamed("forward", step, jnp.full(4, 0.3)).remedies[0]
+    assert fix.verdict == "right" and "-1e9 in place of -inf" in fix.text

@@ -417,3 +417,77 @@ def test_the_readme_shows_the_examples_real_report(capsys):
     readme, printed = (ROOT / "README.md").read_text(), capsys.readouterr().out
     shown = re.search(r"```text\n(Inf that became NaN in 'step'.*?)```", readme, re.DOTALL)[1]
     assert set(shown.splitlines()) - {"..."} <= set(printed.splitlines())
+
+
+@pytest.mark.parametrize("convert", [float, torch.clone])
+def test_a_step_may_return_the_norm_of_gradients_that_its_scaler_skips(convert):
+    model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu", init_scale=2.0**17)
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+
+    def step(x):
+        with torch.autocast("cpu", dtype=torch.float16):
+            loss = model(x).float().sum() + (losses.pop() if losses else 0)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        return loss.item(), convert(norm)
+
+    norms = [checked(step, torch.ones(1, 2))[1] for _ in range(3)]
+    assert list(map(math.isfinite, norms)) == [False, False, True] and scaler.get_scale() == 2.0**15
+    losses.append(math.nan)
+    with pytest.raises(FloatingPointError, match="run again"):
+        checked(step, torch.ones(1, 2))
+
+
+def test_checked_takes_back_and_explains_a_bad_first_update():
+    model = nn.Linear(2, 1).half()
+    optimizer, before = torch.optim.Adam(model.parameters()), model.weight.detach().clone()
+
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()  # here
+
+    with pytest.raises(symgraph.NanGuardError) as raised:
+        checked(step, torch.tensor([[1e-3, 1.0]]).half())
+    assert raised.value.report.stack[0].text.endswith("# here")
+    assert torch.equal(model.weight, before) and not optimizer.state
+
+
+def test_a_step_that_is_explained_after_its_update_points_to_the_batch_and_to_checked():
+    model, x = nn.Linear(2, 1), torch.tensor([[1.0, 2.0], [1.0, math.nan]])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(x):
+        model(x).square().sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+
+    step(x)
+    report = explain(step, x)
+    assert "Both the argument 'x'" in " ".join(report.why) and "torch.checked" in report.remedies[0].text
+
+
+def test_a_masked_row_inside_multihead_attention_gets_advice_that_can_be_followed():
+    attention, x = nn.MultiheadAttention(4, 1), torch.randn(3, 2, 4)
+    padding = torch.tensor([[False] * 3, [True] * 3])
+    first, second = explain(lambda: attention(x, x, x, padding)[0]).remedies[:2]
+    assert "need_weights=False" in first.text and "mask of floats" in second.text
+    assert attention(x, x, x, padding, need_weights=False)[0].isfinite().all()
+    assert attention(x, x, x, padding * -1e9)[0].isfinite().all()
+
+
+def test_an_overflow_that_an_earlier_exp_feeds_names_that_exp():
+    def step(logvar):
+        std = torch.exp(0.5 * logvar)
+        return std @ std
+
+    assert "comes from an exp" in str(explain(step, torch.tensor([1.0, 100.0])))
+
+
+def test_a_mean_over_no_elements_is_not_given_an_arbitrary_limit():
+    def step(scores, labels):
+        mask = (labels[:, None] == labels).float() * (1 - torch.eye(3))
+        return ((mask * scores).sum(1) / mask.sum(1)).mean()  # here
+
+    report = blamed(step, torch.full((3, 3), -3.3), torch.tensor([0, 0, 1]))
+    assert "clamp" in report.remedies[0].text and "with a formula" not in str(report)

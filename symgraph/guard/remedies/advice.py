@@ -11,9 +11,11 @@ from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.facts import Cause, Fact, Link, MatrixFault
 from symgraph.guard.growth import Growth, find_growth
 from symgraph.guard.naming import Name, factor_text, number, op_name, shorten, source_of, where
+from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.trace.birth import Fault, downstream_of_gradients
 from symgraph.guard.trace.sources import copies
 from symgraph.guard.vocabulary import filled
+from symgraph.ops.scalar.transcendental import exp
 
 # In these texts `_T_` is `vocabulary.MODULE`.
 # These are faults whatever an edit makes of this one call, so their advice comes before any edit's.
@@ -50,7 +52,8 @@ _HINTS = {
     Cause.INFINITY: "Apply an infinite mask last, and with _T_.switch rather than by arithmetic.",
     Cause.UNDERFLOW: "Work with logarithms (logsoftmax, logsumexp, sums of logs) instead of taking them afterwards.",
     Cause.SATURATED: "Compute from the scores before they are squashed, or clip the result away from its limit.",
-    Cause.STEEP: "Keep the argument just off that point: add a small epsilon, or clip a little inside.",
+    Cause.STEEP: "Keep the argument just off that point: add a small epsilon, or clip a little inside. An epsilon on "
+    "the result comes too late, so write a norm as `_T_.sqrt(_T_.sum(x * x, axis=-1) + 1e-12)`.",
     Cause.SINGULAR_GRADIENT: "Keep the arguments off that point with an epsilon, or select them away with _T_.switch.",
     Cause.BARELY: "Clip just before the call, or a little inside the domain if you need the gradient.",
     Cause.POLE: "Find out why the argument is exactly at the pole. If it may be, treat it apart with _T_.switch.",
@@ -99,6 +102,10 @@ def advise(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Advice | 
         return Advice(
             f"Treat the case where '{name}' is 0 apart, with _T_.switch or a branch, or keep that 0 out of it."
         )
+    power = next(filter(_is_large_exp, (copies(fact.at)[-1] for fact in facts[1:])), None)
+    if birth.kind is Cause.OVERFLOW and power is not None and found.keys().isdisjoint(_ROOT_CAUSES):
+        text = f"The size comes from an exp{where(power)}. Bound its argument with _T_.clip, or find out why that is"
+        return Advice(f"{text} so large: inputs that are not scaled and too high a learning rate are usual.", True)
     for table in (_ROOT_CAUSES, _HINTS):
         for cause in filter(found.__contains__, table):
             fact = found[cause]
@@ -121,6 +128,11 @@ def advise(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Advice | 
             text = filled(own, **words) if own else table[cause].format(**words)
             return Advice(text, table is _ROOT_CAUSES, cause is Cause.LOOP)
     return None
+
+
+def _is_large_exp(element: Element) -> bool:
+    """Whether an exp has used up much of its dtype's range."""
+    return element.node is not None and element.node.op == exp and element.value > element.variable.dtype.max**0.25
 
 
 def _matrix(fact: MatrixFault) -> Advice | None:

@@ -32,6 +32,8 @@ class Edit:
     is_speculative: bool = False
     # It gives this line a value that is known to be false, so if the results are right, that is luck.
     is_false: bool = False
+    # It loses no digits, so an error that float64 removes is the call's own, such as Adam's step for a gradient of 0.
+    keeps_digits: bool = False
     location: Location | None = None  # of the source that it replaces
 
 

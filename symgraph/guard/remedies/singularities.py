@@ -48,6 +48,9 @@ def off_the_singularity(editor: Editor, fact: Singularity) -> Iterator[Edit]:
     only_at_zero = not is_count and not _takes_a_floor(editor, fact, site, size)
     is_zero_over_zero = is_same and site.op == true_div and operands(fact.at)[0].value == 0 and not is_count
     limit = _limit(editor, fact) if is_zero_over_zero else None
+    is_over_nothing = any(other.kind is Link.ALL_ZERO and not other.is_of_numerator for other in editor.facts)
+    if is_over_nothing and not editor.has_truth and limit not in (0, 1):
+        limit = None  # a mean over no elements has only the limit that the nudges gave it
 
     def kept_off(s: Site) -> Code:
         if is_zero_over_zero and only_at_zero:

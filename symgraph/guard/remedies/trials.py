@@ -252,6 +252,8 @@ class _Trials:
             return Outcome("fails", outputs)
         if self.reference is not None and not edit.changes_formula:
             mismatches = list(self.reference.mismatches(outputs, self.program, self.excused, self.before))
+            if mismatches and edit.keeps_digits and (wide := edit.program.run(Wide())) is not None:
+                mismatches = mismatches if any(self.reference.mismatches(wide, self.program, self.excused)) else []
             if not self.has_truth:  # then only an infinite truth is firm enough to call anything wrong
                 mismatches = [m for m in mismatches if m.excess == np.inf]
             if mismatches and not edit.may_agree:
