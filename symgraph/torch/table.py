@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 import symgraph
 import symgraph.tensor as T
@@ -22,6 +23,8 @@ from symgraph.torch.tensors import UnknownOp, computed_in, larger
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}  # by "add", "max.dim" or "prims.sum"; the name with an overload is tried first
 WHOLE = slice(None)
+# Until 2.14, a tie in `clamp`, `fmax` or `fmin` gave all the gradient to the first argument.
+_HAS_EVEN_TIES = torch.__version__ >= "2.14"
 
 
 @dataclass
@@ -162,10 +165,30 @@ rule("maximum")(_extreme(T.maximum))
 rule("minimum")(_extreme(T.minimum))
 
 
+def _ignoring_nan(function: Rule) -> Rule:
+    def choose(c: Call, x: Any, y: Any) -> Variable:
+        x, y = c.number(x), c.number(y)
+        chosen = _extreme(function)(c, x, y) if _HAS_EVEN_TIES else function(x, y)
+        return T.switch(T.isnan(y), x, T.switch(T.isnan(x), y, chosen)) if "float" in c.dtype else chosen
+
+    return choose
+
+
+rule("fmax")(_ignoring_nan(T.maximum))
+rule("fmin")(_ignoring_nan(T.minimum))
+
+
 @rule("clamp")
 def _clamp(c: Call, x: Variable, low: Any, high: Any) -> Variable:
-    x = c.number(x) if low is None else T.maximum(c.number(x), c.number(low))
-    return x if high is None else T.minimum(x, c.number(high))
+    """A tie with a number passes no gradient, and one with a tensor shares it, unless the two bounds are equal."""
+    plain = even = c.number(x)
+    for function, bound in ((T.maximum, low), (T.minimum, high)):
+        if bound is not None:
+            plain = function(plain, c.number(bound))
+            even = _extreme(function)(c, even, bound) if bound in c.lengths else function(c.number(bound), even)
+    if not (_HAS_EVEN_TIES and c.differentiable):
+        return plain
+    return T.switch(T.eq(low, high), plain, even) if low in c.lengths and high in c.lengths else even
 
 
 rule("hardtanh")(lambda c, x, low, high: T.minimum(c.number(high), T.maximum(c.number(low), c.number(x))))

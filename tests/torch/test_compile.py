@@ -125,7 +125,9 @@ def stops(x, y):
 
 def ties(x):
     x = (x - x.detach()) + x.detach().round()
-    return x.relu(), x.amax(0), x.maximum(x.flip(0)), F.max_pool2d(x[None], 2), (x - x).norm(), x.clamp(-1, 1)
+    y = x.flip(0)
+    bounded = x.clamp(-1, 1), x.clamp_min(0), x.clamp(y, y + 1), x.clamp_max(y), x.fmax(y), x.fmin(y)
+    return x.relu(), x.amax(0), x.maximum(y), F.max_pool2d(x[None], 2), (x - x).norm(), *bounded
 
 
 def breaks(x):
