@@ -99,7 +99,8 @@ def blame_call(error: ValueError, node: Apply, nodes: Sequence[Apply], shapes: M
         found = list(dict.fromkeys(source for v in inputs for source in sources.get(v, [v])))
         sources.update(dict.fromkeys(step.outputs, found))
     read = dict.fromkeys(source for found in reversed(sources.values()) for source in found)
-    known = {**{v: v.data.shape for v in read if isinstance(v, Constant)}, **shapes}
+    known: dict[Variable, Any] = {v: v.data.shape for v in read if isinstance(v, Constant)}
+    known.update(shapes)
     operands = [v for v in read if v.ndim and v in known]
     if operands and {*operands} != {v for v in node.inputs if v.ndim}:
         listed = " and ".join(f"{describe(v)} of shape {known[v]}" for v in operands[:6])

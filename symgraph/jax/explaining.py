@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -146,16 +147,21 @@ def checked(fn: Callable[..., Returned], /, *args: Any, **kwargs: Any) -> Return
     Parameters
     ----------
     fn
-        A function that JAX can trace. It must not donate its arguments.
+        A function that JAX can trace. If it donates its arguments, a bad call is stopped but not explained.
     *args, **kwargs
         Its arguments.
     """
     before, structure = jax.tree.flatten((args, kwargs))
     returned, old = fn(*args, **kwargs), set(map(id, before))
-    if any(map(_is_donated, before)):
-        raise ValueError("The function donated its arguments, so it could not be run again. Drop donate_argnums.")
     new = [x for x in jax.tree.leaves((args, kwargs)) if id(x) not in old]
-    if _all_finite(_inexact([returned, new])):
+    is_finite = _all_finite(_inexact([returned, new]))
+    if any(map(_is_donated, before)):
+        problem = "It donates its arguments, so a bad call cannot be run again and explained. Drop donate_argnums."
+        if not is_finite:
+            raise FloatingPointError(f"The function gave a NaN or an Inf. {problem}")
+        # An error would lose the result, which is now the only copy of the caller's state.
+        warnings.warn(f"The function cannot be fully checked. {problem}", stacklevel=2)
+    if is_finite:
         return returned
     positional, keywords = structure.unflatten(before)
     if (report := explain(fn, *positional, **keywords)) is not None:

@@ -236,8 +236,11 @@ def test_checked_stops_at_the_step_whose_loss_is_still_finite():
         checked(step, X, key)
     assert raised.value.report.stack[0].text.endswith("# here")
     assert "symgraph.jax.checked" in explain(step, step(X, key)[0], key).remedies[0].text
-    with pytest.raises(ValueError, match="donated"):
-        checked(jax.jit(jnp.negative, donate_argnums=0), jnp.ones(3))
+    donating = jax.jit(jnp.log, donate_argnums=0)
+    with pytest.warns(UserWarning, match="donates"):
+        np.testing.assert_array_equal(checked(donating, jnp.ones(3)), np.zeros(3))
+    with pytest.raises(FloatingPointError, match="donates"):
+        checked(donating, jnp.zeros(3))
     values = iter([np.nan, 1.0])
     with pytest.raises(FloatingPointError, match="run again"):
         checked(lambda: next(values))

@@ -142,8 +142,8 @@ class Proposer(Editor):
         large = math.copysign(min(1e9, 10 ** math.floor(math.log10(dtype.max / 2))), value)
         place = f" ({infinity.origin.location})" * bool(infinity.origin.frames)
         action = f"Use {Code(large, f'{large:.0e}')} in place of {value:g}{place}"
-        is_internal = self.snapshot.is_imported and "." in infinity.origin.call and bool(infinity.origin.frames)
-        if is_internal and "inf" not in infinity.origin.location.text:  # the framework made it from a boolean mask
+        is_internal, line = self.snapshot.is_imported and "." in infinity.origin.call, infinity.origin.location
+        if is_internal and line is not None and "inf" not in line.text:  # the framework made it from a boolean mask
             action = f"Pass a mask of floats, with {Code(large, f'{large:.0e}')} where it hides an element{place}"
         edited = self.program.with_constant(infinity, large)
         return Edit(action, "A finite constant", edited, may_agree=math.isfinite(value), keeps_digits=not dtype.is_half)
