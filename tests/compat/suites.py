@@ -124,7 +124,8 @@ def main(argv):
             shutil.copytree(args.release, Path(scratch, "checkout"), ignore=shutil.ignore_patterns(".git"))
         else:
             with tarfile.open(args.release) as release:
-                release.extractall(scratch, filter="data")
+                release.extraction_filter = getattr(tarfile, "data_filter", None)  # new in Python 3.11.4
+                release.extractall(scratch)
         (root,) = Path(scratch).resolve().iterdir()
         sys.path.insert(0, str(root))
         os.environ["THEANORC"] = ""
