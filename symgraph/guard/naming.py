@@ -155,6 +155,8 @@ def operand_trees(node: Apply) -> Sequence[ast.expr]:
     """The source of each operand, if the node is just the operator or the call that its source shows."""
     name, found = op_name(node), []
     match expression_of(node.origin.location):
+        case ast.Call() as called if has_starred(called):
+            pass
         case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
             found = [left, right] if _OPERATORS.get(type(operator)) == name else []
         case ast.Call(ast.Attribute(subject, method), arguments) if _is_method(node, arguments):
@@ -163,6 +165,11 @@ def operand_trees(node: Apply) -> Sequence[ast.expr]:
         case ast.Call(ast.Attribute(attr=function) | ast.Name(id=function), arguments):
             found = arguments if _SYNONYMS.get(function, function) == name else []
     return found if len(found) == len(node.inputs) else []
+
+
+def has_starred(called: ast.Call) -> bool:
+    """Whether the call unpacks a sequence, so that its source does not show which operand is which."""
+    return any(isinstance(argument, ast.Starred) for argument in called.args)
 
 
 def _is_method(node: Apply, arguments: Sequence[ast.expr]) -> bool:

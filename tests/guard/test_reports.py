@@ -200,6 +200,21 @@ def test_a_quotient_of_exactly_one_is_traced_to_the_term_that_was_lost(report_of
     assert "too small to change a float64" in report.why[-1]
 
 
+def test_remedies_are_tried_on_a_line_that_unpacks_its_operands(report_of):
+    x = T.dvector("x")
+    sides, alone = [-1, x], [x]
+    report = report_of(symgraph.function([x], T.switch(x > 0, *sides)), [np.nan])
+    assert "unexplained" not in report.causes and report.remedies
+    report = report_of(symgraph.function([x], T.grad(T.std(*alone), x)), [1, 1])
+    assert "unexplained" not in report.causes and report.remedies
+
+
+def test_an_empty_slice_gets_advice(report_of):
+    x = T.dmatrix("x")
+    report = report_of(symgraph.function([x], x[::2, 1:].var(axis=1)), np.ones((2, 1)))
+    assert "empty" in report.causes and "unexplained" not in report.causes and report.remedies
+
+
 def test_float64_rounding_is_found_without_a_wider_replay(report_of):
     x = T.dvector("x")
     report = report_of(symgraph.function([x], T.log((x + np.float64(1e-20)) - x)), [1])

@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 
 from symgraph import tensor
 from symgraph.graph import Apply, Graph, Location, Variable, all_nodes, leaves, toposort
-from symgraph.guard.naming import assigned_name, expression_of, is_drawn, name_at_use, op_name, operand_trees, source_of
+from symgraph.guard.naming import (
+    assigned_name,
+    expression_of,
+    has_starred,
+    is_drawn,
+    name_at_use,
+    op_name,
+    operand_trees,
+    source_of,
+)
 from symgraph.guard.vocabulary import MODULE
 from symgraph.ops.constants import like, scalar_value
 from symgraph.ops.scalar.random import UNIFORM
@@ -161,6 +170,8 @@ def _spelled_out(node: Apply) -> ast.expr | None:
     if operand_trees(node) and isinstance(tree, ast.BinOp | ast.Call):
         return tree
     if not isinstance(tree, ast.Call) or not isinstance(tree.func, ast.Attribute) or tree.func.attr != node.origin.call:
+        return None
+    if has_starred(tree):
         return None
     arguments, subject = list(tree.args), tree.func.value
     if arguments and not isinstance(arguments[0], ast.Constant | ast.UnaryOp):

@@ -52,6 +52,8 @@ def operands(element: Element) -> list[Element]:
 def copied_from(element: Element) -> Element | None:
     """The element of which this is a mere copy: through a view, an index, or the boundary of a scan or a branch."""
     frame, node, at = element.frame, element.node, element.at
+    if len(at) != element.variable.ndim:  # a fact about a shape names a whole variable, which may have no elements
+        return None
     if node is None:
         if frame.parent is None or element.variable not in frame.arguments:
             return None
