@@ -92,6 +92,8 @@ def blame_call(error: ValueError, node: Apply, nodes: Sequence[Apply], shapes: M
     if origin.gradient or not origin.serial or node.primitive.graphs or node.primitive.is_foreign:
         return
     steps = [step for step in nodes if step.origin.serial == origin.serial and not step.origin.gradient]
+    if any(v.name is not None and v.owner in steps for v in node.inputs):
+        return  # the call named this step's operand to explain the failure, as sparse operations do
     # What each step's results are made from, outside the call and from left to right.
     sources: dict[Variable, list[Variable]] = {}
     for step in steps:
