@@ -29,13 +29,14 @@ def on_the_cpu():
 @contextlib.contextmanager
 def signalled(handler, after, every=0.0):
     """Times are the processor's, so a busy machine changes nothing."""
-    usual = signal.signal(signal.SIGVTALRM, handler)
+    signal.signal(signal.SIGVTALRM, handler)
     signal.setitimer(signal.ITIMER_VIRTUAL, after, every)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, usual)
+        # A signal can still arrive after the timer is stopped, and its default action would end the process.
+        signal.signal(signal.SIGVTALRM, lambda *_: None)
 
 
 def assert_stops(f, *arguments):
