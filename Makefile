@@ -84,7 +84,7 @@ bench: $(VENV)/installed-bench build/torchvision
 	$(ACTIVATE) && python benchmarks/run.py -e symgraph,jax --cold --module more_models
 	$(ACTIVATE) && python benchmarks/overheads.py && python benchmarks/guard.py
 	$(ACTIVATE) && python benchmarks/transformations.py && python benchmarks/functions.py
-	$(ACTIVATE) && python benchmarks/torch_backend.py
+	$(ACTIVATE) && python benchmarks/torch_backend.py --batch 4 --length 64 --steps 5
 	$(ACTIVATE) && python benchmarks/pymc_models.py
 	$(ACTIVATE) && python benchmarks/plot.py build/bench/performance.png $(patsubst %,build/bench/%.json,models more_models main other)
 
