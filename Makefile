@@ -67,7 +67,7 @@ sanitize: dev
 	$(ACTIVATE) && tests/campaign/sanitized python -m pytest -q -s -p campaign.sanitizing -m "not cuda" \
 		tests/backends/test_random_graphs.py tests/campaign -k "not is_found"
 
-# Online, and outside CI: the tables in docs/performance.md. About an hour, and longer the first time,
+# Online, and outside CI: the tables in docs/performance.md. An hour or two, and longer the first time,
 # since torch.compile takes a minute or more for each model until its cache is filled.
 bench: export TORCHINDUCTOR_CACHE_DIR ?= $(CURDIR)/build/bench/cache/inductor
 bench: export JAX_COMPILATION_CACHE_DIR ?= $(CURDIR)/build/bench/cache/jax
