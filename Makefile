@@ -11,7 +11,7 @@ ACTIVATE = . $(VENV)/bin/activate
 PYTEST = python -m pytest -q -n $(WORKERS) $(PYTEST_ARGS)
 CAMPAIGN = $(ACTIVATE) && PYTHONPATH=tests python -m campaign --first $(FIRST)
 
-.PHONY: demo docs test test-cpu test-cuda bench suites gpu-wheels gpu-check campaign sanitize lint dev
+.PHONY: demo docs test test-cpu test-cuda test-slow bench suites gpu-wheels gpu-check campaign sanitize lint dev
 .NOTPARALLEL:  # the targets share one environment
 
 demo: $(VENV)/installed-demo
@@ -24,11 +24,16 @@ docs: dev
 test: test-cpu test-cuda
 
 test-cpu: dev
-	$(ACTIVATE) && $(PYTEST) -m "not cuda"
+	$(ACTIVATE) && $(PYTEST) -m "not cuda and not slow"
 
 # Where the simulator cannot run, each test skips with the reason, or fails if SYMGRAPH_REQUIRE_GPU is set.
 test-cuda: dev
-	$(ACTIVATE) && if tests/cudasim/run --check; then tests/cudasim/run $(PYTEST) -m cuda; else $(PYTEST) -m cuda; fi
+	$(ACTIVATE) && if tests/cudasim/run --check; then tests/cudasim/run $(PYTEST) -m "cuda and not slow"; \
+		else $(PYTEST) -m "cuda and not slow"; fi
+
+# Outside CI: the largest variants of a few tests.
+test-slow: dev
+	$(ACTIVATE) && if tests/cudasim/run --check; then tests/cudasim/run $(PYTEST) -m slow; else $(PYTEST) -m slow; fi
 
 # Online, and with no need of a GPU: PyCUDA as wheels. GPU_PYTHON must be the version that the GPU machine has.
 # GPU_NVRTC=1 adds the compiler, for a machine that has neither NVRTC nor nvcc.

@@ -51,7 +51,7 @@ def test_the_loss_is_that_of_a_numpy_forward_pass():
     np.testing.assert_allclose(loss(*data), numpy_loss(weights, 3, *data), rtol=1e-5)
 
 
-@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("precision", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
 def test_it_learns_and_its_empty_batch_is_explained(precision, monkeypatch, capsys):
     if precision != "float32":
         symgraph.config.cc = ""

@@ -133,6 +133,7 @@ def differentiate_and_run(make, nodes):
     assert_allclose(function([x], T.grad(y, x))(1.0), expected, rtol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_50000_nodes(on_numpy):
     differentiate_and_run(deep, 50_000)
 

@@ -197,6 +197,7 @@ def test_users_op_is_not_data():
         serial.to_data(Graph([x], [Double()(x)]))
 
 
+@pytest.mark.slow
 def test_50000_nodes():
     x = y = T.dscalar("x")
     for _ in range(25_000):

@@ -86,7 +86,8 @@ def agree(result, expected, nearby, declared_ulps):
 @pytest.mark.parametrize(
     ("backend", "dtype"),
     [("c", dtype) for dtype in ("float32", "float64", "int8", "int64", "uint32", "bool")]
-    + [pytest.param("cuda", dtype, marks=pytest.mark.cuda) for dtype in ("float32", "float64", "int8")],
+    + [pytest.param("cuda", "float32", marks=pytest.mark.cuda)]
+    + [pytest.param("cuda", dtype, marks=[pytest.mark.cuda, pytest.mark.slow]) for dtype in ("float64", "int8")],
     indirect=["backend"],
 )
 def test_the_whole_table_on_each_native_back_end(backend, dtype):
