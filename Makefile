@@ -9,6 +9,8 @@ FIRST ?= 0
 
 ACTIVATE = . $(VENV)/bin/activate
 PYTEST = python -m pytest -q -n $(WORKERS) $(PYTEST_ARGS)
+# Where the simulator cannot run, each GPU test skips with the reason, or fails if SYMGRAPH_REQUIRE_GPU is set.
+SIMULATOR = $$(tests/cudasim/run --check >&2 && echo tests/cudasim/run)
 CAMPAIGN = $(ACTIVATE) && PYTHONPATH=tests python -m campaign --first $(FIRST)
 
 .PHONY: demo docs test test-cpu test-cuda test-slow bench suites gpu-wheels gpu-check campaign sanitize lint dev
@@ -26,14 +28,12 @@ test: test-cpu test-cuda
 test-cpu: dev
 	$(ACTIVATE) && $(PYTEST) -m "not cuda and not slow"
 
-# Where the simulator cannot run, each test skips with the reason, or fails if SYMGRAPH_REQUIRE_GPU is set.
 test-cuda: dev
-	$(ACTIVATE) && if tests/cudasim/run --check; then tests/cudasim/run $(PYTEST) -m "cuda and not slow"; \
-		else $(PYTEST) -m "cuda and not slow"; fi
+	$(ACTIVATE) && $(SIMULATOR) $(PYTEST) -m "cuda and not slow"
 
 # Outside CI: the largest variants of a few tests.
 test-slow: dev
-	$(ACTIVATE) && if tests/cudasim/run --check; then tests/cudasim/run $(PYTEST) -m slow; else $(PYTEST) -m slow; fi
+	$(ACTIVATE) && $(SIMULATOR) $(PYTEST) -m slow
 
 # Online, and with no need of a GPU: PyCUDA as wheels. GPU_PYTHON must be the version that the GPU machine has.
 # GPU_NVRTC=1 adds the compiler, for a machine that has neither NVRTC nor nvcc.
