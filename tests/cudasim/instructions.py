@@ -88,9 +88,9 @@ MODIFIERS = {
 }
 TYPE = re.compile(r"[bsu](8|16|32|64)|f32|f64|pred")
 HALF_CONVERSIONS = {  # whole opcodes: there is no other instruction on half precision
-    "cvt.f32.f16": "put(f32(f16{{u16({0})}}))",
-    "cvt.rn.f16.f32": "f16::nearest(get<f32>({0}))",
-    "cvt.rn.bf16.f32": "bf16::nearest(get<f32>({0}))",
+    "cvt.f32.f16": "PUT_f32(f32(f16{{u16({0})}}))",
+    "cvt.rn.f16.f32": "f16::nearest(GET_f32({0}))",
+    "cvt.rn.bf16.f32": "bf16::nearest(GET_f32({0}))",
 }
 
 
@@ -105,6 +105,16 @@ def operand(text):
     if text.startswith("!"):
         return "!" + operand(text[1:])
     return {"%laneid": "sim_ids()->lane", "WARP_SZ": "32"}.get(text) or "v_" + text.replace("%", "R")
+
+
+def get(as_type, raw):
+    """The C++ for the value that raw bits hold."""
+    return f"GET_{as_type}({raw})" if as_type.startswith("f") else f"{as_type}({raw})"
+
+
+def put(as_type, value):
+    """The C++ for the raw bits of a value."""
+    return f"PUT_{as_type}({value})" if as_type.startswith("f") else f"u64({value})"
 
 
 def split_list(text):
@@ -143,7 +153,7 @@ class Instruction:
 
     def value(self, position, as_type=None):
         as_type = as_type or self.type
-        value = f"get<{as_type}>({self.raw(position)})"
+        value = get(as_type, self.raw(position))
         if self.has("ftz") and as_type.startswith("f"):
             value = f"ftz({value})"
         return f"pin({value})" if self.rounding else value
@@ -164,8 +174,8 @@ class Instruction:
             if self.has(modifier) and as_type.startswith("f"):
                 value = f"{modifier}({value})"
         if self.rounding:
-            return f"fesetround(round_{self.rounding}); {self.raw(0)} = put(pin({value})); fesetround(0);"
-        return f"{self.raw(0)} = put({value});"
+            return f"fesetround(round_{self.rounding}); {self.raw(0)} = {put(as_type, f'pin({value})')}; fesetround(0);"
+        return f"{self.raw(0)} = {put(as_type, value)};"
 
 
 TRANSLATORS = {
@@ -246,13 +256,13 @@ def load_or_store(op):
         kind = ("SIM_READ" if is_load else "SIM_WRITE") + (" | SIM_VOLATILE" if op.has("volatile") else "")
         kind += " | SIM_NONCOHERENT" if op.has("nc") else ""
         if not is_load:
-            values = ", ".join(f"get<{op.type}>({operand(register)})" for register in registers)
+            values = ", ".join(get(op.type, operand(register)) for register in registers)
             statements.append(f"const {op.type} stored[] = {{{values}}};")
         statements.append(f"sim_access(p, {op.bits // 8 * len(registers)}, {kind}{'' if is_load else ', stored'});")
     for index, register in enumerate(registers):
         if register != "_":
-            raw = operand(register)
-            statements.append(f"{raw} = put(p[{index}]);" if is_load else f"p[{index}] = get<{op.type}>({raw});")
+            raw, item = operand(register), f"p[{index}]"
+            statements.append(f"{raw} = {put(op.type, item)};" if is_load else f"{item} = {get(op.type, raw)};")
     return " ".join(statements)
 
 
@@ -348,7 +358,7 @@ def arithmetic(op):
         op.require(op.name not in ("min", "max") or len(sources) == 2)
         result = FLOAT_FORMS[op.name].format(*sources, f="f" if op.bits == 32 else "")
         if op.has("NaN"):
-            result = f"__builtin_isunordered({sources[0]}, {sources[1]}) ? get<f32>(0x7FFFFFFF) : {result}"
+            result = f"__builtin_isunordered({sources[0]}, {sources[1]}) ? GET_f32(0x7FFFFFFF) : {result}"
         return op.assign(result)
     op.require(not op.has("sat"))
     if op.name in ("mul", "mad", "madc", "addc", "subc") or op.has("cc"):
@@ -363,6 +373,9 @@ def wide_arithmetic(op):
     double_type = f"{op.type[0]}{2 * op.bits}"
     result_type = double_type if op.has("wide") else op.type
     terms = [op.value(1), op.value(2)]
+    if op.name in ("mul", "mad") and not op.choose(["hi", "cc"]):  # most products, and quicker to compile in 64 bits
+        addend = f" + {op.raw(3)}" if op.name == "mad" else ""
+        return op.assign(f"u64({terms[0]}) * u64({terms[1]}){addend}", result_type)
     if op.name in ("mul", "mad", "madc"):
         terms = [f"{double_type}(u128({terms[0]}) * u128({terms[1]})) >> {op.bits if op.has('hi') else 0}"]
         if op.name != "mul":

@@ -24,12 +24,11 @@ template <class T> constexpr unsigned bits_of = 8 * sizeof(T);
 
 // ---- Registers
 
-template <class T> INLINE T get(u64 raw) { return T(raw); }
-template <> inline f32 get<f32>(u64 raw) { return __builtin_bit_cast(f32, u32(raw)); }
-template <> inline f64 get<f64>(u64 raw) { return __builtin_bit_cast(f64, raw); }
-template <class T> INLINE u64 put(T value) { return u64(value); }
-template <> inline u64 put<f32>(f32 value) { return __builtin_bit_cast(u32, value); }
-template <> inline u64 put<f64>(f64 value) { return __builtin_bit_cast(u64, value); }
+// Macros, since nearly every instruction uses them and g++ is slow to inline so many calls.
+#define GET_f32(raw) __builtin_bit_cast(f32, u32(raw))
+#define GET_f64(raw) __builtin_bit_cast(f64, u64(raw))
+#define PUT_f32(value) u64(__builtin_bit_cast(u32, f32(value)))
+#define PUT_f64(value) __builtin_bit_cast(u64, f64(value))
 
 // ---- Floats
 
