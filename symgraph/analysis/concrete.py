@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import zip_longest
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from symgraph.control.conditional import IfElse
 from symgraph.control.open_loop import OpenLoop
 from symgraph.graph import Apply, Constant, Graph, Variable, evaluate_node, toposort
+from symgraph.graph.errors import blame, blame_call
 from symgraph.ops.scan import Scan
 
 Shape = tuple[int, ...]
@@ -24,13 +25,18 @@ class ConcreteShapes:
 
     `scalar(variable)` gives the value of an input, or None. It is asked only for inputs that decide a shape.
     Arguments that do not fit raise the ValueError, IndexError or ZeroDivisionError that the call would raise.
+    If `checked` is given, only those nodes raise, and any other that fails has results of unknown shape.
     """
 
     def __init__(
-        self, graph: Graph, inputs: Sequence[Shape | None], scalar: Callable[[Variable], np.ndarray | None]
+        self,
+        graph: Graph,
+        inputs: Sequence[Shape | None],
+        scalar: Callable[[Variable], np.ndarray | None],
+        checked: Container[Apply] | None = None,
     ) -> None:
         self._shapes = dict(zip(graph.inputs, inputs, strict=True))
-        self._inputs, self._scalar = set(graph.inputs), scalar
+        self._inputs, self._scalar, self._checked = set(graph.inputs), scalar, checked
         self._values: dict[Variable, np.ndarray | None] = {}
         self.bodies: dict[Apply, ConcreteShapes] = {}
         fed = _open_loop_feeds(graph)
@@ -38,8 +44,17 @@ class ConcreteShapes:
             if node.out in fed:
                 feed, dropped = fed[node.out]
                 self._shapes[node.out] = _tail(self[feed], dropped)
-            else:
+                continue
+            try:
                 self._shapes.update(zip(node.outputs, self._infer(node) or (), strict=False))
+            except (ValueError, IndexError, ZeroDivisionError) as error:
+                if checked is None:
+                    raise
+                if node in checked:
+                    blame(error, node, [self[variable] for variable in node.inputs])
+                    if isinstance(error, ValueError):
+                        blame_call(error, node, graph.nodes, self._shapes)
+                    raise
 
     def __getitem__(self, variable: Variable) -> Shape | None:
         if isinstance(variable, Constant):
@@ -102,8 +117,8 @@ class ConcreteShapes:
                 value = self.integer(outer[inner]) if is_integer else None
                 return None if value is None else np.asarray(value, inner.dtype)
 
-            body = ConcreteShapes(op.body, [*(_tail(shape, 1) for shape in sequences), *states, *invariants], scalar)
-            self.bodies[node] = body
+            step = [*(_tail(shape, 1) for shape in sequences), *states, *invariants]
+            self.bodies[node] = body = ConcreteShapes(op.body, step, scalar, self._checked)
             return [*states, *self._stacks(node, [body[row] for row in op.split_outputs(op.body.outputs)[1]])]
         if isinstance(op, OpenLoop):
             results = op.split(given)[2][: len(node.outputs)]

@@ -13,6 +13,7 @@ from symgraph.backends import make_executable, usable_target
 from symgraph.backends.interface import Array, KernelInfo, Options
 from symgraph.backends.notices import Notices
 from symgraph.compile.arguments import Binder, Shortcut
+from symgraph.compile.cost_shapes import CostShapes
 from symgraph.compile.definition import Definition, define
 from symgraph.compile.io import In, Out
 from symgraph.compile.mode import CompareMode, Mode, NanGuardMode, get_mode
@@ -145,6 +146,7 @@ class Function:
         profiled = config.profile if profile is None else bool(profile)
         with self._notices.progress.showing(f"rewriting {len(self._graph.nodes):,} nodes"), collector_paused():
             self._variants = Variants(prepare(self._graph, settings), partial(self._make_runner, profiled=profiled))
+            self._cost_shapes = CostShapes(self._graph)
         self.profile = Profile(self._binder.title, self.kernels) if profiled else None
         self._native_shortcut: Shortcut | None = None
         self._shortcut: Shortcut = _no_shortcut
@@ -215,6 +217,7 @@ class Function:
     def _bind_and_run(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Array]:
         try:
             arrays = self._binder.bind(arguments, keywords, self.trust_input)
+            self._cost_shapes.check(arrays)
         except BaseException as error:  # converting an argument may run the user's code
             self._runner.failed(error)
             raise
