@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from symgraph.control.transient import Marker
 from symgraph.graph import Apply, Constant, Graph, Variable, all_nodes, inheriting, substitute
-from symgraph.graph.dtypes import FLOAT32
+from symgraph.graph.dtypes import FLOAT32, FLOAT64
 from symgraph.ops.gathering import Put
 from symgraph.ops.products import MatMul
 from symgraph.ops.scalar.arithmetic import inv, mul, pow_, sqr, sqrt, true_div
@@ -41,6 +41,9 @@ def compute_in_float32(node: Apply, context: Context) -> Replacement:
         return None
     if node.primitive.keeps_half and not _accumulates_afresh(node):
         return None
+    if node.primitive.scalar is not None and node.out.dtype == FLOAT64:
+        # Not by way of float32, to which the gradient would be rounded on its way back.
+        return _retyped(node, [cast(x, FLOAT64) if x.dtype.is_half else x for x in node.inputs])
     # A test for overflow asks about the number that would be stored.
     operands = map(pinned, node.inputs) if node.op in (isinf, isnan) else node.inputs
     return _rounded(node, _retyped(node, [_widened(x) for x in operands]))
@@ -76,6 +79,9 @@ def keep_float32(node: Apply, context: Context) -> Replacement:
     memo = context.memo.setdefault(__name__, {})
     if isinstance(op, Scan):
         return _with_wide_invariants(node, op, memo)
+    made = node.inputs[0].owner if leaves_half else None
+    if made is not None and made.op in ROUNDINGS.values() and made.inputs[0].dtype == node.out.dtype == FLOAT64:
+        return made.inputs[0]
     sources = [_unrounded(x, memo) for x in node.inputs]
     if all(source is None for source in sources):
         return None

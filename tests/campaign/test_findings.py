@@ -205,3 +205,10 @@ def test_a_length_may_differ_only_if_it_hangs_on_an_overflow_of_the_truth():
 
     assert accepts(formula, np.float32([1, 1e4]), np.float32([1, 1e4]))
     assert not accepts(formula, np.float32([1, 2]), np.float32([1]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_float64_gradient_for_a_half_input_has_all_its_digits(dtype):
+    x, n = T.vector(dtype=dtype), T.lvector()
+    f = symgraph.function([x, n], symgraph.grad(T.exp(x / n).sum(), x), mode="fast_compile")
+    np.testing.assert_allclose(f(np.ones(1, dtype), [3]), [np.exp(1 / 3) / 3], rtol=1e-15)
