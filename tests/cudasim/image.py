@@ -17,6 +17,7 @@ from cudasim.build import NATIVE, SimulatorError, run
 
 # The PTX has already decided every rounding, so g++ must change none.
 HOST_FLAGS = ["-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-frounding-math"]
+HOST_FLAGS += ["-pipe", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]  # these only save time
 
 
 def resources_by_kernel(report):

@@ -155,7 +155,7 @@ def test_describe(compiler):
 def test_the_runtime_is_built_on_first_use_if_the_installed_one_is_out_of_date(runtime, monkeypatch):
     monkeypatch.setitem(sys.modules, runtime.__name__, runtime)  # loading the new one replaces it
     flags = native.flags()
-    monkeypatch.setattr(native, "flags", lambda: [*flags[:-1], "-DSG_SOURCES_DIGEST=edited"])
+    monkeypatch.setattr(native, "flags", lambda: [*flags[:-1], "-O0", "-DSG_SOURCES_DIGEST=edited"])  # -O0 is quick
     monkeypatch.setattr(native, "digest", lambda: "edited")
     assert loader.load_runtime.__wrapped__().sources_digest == "edited"
 
