@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +14,7 @@ from symgraph.control.open_loop import OpenLoop, StepInput
 from symgraph.control.transient import deferred_ops
 from symgraph.flags import config
 from symgraph.graph import Graph, Variable, at_caller, describe, substitute, toposort
+from symgraph.graph.nested import map_leaves
 from symgraph.graph.op import compute_test_values, test_value
 from symgraph.graph.origin import user_stacklevel
 from symgraph.ops.batching import batch_graph, one_at_a_time
@@ -29,8 +30,8 @@ def vmap(fn: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Calla
     Parameters
     ----------
     fn
-        A function from the variables of one example to a variable, or to a list or tuple of them. It may use outer
-        variables, `grad` and `scan`. A random variable that it uses is drawn once, for all examples.
+        A function from the variables of one example to a variable, or to a list, tuple or dict of them. It may use
+        outer variables, `grad` and `scan`. A random variable that it uses is drawn once, for all examples.
     in_axes
         The axis along which the examples lie: one for all arguments, or one for each. None passes an argument whole.
     out_axes
@@ -58,14 +59,26 @@ def vmap(fn: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Calla
             raise ValueError(at_caller("vmap needs at least one argument whose entry in in_axes is not None."))
         returned = fn(*given)
         is_sequence = isinstance(returned, list | tuple)
-        results = [as_variable(result) for result in (returned if is_sequence else [returned])]
-        stacks = map_rows(batches, results)
-        for position, axis in enumerate(_one_each(out_axes, len(results), "out_axes", "results")):
-            stack = stacks[position]
-            stacks[position] = _moved(stack, 0, _checked(axis, stack.ndim, f"out_axes, for result {position},"))
-        return stacks[0] if not is_sequence else tuple(stacks) if isinstance(returned, tuple) else stacks
+        # A list inside the results is one tensor, as it is anywhere else, but a dict holds several.
+        parts = [p if isinstance(p, Mapping) else as_variable(p) for p in (returned if is_sequence else [returned])]
+        results: list[Variable] = []
+        map_leaves(lambda result: results.append(as_variable(result)), parts)
+        stacks = iter(map_rows(batches, results))
+        axes = _one_each(out_axes, len(parts), "out_axes", "results")
+        parts = [_stacked(part, stacks, axes[position], position) for position, part in enumerate(parts)]
+        return parts[0] if not is_sequence else tuple(parts) if isinstance(returned, tuple) else parts
 
     return mapped
+
+
+def _stacked(part: Any, stacks: Iterator[Variable], axis: int | None, position: int) -> Any:
+    """`part` with the next of `stacks` in place of each variable, and the examples along `axis`."""
+
+    def placed(_: Variable) -> Variable:
+        stack = next(stacks)
+        return _moved(stack, 0, _checked(axis, stack.ndim, f"out_axes, for result {position},"))
+
+    return map_leaves(placed, part)
 
 
 def map_rows(batches: dict[Variable, Variable], results: Sequence[Variable], may_loop: bool = False) -> list[Variable]:

@@ -14,9 +14,10 @@ from symgraph.gradient.reverse import as_variables, grad, like_given
 from symgraph.gradient.step import gradient_dtype
 from symgraph.graph import Variable, at_caller, describe
 from symgraph.ops.constants import as_variable
+from symgraph.ops.scalar.arithmetic import mul
 from symgraph.ops.scalar.casts import cast
 from symgraph.ops.slicing import take_slice
-from symgraph.ops.views import iota, length_of, zeros_like
+from symgraph.ops.views import iota, length_of, lengths_of, reshape, zeros_like
 
 
 def _paired(variables: Sequence[Variable], points: Any, role: str) -> dict[Variable, Variable]:
@@ -133,7 +134,9 @@ def jacobian(
 def hessian(
     cost: Variable, wrt: Any, consider_constant: Iterable[Variable] | None = None, disconnected_inputs: str = "raise"
 ) -> Any:
-    """For each vector in `wrt`, the matrix of second derivatives of the scalar `cost`.
+    """For each of `wrt`, the second derivatives of the scalar `cost`.
+
+    A vector gives a matrix. In general, a variable of shape `s` gives a tensor of shape `s + s`.
 
     Parameters
     ----------
@@ -149,9 +152,12 @@ def hessian(
     constants = list(consider_constant or ())
     matrices = []
     for variable in as_variables(wrt, "wrt"):
-        if variable.ndim != 1:
-            raise ValueError(f"hessian needs vectors, but {describe(variable)} is a {variable.type}.")
-        matrices.append(jacobian(grad(cost, variable, constants, disconnected_inputs), variable, constants, "ignore"))
+        gradient, lengths = grad(cost, variable, constants, disconnected_inputs), lengths_of(variable)
+        if variable.ndim <= 1:
+            matrices.append(jacobian(gradient, variable, constants, "ignore"))
+        else:
+            rows = jacobian(reshape(gradient, [mul(*lengths)]), variable, constants, "ignore")
+            matrices.append(reshape(rows, [*lengths, *lengths]))
     return like_given(wrt, matrices)
 
 

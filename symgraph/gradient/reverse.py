@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,6 +28,7 @@ from symgraph.graph import (
     upcast,
 )
 from symgraph.graph.compound import Compound, parts_of
+from symgraph.graph.nested import map_leaves
 from symgraph.graph.op import test_value
 from symgraph.graph.traversal import mentioning
 from symgraph.ops.constants import as_variable
@@ -126,22 +127,13 @@ def _is_tree(given: Any) -> bool:
     return isinstance(given, Mapping) and not any(isinstance(key, Variable) for key in given)
 
 
-def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, Mapping):
-        return {key: _map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [_map_leaves(function, item) for item in tree]
-        return getattr(tree, "_make", tuple)(items) if isinstance(tree, tuple) else items
-    return function(tree)
-
-
 def as_variables(given: Any, role: str) -> list[Variable]:
     """A variable, any iterable of them, or the values of a nested dict, as a list."""
     items = [given] if isinstance(given, Variable) or _is_tree(given) or not isinstance(given, Iterable) else given
     variables: list[Variable] = []
     for item in items:
         if _is_tree(item):
-            _map_leaves(variables.append, item)
+            map_leaves(variables.append, item)
         else:
             variables.append(item)
     for variable in variables:
@@ -159,7 +151,7 @@ def like_given(given: Any, results: Sequence[Any]) -> Any:
         return results[0]
     if _is_tree(given) or (isinstance(given, list | tuple) and any(map(_is_tree, given))):
         remaining = iter(results)
-        return _map_leaves(lambda _: next(remaining), given)
+        return map_leaves(lambda _: next(remaining), given)
     return tuple(results) if isinstance(given, tuple) else list(results)
 
 

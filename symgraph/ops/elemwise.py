@@ -307,6 +307,21 @@ class Elemwise(Primitive):
     __repr__ = __str__
 
 
+def _stretching_advice(short: Shape, long: Shape, axis: int) -> str:
+    """What to do about an axis of length 1 that does not stretch to fit `long`."""
+    if axis == len(short) - 1 and (1, *short[:-1]) == tuple(long):
+        return (
+            " One has a last axis of length 1 that the other lacks, so broadcasting would pair every element with "
+            "every other. To pair them one to one, drop that axis with x[..., 0]. If you do want all pairs, "
+            "mark it with T.addbroadcast(x, axis)."
+        )
+    return (
+        " Only an axis that is broadcastable in the type stretches, and a length of 1 is not enough. "
+        "Mark it with T.addbroadcast(x, axis), declare an input with T.row or T.col, "
+        "or write x[:, k, None] for x[:, k:k+1]."
+    )
+
+
 def common_length(variables: Sequence[Variable], shapes: Sequence[Shape], axis: int) -> Length:
     """The length along `axis` of operands that broadcast together, by their types."""
     stretched = [(v, s) for v, s in zip(variables, shapes, strict=True) if v.ndim and not v.broadcastable[axis]]
@@ -317,11 +332,7 @@ def common_length(variables: Sequence[Variable], shapes: Sequence[Shape], axis: 
         if shape[axis] != first_shape[axis]:
             hint = ""
             if 1 in (shape[axis], first_shape[axis]):
-                hint = (
-                    " Only an axis that is broadcastable in the type stretches, and a length of 1 is not enough. "
-                    "Mark it with T.addbroadcast(x, axis), declare an input with T.row or T.col, "
-                    "or write x[:, k, None] for x[:, k:k+1]."
-                )
+                hint = _stretching_advice(*((shape, first_shape) if shape[axis] == 1 else (first_shape, shape)), axis)
             raise ValueError(
                 f"Shapes differ on axis {axis}: {describe(first)} has shape {first_shape}, "
                 f"but {describe(variable)} has shape {shape}.{hint}"

@@ -186,3 +186,18 @@ def test_test_values():
     xs.tag.test_value = np.array([[1.0, 2.0], [3.0, 4.0]])
     assert vmap(lambda x: [x.sum() * 2, T.ones(())])(xs)[0].tag.test_value.tolist() == [6, 14]
     assert vmap(lambda x: T.grad(x.prod(), x))(xs).tag.test_value.tolist() == [[2, 1], [4, 3]]
+
+
+def test_a_dict_of_gradients_comes_back_as_a_dict():
+    parameters = {"w": symgraph.shared(np.array([1.0, -1.0])), "head": {"b": symgraph.shared(0.5)}}
+    rows, data = T.dmatrix("rows"), np.array([[1.0, 0.0], [2.0, 4.0], [0.0, 3.0]])
+
+    def loss_and_gradients(row):
+        loss = (T.dot(row, parameters["w"]) + parameters["head"]["b"]) ** 2
+        return loss, T.grad(loss, parameters)
+
+    losses, gradients = symgraph.vmap(loss_and_gradients, out_axes=(0, -1))(rows)
+    errors = data @ [1, -1] + 0.5
+    np.testing.assert_allclose(losses.eval({rows: data}), errors**2)
+    np.testing.assert_allclose(gradients["w"].eval({rows: data}), 2 * errors * data.T)
+    np.testing.assert_allclose(gradients["head"]["b"].eval({rows: data}), 2 * errors)

@@ -339,3 +339,11 @@ def test_an_expression_typed_twice_is_explained():
     m = T.dmatrix("m")
     with pytest.raises(DisconnectedInputError, match=r"view of 'm'.*typed twice"):
         grad(m.T.sum(), m.T)
+
+
+def test_the_hessian_for_a_matrix_or_a_scalar_has_its_shape_twice():
+    w, s, x = T.dmatrix("w"), T.dscalar("s"), np.arange(12.0).reshape(4, 3)
+    cost = s**3 * (T.dot(x, w) ** 2).sum()
+    of_matrix, of_scalar = symgraph.function([w, s], G.hessian(cost, [w, s]))(np.ones((3, 2)), 2)
+    np.testing.assert_allclose(of_matrix, 16 * np.einsum("ik,jl->ijkl", x.T @ x, np.eye(2)))
+    np.testing.assert_allclose(of_scalar, 12 * ((x @ np.ones((3, 2))) ** 2).sum())

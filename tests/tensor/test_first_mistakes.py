@@ -107,3 +107,11 @@ def test_the_gradient_of_a_step_that_divides_a_length_is_right_and_compiled(halv
     slope = symgraph.function([a, b], symgraph.grad(states[-1].sum(), b))(rows, u)
     expected = (by_numpy(u + 1e-6 * direction) - by_numpy(u - 1e-6 * direction)) / 2e-6
     assert np.vdot(slope, direction) == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_column_beside_a_vector_is_not_simply_told_to_broadcast():
+    f = symgraph.function([b, v], b - v)
+    with pytest.raises(ValueError, match=r"one to one, drop that axis with x\[\.\.\., 0\]"):
+        f(np.ones((5, 1)), np.ones(5))
+    with pytest.raises(ValueError, match="a length of 1 is not enough"):
+        f(np.ones((5, 1)), np.ones(3))
