@@ -21,9 +21,9 @@ class Vocabulary:
     module
         The prefix of its functions. One that is not in `functions` keeps the last part of its name, under this.
     functions
-        A dict whose keys are names in `symgraph.tensor`, such as "switch" or "nnet.softplus", or `"astype.<dtype>"`. A
-        value is the framework's name for the function, or an expression in which `_0`, `_1` and so on are the
-        arguments.
+        A dict whose keys are names in `symgraph.tensor`, such as "switch" or "nnet.softplus", or `"astype.<dtype>"`, or
+        `"dtype.<dtype>"` for the value of a `dtype` argument. A value is the framework's name for it, or an expression
+        in which `_0`, `_1` and so on are the arguments.
     keywords
         A dict that renames keyword arguments.
     advice
@@ -84,7 +84,7 @@ class _Speller(ast.NodeTransformer):
         keywords = [ast.keyword(words.keywords.get(k.arg or "", k.arg), k.value) for k in node.keywords]
         for keyword in keywords:
             if keyword.arg == "dtype" and isinstance(keyword.value, ast.Constant):
-                keyword.value = ast.Name(f"{words.module}.{keyword.value.value!s}")
+                keyword.value = ast.Name(words.function(f"dtype.{keyword.value.value!s}"))
         tree = ast.parse(template, mode="eval").body
         if isinstance(tree, ast.Name | ast.Attribute):
             return ast.Call(tree, arguments, keywords)

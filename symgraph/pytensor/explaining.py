@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.rewriting.basic import constant_folding
 
 import symgraph
@@ -26,11 +28,24 @@ from symgraph.pytensor.linker import SymgraphLinker, rewrite
 from symgraph.pytensor.tracing import Element, Index, Run, first, is_bad
 
 _VOCABULARY = Vocabulary(
-    "PyTensor", "pt", {"nnet.softmax": "pt.special.softmax", "nlinalg.slogdet": "pt.linalg.slogdet"}
+    "PyTensor",
+    "pt",
+    {
+        **{"nnet.softmax": "pt.special.softmax", "nnet.logsoftmax": "pt.special.log_softmax"},
+        **{f"nlinalg.{name}": f"pt.linalg.{name}" for name in ("slogdet", "pinv")},
+        **{"cholesky": "pt.linalg.cholesky", "solve": "pt.linalg.solve", "inverse": "pt.linalg.inv"},
+        **{f"dtype.{name}": repr(name) for name in ("float32", "float64")},
+    },
 )
 _MOST_SHOWN = 5
 # `pm.sample` tries 11 starts for each chain, so it seldom fails unless most starts do.
 _STARTS, _MOST_STARTS = 40, 30
+# It does not test the gradient, and a chain that starts where that fails never moves.
+_FEWEST_STUCK = 4
+_JITTERED = (
+    "The {} is finite at the initial point. But pm.sample adds jitter to that, and {} of {} such points fail. "
+    "This is one of them."
+)
 _ON_EDGE = (
     "That is on the edge of the support, where the density is 0 or infinite.\n"
     "Correct such observations, or choose a distribution that allows them, such as a hurdle model."
@@ -110,22 +125,32 @@ def explain(model: Any = None, point: Mapping[str, Any] | None = None) -> Explan
             with contextlib.suppress(pytensor.gradient.NullTypeGradError, NotImplementedError):
                 gradients.append(pytensor.grad(term.sum(), x, disconnected_inputs="ignore"))
                 pairs.append((position, x))
-    found: dict[int, Problem] = {}
-    logps = densities(*values.values())
-    for (k, x), gradient, slopes in zip(pairs, gradients, as_sampled(gradients)(*values.values()), strict=True):
-        if k not in found and is_bad(slopes).any():
-            report = _gradient_report(written()[k], x, _lowered(gradient), slopes, values)
-            found[k] = _in_gradient(variables[k].name, float(logps[k].sum()), x.name, slopes, report)
+    slopes_at = as_sampled(gradients)
 
-    if point is None and not model.discrete_value_vars:  # PyMC jitters only a model that NUTS samples alone
-        failed = [at for at in _jittered(model) if any(is_bad(logp).any() for logp in densities(*at.values()))]
-        if len(failed) >= _MOST_STARTS:
-            preface = (
-                f"The log-density is finite at the initial point. But pm.sample adds jitter to that, and {len(failed)} "
-                f"of {_STARTS} such points fail. This is one of them."
-            )
-            return Explanation(in_densities(failed[0]), preface)
-    return Explanation(list(found.values())) if found else None
+    def in_gradients(at: Mapping[Any, np.ndarray]) -> list[Problem]:
+        found: dict[int, Problem] = {}
+        logps = densities(*at.values())
+        for (k, x), gradient, slopes in zip(pairs, gradients, slopes_at(*at.values()), strict=True):
+            if k not in found and is_bad(slopes).any():
+                report = _gradient_report(written()[k], x, _lowered(gradient), slopes, at)
+                found[k] = _in_gradient(variables[k].name, float(logps[k].sum()), x.name, slopes, report)
+        return list(found.values())
+
+    # PyMC jitters only a model that NUTS samples alone.
+    starts = _jittered(model) if point is None and not model.discrete_value_vars else []
+    rejected = [at for at in starts if _fails(densities, at)]
+    if len(rejected) >= _MOST_STARTS:
+        return Explanation(in_densities(rejected[0]), _JITTERED.format("log-density", len(rejected), _STARTS))
+    if problems := in_gradients(values):
+        return Explanation(problems)
+    stuck = [at for at in starts if not _fails(densities, at) and _fails(slopes_at, at)]
+    if len(stuck) >= _FEWEST_STUCK:
+        return Explanation(in_gradients(stuck[0]), _JITTERED.format("gradient", len(stuck), _STARTS))
+    return None
+
+
+def _fails(function: Callable[..., list[np.ndarray]], point: Mapping[Any, np.ndarray]) -> bool:
+    return any(is_bad(result).any() for result in function(*point.values()))
 
 
 def _completed(model: Any, point: Mapping[str, Any]) -> dict[Any, np.ndarray]:
@@ -183,7 +208,7 @@ def _in_density(model: Any, variable: Any, term: Any, logp: np.ndarray, point: M
     assert index is not None
     total = float(logp[is_bad(logp)].min())
     lines, condition, value, report = [], None, None, None
-    cause = tracing.trace(Element(run, term, index))
+    at, cause = index, tracing.trace(start := Element(run, term, index))
     end = cause.end
     data = set(tracing.inputs_read(model.rvs_to_values[variable]) if variable in model.observed_RVs else ())
     if cause.is_condition:
@@ -213,15 +238,56 @@ def _in_density(model: Any, variable: Any, term: Any, logp: np.ndarray, point: M
     elif tracing.is_pole(end) and data.intersection(read) and point.keys().isdisjoint(read):
         lines.append(_ON_EDGE)
     elif is_bad(end.value):
-        result = Result(end.run.imported[end.variable][end.at], end.value, f"the log-density of {variable.name!r}")
-        report = explain_call(end.run.given, [result], _VOCABULARY, name="logp")
+        report = _density_report(variable.name, start, cause, end)
+    if cause.is_condition and not cause.requirement and (parameters := _parameters(model, variable, at, point)):
+        lines.append(f"The distribution has {parameters} there.")
     if free := [x for x in point if x in read and x is not end.variable]:
-        lines.append(f"That follows from {', '.join(_setting(model, x, point) for x in free[:_MOST_SHOWN])}.")
+        lines.append(f"That is computed from {', '.join(_setting(model, x, point) for x in free[:_MOST_SHOWN])}.")
     where = _place(model, variable, index, point) if index else ""
-    if index and not cause.requirement and (others := int(is_bad(logp).sum()) - 1):
+    if index and (others := _count_at_fault(logp, cause) - 1):
         where += f", and at {others} more"
     text = _text(f"The log-density of {variable.name!r} is {total}{where}.", lines, report)
     return Problem(variable.name, total, text, condition, value, index or None, report=report)
+
+
+def _density_report(name: str, term: Element, cause: tracing.Cause, birth: Element) -> Report | None:
+    """The guard's report on a bad value behind a term. It is not shown PyMC's tests, whose -inf it would blame."""
+    density = term.unchecked() if cause.is_condition else term
+    label = shown = f"the log-density of {name!r}"
+    if density is None or birth.run is not term.run or not is_bad(density.value):
+        density, shown = birth, "that operation's result"
+    result = Result(density.run.imported[density.variable][density.at], density.value, shown)
+    report = explain_call(density.run.given, [result], _VOCABULARY, name="logp")
+    return report and replace(report, reaches=f"{label}.")
+
+
+def _count_at_fault(logp: np.ndarray, cause: tracing.Cause) -> int:
+    """A check that fails rejects every element, so there the condition is counted, if it has one for each."""
+    if not cause.requirement:
+        return int(is_bad(logp).sum())
+    truths = cause.end.run.values[cause.end.variable]
+    return int((truths == cause.end.value).sum()) if truths.shape == logp.shape else 1
+
+
+def _parameters(model: Any, variable: Any, index: Index, point: Mapping[Any, np.ndarray]) -> str:
+    """The parameters of one element's distribution, under the names that PyMC's `logp` gives them."""
+    from pymc import distributions
+
+    node = variable.owner
+    if node is None or not isinstance(node.op, RandomVariable):
+        return ""
+    kinds = (kind for kind in vars(distributions).values() if getattr(kind, "rv_type", None) is type(node.op))
+    names = next((list(inspect.signature(kind.logp).parameters)[1:] for kind in kinds if "logp" in vars(kind)), [])
+    parameters = model.replace_rvs_by_values(node.op.dist_params(node))
+    if len(names) != len(parameters):
+        return ""
+    texts = []
+    for name, parameter, rank in zip(names, parameters, node.op.ndims_params, strict=True):
+        value = _computed(parameter, point)
+        batch = value.shape[: value.ndim - rank]
+        at = [min(i, n - 1) for i, n in zip(index[::-1], batch[::-1], strict=False)][::-1]
+        texts.append(f"{name} = {_brief(value[(..., *at, *[slice(None)] * rank)])}")
+    return " and ".join(texts)
 
 
 def _aligned(element: Element, shape: Index) -> Index | None:

@@ -116,6 +116,13 @@ class Element(NamedTuple):
             element = element.source(lambda x: np.ones(x.shape, bool)) or element
         return element
 
+    def unchecked(self) -> Element | None:
+        """If this is the result of one of PyMC's checks, what it would be had that passed."""
+        element = self
+        while (node := element.variable.owner) is not None and isinstance(node.op, Alloc):
+            element = element.operand(0)
+        return element.operand(0) if node is not None and _is_check(node) else None
+
     def label(self) -> str:
         return f"{self.variable.name}{list(self.at) if self.at else ''}"
 

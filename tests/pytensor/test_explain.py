@@ -151,7 +151,7 @@ def test_only_the_variables_that_matter_are_named_on_their_own_scale():
         pm.Uniform("y", 0, pm.HalfNormal("top", 2), observed=[1.0, 5.0])
         pm.NormalMixture("z", w=pm.Beta("w", 1, 1, shape=3), mu=np.arange(3), observed=[1.0])
     kind, uniform, mixture = (problem.text for problem in explain(model).problems)
-    assert "follows" not in kind and "follows from top = 2." in uniform and "abs(1.5 - 1) <=" in mixture
+    assert "computed" not in kind and "computed from top = 2." in uniform and "abs(1.5 - 1) <=" in mixture
 
 
 def test_a_start_that_the_transform_does_not_allow():
@@ -165,3 +165,45 @@ def test_a_proportion_of_exactly_one():
         pm.Beta("y", 2, 2 + pm.HalfNormal("b"), observed=[0.2, 1.0])
     problem = only(model)
     assert problem.index == (1,) and "edge of the support" in problem.text and problem.report is None
+
+
+def test_a_remedy_never_quotes_another_value_as_the_log_density():
+    def model_with(jitter):
+        with pm.Model() as model:
+            covariance = pm.gp.cov.ExpQuad(1, pm.Gamma("length", 2, 2))(np.array([[0], [1], [1], [2.0]]))
+            pm.MvNormal("y", np.zeros(4), cov=covariance + jitter * np.eye(4), observed=[0, 1, 1, 0])
+        return model
+
+    remedies = only(model_with(0)).report.remedies
+    assert "jitter" in remedies[0].text
+    true = model_with(1e-9).point_logps()["y"]
+    assert all(remedy.outputs[0] == pytest.approx(true, abs=0.01) for remedy in remedies if remedy.outputs)
+
+
+def test_code_in_a_remedy_runs_in_pytensor():
+    from symgraph.pytensor.explaining import _VOCABULARY
+
+    code = _VOCABULARY.spell("`_T_.cholesky(a + 3 * _T_.eye(a.shape[-1], dtype='float64'))`").strip("`")
+    np.testing.assert_allclose(eval(code, {"pt": pt, "a": pt.eye(2)}).eval(), 2 * np.eye(2))
+
+
+def test_the_parameters_of_the_observation_at_fault_are_named():
+    with pm.Model() as model:
+        pm.Poisson("y", pt.exp(pm.Normal("a")) * np.array([1.0, 0, 2]), observed=[1, 2, 3])
+        pm.Multinomial("z", np.array([9, 10]), [0.5, 0.5], observed=[[4, 5], [4, 5]])
+    poisson, multinomial = (problem.text for problem in explain(model).problems)
+    assert "has mu = 0 there" in poisson and "has n = 10 and p = [0.5 0.5] there" in multinomial
+
+
+def test_all_observations_that_fail_a_check_are_counted():
+    with pm.Model() as model:
+        pm.Binomial("y", 5, pm.Normal("a") + np.array([0.5, -0.5, -0.2, -0.1]), observed=[1, 2, 3, 1])
+    assert "at observation 1, which is 2, and at 2 more." in only(model).text
+
+
+def test_a_gradient_that_fails_at_the_jittered_starts_is_reported():
+    with pm.Model() as model:
+        pm.Bernoulli("y", pm.math.sigmoid(pm.Normal("b") * np.array([3e4, 5e4, 4e4])), observed=[0, 1, 0])
+    assert explain(model, {"b": 0}) is None
+    explanation = explain(model)
+    assert explanation.problems[0].gradient_for == "b" and "jitter" in explanation.preface
