@@ -36,6 +36,7 @@ _MASKED_ROW = (
     "If the whole row is masked, as a padded query's is, mask with a large finite number and leave that row out of the "
     "result. Otherwise find out why its scores overflow."
 )
+_SELECT_TWICE = "Select the argument as well as the result, as in `jnp.where(keep, f(jnp.where(keep, x, 1)), 0)`."
 _VOCABULARY = Vocabulary("JAX", "jnp", _FUNCTIONS, advice={"loop": _LOOP, "bad data": _GIVEN, "infinite data": _GIVEN})
 # What the graph does not show of JAX's own functions, by a primitive on the blamed line and a cause in the report.
 _NOTES = {
@@ -205,15 +206,16 @@ def _report(fn: Any, closed: Any, data: dict[str, Any], found: dict[str, Any], t
         return told(notes=["So is a run of its equations one by one in JAX. Compare it under jax.disable_jit()."])
     primitives = importer.primitives_at(*report.stack[0][:2]) if report.stack else ()
     more = [text for (name, cause), text in _NOTES.items() if name in primitives and cause in report.causes]
-    if report.phase == "forward" and "jvp" in primitives and "domain" in report.causes and _is_loss_finite(importer):
+    advice = {"infinity": _MASKED_ROW} if _NOTES["reduce_max", "infinity"] in more else {}
+    is_differentiated = report.phase == "gradient" or "jvp" in primitives
+    if is_differentiated and "domain" in report.causes and _is_loss_finite(importer):
         more.append("The loss is finite, but a value that is selected away still gives the gradient 0 * nan.")
+        advice["domain"] = _SELECT_TWICE
     widens = re.search(r"in float64(:|, with)|'(int|float)64'", " ".join(report.advice))
     if widens and not jax.config.read("jax_enable_x64"):
         more.append("For the remedy below, 64-bit types need jax.config.update('jax_enable_x64', True).")
-    if _NOTES["reduce_max", "infinity"] in more:
-        words = replace(_VOCABULARY, advice={**_VOCABULARY.advice, "infinity": _MASKED_ROW})
-        return told(vocabulary=words, notes=notes + more)
-    return told(notes=notes + more) if more else report
+    words = replace(_VOCABULARY, advice={**_VOCABULARY.advice, **advice})
+    return told(vocabulary=words, notes=notes + more) if more else report
 
 
 def _is_loss_finite(importer: Importer) -> bool:

@@ -144,7 +144,10 @@ class _Run:
         """The losses and what was returned, then the gradients, then the new state."""
         recorder = self.recorder
         roots = [root for each in recorder.passes for root, _ in each.roots if math.prod(root.shape) == 1]
-        labels = ["the loss"] if len(roots) == 1 else [f"the loss of backward pass {k + 1}" for k in range(len(roots))]
+        labels = [
+            f"the {'scaled ' * self._is_scaled(x)}loss" + f" of backward pass {k}" * (len(roots) > 1)
+            for k, x in enumerate(roots, 1)
+        ]
         found = [_Outcome(x, x.value, label) for x, label in zip(roots, labels, strict=True) if x.value is not None]
         for path, x in tree_leaves_with_path(returned):
             if isinstance(x, torch.Tensor):
@@ -167,6 +170,14 @@ class _Run:
         for outcome in found:
             first.setdefault(outcome.version, outcome)
         return [outcome for outcome in first.values() if outcome.value.is_floating_point()]
+
+    def _is_scaled(self, loss: Version) -> bool:
+        """Whether a GradScaler has multiplied it by its scale, which the step may have updated since."""
+        recorder = self.recorder
+        now = [x._scale for x in self.saved.owners if isinstance(x, torch.amp.GradScaler)]
+        scales = {recorder.read(x, recorder.places.outside, is_use=False) for x in now if x is not None}
+        scales.update(old for step in recorder.steps if step.name == "amp_update_scale" for old, _ in step.written)
+        return loss.step is not None and loss.step.name == "mul" and not scales.isdisjoint(loss.step.inputs)
 
     def _behind_number(self) -> _Outcome:
         """For a bad number that was returned: the latest bad tensor, or else the number itself."""

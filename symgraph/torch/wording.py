@@ -48,14 +48,16 @@ VOCABULARY = Vocabulary(
     keywords={"axis": "dim", "keepdims": "keepdim"},
     advice={
         "bad state": "If training made {name} bad, the fault is in an earlier run of the step: start again, and run "
-        "every step through `symgraph.torch.checked`. Otherwise check how it is initialised or loaded.",
+        "every step through `symgraph.torch.checked`, with the loss as the step's result. Otherwise check how it is "
+        "initialised or loaded.",
         "loop": "Scale down the weights that every step multiplies by, or go back through fewer steps. Clipping the "
         "gradients afterwards comes too late, and a wider dtype would only postpone the overflow.",
         "underflow": "Work with logarithms (F.log_softmax, F.logsigmoid, torch.logsumexp) instead of taking them "
         "last, or add a floor to the value where it is made.",
         "host": "Check the inputs above against what that op accepts, and try it in a wider dtype.",
     },
-    stabilize="Compile with `torch.compile(model, backend='symgraph')`, which applies the stability rules",
+    stabilize="Compile a function or module that holds this line with `torch.compile(..., backend='symgraph')`, which "
+    "applies the stability rules",
     run_in_dtype="Run the model and its inputs in torch.{dtype}, with no autocast",
     keep_product_wide="run it under `torch.autocast(..., enabled=False)` with operands of {dtype}",
 )

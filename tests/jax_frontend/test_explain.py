@@ -259,3 +259,22 @@ def test_a_finite_mask_is_right_though_adam_magnifies_the_rounding_in_a_gradient
 
     fix = blamed("forward", step, jnp.full(4, 0.3)).remedies[0]
     assert fix.verdict == "right" and "-1e9 in place of -inf" in fix.text
+
+
+def test_training_that_has_diverged_is_not_told_to_use_float64():
+    def step(w, x):
+        loss, gradient = jax.value_and_grad(lambda w: ((w * x - 1) ** 2).sum())(w)
+        return w - 5 * gradient, loss
+
+    w = jnp.ones(3)
+    with pytest.raises(symgraph.NanGuardError) as raised:
+        for _ in range(100):
+            w, _ = checked(step, w, X)
+    (remedy,) = raised.value.report.remedies
+    assert "Lower the learning rate" in remedy.text
+    assert "learning rate" not in str(explain(step, jnp.ones(3), X * 1e25))
+
+
+def test_a_power_that_where_discards_is_not_called_a_value_to_correct():
+    text = " ".join(str(explain(jax.grad(lambda h: jnp.where(h > 0, h**0.5, 0).sum()), X - 2)).split())
+    assert "selected away" in text and "Select the argument" in text and "too far outside" not in text

@@ -491,3 +491,59 @@ def test_a_mean_over_no_elements_is_not_given_an_arbitrary_limit():
 
     report = blamed(step, torch.full((3, 3), -3.3), torch.tensor([0, 0, 1]))
     assert "clamp" in report.remedies[0].text and "with a formula" not in str(report)
+
+
+def test_training_that_has_diverged_is_not_told_to_use_float64():
+    model, x, y = nn.Linear(3, 1), torch.randn(16, 3), torch.randn(16, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=5.0)
+
+    def step(x, y):
+        optimizer.zero_grad()
+        (loss := F.mse_loss(model(x), y)).backward()
+        optimizer.step()
+        return loss
+
+    with pytest.raises(symgraph.NanGuardError) as raised:
+        for _ in range(100):
+            checked(step, x, y)
+    (remedy,) = raised.value.report.remedies
+    assert "Lower the learning rate" in remedy.text
+    model.reset_parameters()  # huge data is another matter
+    assert "learning rate" not in str(explain(step, x * 1e25, y))
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_loss_that_a_scaler_has_multiplied_is_called_scaled(has_run):
+    model, scaler = nn.Linear(2, 2), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(x):
+        with torch.autocast("cpu", dtype=torch.float16):
+            h = model(x)
+            loss = (h * h).mean().log()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    x = torch.randn(4, 2)
+    if has_run:
+        step(x)
+    assert explain(step, x * 1000).reaches.startswith("the scaled loss")
+    assert explain(lambda: (model(x).sum().abs().neg().log() * 2).backward()).reaches.startswith("the loss")
+
+
+def test_a_finite_mask_is_not_rejected_under_float16_autocast():
+    model = nn.Linear(4, 12)
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(2, 3, 4)
+
+    def step(padding, fill=-math.inf):
+        with torch.autocast("cpu", dtype=torch.float16):
+            q, k, v = model(x).chunk(3, -1)
+            scores = (q @ k.mT).masked_fill(padding[:, None], fill)
+            loss = (scores.softmax(-1) @ v).float().square().mean()
+        loss.backward()
+        optimizer.step()
+
+    padding = torch.tensor([[False, False, True], [True, True, True]])
+    assert explain(step, padding, -1e4) is None
+    assert not {"fails", "wrong"} & {remedy.verdict for remedy in explain(step, padding).remedies}

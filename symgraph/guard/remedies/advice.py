@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from symgraph.gradient.deferred import requests_among
+from symgraph.graph import leaves
 from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.facts import Cause, Fact, Link, MatrixFault
-from symgraph.guard.growth import Growth, find_growth
+from symgraph.guard.growth import RUNAWAY_SIZE, Growth, find_growth
 from symgraph.guard.naming import Name, factor_text, number, op_name, shorten, source_of, where
 from symgraph.guard.replay.interpreter import Element
 from symgraph.guard.trace.birth import Fault, downstream_of_gradients
@@ -77,6 +79,8 @@ def advise(facts: Sequence[Fact], fault: Fault, snapshot: Snapshot) -> Advice | 
     found = {fact.kind: fact for fact in reversed(facts) if not fact.is_of_numerator or fact.kind is Cause.SINGLE}
     names, source = snapshot.names, updated_source(facts, snapshot)
     if not found.keys().isdisjoint(_GROWS_INTO) and (text := _drift(source, snapshot) or _divergence(fault, snapshot)):
+        return Advice(text, True, True)
+    if snapshot.is_imported and (text := _overgrown_weight(facts, snapshot)):
         return Advice(text, True, True)
     if snapshot.diverges:
         return Advice(names.vocabulary.advice.get(Cause.LOOP.value, _ROOT_CAUSES[Cause.LOOP]), True, True)
@@ -183,6 +187,24 @@ def _divergence(fault: Fault, snapshot: Snapshot) -> str:
     rate = f"multiplies it by about {factor_text(growth.factor_per_step)}" if growth.is_steady else "makes it larger"
     place = f" ({update.owner.origin.location})" * bool(update.owner.origin.frames)
     return f"Check the signs and the step size in the update of '{name}'{place}, which {rate} at each call. {ending}"
+
+
+def _overgrown_weight(facts: Sequence[Fact], snapshot: Snapshot) -> str:
+    """Another framework's step comes with no history. But weights start small, so a huge one has grown."""
+    names, source = snapshot.names, snapshot.source
+    if source is None:
+        return ""
+    trained = set(leaves([x for request in requests_among(source.nodes).values() for x in request.wrt]))
+    for fact in facts:
+        if fact.kind in (Cause.LARGE_DATA, Cause.LARGE_STATE) and abs(fact.at.value) >= RUNAWAY_SIZE:
+            position = names.input_position(*fact.at[:2])
+            if position is not None and (source.inputs[position] in trained or names.nouns[position] == "parameter"):
+                return (
+                    f"Unless '{names.inputs[position]}' started that large, training has diverged in earlier steps. "
+                    "Lower the learning rate, clip the gradients or scale the data. A wider dtype would only "
+                    "postpone the overflow. If it did start so, rescale it."
+                )
+    return ""
 
 
 def updated_source(facts: Sequence[Fact], snapshot: Snapshot) -> int | None:

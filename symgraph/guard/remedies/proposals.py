@@ -17,6 +17,7 @@ from symgraph.guard.remedies.code import Code, Site, call, infix, spell
 from symgraph.guard.remedies.edits import Edit, Editor, loss_scalings
 from symgraph.guard.remedies.program import Program
 from symgraph.guard.remedies.singularities import off_the_singularity
+from symgraph.guard.replay.half import shortest_half
 from symgraph.guard.trace.birth import is_in_model
 from symgraph.guard.trace.sources import copies, operands, regions
 from symgraph.ops.constants import constant, scalar_value
@@ -138,6 +139,8 @@ class Proposer(Editor):
                 return
 
     def _finite_mask(self, infinity: Constant, value: float, dtype: DType) -> Edit:
+        if shortest_half(self.program.expanded) == FLOAT16:  # whatever its own dtype, it may be cast to that
+            dtype = FLOAT16
         # Scores are added to it, and perhaps a second mask, so it stays well inside the dtype's range.
         large = math.copysign(min(1e9, 10 ** math.floor(math.log10(dtype.max / 2))), value)
         place = f" ({infinity.origin.location})" * bool(infinity.origin.frames)

@@ -19,7 +19,7 @@ from symgraph.guard.remedies.code import lies_within
 from symgraph.guard.remedies.edits import Edit
 from symgraph.guard.remedies.program import Program, whole_call, window
 from symgraph.guard.remedies.proposals import Proposer, unwrapped_nodes
-from symgraph.guard.remedies.reference import MOST_RUNS, Reference, find_reference, held
+from symgraph.guard.remedies.reference import MOST_RUNS, Mismatch, Reference, find_reference, held
 from symgraph.guard.remedies.verdicts import Outcome, Writer
 from symgraph.guard.remedies.widening import line_of, run_in, stored, widenings
 from symgraph.guard.replay.arithmetic import InBfloat16, InFloat32, Wide
@@ -252,6 +252,8 @@ class _Trials:
             return Outcome("fails", outputs)
         if self.reference is not None and not edit.changes_formula:
             mismatches = list(self.reference.mismatches(outputs, self.program, self.excused, self.before))
+            if self.snapshot.is_imported and self.program.noise:
+                mismatches = self._before_the_optimizer(mismatches)
             if mismatches and edit.keeps_digits and (wide := edit.program.run(Wide())) is not None:
                 mismatches = mismatches if any(self.reference.mismatches(wide, self.program, self.excused)) else []
             if not self.has_truth:  # then only an infinite truth is firm enough to call anything wrong
@@ -262,6 +264,13 @@ class _Trials:
             if self.has_truth and not mismatches:
                 return Outcome("right", outputs)
         return Outcome("fails" if self._still_loses_it(edit) else "untried", outputs)
+
+    def _before_the_optimizer(self, mismatches: list[Mismatch]) -> list[Mismatch]:
+        """Adam turns a gradient that is only rounding error into a full step, so judge by the gradients, if given."""
+        updates = self.program.updates
+        if not any(is_gradient and k not in updates for k, is_gradient in enumerate(self.excused)):
+            return mismatches
+        return [m for m in mismatches if not (m.output in updates and self.excused[m.output])]
 
     def _is_clean(self, outputs: Sequence[np.ndarray]) -> bool:
         return not any(self.snapshot.options.forbids(x).any() for x in outputs if x.dtype.kind == "f")
