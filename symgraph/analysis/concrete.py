@@ -18,6 +18,7 @@ Shape = tuple[int, ...]
 
 # Sizes are computed from scalars and shape vectors. Anything larger is data.
 _LARGEST_EVALUATED = 64
+_SIZE_ERRORS = (ValueError, IndexError, ZeroDivisionError)
 
 
 class ConcreteShapes:
@@ -25,7 +26,9 @@ class ConcreteShapes:
 
     `scalar(variable)` gives the value of an input, or None. It is asked only for inputs that decide a shape.
     Arguments that do not fit raise the ValueError, IndexError or ZeroDivisionError that the call would raise.
-    If `checked` is given, only those nodes raise, and any other that fails has results of unknown shape.
+
+    If `checked` is given, an error is certain. Only those nodes raise one, any other that fails has results of unknown
+    shape, and so has a loop that may stop early.
     """
 
     def __init__(
@@ -42,12 +45,12 @@ class ConcreteShapes:
         fed = _open_loop_feeds(graph)
         for node in graph.nodes:
             if node.out in fed:
-                feed, dropped = fed[node.out]
-                self._shapes[node.out] = _tail(self[feed], dropped)
+                loop, feed, dropped = fed[node.out]
+                self._shapes[node.out] = None if self._may_skip_step(loop) else _tail(self[feed], dropped)
                 continue
             try:
                 self._shapes.update(zip(node.outputs, self._infer(node) or (), strict=False))
-            except (ValueError, IndexError, ZeroDivisionError) as error:
+            except _SIZE_ERRORS as error:
                 if checked is None:
                     raise
                 if node in checked:
@@ -104,6 +107,10 @@ class ConcreteShapes:
                 return evaluate_node(node, values)
         except NotImplementedError:  # a gradient or a loop that is not expanded yet
             return None
+        except _SIZE_ERRORS:
+            if self._checked is None:
+                raise
+            return None  # it may be in a side of an ifelse that is not taken
 
     def _infer(self, node: Apply) -> Sequence[Shape | None] | None:
         op, given = node.primitive, [self[variable] for variable in node.inputs]
@@ -118,7 +125,8 @@ class ConcreteShapes:
                 return None if value is None else np.asarray(value, inner.dtype)
 
             step = [*(_tail(shape, 1) for shape in sequences), *states, *invariants]
-            self.bodies[node] = body = ConcreteShapes(op.body, step, scalar, self._checked)
+            checked = () if self._may_skip_step(node) else self._checked
+            self.bodies[node] = body = ConcreteShapes(op.body, step, scalar, checked)
             return [*states, *self._stacks(node, [body[row] for row in op.split_outputs(op.body.outputs)[1]])]
         if isinstance(op, OpenLoop):
             results = op.split(given)[2][: len(node.outputs)]
@@ -132,9 +140,14 @@ class ConcreteShapes:
         sizes = [self.integer(node.inputs[position]) for position in op.size_inputs(node)]
         return None if None in sizes else op.output_shapes(node, shapes, sizes)
 
+    def _may_skip_step(self, loop: Apply) -> bool:
+        """Whether errors must be certain, and one in this loop's step would not be, since it may never run."""
+        return self._checked is not None and (self.integer(loop.inputs[0]) or 0) <= 0
+
     def _stacks(self, loop: Apply, rows: Sequence[Shape | None]) -> list[Shape | None]:
-        """A loop that may stop early is counted at its full length."""
-        steps = self.integer(loop.inputs[0])
+        """Unless errors must be certain, a loop that may stop early is counted at its full length."""
+        assert isinstance(loop.op, Scan | OpenLoop)
+        steps = None if loop.op.until and self._checked is not None else self.integer(loop.inputs[0])
         return [None if steps is None or row is None else (max(steps, 0), *row) for row in rows]
 
 
@@ -142,11 +155,11 @@ def _tail(shape: Shape | None, dropped: int) -> Shape | None:
     return None if shape is None else shape[dropped:]
 
 
-def _open_loop_feeds(graph: Graph) -> Mapping[Variable, tuple[Variable, int]]:
-    """For each step input of an open loop, what feeds it, and how many leading axes it lacks of that."""
+def _open_loop_feeds(graph: Graph) -> Mapping[Variable, tuple[Apply, Variable, int]]:
+    """For each step input of an open loop: the loop, what feeds it, and how many leading axes it lacks of that."""
     fed = {}
     for node in graph.nodes:
         if isinstance(node.op, OpenLoop):
             (_, *feeds), changing, _ = node.op.split(node.inputs)
-            fed.update({v: (feeds[k], int(k < node.op.n_sequences)) for k, v in enumerate(changing)})
+            fed.update({v: (node, feeds[k], int(k < node.op.n_sequences)) for k, v in enumerate(changing)})
     return fed

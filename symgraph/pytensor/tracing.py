@@ -10,7 +10,7 @@ from pytensor import scalar
 from pytensor.graph.basic import Constant
 from pytensor.graph.traversal import ancestors, graph_inputs
 from pytensor.scan.op import Scan
-from pytensor.tensor.basic import Alloc, MakeVector, ScalarFromTensor, TensorFromScalar
+from pytensor.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, TensorFromScalar
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.shape import Shape, Shape_i
 
@@ -97,6 +97,9 @@ class Element(NamedTuple):
                 fixed = dict(enumerate(self.operand(position).at))
             elif isinstance(node.op, DimShuffle):
                 fixed = {axis: i for axis, i in zip(node.op.new_order, self.at, strict=True) if axis != "x"}
+            elif isinstance(node.op, Join):  # an axis that is as long as the result's is not the one that is joined
+                lengths = zip(self.run.values[x].shape, self.run.values[self.variable].shape, strict=False)
+                fixed = {axis: self.at[axis] for axis, (part, whole) in enumerate(lengths) if part == whole}
             elif isinstance(node.op, CAReduce) and node.op.axis is not None:
                 fixed = dict(zip([axis for axis in range(x.ndim) if axis not in node.op.axis], self.at, strict=True))
             array = self.run.values[x]

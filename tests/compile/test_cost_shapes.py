@@ -68,3 +68,22 @@ def test_a_term_that_the_gradient_does_not_reach_need_not_fit():
     x, y, w = T.dmatrix("x"), T.dvector("y"), T.dvector("w")
     f = symgraph.function([x, y, w], symgraph.grad(T.dot(x, w).sum() + T.dot(x, y).sum(), w))
     assert_allclose(f(X, np.ones(5), np.ones(3)), X.sum(axis=0))
+
+
+def test_a_loop_that_stops_early_is_not_taken_at_its_full_length():
+    w, v = T.dvector("w"), T.dvector("v")
+    doubled, _ = symgraph.scan(lambda a: (2 * a, symgraph.until(a > 1.5)), sequences=w)
+    f = symgraph.function([w, v], symgraph.grad(T.dot(doubled, v), w))
+    assert_allclose(f([1, 2, 3], [5, 7]), [10, 14, 0])
+
+
+def test_a_size_that_an_ifelse_guards_is_not_computed():
+    w, k = T.dvector("w"), T.lscalar("k")
+    length = symgraph.ifelse(k > 0, w.shape[0] // k, w.shape[0])
+    assert_allclose(symgraph.function([w, k], symgraph.grad(w[:length].sum(), w))(np.ones(3), 0), np.ones(3))
+
+
+def test_the_step_of_a_loop_that_never_runs_need_not_fit():
+    x, w = T.dmatrix("x"), T.dvector("w")
+    rows, _ = symgraph.scan(lambda row, w: symgraph.grad(T.dot(row, w), w), sequences=x, non_sequences=w)
+    assert symgraph.function([x, w], rows, mode="fast_compile")(np.ones((0, 0)), np.ones(3)).size == 0

@@ -273,6 +273,8 @@ def test_training_that_has_diverged_is_not_told_to_use_float64():
     (remedy,) = raised.value.report.remedies
     assert "Lower the learning rate" in remedy.text
     assert "learning rate" not in str(explain(step, jnp.ones(3), X * 1e25))
+    saliency = jax.value_and_grad(lambda x: (x**2).sum())
+    assert "learning rate" not in str(explain(saliency, X * 1e25))
 
 
 def test_a_power_that_where_discards_is_not_called_a_value_to_correct():

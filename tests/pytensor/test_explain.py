@@ -207,3 +207,10 @@ def test_a_gradient_that_fails_at_the_jittered_starts_is_reported():
     assert explain(model, {"b": 0}) is None
     explanation = explain(model)
     assert explanation.problems[0].gradient_for == "b" and "jitter" in explanation.preface
+
+
+def test_a_mixture_is_traced_at_the_observation_that_fails():
+    with pm.Model() as model:
+        pm.ZeroInflatedPoisson("y", psi=0.5, mu=pm.HalfNormal("rate"), observed=[1, -2, 3])
+    problem = only(model)
+    assert problem.index == (1,) and "y[1] = -2" in problem.text and "y[0]" not in problem.text

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symgraph.gradient.deferred import requests_among
-from symgraph.graph import leaves
+from symgraph.graph import Graph, leaves
 from symgraph.guard.bundle.snapshot import Snapshot
 from symgraph.guard.facts import Cause, Fact, Link, MatrixFault
 from symgraph.guard.growth import RUNAWAY_SIZE, Growth, find_growth
@@ -191,20 +191,30 @@ def _divergence(fault: Fault, snapshot: Snapshot) -> str:
 
 def _overgrown_weight(facts: Sequence[Fact], snapshot: Snapshot) -> str:
     """Another framework's step comes with no history. But weights start small, so a huge one has grown."""
-    names, source = snapshot.names, snapshot.source
-    if source is None:
-        return ""
-    trained = set(leaves([x for request in requests_among(source.nodes).values() for x in request.wrt]))
+    names = snapshot.names
     for fact in facts:
         if fact.kind in (Cause.LARGE_DATA, Cause.LARGE_STATE) and abs(fact.at.value) >= RUNAWAY_SIZE:
             position = names.input_position(*fact.at[:2])
-            if position is not None and (source.inputs[position] in trained or names.nouns[position] == "parameter"):
+            if position is not None and (
+                names.nouns[position] == "parameter" or _is_trained(position, snapshot.source)
+            ):
                 return (
                     f"Unless '{names.inputs[position]}' started that large, training has diverged in earlier steps. "
                     "Lower the learning rate, clip the gradients or scale the data. A wider dtype would only "
                     "postpone the overflow. If it did start so, rescale it."
                 )
     return ""
+
+
+def _is_trained(position: int, graph: Graph | None) -> bool:
+    """Whether some result combines an input with a gradient for it, as `w - rate * gradient` does."""
+    if graph is None:
+        return False
+    x, requests = graph.inputs[position], requests_among(graph.nodes)
+    gradients = {node.out for node in requests}
+    own = {node.out for node, request in requests.items() if x in leaves(request.wrt)}
+    reads = (set(leaves([output], stop=gradients)) for output in graph.outputs)
+    return any(x in read and not own.isdisjoint(read) for read in reads)
 
 
 def updated_source(facts: Sequence[Fact], snapshot: Snapshot) -> int | None:
