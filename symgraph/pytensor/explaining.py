@@ -47,7 +47,7 @@ _JITTERED = (
     "This is one of them."
 )
 _ON_EDGE = (
-    "That is on the edge of the support, where the density is 0 or infinite.\n"
+    "That is on the edge of the support or beyond it, where the density is 0 or infinite.\n"
     "Correct such observations, or choose a distribution that allows them, such as a hurdle model."
 )
 
