@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 # Sizes are computed from scalars and shape vectors. Anything larger is data.
 _LARGEST_EVALUATED = 64
-_SIZE_ERRORS = (ValueError, IndexError, ZeroDivisionError)
+SIZE_ERRORS = (ValueError, IndexError, ZeroDivisionError)
 
 
 class ConcreteShapes:
@@ -50,7 +50,7 @@ class ConcreteShapes:
                 continue
             try:
                 self._shapes.update(zip(node.outputs, self._infer(node) or (), strict=False))
-            except _SIZE_ERRORS as error:
+            except SIZE_ERRORS as error:
                 if checked is None:
                     raise
                 if node in checked:
@@ -107,7 +107,7 @@ class ConcreteShapes:
                 return evaluate_node(node, values)
         except NotImplementedError:  # a gradient or a loop that is not expanded yet
             return None
-        except _SIZE_ERRORS:
+        except SIZE_ERRORS:
             if self._checked is None:
                 raise
             return None  # it may be in a side of an ifelse that is not taken

@@ -61,7 +61,8 @@ def _nodes_to_check(graph: Graph) -> set[Apply]:
         computed = {output for node in _reached(graph, graph.outputs, _computed_inputs) for output in node.outputs}
         wrt: dict[tuple[Variable, ...], list[Variable]] = defaultdict(list)
         for request in requests_among(needed).values():
-            wrt[tuple(end for end in request.ends if end not in computed)] += request.wrt
+            if ends := tuple(end for end in request.ends if end not in computed):
+                wrt[ends] += request.wrt
         for ends, variables in wrt.items():
             active = descendants(graph.nodes, variables)
             if spanned := [n for n in _reached(graph, ends, _unconditional_inputs) if not active.isdisjoint(n.inputs)]:

@@ -138,12 +138,15 @@ def explain(model: Any = None, point: Mapping[str, Any] | None = None) -> Explan
 
     # PyMC jitters only a model that NUTS samples alone.
     starts = _jittered(model) if point is None and not model.discrete_value_vars else []
-    rejected = [at for at in starts if _fails(densities, at)]
+    rejected: list[dict[Any, np.ndarray]] = []
+    accepted: list[dict[Any, np.ndarray]] = []
+    for at in starts:
+        (rejected if _fails(densities, at) else accepted).append(at)
     if len(rejected) >= _MOST_STARTS:
         return Explanation(in_densities(rejected[0]), _JITTERED.format("log-density", len(rejected), _STARTS))
     if problems := in_gradients(values):
         return Explanation(problems)
-    stuck = [at for at in starts if not _fails(densities, at) and _fails(slopes_at, at)]
+    stuck = [at for at in accepted if _fails(slopes_at, at)]
     if len(stuck) >= _FEWEST_STUCK:
         return Explanation(in_gradients(stuck[0]), _JITTERED.format("gradient", len(stuck), _STARTS))
     return None
@@ -208,7 +211,8 @@ def _in_density(model: Any, variable: Any, term: Any, logp: np.ndarray, point: M
     assert index is not None
     total = float(logp[is_bad(logp)].min())
     lines, condition, value, report = [], None, None, None
-    at, cause = index, tracing.trace(start := Element(run, term, index))
+    start = Element(run, term, index)
+    cause = tracing.trace(start)
     end = cause.end
     data = set(tracing.inputs_read(model.rvs_to_values[variable]) if variable in model.observed_RVs else ())
     if cause.is_condition:
@@ -239,7 +243,7 @@ def _in_density(model: Any, variable: Any, term: Any, logp: np.ndarray, point: M
         lines.append(_ON_EDGE)
     elif is_bad(end.value):
         report = _density_report(variable.name, start, cause, end)
-    if cause.is_condition and not cause.requirement and (parameters := _parameters(model, variable, at, point)):
+    if cause.is_condition and not cause.requirement and (parameters := _parameters(model, variable, start.at, point)):
         lines.append(f"The distribution has {parameters} there.")
     if free := [x for x in point if x in read and x is not end.variable]:
         lines.append(f"That is computed from {', '.join(_setting(model, x, point) for x in free[:_MOST_SHOWN])}.")

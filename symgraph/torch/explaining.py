@@ -173,11 +173,13 @@ class _Run:
 
     def _is_scaled(self, loss: Version) -> bool:
         """Whether a GradScaler has multiplied it by its scale, which the step may have updated since."""
+        if loss.step is None or loss.step.name != "mul":
+            return False
         recorder = self.recorder
         now = [x._scale for x in self.saved.owners if isinstance(x, torch.amp.GradScaler)]
         scales = {recorder.read(x, recorder.places.outside, is_use=False) for x in now if x is not None}
         scales.update(old for step in recorder.steps if step.name == "amp_update_scale" for old, _ in step.written)
-        return loss.step is not None and loss.step.name == "mul" and not scales.isdisjoint(loss.step.inputs)
+        return not scales.isdisjoint(loss.step.inputs)
 
     def _behind_number(self) -> _Outcome:
         """For a bad number that was returned: the latest bad tensor, or else the number itself."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.analysis.concrete import ConcreteShapes, Shape
+from symgraph.analysis.concrete import SIZE_ERRORS, ConcreteShapes, Shape
 from symgraph.control.bodies import varying
 from symgraph.control.open_loop import OpenLoop
 from symgraph.gradient.deferred import requests_among
@@ -108,7 +108,7 @@ class Sizer:
         """The decisions for inputs of these shapes, or None if they do not fit. See `ConcreteShapes` for `scalar`."""
         try:
             return self._decide(ConcreteShapes(self.graph, shapes, scalar))
-        except (ValueError, IndexError, ZeroDivisionError):
+        except SIZE_ERRORS:
             return None
 
     def _decide(self, shapes: ConcreteShapes) -> Decisions:
